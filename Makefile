@@ -1,0 +1,48 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+BENCH := .venv-bench/bin
+
+.PHONY: run test lint docs accuracy bench fuzz
+
+run: .venv/.runtime
+	$(BIN)/validate-model "$(MODEL)" --depth weights
+
+test: .venv/.dev
+	$(BIN)/pytest -n 2
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	$(BIN)/python -m scripts.generate_docs
+
+accuracy: .venv-bench/.installed
+	$(BENCH)/python -m benchmarks.accuracy
+
+bench: .venv/.dev
+	$(BIN)/pip install --quiet "mlx-model-doctor>=0.9.2,<0.10"
+	$(BIN)/python -m benchmarks.speed
+
+fuzz: .venv/.dev
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python -m scripts.fuzz header -max_total_time=60
+	$(BIN)/python -m scripts.fuzz config -max_total_time=60
+
+.venv/.runtime: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.dev: .venv/.runtime
+	$(BIN)/pip install --quiet --editable ".[dev,vlm,dask]"
+	touch $@
+
+# The reference runtimes need torch, so they get an environment of their own.
+.venv-bench/.installed: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	$(BENCH)/pip install --quiet --requirement benchmarks/requirements.txt --editable .
+	touch $@

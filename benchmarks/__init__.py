@@ -1,0 +1,1 @@
+"""Accuracy and speed, measured against the real runtimes and beside the peers."""

@@ -1,0 +1,1 @@
+"""Maintenance scripts: none is needed to install or run the package."""

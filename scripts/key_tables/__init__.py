@@ -1,0 +1,1 @@
+"""Read the config keys of a predicted runtime from a checkout of its source."""

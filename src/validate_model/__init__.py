@@ -1,0 +1,45 @@
+"""Will this Hugging Face repo load and compute the right thing on Apple silicon?"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from validate_model import schema
+    from validate_model.api import validate
+    from validate_model.publishing import publish
+    from validate_model.schema.errors import PublishError, UsageError, ValidationFailed
+    from validate_model.schema.results import Finding, Result
+    from validate_model.sweep import validate_many
+
+__version__ = "0.1.0"
+__all__ = [
+    "Finding",
+    "PublishError",
+    "Result",
+    "UsageError",
+    "ValidationFailed",
+    "publish",
+    "schema",
+    "validate",
+    "validate_many",
+]
+
+# Every pytest run imports this module through the plugin, so names load on first use.
+_HOMES = {
+    "Finding": "schema.results",
+    "PublishError": "schema.errors",
+    "Result": "schema.results",
+    "UsageError": "schema.errors",
+    "ValidationFailed": "schema.errors",
+    "publish": "publishing",
+    "validate": "api",
+    "validate_many": "sweep",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "schema":
+        return importlib.import_module(f"{__name__}.schema")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from validate_model.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Gather the evidence, stage by stage, and hand it to the rules."""

@@ -1,0 +1,39 @@
+"""Open a target, and give it the examination that its kind and the options call for."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from validate_model.inquiry import adapters
+from validate_model.inquiry.case import Case
+from validate_model.inquiry.opening import open_case
+from validate_model.inquiry.pipeline import examine_model
+from validate_model.inquiry.upload_check import check_upload
+from validate_model.loaders.worker import Progress, borrowed
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.options import Options
+
+
+@contextmanager
+def examined(target: str, options: Options, progress: Progress) -> Iterator[Case]:
+    with borrowed() as worker, ExitStack() as cleanup:
+        case = open_case(target, options, worker, progress, cleanup)
+        if adapters.is_adapter(case):
+            adapters.examine_adapter(case)
+        else:
+            examine_model(case)
+        if options.against:
+            from validate_model.inquiry.conversion import compare
+
+            with case.stage("against"):
+                if adapters.is_adapter(case):
+                    raise CannotCheck(
+                        "--against takes a fused model, with the adapter as --adapter"
+                    )
+                compare(case, options.against)
+        elif options.adapter:
+            with case.stage("adapter"):
+                adapters.examine_attached(case, options.adapter, case)
+        if options.pre_publish:
+            with case.stage("publishing"):
+                check_upload(case)
+        yield case

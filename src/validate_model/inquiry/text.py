@@ -1,0 +1,109 @@
+"""The tokenizer stage: text in and out, special ids, the chat template and sampling settings."""
+
+import json
+from pathlib import Path
+
+from validate_model.inquiry.case import Case, Run
+from validate_model.loaders.worker import Runaway
+from validate_model.rules import catalog, chat, tokenizer
+from validate_model.rules.config import text_findings
+from validate_model.schema import limits
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.evidence import ChatFacts, TokenizerFacts
+from validate_model.schema.json_text import LFS_POINTER, read_object
+from validate_model.schema.snapshot import CONFIG, GENERATION_CONFIG, INDEX, TOKENIZER_CONFIG
+
+
+def check_tokenizer(case: Case, run: Run) -> None:
+    facts = _load(case, run)
+    if facts is None:
+        return
+    if tokenizer.is_empty(facts):
+        case.add([tokenizer.empty_finding(facts, case.snapshot)], run.name)
+        return
+    run.tokenizer = facts
+    run.chat = _chat(case, run, facts)
+    case.add(tokenizer.round_trip_findings(facts), run.name)
+    case.add(tokenizer.bos_findings(facts, case.json(TOKENIZER_CONFIG)), run.name)
+    stated = case.reading.config.text.vocab_size if case.reading.config else None
+    rows = (run.attempt and run.attempt.vocabulary) or stated
+    if not isinstance(rows, int) or rows <= 0:
+        return
+    in_prompts = {*facts.sentence_ids, *facts.stop_ids, *(run.chat.ids if run.chat else ())}
+    out_of_range = list(tokenizer.range_findings(facts, rows, in_prompts))
+    case.add(out_of_range)
+    if facts.highest_ordinary_id >= rows:
+        run.tokenizer = None  # every further finding would only repeat that it is the wrong one
+        return
+    if run.chat:
+        case.add(chat.chat_findings(run.chat, facts, chat.template_file(case.snapshot)), run.name)
+    if not any(finding.rule == catalog.STOP_TOKEN.name for finding in case.findings):
+        files = {GENERATION_CONFIG: case.json(GENERATION_CONFIG), CONFIG: run.job.config}
+        case.add(tokenizer.special_id_findings(facts, rows, files))
+
+
+def check_sampling(case: Case, run: Run) -> None:
+    """With the real logits where the pass has run, and else with made-up ones."""
+    settings = case.json(GENERATION_CONFIG)
+    if run.forward:
+        faults = run.forward.sampling_faults
+    elif run.tokenizer and run.attempt and run.attempt.vocabulary:
+        ids = [token % run.attempt.vocabulary for token in run.tokenizer.sentence_ids]
+        faults = case.ask(
+            "sampling.faults_without_weights", run.job.folder, ids, run.attempt.vocabulary
+        )
+    else:
+        raise CannotCheck("the model or its tokenizer does not load")
+    case.add(chat.sampling_findings(faults, settings), run.name)
+
+
+def _load(case: Case, run: Run) -> TokenizerFacts | None:
+    facts: TokenizerFacts = case.ask("tokenizer.examine", run.job)
+    if facts.failure is None and not tokenizer.is_empty(facts):
+        return facts
+    before = len(case.findings)
+    if _mend_files(case, run):
+        facts = case.ask("tokenizer.examine", run.job)
+    if facts.failure is None and (len(case.findings) == before or not tokenizer.is_empty(facts)):
+        return facts
+    if facts.failure and facts.failure.in_config_class and case.suspects:
+        case.suspects = dict.fromkeys(case.suspects, True)
+    elif facts.failure and len(case.findings) == before:
+        case.add([tokenizer.load_failure(facts.failure, case.snapshot)], run.name)
+    return None
+
+
+def _mend_files(case: Case, run: Run) -> bool:
+    """Name the file behind a failed load. True if it was put into standard JSON for another try."""
+    mended = False
+    for name, reason in case.snapshot.unreadable.items():
+        if not name.endswith(".safetensors") and "/" not in name and name != INDEX:
+            case.add([catalog.FILE_UNREADABLE(f"`{name}` {reason}", file=name, subject=name)])
+    for name, data in case.snapshot.contents.items():
+        if name in (CONFIG, GENERATION_CONFIG, INDEX):
+            continue
+        if name.endswith(".json") or data.startswith(LFS_POINTER):
+            document = read_object(data)
+            flaws = [problem for problem in document.problems if problem.kind != "duplicate"]
+            case.add(text_findings(name, flaws, [run.runtime.profile]))
+            if flaws and document.value is not None:
+                (Path(run.job.folder) / name).write_text(json.dumps(document.value))
+                mended = True
+    return mended
+
+
+def _chat(case: Case, run: Run, facts: TokenizerFacts) -> ChatFacts | None:
+    if not facts.has_template:
+        names = [case.snapshot.name, str(run.job.config.get("_name_or_path", ""))]
+        case.add(chat.missing_template(case.snapshot, names, run.name), run.name)
+        return None
+    try:
+        rendered: ChatFacts = case.ask(
+            "tokenizer.chat", run.job.folder, seconds=limits.TEMPLATE_SECONDS
+        )
+    except Runaway as runaway:
+        message = f"the chat template does not finish rendering one message: {runaway}"
+        file = chat.template_file(case.snapshot)
+        case.add([catalog.TEMPLATE_BROKEN(message, file=file, subject="chat_template")], run.name)
+        return None
+    return rendered

@@ -1,0 +1,1 @@
+"""All input, and all contact with MLX."""

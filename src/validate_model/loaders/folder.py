@@ -1,0 +1,97 @@
+"""Read a snapshot from disk, without ever writing there."""
+
+import errno
+import os
+import re
+import stat
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from validate_model.schema import limits
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.header import PREFIX_BYTES, Defect, Header, header_length, parse_header
+from validate_model.schema.snapshot import CONFIG, Snapshot, is_small_file, size_limit
+
+
+def read_folder(
+    name: str,
+    folder: Path,
+    *,
+    with_code: bool,
+    with_headers: bool = True,
+    select: Callable[[list[str]], list[str]] = list,
+) -> Snapshot:
+    is_cached = folder.parent.name == "snapshots" and re.fullmatch(r"[0-9a-f]{40}", folder.name)
+    snapshot = Snapshot(name, {}, folder.name if is_cached else None, folder)
+    try:
+        for file in select(sorted(list_files(folder))):
+            _add(snapshot, file, folder / file, with_code, with_headers)
+    except OSError as error:
+        raise CannotCheck(f"cannot read {error.filename or folder}: {error.strerror}") from None
+    return snapshot
+
+
+def read_lone_config(name: str, path: Path) -> Snapshot:
+    snapshot = Snapshot(name, {})
+    try:
+        _add(snapshot, CONFIG, path, with_code=False, with_headers=False)
+    except OSError as error:
+        raise CannotCheck(f"cannot read {path}: {error.strerror}") from None
+    return snapshot
+
+
+def list_files(folder: Path) -> Iterator[str]:
+    count = 0
+    for parent, folders, files in os.walk(folder, onerror=_raise_for(folder)):
+        folders[:] = [name for name in folders if name != ".git"]
+        count += len(files) + len(folders)
+        if count > limits.FILES:
+            raise CannotCheck(f"{folder} holds over {limits.FILES:,} files; name a model's folder")
+        prefix = Path(parent).relative_to(folder)
+        # A folder named like a weight file breaks a runtime's glob, so it is listed too.
+        for name in files + [name for name in folders if name.endswith((".safetensors", ".json"))]:
+            yield (prefix / name).as_posix()
+
+
+def read_header(path: Path, size: int) -> Header:
+    with path.open("rb") as file:
+        length = header_length(file.read(PREFIX_BYTES), size)
+        if isinstance(length, Defect):
+            return Header(defect=length)
+        return parse_header(file.read(length), size)
+
+
+def _raise_for(top: Path) -> Callable[[OSError], None]:
+    def handle(error: OSError) -> None:
+        if Path(error.filename) == top:
+            raise error
+
+    return handle
+
+
+def _add(snapshot: Snapshot, name: str, path: Path, with_code: bool, with_headers: bool) -> None:
+    snapshot.sizes[name] = None
+    try:
+        status = path.stat()
+    except OSError as error:
+        if error.errno not in (errno.ELOOP, errno.ENOENT):
+            raise
+        looped = error.errno == errno.ELOOP
+        snapshot.unreadable[name] = "is a symlink " + ("loop" if looped else "to a missing file")
+        return
+    if not stat.S_ISREG(status.st_mode):
+        kind = "a FIFO (named pipe)" if stat.S_ISFIFO(status.st_mode) else "a folder or a device"
+        snapshot.unreadable[name] = f"is {kind}, not a regular file"
+        return
+    snapshot.sizes[name] = status.st_size
+    if name.endswith(".safetensors") and with_headers:
+        snapshot.headers[name] = read_header(path, status.st_size)
+    elif is_small_file(name, with_code=with_code):
+        if status.st_size > size_limit(name):
+            snapshot.unreadable[name] = too_large(name)
+        else:
+            snapshot.contents[name] = path.read_bytes()
+
+
+def too_large(name: str) -> str:
+    return f"is larger than {size_limit(name) // 2**20} MiB, which no real one comes near"

@@ -1,0 +1,222 @@
+"""Read a snapshot from the Hub: list once, at one commit, and fetch no weight bytes."""
+
+import json
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from huggingface_hub import get_token, hf_hub_url
+
+from validate_model.loaders.folder import read_folder, read_header, too_large
+from validate_model.loaders.hub_http import HubClient, Unreachable, cache_folder, endpoint
+from validate_model.loaders.targets import HubRepo
+from validate_model.loaders.worker import Progress, Worker
+from validate_model.schema import limits
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.header import PREFIX_BYTES, Defect, Header, header_length, parse_header
+from validate_model.schema.snapshot import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    INDEX,
+    TOKENIZER,
+    Snapshot,
+    is_small_file,
+    size_limit,
+    stays_inside,
+)
+
+_CONCURRENT_REQUESTS = 20  # as many as the client keeps connections alive for
+_LISTING_BYTES = 64 * 2**20
+_DOWNLOAD_SILENCE_SECONDS = 40.0
+
+
+def resolve_commit(repo: HubRepo) -> str:
+    url = f"{endpoint()}/api/models/{repo.id}/revision/{quote(repo.revision, safe='')}"
+    info = _json(HubClient(repo.id).get(url, _LISTING_BYTES, expand="sha").body)
+    commit = info.get("sha") if isinstance(info, dict) else None
+    if not isinstance(commit, str) or not re.fullmatch(r"[0-9a-f]{40}", commit):
+        raise CannotCheck(f"{endpoint()} named no commit for {repo.id}; check HF_ENDPOINT")
+    return commit
+
+
+def list_tree(repo_id: str, commit: str) -> Iterator[dict[str, Any]]:
+    url = f"{endpoint()}/api/models/{repo_id}/tree/{commit}"
+    for entry in _pages(HubClient(repo_id), url, recursive="true"):
+        if entry.get("type") == "file":
+            if not isinstance(path := entry.get("path"), str) or not stays_inside(path):
+                raise CannotCheck(f"the listing of {repo_id} names a path outside it: {path!r}")
+            yield entry
+
+
+def list_models(author: str) -> Iterator[str]:
+    for entry in _pages(HubClient(author), f"{endpoint()}/api/models", author=author):
+        yield str(entry.get("id") or entry.get("modelId"))
+
+
+def read_repo(
+    name: str, repo: HubRepo, *, with_code: bool, with_headers: bool, progress: Progress
+) -> Snapshot:
+    try:
+        commit = resolve_commit(repo)
+    except Unreachable as error:
+        return _from_cache(name, repo, str(error), with_code, with_headers)
+    sizes = {entry["path"]: _size(entry) for entry in list_tree(repo.id, commit)}
+    snapshot = Snapshot(name, sizes, commit)
+    reader = _Reader(repo, snapshot, cached_snapshot(repo, commit))
+    wanted = [file for file in sizes if file in (CONFIG, ADAPTER_CONFIG)]
+    if with_headers:
+        small = [file for file in sizes if is_small_file(file, with_code=with_code)]
+        wanted = small + [file for file in sizes if file.endswith(".safetensors")]
+    with ThreadPoolExecutor(_CONCURRENT_REQUESTS) as pool:
+        try:
+            reads = as_completed([pool.submit(reader.read, file) for file in wanted])
+            for count, read in enumerate(reads, 1):
+                read.result()
+                progress(f"reading files: {count} of {len(wanted)}")
+        finally:
+            reader.client.give_up()
+    snapshot.headers = dict(sorted(snapshot.headers.items()))
+    snapshot.contents = dict(sorted(snapshot.contents.items()))
+    return snapshot
+
+
+def cached_snapshot(repo: HubRepo, commit: str) -> Path:
+    return _repo_cache(repo) / "snapshots" / commit
+
+
+def cached_folder(repo: HubRepo, snapshot: Snapshot, names: list[str]) -> Path | None:
+    """The cache's folder for this commit, if it holds all of these files whole."""
+    folder = cached_snapshot(repo, str(snapshot.revision))
+    return folder if all(_is_whole(folder / name, snapshot.sizes[name]) for name in names) else None
+
+
+def download(
+    repo: HubRepo, snapshot: Snapshot, names: list[str], worker: Worker, progress: Progress
+) -> Path:
+    settings = {
+        "revision": snapshot.revision,
+        "endpoint": endpoint(),
+        "cache_dir": cache_folder(),
+        "token": get_token() or False,
+    }
+    arguments = ("download.fetch", repo.id, names, settings)
+    try:
+        worker.call(*arguments, seconds=_DOWNLOAD_SILENCE_SECONDS, memory=None, progress=progress)
+    except CannotCheck as error:
+        reason = str(error).partition(" (--timeout")[0]
+        raise CannotCheck(f"the download stopped: {reason}; try again later") from None
+    if folder := cached_folder(repo, snapshot, names):
+        # A download by commit leaves no note of the branch, without which it is lost offline.
+        if repo.revision != snapshot.revision and stays_inside(repo.revision):
+            reference = _repo_cache(repo) / "refs" / repo.revision
+            reference.parent.mkdir(parents=True, exist_ok=True)
+            reference.write_text(str(snapshot.revision))
+        return folder
+    raise CannotCheck(f"the cached copy of {repo.id} is damaged; run `hf cache rm model/{repo.id}`")
+
+
+class _Reader:
+    def __init__(self, repo: HubRepo, snapshot: Snapshot, cached: Path) -> None:
+        self.client = HubClient(repo.id)
+        self._repo, self._snapshot, self._cached = repo, snapshot, cached
+
+    def read(self, name: str) -> None:
+        snapshot, path = self._snapshot, self._cached / name
+        url = hf_hub_url(self._repo.id, name, revision=snapshot.revision, endpoint=endpoint())
+        size = snapshot.sizes[name]
+        on_disk = _is_whole(path, size)
+        if name.endswith(".safetensors"):
+            header = read_header(path, path.stat().st_size) if on_disk else self._header(name, url)
+            snapshot.headers[name] = header
+        elif (size or 0) > size_limit(name):
+            snapshot.unreadable[name] = too_large(name)
+        else:
+            body = path.read_bytes() if on_disk else self.client.get(url, size_limit(name) + 1).body
+            if len(body) > size_limit(name):
+                snapshot.unreadable[name] = too_large(name)
+            elif size is not None and len(body) != size:
+                raise _cut_short(name)
+            else:
+                snapshot.contents[name] = body
+
+    def _header(self, name: str, url: str) -> Header:
+        prefix = self.client.get(url, PREFIX_BYTES, start=0)
+        size = self._snapshot.sizes[name] if prefix.total is None else prefix.total
+        if size is None:
+            raise CannotCheck(f"the Hub does not tell the size of {name}; download the repo first")
+        self._snapshot.sizes[name] = size
+        if len(prefix.body) < min(size, PREFIX_BYTES):
+            raise _cut_short(name)
+        length = header_length(prefix.body, size)
+        if isinstance(length, Defect):
+            return Header(defect=length)
+        body = self.client.get(url, length, start=PREFIX_BYTES).body
+        if len(body) != length:
+            raise _cut_short(name)
+        return parse_header(body, size)
+
+
+def _cut_short(name: str) -> CannotCheck:
+    return CannotCheck(f"the Hub sent another amount of {name} than it lists; try again later")
+
+
+def _is_whole(path: Path, size: int | None) -> bool:
+    return path.is_file() and size in (None, path.stat().st_size)
+
+
+def _size(entry: dict[str, Any]) -> int | None:
+    # Some mirrors give 0 for a size that they do not know.
+    return size if isinstance(size := entry.get("size"), int) and size > 0 else None
+
+
+def _json(body: bytes) -> Any:
+    try:
+        return json.loads(body)
+    except (ValueError, RecursionError):
+        raise CannotCheck(f"{endpoint()} does not answer like a Hub; check HF_ENDPOINT") from None
+
+
+def _pages(client: HubClient, url: str | None, **params: str) -> Iterator[dict[str, Any]]:
+    visited, count = set(), 0
+    while url:
+        if url in visited or count > limits.FILES:
+            raise CannotCheck(f"the listing of {client.subject} does not end")
+        visited.add(url)
+        reply = client.get(url, _LISTING_BYTES, None, **params)
+        entries = _json(reply.body)
+        if not isinstance(entries, list) or not all(isinstance(e, dict) for e in entries):
+            raise CannotCheck(f"{endpoint()} sent a listing in an unknown form; check HF_ENDPOINT")
+        yield from entries
+        url, params, count = reply.next_page, {}, count + max(len(entries), 100)
+
+
+def _repo_cache(repo: HubRepo) -> Path:
+    return Path(cache_folder()) / f"models--{repo.id.replace('/', '--')}"
+
+
+def _from_cache(
+    name: str, repo: HubRepo, why: str, with_code: bool, with_headers: bool
+) -> Snapshot:
+    """With no listing, a file that the cache lacks may well be in the repo: that is no fault."""
+    reference = _repo_cache(repo) / "refs" / repo.revision
+    commit = reference.read_text().strip() if reference.is_file() else repo.revision
+    folder = cached_snapshot(repo, commit)
+    if not folder.is_dir():
+        raise CannotCheck(f"{repo.id} is not a local path and is not cached, and {why}")
+    snapshot = read_folder(name, folder, with_code=with_code, with_headers=with_headers)
+    has_tokenizer = any(
+        file.startswith((TOKENIZER, "vocab", "tokenizer.")) for file in snapshot.sizes
+    )
+    shards = re.findall(rb'"([^"]+\.safetensors)"', snapshot.contents.get(INDEX, b""))
+    counts = {int(n) for file in snapshot.headers for n in re.findall(r"-of-(\d+)\.", file)}
+    whole = (
+        has_tokenizer
+        and len(snapshot.headers) >= max(counts, default=1)
+        and all(shard.decode(errors="replace") in snapshot.headers for shard in set(shards))
+    )
+    if CONFIG not in snapshot.contents or (with_headers and not whole):
+        raise CannotCheck(f"only part of {repo.id} is cached, and {why}")
+    return snapshot

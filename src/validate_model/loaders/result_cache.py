@@ -1,0 +1,74 @@
+"""Results of a sweep, kept by commit, options and versions. Each entry is a JSON report."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from validate_model import __version__
+from validate_model.loaders.hub import cached_snapshot
+from validate_model.loaders.hub_http import cache_folder, endpoint
+from validate_model.loaders.targets import HubRepo
+from validate_model.runtimes.registry import installed_version
+from validate_model.schema.options import Options
+from validate_model.schema.results import Report, Result
+
+_LIBRARIES = ("mlx", "mlx-lm", "mlx-vlm", "transformers", "tokenizers")
+
+
+@functools.cache
+def _own_code() -> str:
+    """An install from git changes with no new version number."""
+    package = Path(__file__).parents[1]
+    sources = sorted(
+        path for path in package.rglob("*") if path.suffix in (".py", ".toml", ".json")
+    )
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def entry_for(repo: HubRepo, commit: str, options: Options) -> Path:
+    # The default depth goes further once the weights are on disk.
+    on_disk = options.depth is None and sorted(
+        p.name for p in cached_snapshot(repo, commit).glob("*.safetensors")
+    )
+    versions = [__version__, _own_code(), *map(installed_version, _LIBRARIES)]
+    key = json.dumps([endpoint(), repo.id, commit, dataclasses.asdict(options), on_disk, versions])
+    folder = (
+        os.environ.get("VALIDATE_MODEL_CACHE") or Path(cache_folder()).parent / "validate-model"
+    )
+    return Path(folder) / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+
+
+def read(entry: Path) -> Result | None:
+    """None for an entry that is absent or damaged."""
+    try:
+        stored = json.loads(entry.read_bytes())
+        (result,) = Report.model_validate(stored).results
+    except (OSError, ValueError, ValidationError, RecursionError):
+        return None
+    return result if stored.get("checksum") == _checksum(stored["results"]) else None
+
+
+def write(entry: Path, result: Result) -> None:
+    # An adapter's base may move on, and whatever kept a stage from running may pass.
+    if result.verdict == "incomplete" or any(stage.name == "adapter" for stage in result.stages):
+        return
+    if any(stage.missed and not stage.blocked for stage in result.stages):
+        return
+    stored = Report(results=(result,)).model_dump(mode="json")
+    with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=entry.parent) as scratch:
+            draft = Path(scratch) / entry.name
+            draft.write_text(json.dumps(stored | {"checksum": _checksum(stored["results"])}))
+            draft.replace(entry)
+
+
+def _checksum(results: object) -> str:
+    return hashlib.sha256(json.dumps(results).encode()).hexdigest()

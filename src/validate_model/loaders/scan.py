@@ -1,0 +1,81 @@
+"""Look at every stored value, in chunks: a pass touches few embedding rows and few experts."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from validate_model.loaders.worker import Progress
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.evidence import TensorFault
+from validate_model.schema.header import Header, Tensor
+
+_CHUNK_BYTES = 2**20
+# Per dtype: the integer type to view it as, the mask of all but the sign, the bits of the
+# smallest value that is not finite, and whether that value is infinity.
+_LAYOUTS = {
+    "BF16": ("<u2", 0x7FFF, 0x7F80, True),
+    "F16": ("<u2", 0x7FFF, 0x7C00, True),
+    "F32": ("<u4", 0x7FFF_FFFF, 0x7F80_0000, True),
+    "F8_E4M3": ("u1", 0x7F, 0x7F, False),
+}
+
+
+def scan(folder: Path, headers: dict[str, Header], progress: Progress) -> list[TensorFault]:
+    """Every NaN, infinity, all-zero tensor and run of zeros that ends a tensor."""
+    faults: list[TensorFault] = []
+    buffer = np.empty(_CHUNK_BYTES, np.uint8)
+    for count, (name, header) in enumerate(headers.items(), 1):
+        try:
+            with (folder / name).open("rb") as file:
+                for key, tensor in sorted(header.tensors.items(), key=lambda item: item[1].start):
+                    progress(f"scanning weights: file {count} of {len(headers)}")
+                    faults += _faults(file, name, key, tensor, buffer)
+        except OSError as error:
+            raise CannotCheck(f"cannot read {name}: {error}") from None
+    return faults
+
+
+def digest(path: Path, tensor: Tensor) -> bytes:
+    total = hashlib.sha256()
+    with path.open("rb") as file:
+        for chunk in _chunks(file, tensor, np.empty(_CHUNK_BYTES, np.uint8)):
+            total.update(chunk.data)
+    return total.digest()
+
+
+def _chunks(file: BinaryIO, tensor: Tensor, buffer: np.ndarray) -> Iterator[np.ndarray]:
+    file.seek(tensor.start)
+    for position in range(tensor.start, tensor.end, len(buffer)):
+        chunk = buffer[: tensor.end - position]
+        if file.readinto(chunk.data) != len(chunk):  # type: ignore[attr-defined]
+            raise OSError("it became shorter while it was read")
+        yield chunk
+
+
+def _faults(
+    file: BinaryIO, file_name: str, name: str, tensor: Tensor, buffer: np.ndarray
+) -> Iterator[TensorFault]:
+    nans = infinities = trailing_zeros = 0
+    for chunk in _chunks(file, tensor, buffer):
+        if chunk[-64:].any():
+            trailing_zeros = 0
+        elif chunk.any():
+            trailing_zeros = int((chunk[::-1] != 0).argmax())
+        else:
+            trailing_zeros += len(chunk)
+        if layout := _LAYOUTS.get(tensor.dtype):
+            view, mask, first_bad, has_infinity = layout
+            magnitudes = chunk.view(view)
+            magnitudes &= mask
+            if magnitudes.max() >= first_bad:
+                infinite = int((magnitudes == first_bad).sum()) if has_infinity else 0
+                nans += int((magnitudes >= first_bad).sum()) - infinite
+                infinities += infinite
+    if nans or infinities:
+        yield TensorFault(file_name, name, "nan" if nans else "infinity", nans or infinities)
+    if trailing_zeros:
+        whole = trailing_zeros == tensor.end - tensor.start
+        yield TensorFault(file_name, name, "zero" if whole else "zero-tail", trailing_zeros)

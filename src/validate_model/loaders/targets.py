@@ -1,0 +1,53 @@
+"""Tell what a target names."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from validate_model.schema.errors import CannotCheck
+
+_REPO_ID = re.compile(r"(?!.*(?:--|\.\.))(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
+
+
+@dataclass(frozen=True)
+class HubRepo:
+    id: str
+    revision: str = "main"
+
+
+def locate(target: str) -> Path | HubRepo:
+    """A path that exists wins over a Hub id of the same spelling, as in mlx-lm."""
+    if target and "\0" not in target and os.path.lexists(path := os.path.expanduser(target)):  # noqa: PTH111
+        return Path(os.path.abspath(path))  # noqa: PTH100  (a symlink keeps its own name)
+    if "://" in target or target.startswith(tuple(f"{host}/" for host in _HUB_HOSTS)):
+        repo = _from_url(target if "://" in target else f"https://{target}")
+    else:
+        repo_id, _, revision = target.partition("@")
+        repo = HubRepo(repo_id, revision or "main")
+    if not names_repo(repo.id) or repo.id.endswith(".json") or ".." in repo.revision:
+        raise CannotCheck(f"no such file or folder, and not a Hub id like org/name: {target!r}")
+    return repo
+
+
+def names_repo(text: str) -> bool:
+    return bool(_REPO_ID.fullmatch(text))
+
+
+def _from_url(url: str) -> HubRepo:
+    try:
+        parts, own = urlsplit(url), urlsplit(os.environ.get("HF_ENDPOINT", ""))
+    except ValueError as error:
+        raise CannotCheck(f"{url} is not a valid URL: {error}") from None
+    steps = [unquote(step) for step in parts.path.strip("/").split("/")]
+    if parts.scheme == "hf":
+        repo_id, _, revision = "/".join([parts.netloc, *steps]).partition("@")
+        return HubRepo(repo_id.removeprefix("models/"), revision or "main")
+    if parts.netloc not in (*_HUB_HOSTS, own.netloc) or steps[0] in ("datasets", "spaces"):
+        raise CannotCheck(f"{url} is not the address of a model on huggingface.co")
+    if len(steps) > 3 and steps[2] in ("tree", "blob", "resolve", "commit"):
+        revision = "/".join(steps[3:6]) if steps[3] == "refs" else steps[3]
+        return HubRepo("/".join(steps[:2]), revision)
+    return HubRepo("/".join(steps[:2]))

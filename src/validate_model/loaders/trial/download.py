@@ -1,0 +1,37 @@
+"""Download weights into the Hub cache. The parent ends this process if bytes stop arriving."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from tqdm import tqdm
+
+from validate_model.loaders.trial import channel
+from validate_model.schema.errors import CannotCheck
+
+
+class _Heartbeat(tqdm):  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs.pop("name", None)
+        super().__init__(*args, **kwargs | {"disable": False})
+        self._told = 0.0
+
+    def update(self, n: float | None = 1) -> None:
+        super().update(n)
+        if n and time.monotonic() - self._told > 0.25:
+            self._told = time.monotonic()
+            total = f" of {self.total / 1e6:,.0f}" if self.total else ""
+            channel.progress(f"downloading {self.desc}: {self.n / 1e6:,.0f}{total} MB")
+
+
+def fetch(repo: str, names: list[str], settings: dict[str, Any]) -> str:
+    """Returns the snapshot folder."""
+    for name in names:
+        channel.progress(f"downloading {name}")
+        try:
+            path = Path(hf_hub_download(repo, name, tqdm_class=_Heartbeat, **settings))
+        except Exception as error:
+            reason = " ".join(str(error).split())[:200]
+            raise CannotCheck(f"{name} could not be downloaded ({reason}); try again") from None
+    return str(path.parents[name.count("/")])

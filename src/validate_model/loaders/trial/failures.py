@@ -1,0 +1,52 @@
+"""Turn an exception from the runtime into evidence."""
+
+import linecache
+import re
+import traceback
+from typing import Any
+
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.evidence import Failure, Phase
+
+_THIS_MACHINE = re.compile(
+    r"bad_alloc|Unable to allocate|Attempting to allocate|Insufficient Memory|out of memory"
+    r"|Too many open files|No space left|\bNYI\b|not (yet )?(implemented|supported) on (the )?CPU"
+    r"|Only supports the GPU|No Metal back-end|Resource limit",
+    re.IGNORECASE,
+)
+_CONVERSION = re.compile(r"sanitize|quantiz|_transform_")
+_IMPORTING = ("_get_classes", "get_model_and_args")
+
+
+def describe(error: BaseException, phase: Phase, model: Any = None) -> Failure:
+    """Raises ``CannotCheck`` where the fault is this machine's, not the model's."""
+    # MLX follows a wrong argument with every signature of the function.
+    message = " ".join(str(error).partition(". The following argument types")[0].split())[:400]
+    if isinstance(error, MemoryError) or _THIS_MACHINE.search(message):
+        raise CannotCheck(f"this machine cannot run the model: {message or 'out of memory'}")
+    frames = list(traceback.walk_tb(error.__traceback__))
+    functions = [frame.f_code.co_name for frame, _ in frames]
+    if phase == "build" and any(name in functions for name in _IMPORTING):
+        phase, message = _import_failure(error, message)
+    elif phase == "build" and any(map(_CONVERSION.search, functions)):
+        phase = "convert"
+    paths = {} if model is None else {id(module): path for path, module in model.named_modules()}
+    module, words = None, re.findall(r"[A-Za-z_]\w+", message)
+    for frame, line in reversed(frames):
+        module = module or paths.get(id(frame.f_locals.get("self")))
+        if "/models/" in frame.f_code.co_filename:
+            words += re.findall(r"[A-Za-z_]\w+", linecache.getline(frame.f_code.co_filename, line))
+    in_config_class = any("/configuration_" in frame.f_code.co_filename for frame, _ in frames)
+    kind = type(error).__name__
+    return Failure(phase, kind, message, module, tuple(dict.fromkeys(words)), in_config_class)
+
+
+def _import_failure(error: BaseException, message: str) -> tuple[Phase, str]:
+    # mlx-lm 0.32.2 reports any ImportError as an unsupported type, and its olmo module exits.
+    cause = error if isinstance(error, ImportError) else error.__cause__
+    package = getattr(cause, "name", None)
+    if isinstance(error, SystemExit):
+        return "dependency", "its module exits on import, for want of an optional package"
+    if isinstance(cause, ImportError) and package and not package.startswith(("mlx_lm", "mlx_vlm")):
+        raise CannotCheck(f"this architecture needs the package `{package}`; install it")
+    return "unsupported", message

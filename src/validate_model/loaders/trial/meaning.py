@@ -1,0 +1,69 @@
+"""Ask transformers what a config means. Its config classes need no torch."""
+
+import copy
+import functools
+import inspect
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers import CONFIG_MAPPING
+
+from validate_model.schema.evidence import Meaning
+from validate_model.schema.json_text import untagged
+
+transformers.logging.set_verbosity_error()
+
+_READS = re.compile(r"config\.(\w+)|config, \"(\w+)\"|\"(partial_rotary_factor)\"")
+
+
+def read(config: dict[str, Any]) -> Meaning | None:
+    """None where transformers lacks the type, or refuses the config."""
+    try:
+        whole = CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(untagged(config)))
+        text = whole.get_text_config(decoder=True)
+        values = _values(text)
+    except Exception:
+        return None
+    if text is not whole and "tie_word_embeddings" in vars(whole):
+        values["tie_word_embeddings"] = bool(whole.tie_word_embeddings)
+    return Meaning(values, *_about(text.__class__))
+
+
+def _values(config: Any) -> dict[str, Any]:
+    values = dict(json.loads(json.dumps(config.to_dict(), default=str)))
+    aliases = {old: values[new] for old, new in config.attribute_map.items() if new in values}
+    return values | aliases
+
+
+@functools.cache
+def _about(config_class: Any) -> tuple[dict[str, Any], frozenset[str]]:
+    """The class's defaults, and the keys that its model reads, from the model's source text."""
+    try:
+        defaults = _values(config_class())
+    except Exception:
+        defaults = {}
+    used = {"tie_word_embeddings"}
+    for source in _model_sources(config_class):
+        used |= {"".join(groups) for groups in _READS.findall(source.read_text(encoding="utf-8"))}
+    for name in list(used):
+        if isinstance(derived := getattr(config_class, name, None), property) and derived.fget:
+            used |= set(derived.fget.__code__.co_names)
+    for old, new in config_class.attribute_map.items():
+        if old in used or new in used:
+            used |= {old, new}
+    return defaults, frozenset(used)
+
+
+def _model_sources(config_class: Any) -> list[Path]:
+    folder = Path(inspect.getfile(config_class)).parent
+    if own := list(folder.glob("modeling_*.py")):
+        return own
+    # A few types have a config class only, and borrow the model of another.
+    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+    model = MODEL_MAPPING_NAMES.get(config_class.model_type)
+    lenders = (kind for kind, name in MODEL_MAPPING_NAMES.items() if name == model)
+    return [source for kind in lenders for source in (folder.parent / kind).glob("modeling_*.py")]

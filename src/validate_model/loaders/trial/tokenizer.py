@@ -1,0 +1,142 @@
+"""Load the tokenizer as the runtime does, and try it on text and on a chat."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from validate_model.loaders.trial.backends import backend_for
+from validate_model.loaders.trial.failures import describe
+from validate_model.loaders.trial.loading import write_config
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.evidence import ChatFacts, Job, RoundTrip, TokenizerFacts
+
+SENTENCE = "The sun rises in the east and sets in the west, and the days are longer in summer."
+PASSAGE = (
+    f"{SENTENCE} When winter comes, the farmers bring their animals down from the hills, repair "
+    "their tools, and wait for the snow to melt. In spring they plant wheat and potatoes, and by "
+    "the end of August the fields are ready for the harvest."
+)
+_SAMPLES = {
+    "spaces": "Hello world, this is a test",
+    "newlines": "first line\nsecond line\n\nthird line",
+    "accents": "café naïve Straße",
+    "CJK": "你好世界 こんにちは",
+}
+_QUESTION, _ANSWER, _FOLLOW_UP = "What colour is grass", "It is green", "And the sky"
+_MARKER = re.compile(r"<\|?[^<>\s]{2,40}\|?>")
+
+# The last tokenizer loaded, so that its chat template can be tried under a deadline of its own.
+_loaded: dict[str, Any] = {}
+
+
+def examine(job: Job) -> TokenizerFacts:
+    backend = backend_for(job)
+    write_config(backend)
+    _loaded.clear()
+    try:
+        tokenizer = backend.load_tokenizer()
+        facts = _facts(tokenizer)
+    except ImportError as error:
+        needed = " ".join(str(error).split())[:200]
+        raise CannotCheck(
+            f"the tokenizer needs a package that is not installed: {needed}"
+        ) from None
+    except (KeyboardInterrupt, MemoryError):
+        raise
+    except BaseException as error:  # a panic in the tokenizers library is no Exception
+        return TokenizerFacts(describe(error, "tokenizer"))
+    _loaded[job.folder] = tokenizer
+    return _beside_file(facts, backend.folder / "tokenizer.json")
+
+
+def _facts(tokenizer: Any) -> TokenizerFacts:
+    added = {i: (t.content, t.special) for i, t in tokenizer.added_tokens_decoder.items()}
+    highest = max(len(tokenizer), tokenizer.vocab_size) - 1
+    while highest in added:
+        highest -= 1
+    return TokenizerFacts(
+        class_name=type(getattr(tokenizer, "_tokenizer", tokenizer)).__name__,
+        size=len(tokenizer),
+        highest_ordinary_id=highest,
+        added=added,
+        special_ids={
+            name: getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")
+        },
+        stop_ids=frozenset(i for i in tokenizer.eos_token_ids if isinstance(i, int)),
+        round_trips=tuple(_round_trip(tokenizer, *sample) for sample in _SAMPLES.items()),
+        sentence_ids=tuple(tokenizer.encode(SENTENCE)),
+        passage_ids=tuple(tokenizer.encode(PASSAGE)),
+        has_template=bool(tokenizer.has_chat_template),
+    )
+
+
+def _round_trip(tokenizer: Any, topic: str, text: str) -> RoundTrip:
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    stream = tokenizer.detokenizer
+    try:
+        for token in ids:
+            stream.add_token(token)
+        stream.finalize()
+        streamed = stream.text
+    except (KeyError, IndexError, TypeError) as error:
+        streamed = f"({type(error).__name__}: {error})"
+    return RoundTrip(topic, text, tokenizer.decode(ids), streamed, tokenizer.unk_token_id in ids)
+
+
+def _beside_file(facts: TokenizerFacts, path: Path) -> TokenizerFacts:
+    """What ``tokenizer.json`` does by itself, which a declared class may have replaced."""
+    bos, trip = facts.special_ids["bos"], facts.round_trips[0]
+    intact = trip.decoded.strip() == trip.text
+    if not path.exists() or (intact and (bos is None or facts.sentence_ids[:1] == (bos,))):
+        return facts
+    if intact and b"TemplateProcessing" not in path.read_bytes():
+        return facts
+    try:
+        plain = Tokenizer.from_file(str(path))
+        decoded = plain.decode(plain.encode(trip.text, add_special_tokens=False).ids)
+        adds_bos = plain.encode(trip.text).ids[:1] == [bos]
+    except Exception:  # the library raises nothing narrower
+        return facts
+    return replace(facts, file_round_trips=decoded.strip() == trip.text, file_adds_bos=adds_bos)
+
+
+def chat(folder: str) -> ChatFacts:
+    """transformers renders templates in Jinja's sandbox."""
+    tokenizer = _loaded.pop(folder)
+
+    def render(*texts: str, prompt: bool) -> str:
+        roles = ("user", "assistant", "user")
+        turns = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+        return str(
+            tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=prompt)
+        )
+
+    def encode(text: str) -> tuple[int, ...]:
+        return tuple(tokenizer.encode(text, add_special_tokens=False))
+
+    try:
+        opening = render(_QUESTION, prompt=True)
+    except MemoryError:
+        raise
+    except Exception as error:
+        return ChatFacts(describe(error, "tokenizer"))
+    ends = []
+    for turns in ((_QUESTION, _ANSWER), (_QUESTION, _ANSWER, _FOLLOW_UP)):
+        try:
+            _, found, rest = render(*turns, prompt=False).partition(_ANSWER)
+        except Exception:  # a template may accept only one turn, or only a user's last
+            continue
+        if found:
+            ends.append(rest.partition(_FOLLOW_UP)[0][:400])
+    markers = dict.fromkeys(_MARKER.findall(opening[:20_000] + "".join(ends)))
+    added = {token.content for token in tokenizer.added_tokens_decoder.values()}
+    return ChatFacts(
+        keeps_user_text=_QUESTION in opening,
+        ids=encode(opening[:20_000]),
+        turn_end=tuple(token for end in ends for token in encode(end)) if ends else None,
+        turn_end_text=next((end for end in ends if end.strip()), ""),
+        split_markers=tuple(m for m in markers if m not in added and len(encode(m)) > 1),
+    )

@@ -1,0 +1,130 @@
+"""mlx-vlm: its own loader and processor, with generated images in the pass."""
+
+import contextlib
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+from mlx_vlm import prompt_utils, utils
+from mlx_vlm.models.cache import make_prompt_cache
+from mlx_vlm.tokenizer_utils import load_tokenizer
+from PIL import Image
+
+from validate_model.loaders.trial.backends import MlxLm, ProcessorFailed
+from validate_model.loaders.trial.patching import patched
+
+_IMAGE_SIDE = 112
+
+
+class MlxVlm(MlxLm):
+    def load(self) -> Any:
+        drop, disabled = utils._drop_modules_without_weights, []
+
+        def note_dropped(model: Any, *given: Any) -> None:
+            before = {name for name, child in model.items() if child is not None}
+            if self.job.tensors is not None:
+                drop(model, *given)
+            disabled.extend(sorted(name for name in before if model.get(name) is None))
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(patched(utils, "_drop_modules_without_weights", note_dropped))
+            if self.job.tensors is None:
+                stack.enter_context(patched(utils, "sanitize_weights", lambda _, given, *__: given))
+            trusted = self.job.trust_remote_code
+            model = utils.load_model(self.folder, lazy=True, trust_remote_code=trusted)
+        self.disabled_modules = tuple(disabled)
+        return model
+
+    def _processor(self) -> Any:
+        # Given no options at all, mlx-vlm 0.8.6 trusts a repo's code here.
+        options = {"trust_remote_code": self.job.trust_remote_code}
+        config = utils.load_config(self.folder)
+        with contextlib.suppress(ValueError):
+            utils.get_model_and_args(config)  # importing it registers its torch-free processor
+        stop_ids = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
+        processor = utils.load_processor(self.folder, True, eos_token_ids=stop_ids, **options)
+        if (own := utils.load_image_processor(self.folder, **options)) is not None:
+            processor.image_processor = own
+        return processor
+
+    def load_tokenizer(self) -> Any:
+        processor = self._processor()
+        tokenizer = getattr(processor, "tokenizer", processor)
+        tokenizer.chat_template = (
+            getattr(processor, "chat_template", None) or tokenizer.chat_template
+        )
+        stop_ids = getattr(getattr(tokenizer, "stopping_criteria", None), "eos_token_ids", None)
+        detokenizer = load_tokenizer(self.folder, return_tokenizer=False)
+
+        def render(messages: list[dict[str, str]], add_generation_prompt: bool, **_: Any) -> Any:
+            config = utils.load_config(self.folder)
+            return prompt_utils.apply_chat_template(
+                processor, config, messages, add_generation_prompt
+            )
+
+        template = render if tokenizer.chat_template else None
+        return TokenizerWrapper(tokenizer, detokenizer, stop_ids, chat_template=template)
+
+    def new_cache(self, model: Any) -> list[Any]:
+        return list(make_prompt_cache(model.language_model))
+
+    def logits(self, model: Any, ids: list[int], cache: list[Any]) -> mx.array:
+        if any(
+            getattr(entry, "offset", 0) or not entry.empty()
+            for entry in cache
+            if hasattr(entry, "empty")
+        ):
+            return model.language_model(mx.array([ids]), cache=cache).logits
+        return _prefill(model, cache, mx.array([ids]))
+
+    def image_logits(self, model: Any, count: int) -> list[mx.array]:
+        config = self.job.config
+        if self.job.tensors is None or self.disabled_modules or not self.job.with_images:
+            return []
+        try:
+            processor = self._processor()
+            prompt = prompt_utils.apply_chat_template(
+                processor, model.config, "Describe it.", num_images=1
+            )
+            inputs = [
+                utils.prepare_inputs(
+                    processor,
+                    images=[_image(seed)],
+                    prompts=prompt,
+                    image_token_index=getattr(model.config, "image_token_index", None),
+                    add_special_tokens=utils.should_add_special_tokens(
+                        config["model_type"], processor
+                    ),
+                )
+                for seed in range(count)
+            ]
+        except Exception as error:
+            raise ProcessorFailed from error
+        if not any(
+            key.startswith(("pixel", "image")) and value is not None
+            for key, value in inputs[0].items()
+        ):
+            raise ProcessorFailed from ValueError("it gives no pixel values for an image")
+        self.prompt_ids = tuple(inputs[0]["input_ids"][0].tolist())
+        return [_prefill(model, self.new_cache(model), **given)[0, -1] for given in inputs]
+
+
+def _prefill(
+    model: Any,
+    cache: list[Any],
+    input_ids: mx.array,
+    pixel_values: Any = None,
+    attention_mask: Any = None,
+    **extra: Any,
+) -> mx.array:
+    """The first step of mlx-vlm's generation, which itself would evaluate the whole model."""
+    features = model.get_input_embeddings(input_ids, pixel_values, mask=attention_mask, **extra)
+    extra |= {key: value for key, value in features.to_dict().items() if value is not None}
+    return model.language_model(input_ids, cache=cache, **extra).logits
+
+
+def _image(seed: int) -> Any:
+    """Coarse blocks of colour, which survive any resizing."""
+    blocks = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
+    return Image.fromarray(blocks).resize((_IMAGE_SIDE, _IMAGE_SIDE), Image.Resampling.NEAREST)

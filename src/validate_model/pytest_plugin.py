@@ -1,0 +1,142 @@
+"""``pytest --validate-model TARGET``, a fixture and a marker. Unused, it imports nothing heavy."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from validate_model.schema.results import Result
+
+_NAME = "validate_model"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("validate-model")
+    for suffix, about, metavar in (
+        ("", "a model to check, as a test of its own (repeatable)", "TARGET"),
+        ("-runtime", "a runtime to check for, or all (repeatable)", "NAME"),
+        ("-ignore", "a rule to drop (repeatable)", "RULE"),
+    ):
+        group.addoption(f"--validate-model{suffix}", action="append", metavar=metavar, help=about)
+        parser.addini(_NAME + suffix.replace("-", "_"), about, type="linelist")
+    group.addoption("--validate-model-depth", metavar="DEPTH", help="config, headers or weights")
+    parser.addini(f"{_NAME}_depth", "config, headers or weights")
+    group.addoption("--validate-model-strict", action="store_true", help="warnings fail too")
+    parser.addini(f"{_NAME}_strict", "warnings fail too", type="bool")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    about = "options for the validate_model fixture; given a target, check it before the test"
+    config.addinivalue_line("markers", f"{_NAME}(target=None, **options): {about}")
+
+
+def _setting(config: pytest.Config, name: str) -> Any:
+    return config.getoption(f"{_NAME}_{name}") or config.getini(f"{_NAME}_{name}") or None
+
+
+def _options(config: pytest.Config) -> dict[str, Any]:
+    from validate_model import settings
+
+    stored = settings.load(config.rootpath)
+    return {
+        "depth": _setting(config, "depth"),
+        "runtimes": _setting(config, "runtime"),
+        "strict": bool(_setting(config, "strict") or stored.strict),
+        "ignore": [*stored.ignore, *(_setting(config, "ignore") or ())],
+    }
+
+
+def _checked(target: Any, options: dict[str, Any]) -> Result:
+    """Fails the test with the findings, and no traceback, unless the model passes."""
+    __tracebackhide__ = True
+    from validate_model.api import validate
+    from validate_model.reports import text
+
+    result = validate(target, **options)
+    if result.verdict in ("fail", "incomplete"):
+        pytest.fail(text.render([result]), pytrace=False)
+    if result.verdict == "warn":
+        warnings.warn(text.render([result]), UserWarning, stacklevel=3)
+    return result
+
+
+class ModelTest(pytest.Item):
+    def __init__(self, *, target: str, options: dict[str, Any], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.target, self.options = target, options
+        self.add_marker(_NAME)
+
+    def runtest(self) -> None:
+        _checked(self.target, self.options)
+
+    def reportinfo(self) -> tuple[Any, int, str]:
+        return self.path, 0, self.name
+
+
+class Models(pytest.Collector):
+    def collect(self) -> Iterator[ModelTest]:
+        from validate_model.api import make_options
+        from validate_model.runtimes.registry import expanded
+        from validate_model.schema.errors import UsageError
+
+        try:
+            options = _options(self.config)
+            runtimes = expanded(make_options(**options).runtimes)
+        except UsageError as error:
+            raise self.CollectError(f"validate-model: {error}") from None
+        for name, target in _targets(self.config).items():
+            for runtime in runtimes or [""]:
+                label = f"{name}[{runtime}]" if runtime else name
+                yield ModelTest.from_parent(
+                    self, name=label, target=target, options=options | {"runtimes": runtime}
+                )
+
+
+def _targets(config: pytest.Config) -> dict[str, str]:
+    if given := config.getoption(_NAME):
+        return {target: target for target in given}
+    # A path in the ini file counts from that file's folder.
+    paths = {target: config.rootpath / target for target in config.getini(_NAME)}
+    return {target: str(path) if path.exists() else target for target, path in paths.items()}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    if isinstance(collector, pytest.Session) and _targets(collector.config):
+        report.result.append(
+            Models.from_parent(collector, name="validate-model", nodeid="validate-model")
+        )
+    return report
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    for marker in item.iter_markers(_NAME):
+        options = dict(marker.kwargs)
+        for target in (*marker.args, *filter(None, [options.pop("target", None)])):
+            _checked(target, _options(item.config) | options)
+
+
+@pytest.fixture
+def validate_model(request: pytest.FixtureRequest) -> Callable[..., Result]:
+    """Check a model: fails the test unless it passes. ``check=False`` only returns the result."""
+    marker = request.node.get_closest_marker(_NAME)
+    marked = {
+        key: value for key, value in (marker.kwargs if marker else {}).items() if key != "target"
+    }
+
+    def run(target: Any, *, check: bool = True, **given: Any) -> Result:
+        __tracebackhide__ = True
+        from validate_model.api import validate
+
+        options = _options(request.config) | marked | given
+        return _checked(target, options) if check else validate(target, **options)
+
+    return run

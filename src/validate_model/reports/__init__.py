@@ -1,0 +1,1 @@
+"""Results in, string out, one file per format."""

@@ -1,0 +1,11 @@
+"""The versioned JSON report."""
+
+import json
+from collections.abc import Sequence
+
+from validate_model.schema.results import Report, Result
+
+
+def render(results: Sequence[Result], *, verbose: bool = False) -> str:
+    """Holds info findings too. ASCII alone, so no escape reaches a terminal."""
+    return json.dumps(Report(results=tuple(results)).model_dump(mode="json"), indent=2) + "\n"

@@ -1,0 +1,68 @@
+"""Markdown, for a pull request, a job summary or a model card."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from validate_model.reports.wording import (
+    by_rule,
+    figures,
+    place,
+    printable,
+    stage_lines,
+    tally,
+    visible,
+)
+from validate_model.schema.results import Result
+
+_CODE = re.compile(r"`([^`|<>&\[\]\\]+)`")
+_ACTIVE = re.compile(r"[\\`*_\[\]<>|&!~$#@]|:(?=\S)|(?<=www)\.")
+
+
+def escaped(text: str) -> str:
+    """Plain code spans stay; any other character that could be markup becomes an entity."""
+    pieces = _CODE.split(printable(text))
+    return "".join(
+        # The zero-width space keeps two spans that touch from merging their backticks.
+        f"`{piece}`"
+        if index % 2
+        else _ACTIVE.sub(_entity, piece) or "&#8203;" * (0 < index < len(pieces) - 1)
+        for index, piece in enumerate(pieces)
+    )
+
+
+def _entity(match: re.Match[str]) -> str:
+    # GitHub links mentions, issue numbers and addresses even when they are written as entities.
+    return f"&#{ord(match.group())};" + "&#8203;" * (match.group() in "@#:.")
+
+
+def render(results: Sequence[Result], *, verbose: bool = False) -> str:
+    lines = []
+    if len(results) > 1:
+        lines += [f"**{tally(results)}**", ""]
+        lines += _table(
+            ("Rule", "Targets"), [(f"`{rule}`", str(n)) for rule, n in by_rule(results)]
+        )
+    for result in results:
+        lines += _section(result, verbose)
+    return "\n".join(lines)
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    if not rows:
+        return []
+    cells = [headings, ["---"] * len(headings), *([escaped(cell) for cell in row] for row in rows)]
+    return [*(f"| {' | '.join(row)} |" for row in cells), ""]
+
+
+def _section(result: Result, verbose: bool) -> Iterator[str]:
+    revision = f" at `{result.revision[:8]}`" if result.revision else ""
+    yield from (f"### {result.verdict.upper()}: {escaped(result.target + revision)}", "")
+    runtimes = [(r.name, r.version or "not installed", r.verdict, r.basis) for r in result.runtimes]
+    yield from _table(("Runtime", "Version", "Verdict", "Basis"), runtimes)
+    findings = [
+        (f.severity, f"`{f.rule}`", f.runtime or "all", place(f), f.message, f.fix)
+        for f in visible(result, verbose=verbose)
+    ]
+    yield from _table(("Severity", "Rule", "Runtime", "File", "Cause", "Fix"), findings)
+    yield from (f"- {escaped(line)}" for line in [*stage_lines(result), figures(result)] if line)
+    yield ""

@@ -1,0 +1,59 @@
+"""The report for a terminal: the verdict first, and a few lines for a healthy repo."""
+
+from collections.abc import Iterator, Sequence
+
+from validate_model.reports.wording import (
+    by_rule,
+    figures,
+    place,
+    printable,
+    stage_lines,
+    tally,
+    visible,
+)
+from validate_model.schema.results import Result
+
+_COLOURS = {
+    "pass": 32,
+    "warn": 33,
+    "warning": 33,
+    "fail": 31,
+    "error": 31,
+    "incomplete": 35,
+    "info": 36,
+}
+
+
+def render(results: Sequence[Result], *, verbose: bool = False, colour: bool = False) -> str:
+    blocks = ["\n".join(_lines(result, verbose, colour)) for result in results]
+    if len(results) > 1:
+        counts = [f"  {count:>5,}  {rule}" for rule, count in by_rule(results)]
+        blocks.append("\n".join([tally(results), *counts]))
+    return "\n\n".join(blocks) + "\n"
+
+
+def _lines(result: Result, verbose: bool, colour: bool) -> Iterator[str]:
+    def painted(word: str, text: str) -> str:
+        return f"\x1b[1;{_COLOURS[word]}m{text}\x1b[0m" if colour else text
+
+    about = [f"at {result.revision[:8]}"] if result.revision else []
+    if len(result.runtimes) == 1:
+        only = result.runtimes[0]
+        about.append(f"{only.name} {only.version or '(not installed)'}, {only.basis}")
+    suffix = f"  ({'; '.join(about)})" if about else ""
+    yield f"{painted(result.verdict, result.verdict.upper())}  {printable(result.target + suffix)}"
+    for runtime in result.runtimes if len(result.runtimes) > 1 else ():
+        why = printable(runtime.reason or "")
+        verdict = painted(runtime.verdict, f"{runtime.verdict:<10}")
+        row = f"  {runtime.name:<10}  {runtime.version or '-':<7}  {verdict}  {runtime.basis:<9}"
+        yield f"{row}  {why if len(why) < 70 else why[:67] + '...'}".rstrip()
+    for finding in visible(result, verbose=verbose):
+        owner = finding.runtime if len(result.runtimes) > 1 else None
+        details = ", ".join(
+            filter(None, [owner, finding.effect.replace("none", ""), place(finding)])
+        )
+        heading = f"  {painted(finding.severity, finding.severity)} {finding.rule}"
+        yield heading + (f" ({printable(details)})" if details else "")
+        yield f"    {printable(finding.message)}"
+        yield f"    fix: {printable(finding.fix)}"
+    yield from (f"  {printable(line)}" for line in [*stage_lines(result), figures(result)] if line)

@@ -1,0 +1,80 @@
+"""Phrases that the formats share."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+
+from validate_model.schema.results import Finding, Result
+from validate_model.schema.sizes import size_in_words
+
+_BEYOND_ASCII = re.compile(r"[^ -~]")
+
+
+def printable(text: str) -> str:
+    """Text from a repo, with control characters and direction overrides spelt out."""
+
+    def spell(match: re.Match[str]) -> str:
+        hidden = unicodedata.category(match.group()) in ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")
+        return match.group().encode("unicode_escape").decode() if hidden else match.group()
+
+    return _BEYOND_ASCII.sub(spell, text)
+
+
+def visible(result: Result, *, verbose: bool) -> list[Finding]:
+    return [finding for finding in result.findings if verbose or finding.severity != "info"]
+
+
+def place(finding: Finding) -> str:
+    return (finding.file or "") + (f":{finding.line}" if finding.file and finding.line else "")
+
+
+def stage_lines(result: Result) -> list[str]:
+    """What ran and what did not, with each reason given once."""
+    several = len(result.runtimes) > 1
+    ran = dict.fromkeys(stage.name for stage in result.stages if stage.status == "ran")
+    lines = [f"ran: {', '.join(ran)}"] if ran else []
+    lines += (f"{s.runtime}: {s.reason}" for s in result.stages if s.status == "ran" and s.reason)
+    skipped: dict[tuple[bool, str], list[str]] = {}
+    for stage in result.stages:
+        if stage.status == "skipped":
+            owner = f"{stage.runtime}: " if several and stage.runtime and stage.missed else ""
+            skipped.setdefault((stage.missed, f"{owner}{stage.reason}"), []).append(stage.name)
+    for (missed, reason), names in skipped.items():
+        if not ran:
+            lines.append(f"could not check: {reason}")
+        else:
+            label = "could not check" if missed and result.verdict != "fail" else "not run"
+            lines.append(f"{label}: {', '.join(dict.fromkeys(names))} ({reason})")
+    return lines
+
+
+def figures(result: Result) -> str:
+    measured, parts = result.measurements, []
+    if measured.weight_bytes is not None:
+        parts.append(f"weights {size_in_words(measured.weight_bytes)}")
+    if measured.kv_bytes_per_token is not None:
+        parts.append(f"KV cache {size_in_words(measured.kv_bytes_per_token)} a token")
+    if measured.loss is not None:
+        parts.append(f"loss {measured.loss:.2f} (chance {measured.chance_loss:.1f})")
+    if measured.kl_divergence is not None:
+        parts.append(
+            f"KL {measured.kl_divergence:.3g}, top-1 agreement {measured.top1_agreement:.0%}"
+        )
+    if measured.adapter_retained is not None:
+        parts.append(f"{measured.adapter_retained:.0%} of the adapter kept")
+    if measured.device:
+        parts.append(f"on {measured.device}")
+    return ", ".join(parts)
+
+
+def tally(results: Sequence[Result]) -> str:
+    counts = Counter(result.verdict for result in results)
+    parts = [f"{counts[v]:,} {v}" for v in ("pass", "warn", "fail", "incomplete") if counts[v]]
+    return f"{len(results):,} targets: {', '.join(parts)}"
+
+
+def by_rule(results: Sequence[Result]) -> list[tuple[str, int]]:
+    """How many targets each rule was found in, commonest first."""
+    found = (sorted({f.rule for f in visible(result, verbose=False)}) for result in results)
+    return Counter(rule for rules in found for rule in rules).most_common()

@@ -1,0 +1,34 @@
+"""Put lists of tensors and sizes into few words."""
+
+import re
+from collections.abc import Iterable
+
+_INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
+
+
+def listed(items: Iterable[str], most: int = 4) -> str:
+    names = [f"`{item}`" for item in dict.fromkeys(items)]
+    if len(names) > most:
+        return f"{', '.join(names[:most])} and {len(names) - most:,} more"
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def pattern_of(name: str) -> str:
+    return _INDEX.sub("*", name)
+
+
+def tensors_named(names: Iterable[str]) -> str:
+    """A few by their names; many as "`k_proj` and `v_proj` in 126 layers"."""
+    names = list(dict.fromkeys(names))
+    if len(names) <= 2:
+        return listed(names)
+    layers = {match.group() for name in names if (match := _INDEX.search(name))}
+    parts = [_short(name) for name in names]
+    if len(layers) == 1:
+        return f"{listed(parts)} in layer {layers.pop()}"
+    return listed(parts) + (f" in {len(layers):,} layers" if layers else "")
+
+
+def _short(name: str) -> str:
+    parts = [part for part in name.split(".") if not part.isdigit()]
+    return parts[-2] if parts[-1:] == ["weight"] and len(parts) > 1 else ".".join(parts[-2:])

@@ -1,0 +1,160 @@
+"""Findings about the tokenizer and its special ids."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from typing import Any
+
+from validate_model.rules import catalog
+from validate_model.rules.phrasing import listed
+from validate_model.schema.evidence import Failure, RoundTrip, TokenizerFacts
+from validate_model.schema.problems import shown
+from validate_model.schema.results import Effect, Finding
+from validate_model.schema.snapshot import CONFIG, TOKENIZER, TOKENIZER_CONFIG, Snapshot
+
+_VOCABULARY_FILES = re.compile(
+    r"tokenizer\.json|.*\.model|.*\.tiktoken|vocab.*|tekken\.json|.*\.jsonl"
+)
+# A text-only export often keeps these past the end of its embedding, and never sees them.
+_PLACEHOLDER = re.compile(r"image|img|audio|video|vision", re.IGNORECASE)
+
+
+def has_vocabulary(snapshot: Snapshot) -> bool:
+    return any(_VOCABULARY_FILES.fullmatch(name) for name in snapshot.sizes)
+
+
+def load_failure(failure: Failure, snapshot: Snapshot) -> Finding:
+    if "trust_remote_code" in failure.message or "custom code" in failure.message:
+        message = "the tokenizer or its config is code in the repo (`auto_map`), which was not run"
+        return catalog.REPO_CODE(message, file=TOKENIZER_CONFIG, subject="auto_map")
+    if failure.in_config_class:
+        field = re.search(r"field '(\w+)'", failure.message)
+        message = f"transformers refuses the config as it loads the tokenizer: {failure.message}"
+        return catalog.CONFIG_KEY_REFUSED(message, file=CONFIG, subject=field and field[1])
+    if not has_vocabulary(snapshot):
+        message = f"the repo has no `{TOKENIZER}`, nor any other vocabulary file"
+    else:
+        message = f"the tokenizer does not load: {failure}"
+    return catalog.TOKENIZER_BROKEN(message, file=TOKENIZER, subject=TOKENIZER)
+
+
+def is_empty(facts: TokenizerFacts) -> bool:
+    return facts.size - len(facts.added) < 4 or len(facts.sentence_ids) < 3
+
+
+def empty_finding(facts: TokenizerFacts, snapshot: Snapshot) -> Finding:
+    cause = "" if TOKENIZER in snapshot.sizes else f"the repo has no `{TOKENIZER}`, so "
+    message = f"{cause}the tokenizer loads with {facts.size} tokens, and cannot encode text"
+    # mlx-lm raises on a prompt that encodes to nothing.
+    effect: Effect | None = "wrong-output" if facts.sentence_ids else "crash"
+    return catalog.TOKENIZER_BROKEN(message, file=TOKENIZER, subject=TOKENIZER, effect=effect)
+
+
+def round_trip_findings(facts: TokenizerFacts) -> Iterator[Finding]:
+    """The first that fails, since they share a cause."""
+    for trip in facts.round_trips:
+        for path, text in (
+            ("the tokenizer", trip.decoded),
+            ("the streaming detokenizer", trip.streamed),
+        ):
+            if _plain(text) != _plain(trip.text):
+                yield _round_trip(facts, trip, path, text)
+                return
+
+
+def _plain(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).strip()
+
+
+def _round_trip(facts: TokenizerFacts, trip: RoundTrip, path: str, text: str) -> Finding:
+    message = f"{path} garbles {trip.topic}: {shown(trip.text)} comes back as {shown(text)}"
+    if facts.file_round_trips:
+        return catalog.TOKENIZER_ROUND_TRIP(
+            f"{message}. `{TOKENIZER}` alone is right, but the class {facts.class_name} replaces "
+            "its pipeline",
+            f'Set `tokenizer_class` to "PreTrainedTokenizerFast" in `{TOKENIZER_CONFIG}`.',
+            file=TOKENIZER_CONFIG,
+            subject="tokenizer_class",
+        )
+    finding = catalog.TOKENIZER_ROUND_TRIP(
+        f"{message}; its decoder or normalizer does not fit its vocabulary",
+        file=TOKENIZER,
+        subject="decoder",
+        severity="error" if trip.topic == "spaces" else "warning",
+    )
+    # A vocabulary that lacks a script, or has no case, is a limit of the model and no fault.
+    if trip.has_unknown or _plain(text) == _plain(trip.text).lower():
+        return finding.model_copy(update={"severity": "info", "effect": "none", "message": message})
+    return finding
+
+
+def range_findings(facts: TokenizerFacts, rows: int, in_prompts: set[int]) -> Iterator[Finding]:
+    beyond = {i: token for i, token in facts.added.items() if i >= rows}
+    if facts.highest_ordinary_id >= rows:
+        message = (
+            f"the tokenizer has {facts.size:,} tokens, but the embedding has {rows:,} rows "
+            "(`vocab_size`): it looks to be another model's"
+        )
+        yield catalog.TOKEN_ID_RANGE(message, file=TOKENIZER, subject="vocab_size")
+    elif beyond:
+        reached = any(i in in_prompts or not special for i, (_, special) in beyond.items())
+        idle = all(_PLACEHOLDER.search(text) for text, _ in beyond.values())
+        yield catalog.TOKEN_ID_RANGE(
+            f"the added tokens {listed(text for text, _ in beyond.values())} have ids up to "
+            f"{max(beyond):,}, past the embedding's {rows:,} rows (`vocab_size`)",
+            file=TOKENIZER,
+            subject="vocab_size",
+            severity="info" if idle else "error" if reached else "warning",
+            effect="none" if idle else None,
+        )
+
+
+def special_id_findings(
+    facts: TokenizerFacts, rows: int, files: dict[str, dict[str, Any]]
+) -> Iterator[Finding]:
+    """``files`` are the config and the generation config."""
+    for role, own in facts.special_ids.items():
+        key = f"{role}_token_id"
+        for file, content in files.items():
+            stated = content.get(key)
+            ids = [i for i in (stated if isinstance(stated, list) else [stated]) if type(i) is int]
+            if outside := [i for i in ids if i >= rows or (i < 0 and role == "eos")]:
+                message = f"`{key}` is {outside[0]:,}, outside the model's {rows:,} tokens"
+            elif role == "eos" and (plain := [i for i in ids if _ordinary(i, facts) and i != own]):
+                message = (
+                    f"`{key}` has {plain[0]:,}, which is ordinary text, so generation stops at it"
+                )
+            elif role == "bos" and own is not None and ids and own not in ids:
+                message = f"`{key}` is {ids[0]:,}, but the tokenizer's BOS is {own:,}"
+                if not _ordinary(ids[0], facts):
+                    yield catalog.SPECIAL_TOKEN(
+                        message, file=file, subject=key, severity="info", effect="none"
+                    )
+                    break
+            else:
+                continue
+            fix = f"Set `{key}` to the tokenizer's {own}." if own is not None else None
+            yield catalog.SPECIAL_TOKEN(message, fix, file=file, subject=key)
+            break
+
+
+def _ordinary(token: int, facts: TokenizerFacts) -> bool:
+    return token <= facts.highest_ordinary_id and token not in facts.added
+
+
+def bos_findings(facts: TokenizerFacts, settings: dict[str, Any]) -> Iterator[Finding]:
+    bos = facts.special_ids["bos"]
+    if bos is None:
+        return
+    if facts.sentence_ids[:2] == (bos, bos):
+        yield catalog.BOS_TOKEN("the tokenizer adds BOS twice", file=TOKENIZER, subject="bos_token")
+    elif facts.sentence_ids[0] != bos and (
+        facts.file_adds_bos or settings.get("add_bos_token") is True
+    ):
+        asker = f"`{TOKENIZER}`" if facts.file_adds_bos else "`add_bos_token`"
+        yield catalog.BOS_TOKEN(
+            f"{asker} asks for a BOS token, but the tokenizer as loaded adds none",
+            f"Make `add_bos_token` and the `post_processor` of `{TOKENIZER}` both add BOS.",
+            file=TOKENIZER_CONFIG,
+            subject="add_bos_token",
+        )

@@ -1,0 +1,121 @@
+"""Findings about the stored values of the weights."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from validate_model.rules import catalog
+from validate_model.rules.phrasing import listed, pattern_of
+from validate_model.schema.evidence import TensorFault
+from validate_model.schema.header import Header, Tensor
+from validate_model.schema.results import Finding
+
+_OFTEN_ZERO = re.compile(
+    r"bias|lora_b|zero|g_idx|mask|pos(ition)?\w*_emb|token_type|correction", re.I
+)
+_SHORTEST_TAIL_BYTES = 256
+
+
+def non_finite_findings(faults: list[TensorFault], layer: str | None) -> Iterator[Finding]:
+    # Stored attention masks and bounds for clipping use infinity on purpose.
+    deliberate = re.compile(r"mask|attn\.bias$|_(min|max)$")
+    bad = [
+        f
+        for f in faults
+        if f.kind == "nan" or (f.kind == "infinity" and not deliberate.search(f.name))
+    ]
+    if bad:
+        first = bad[0]
+        message = (
+            f"`{first.name}` holds {first.amount:,} "
+            f"{'NaN' if first.kind == 'nan' else 'infinite'} value"
+        )
+        message += "s" * (first.amount > 1)
+        message += f"; so do {listed((f.name for f in bad[1:]), 3)}" if bad[1:] else ""
+        message += f". The pass first goes non-finite in `{layer}`" if layer else ""
+        yield catalog.WEIGHTS_NON_FINITE(message, file=first.file, subject=first.name)
+
+
+def zero_findings(
+    faults: list[TensorFault],
+    headers: dict[str, Header],
+    vocabulary: int | None,
+    tokens: int | None,
+) -> Iterator[Finding]:
+    """``tokens`` is how many of the ``vocabulary`` rows ordinary text can reach."""
+    zeros = {(f.file, f.name): f for f in faults if f.kind in ("zero", "zero-tail")}
+    siblings = Counter(pattern_of(name) for header in headers.values() for name in header.tensors)
+    zero_siblings = Counter(pattern_of(f.name) for f in zeros.values() if f.kind == "zero")
+    scattered = []
+    for file, header in headers.items():
+        tail = _tail(file, header, zeros)
+        damaged = [
+            fault
+            for name, tensor in header.tensors.items()
+            if (fault := zeros.get((file, name)))
+            and not _is_padding(fault, tensor, vocabulary, tokens)
+            and _is_damage(
+                fault,
+                tensor,
+                name in tail,
+                zero_siblings[pattern_of(name)] < siblings[pattern_of(name)] / 2,
+            )
+        ]
+        if ends := [fault.name for fault in damaged if fault.name in tail]:
+            start = min(ends, key=lambda name: header.tensors[name].start)
+            message = (
+                f"`{file}` has its full size, but its last {sum(tail.values()):,} bytes are zeros, "
+                f"from within `{start}` on"
+            )
+            yield catalog.WEIGHTS_ZERO(message, file=file, subject=start)
+        scattered += [fault for fault in damaged if fault.name not in tail]
+    if scattered:
+        first = scattered[0]
+        state = "is all zeros" if first.kind == "zero" else f"ends in {first.amount:,} zero bytes"
+        others = f"; likewise {listed((f.name for f in scattered[1:]), 3)}" if scattered[1:] else ""
+        yield catalog.WEIGHTS_ZERO(
+            f"`{first.name}` {state}{others}", file=first.file, subject=first.name
+        )
+
+
+def _tail(file: str, header: Header, zeros: dict[tuple[str, str], TensorFault]) -> dict[str, int]:
+    """The zero bytes that end the file, by tensor."""
+    tail = {}
+    for name in sorted(header.tensors, key=lambda name: -header.tensors[name].end):
+        if (fault := zeros.get((file, name))) is None:
+            break
+        tail[name] = fault.amount
+        if fault.kind != "zero":
+            break
+    return tail
+
+
+def _row_bytes(tensor: Tensor) -> int:
+    return (tensor.end - tensor.start) // max(math.prod(tensor.shape[:-1]), 1)
+
+
+def _is_padding(
+    fault: TensorFault, tensor: Tensor, vocabulary: int | None, tokens: int | None
+) -> bool:
+    if fault.kind == "zero" or len(tensor.shape) != 2 or vocabulary is None:
+        return False
+    rows = tensor.shape[0]
+    return rows >= vocabulary and rows - fault.amount // _row_bytes(tensor) >= (
+        tokens or 0.9 * rows
+    )
+
+
+def _is_damage(fault: TensorFault, tensor: Tensor, ends_file: bool, unlike_siblings: bool) -> bool:
+    if _OFTEN_ZERO.search(fault.name) and not fault.name.endswith(".biases"):
+        return False
+    if sum(size > 1 for size in tensor.shape) < 2:
+        # Some architectures centre their norms on zero, but then in every layer.
+        return fault.kind == "zero" and "norm" in fault.name and unlike_siblings
+    if fault.kind == "zero":
+        return True
+    if fault.amount < _SHORTEST_TAIL_BYTES:
+        return False
+    # Pruning and padding leave a few whole rows of zeros; a lost write starts anywhere.
+    whole_rows = fault.amount % _row_bytes(tensor) < 4
+    return ends_file or not whole_rows or fault.amount >= (tensor.end - tensor.start) / 4

@@ -1,0 +1,140 @@
+"""What a runtime's profile may say. The rules read these fields, and know no runtime by name."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from validate_model.schema.problems import Dialect
+from validate_model.schema.results import Effect, Severity
+
+RopeOutcome = Literal["ignored", "error", "abort"]
+
+
+class Data(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class Files(Data):
+    """``weights`` are groups of globs: the first group that matches anything is opened."""
+
+    weights: tuple[tuple[str, ...], ...]
+    never: tuple[str, ...] = ()
+    # `preferred` opens the files that the index names, and globs only if none of them exists.
+    index: Literal["ignored", "preferred", "trusted"] = "ignored"
+    pickles: tuple[str, ...] = ()
+    read_by_mlx: bool = True
+    read_instead_of_config: tuple[str, ...] = ()
+
+
+class Issue(Data):
+    """A published fault. It is reported when the version is in range and every condition holds."""
+
+    messages: tuple[str, ...]
+    cause: str
+    fix: str
+    source: str
+    reported: bool = True
+    rule: str = "known-issue"
+    severity: Severity = "error"
+    effect: Effect = "crash"
+    subject: str | None = None
+    since: str | None = None
+    before: str | None = None
+    architectures: tuple[str, ...] = ()
+    except_architectures: tuple[str, ...] = ()
+    list_in: str | None = None
+    quant_method: str | None = None
+    dialects: tuple[Dialect, ...] = ()
+
+
+class Field(Data):
+    """``type`` is alternatives joined by ``|``: a name, 'a string', [item], {item} or @Struct."""
+
+    type: str
+    required: bool = False
+    nullable: bool = True
+    default: Any = None
+    aliases: tuple[str, ...] = ()
+
+
+class Struct(Data):
+    """``includes`` decode the same object; so does ``otherwise``, if it has no ``text_config``."""
+
+    fields: dict[str, Field]
+    includes: tuple[str, ...] = ()
+    otherwise: tuple[str, ...] = ()
+    prefers: str | None = None
+    complete: bool = True
+
+
+class Tables(Data):
+    """Each architecture's structs, in the order that they are tried. ``*`` stands for any."""
+
+    architectures: dict[str, tuple[str, ...]]
+    structs: dict[str, Struct]
+
+
+class RopeSupport(Data):
+    """``key`` is the block that is read, if any; ``needs`` are its required keys, by kind."""
+
+    architectures: tuple[str, ...]
+    key: str | None = None
+    spellings: tuple[str, ...] = ("type", "rope_type")
+    applied: tuple[str, ...] = ()
+    otherwise: RopeOutcome = "ignored"
+    untyped: RopeOutcome = "ignored"
+    exceptions: dict[str, RopeOutcome] = {}
+    needs: dict[str, tuple[str, ...]] = {}
+
+
+class Quantization(Data):
+    """``block`` is the config key from which MLX's own formats are read, if they are at all."""
+
+    block: str | None = None
+    modes: tuple[str, ...] = ()
+    bits: tuple[int, ...] = ()
+    per_layer: bool = False
+    plain_layers: bool = False
+    not_known: tuple[str, ...] = ()
+
+
+class Tensors(Data):
+    """What each kind of misfit leads to, and the names where a runtime has one fixed layout."""
+
+    missing: Effect = "crash"
+    unexpected: Effect = "crash"
+    shape: Effect = "crash"
+    keeps_head: tuple[str, ...] = ()
+    only: str | None = None
+    required: tuple[str, ...] = ()
+    not_known: str | None = None
+
+
+class Tokenizer(Data):
+    """``files`` are groups, of each of which one must exist."""
+
+    files: tuple[tuple[str, ...], ...] = ()
+    classes: tuple[str, ...] = ()
+
+
+class Prediction(Data):
+    dispatch: Literal["model_type", "architectures"]
+    whole_floats_are_integers: bool = False
+    assumes: dict[str, Any] = {}
+    rope: tuple[RopeSupport, ...]
+    quantization: Quantization = Quantization.model_construct()
+    tensors: Tensors = Tensors.model_construct()
+    tokenizer: Tokenizer = Tokenizer.model_construct()
+
+
+class Profile(Data):
+    name: str
+    json_accepts: tuple[Dialect, ...] = ()
+    files: Files
+    quant_methods: tuple[str, ...] = ()
+    issues: tuple[Issue, ...] = ()
+    prediction: Prediction | None = None
+
+    @property
+    def basis(self) -> Literal["executed", "predicted"]:
+        return "predicted" if self.prediction else "executed"

@@ -1,0 +1,126 @@
+"""Find runtimes by name and version."""
+
+import functools
+import pkgutil
+import tomllib
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from validate_model.runtimes.profile import Profile, Tables
+from validate_model.schema.errors import UsageError
+
+DATA = Path(__file__).parent / "data"
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """``version`` is None for an executed runtime that is not installed."""
+
+    profile: Profile
+    version: str | None
+    obstacle: str | None = None
+    one_of_several: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.profile.name
+
+    @property
+    def label(self) -> str:
+        """What findings carry: the name, and the version too where several are checked at once."""
+        return f"{self.name}@{self.version}" if self.one_of_several else self.name
+
+
+@functools.cache
+def profiles() -> dict[str, Profile]:
+    loaded = [
+        Profile.model_validate(tomllib.loads(f.read_text("utf-8"))) for f in DATA.glob("*.toml")
+    ]
+    return {p.name: p for p in sorted(loaded, key=lambda p: (p.basis, p.name))}
+
+
+@functools.cache
+def installed_version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def resolve(spec: str) -> Runtime:
+    name, _, wanted = spec.partition("@")
+    profile = profiles().get(name.lower().replace("_", "-"))
+    if profile is None:
+        raise UsageError(f"unknown runtime {name!r}; choose from {', '.join(profiles())} or all")
+    wanted = wanted.removeprefix("v")
+    if profile.prediction:
+        try:
+            Version(wanted or "0")
+        except InvalidVersion:
+            raise UsageError(
+                f"{wanted!r} is not a version of {profile.name}, such as 1.2.3"
+            ) from None
+        return Runtime(profile, wanted or max(_table_files(profile.name), key=Version))
+    version = installed_version(profile.name)
+    if version is None:
+        extra = "pip install 'validate-model[vlm]'" if profile.name == "mlx-vlm" else "reinstall it"
+        return Runtime(profile, None, f"{profile.name} is not installed: {extra}")
+    if wanted not in ("", version):
+        advice = f"install {profile.name}=={wanted} to check that version"
+        return Runtime(profile, wanted, f"{profile.name} {version} is installed; {advice}")
+    return Runtime(profile, version)
+
+
+def expanded(specs: Iterable[str]) -> list[str]:
+    names = (name for spec in specs for name in (profiles() if spec == "all" else [spec]))
+    return list(dict.fromkeys(names))
+
+
+def select(specs: Iterable[str], *, has_vision: bool) -> list[Runtime]:
+    """With no ``specs``, the executed runtime that suits the model."""
+    chosen = map(resolve, expanded(specs) or ["mlx-vlm" if has_vision else "mlx-lm"])
+    distinct = {(runtime.name, runtime.version): runtime for runtime in chosen}
+    names = [name for name, _ in distinct]
+    return [
+        replace(
+            runtime,
+            one_of_several=names.count(runtime.name) > 1
+            and bool(runtime.profile.prediction or runtime.obstacle),
+        )
+        for runtime in distinct.values()
+    ]
+
+
+def _table_files(name: str) -> dict[str, Path]:
+    return {path.stem.removeprefix(f"{name}-"): path for path in DATA.glob(f"{name}-*.json")}
+
+
+@functools.cache
+def _tables(path: Path) -> Tables:
+    return Tables.model_validate_json(path.read_bytes())
+
+
+def nearest_tables(runtime: Runtime) -> tuple[str, Tables]:
+    """Those of the newest release that is not newer than the one asked for, or else the oldest."""
+    files = _table_files(runtime.name)
+    earlier = [version for version in files if Version(version) <= Version(str(runtime.version))]
+    version = max(earlier, key=Version) if earlier else min(files, key=Version)
+    return version, _tables(files[version])
+
+
+def runtime_with(model_type: str, *, besides: str) -> str | None:
+    """Another installed runtime that has a module for this type, found without importing it."""
+    for profile in profiles().values():
+        if profile.basis == "executed" and profile.name != besides:
+            spec = find_spec(profile.name.replace("-", "_"))
+            folders = [
+                f"{folder}/models" for folder in (spec and spec.submodule_search_locations) or ()
+            ]
+            if any(module.name == model_type for module in pkgutil.iter_modules(folders)):
+                return profile.name
+    return None

@@ -1,0 +1,139 @@
+"""Checks across the fields of a parsed config."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from validate_model.schema import limits
+from validate_model.schema.config import SUB_CONFIGS, ModelConfig
+from validate_model.schema.problems import KeyPath, Problem, dotted, shown
+from validate_model.schema.rope import BaseRope, DynamicRope, LinearRope, Llama3Rope, LongRope
+
+_UPPER_BOUNDS = {
+    "num_hidden_layers": limits.LAYERS,
+    "num_experts": limits.EXPERTS,
+    "hidden_size": limits.DIMENSION,
+    "intermediate_size": limits.DIMENSION,
+    "moe_intermediate_size": limits.DIMENSION,
+    "vocab_size": limits.DIMENSION,
+    "head_dim": 2**16,
+    "qk_rope_head_dim": 2**16,
+    "num_attention_heads": 2**16,
+    "num_key_value_heads": 2**16,
+}
+_POSITIVE = ("hidden_size", "num_attention_heads", "num_key_value_heads")
+
+
+def cross_check(config: ModelConfig) -> Iterator[Problem]:
+    sections = list(_sections(config))
+    beyond = [problem for section in sections for problem in _bounds(section)]
+    yield from beyond
+    if not beyond:
+        text = config.text
+        yield from _counts(text)
+        for path, rope in text._ropes():
+            yield from _rope(text, path, rope)
+
+
+def head_width(config: ModelConfig) -> int | None:
+    """The width of the part of a head that rope sees, before any partial factor."""
+    for width in (config.qk_rope_head_dim, config.head_dim):
+        if width:
+            return width if isinstance(width, int) else None
+    hidden, heads = config.hidden_size, config.num_attention_heads
+    return (
+        hidden // heads
+        if isinstance(hidden, int) and isinstance(heads, int) and heads > 0
+        else None
+    )
+
+
+def _sections(config: ModelConfig) -> Iterator[ModelConfig]:
+    yield config
+    for name in SUB_CONFIGS:
+        if (nested := getattr(config, name)) is not None:
+            yield from _sections(nested)
+
+
+def _problem(config: ModelConfig, path: KeyPath, complaint: str, fix: str) -> Problem:
+    origin = config._path_of(*path)
+    return Problem("value", f"`{dotted(origin)}` {complaint}", origin, fix=fix)
+
+
+def _bounds(config: ModelConfig) -> Iterator[Problem]:
+    for name, most in _UPPER_BOUNDS.items():
+        value = getattr(config, name)
+        for size in value if isinstance(value, list) else [value]:
+            if isinstance(size, int) and size > most:
+                origin = config._path_of(name)
+                message = f"`{dotted(origin)}` is {shown(size)}; no real model exceeds {most:,}"
+                yield Problem("limit", message, origin)
+                break
+
+
+def _counts(config: ModelConfig) -> Iterator[Problem]:
+    for name in _POSITIVE:
+        if isinstance(value := getattr(config, name), int) and value <= 0:
+            fix = "Set it to the size that the model was trained with."
+            yield _problem(config, (name,), f"is {value}, but must be positive", fix)
+    for name in ("rms_norm_eps", "layer_norm_eps"):
+        if (value := getattr(config, name)) is not None and not value >= 0:
+            fix = "Set it to the small positive number that the model was trained with."
+            yield _problem(config, (name,), f"is {value}, but cannot be negative", fix)
+    heads, groups = config.num_attention_heads, config.num_key_value_heads
+    if (
+        isinstance(heads, int)
+        and isinstance(groups, int)
+        and min(heads, groups) > 0
+        and heads % groups
+    ):
+        complaint = f"is {groups}, which does not divide `num_attention_heads` ({heads})"
+        fix = "Set both to the head counts that the model was trained with."
+        yield _problem(config, ("num_key_value_heads",), complaint, fix)
+    depth, kinds = config.num_hidden_layers, config.layer_types
+    extra = getattr(config, "num_nextn_predict_layers", None)
+    # Some configs also list their multi-token prediction layers.
+    if isinstance(depth, int) and kinds is not None and len(kinds) - depth not in (0, extra):
+        complaint = f"has {len(kinds)} entries, but `num_hidden_layers` is {depth}"
+        yield _problem(config, ("layer_types",), complaint, "Give one entry per layer.")
+    experts, chosen = config.num_experts, config.num_experts_per_tok
+    if isinstance(experts, int) and isinstance(chosen, int) and 1 < experts < chosen:
+        complaint = f"is {chosen}, but there are only {experts} experts"
+        yield _problem(config, ("num_experts_per_tok",), complaint, f"Set it to at most {experts}.")
+
+
+def _rope(config: ModelConfig, path: KeyPath, rope: BaseRope) -> Iterator[Problem]:
+    def problem(key: str, complaint: str, fix: str) -> Problem:
+        return _problem(config, (*path, key), complaint, fix)
+
+    restore = "Copy it from the config of the model that this one was made from."
+    required: tuple[str, ...] = ()
+    if isinstance(rope, LinearRope | Llama3Rope | DynamicRope) and not hasattr(rope, "alpha"):
+        required = ("factor",)
+    elif isinstance(rope, LongRope):
+        required = ("long_factor", "short_factor")
+    for key in required:
+        if getattr(rope, key) is None:
+            yield problem(key, "is missing, but this kind of rope scaling needs it", restore)
+    for key in ("rope_theta", "factor"):
+        value: Any = getattr(rope, key, None)
+        if isinstance(value, int | float) and not value > 0:
+            yield problem(key, f"is {value}, but must be positive", restore)
+    share = rope.partial_rotary_factor
+    if share is not None and share < 0:
+        yield problem("partial_rotary_factor", f"is {share}, but cannot be negative", restore)
+    width = head_width(config)
+    if width is None or width <= 0 or not 0 <= (share or 0) <= 1:
+        return
+    pairs = int(width * (share or 1)) // 2
+    for key in ("long_factor", "short_factor") if isinstance(rope, LongRope) else ():
+        if isinstance(factors := getattr(rope, key), list) and len(factors) != pairs:
+            complaint = (
+                f"has {len(factors)} entries, but the rotary width {2 * pairs} needs {pairs}"
+            )
+            yield problem(key, complaint, restore)
+    # Without an explicit factor, the class's own default may make the rotary part narrower.
+    sections = rope.mrope_section
+    fitting = (pairs, pairs // 2, pairs // 4) if share is None else (pairs,)
+    if isinstance(sections, list) and sum(sections) not in fitting:
+        complaint = f"adds up to {sum(sections)}, but the rotary width {2 * pairs} needs {pairs}"
+        yield problem("mrope_section", complaint, restore)

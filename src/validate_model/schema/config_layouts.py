@@ -1,0 +1,106 @@
+"""Rewrite any config layout into one, and note where each value came from."""
+
+from typing import Any
+
+from validate_model.schema.config import SUB_CONFIGS
+from validate_model.schema.problems import KeyPath
+from validate_model.schema.rope import by_layer_type
+
+Sources = dict[KeyPath, KeyPath]
+
+ALIASES = {
+    "dtype": ("torch_dtype",),
+    "hidden_size": ("n_embd", "d_model", "n_embed", "model_dim"),
+    "intermediate_size": ("n_inner", "ffn_dim", "d_ff", "ffn_hidden_size"),
+    "num_hidden_layers": ("n_layer", "n_layers", "num_layers", "num_transformer_layers"),
+    "num_attention_heads": ("n_head", "n_heads"),
+    "num_key_value_heads": ("n_kv_heads", "num_kv_heads", "n_head_kv"),
+    "max_position_embeddings": ("n_positions", "max_seq_len"),
+    "hidden_act": ("hidden_activation", "activation_function"),
+    "layer_norm_eps": ("layer_norm_epsilon", "norm_epsilon"),
+    "num_experts": ("num_local_experts", "n_routed_experts", "moe_num_experts"),
+    "num_experts_per_tok": ("num_experts_per_token", "moe_k", "moe_topk", "top_k_experts"),
+    "n_shared_experts": ("num_shared_experts",),
+    "state_size": ("ssm_state_size", "mamba_d_state", "d_state"),
+    "conv_kernel": ("mamba_d_conv", "d_conv"),
+    "text_config": ("llm_config", "language_config"),
+}
+_ROPE_KEYS = {
+    "rope_theta": ("rope_theta", "rotary_emb_base"),
+    "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct"),
+}
+
+
+def normalise(
+    raw: dict[str, Any], sources: Sources, new: KeyPath = (), old: KeyPath = ()
+) -> dict[str, Any]:
+    """``new`` and ``old`` are the place of ``raw`` in the result and in the file."""
+    # Python's str(None), as some exporters write it into nested configs.
+    config = {key: None if old and value == "None" else value for key, value in raw.items()}
+    for name, aliases in ALIASES.items():
+        alias = next((key for key in aliases if config.get(key) is not None), None)
+        if alias and config.get(name) is None:
+            config[name] = config.pop(alias)
+            sources[(*new, name)] = (*old, alias)
+    _gather_rope(config, sources, new, old)
+    for name in SUB_CONFIGS:
+        if isinstance(nested := config.get(name), dict):
+            origin = sources.setdefault((*new, name), (*old, name))
+            config[name] = normalise(nested, sources, (*new, name), origin)
+    return config
+
+
+def _gather_rope(config: dict[str, Any], sources: Sources, new: KeyPath, old: KeyPath) -> None:
+    # As in transformers 5.27: `rope_scaling` replaces `rope_parameters` whole, and top-level
+    # keys only fill the gaps.
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    scaling = config.pop("rope_scaling", None)
+    block = scaling or config.get("rope_parameters")
+    shared = {}
+    for name, spellings in _ROPE_KEYS.items():
+        for spelling in spellings:
+            if (value := config.pop(spelling, None)) is not None and name not in shared:
+                shared[name] = (value, (*old, spelling))
+    if not block and not shared:
+        config["rope_parameters"] = None
+        return
+    if isinstance(block, int | float) and not isinstance(block, bool):
+        block = {"rope_type": "linear", "factor": block}  # Falcon-H1 gives the factor bare
+    here, there = (*new, "rope_parameters"), (*old, key)
+    sources[here] = there
+    if isinstance(block, dict) and by_layer_type(block):
+        loose = {k: (v, (*there, k)) for k, v in block.items() if not isinstance(v, dict | None)}
+        config["rope_parameters"] = {
+            layer: item
+            and _one_rope(item, shared | loose, sources, (*here, layer), (*there, layer))
+            for layer, item in block.items()
+            if layer not in loose and item != {}
+        } or None
+    elif isinstance(block, dict) or not block:
+        config["rope_parameters"] = _one_rope(block or {}, shared, sources, here, there)
+    else:
+        config["rope_parameters"] = block
+
+
+def _one_rope(
+    block: dict[str, Any],
+    shared: dict[str, tuple[Any, KeyPath]],
+    sources: Sources,
+    new: KeyPath,
+    old: KeyPath,
+) -> dict[str, Any]:
+    rope = dict(block)
+    older_kind = rope.pop("type", None)
+    if rope.get("rope_type") is None and older_kind is not None:
+        rope["rope_type"] = older_kind
+        sources[(*new, "rope_type")] = (*old, "type")
+    for name, (value, origin) in shared.items():
+        if rope.get(name) is None and name != "type":
+            rope[name] = value
+            sources[(*new, name)] = origin
+    if rope.get("rope_type") is None:
+        rope["rope_type"] = "default"
+    # The first Phi-3 releases called longrope "su" and "yarn".
+    if rope["rope_type"] == "su" or (rope["rope_type"] == "yarn" and "long_factor" in rope):
+        rope["rope_type"] = "longrope"
+    return rope

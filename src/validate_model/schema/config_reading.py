@@ -1,0 +1,129 @@
+"""From a file or a mapping to a ``ModelConfig``, with every problem at once."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from validate_model.schema import limits
+from validate_model.schema.config import ModelConfig, source_path
+from validate_model.schema.config_checks import cross_check
+from validate_model.schema.config_layouts import Sources, normalise
+from validate_model.schema.errors import ConfigError
+from validate_model.schema.json_text import read_object, untagged
+from validate_model.schema.problems import KeyPath, Problem, dotted, shown, value_at
+
+
+@dataclass(frozen=True)
+class Reading:
+    """``raw`` is what a runtime sees; ``config`` is its meaning, less what made no sense."""
+
+    raw: dict[str, Any] | None
+    config: ModelConfig | None
+    problems: tuple[Problem, ...]
+
+
+def parse_config(source: Mapping[str, Any] | str | bytes | os.PathLike[str]) -> ModelConfig:
+    """Parse a config from a mapping, JSON text, or the path of a file or model folder.
+
+    Raises ``ConfigError``, listing all problems, for broken JSON and values of the wrong type.
+    """
+    reading = read_config(_as_bytes(source))
+    fatal = [p for p in reading.problems if p.kind in ("syntax", "type", "quoted")]
+    if reading.config is None or fatal:
+        raise ConfigError(fatal)
+    return reading.config
+
+
+def read_config(data: bytes) -> Reading:
+    document = read_object(data)
+    if document.value is None:
+        return Reading(None, None, document.problems)
+    sources: Sources = {}
+    plain = {key: untagged(value) for key, value in document.value.items()}
+    normal = normalise(plain, sources)
+    problems = list(document.problems)
+    while True:
+        try:
+            config = ModelConfig.model_validate(normal)
+            break
+        except ValidationError as invalid:
+            for error in invalid.errors(include_url=False):
+                path = _existing(normal, error["loc"])
+                expected = error["msg"] if error["type"] == "expected" else "an object"
+                problems.append(_set_aside(normal, path, source_path(sources, path), expected))
+    config._remember(sources)
+    return Reading(document.value, config, (*problems, *cross_check(config)))
+
+
+def _as_bytes(source: Any) -> bytes:
+    try:
+        is_name = isinstance(source, str) and not source.lstrip("\ufeff \t\r\n").startswith("{")
+        if isinstance(source, os.PathLike) or (is_name and os.path.exists(source)):  # noqa: PTH110
+            path = Path(source)
+            with (path / "config.json" if path.is_dir() else path).open("rb") as file:
+                source = file.read(limits.CONFIG_BYTES + 1)
+        if not isinstance(source, str | bytes):
+            source = json.dumps(dict(source) if isinstance(source, Mapping) else source)
+        data: bytes = source.encode() if isinstance(source, str) else source
+    except (OSError, TypeError, ValueError, RecursionError) as error:
+        raise ConfigError([Problem("syntax", f"cannot be read: {error}")]) from None
+    if len(data) > limits.CONFIG_BYTES:
+        raise ConfigError([Problem("syntax", f"is larger than {limits.CONFIG_BYTES:,} bytes")])
+    return data
+
+
+def _existing(document: Any, location: tuple[int | str, ...]) -> KeyPath:
+    """An error's location without the tags of the unions on the way."""
+    path: list[str] = []
+    for step in location:
+        if isinstance(document, dict) and step in document:
+            path.append(str(step))
+            document = document[step]
+        elif not str(step).startswith("<"):
+            break
+    return tuple(path)
+
+
+def _set_aside(normal: dict[str, Any], path: KeyPath, origin: KeyPath, expected: str) -> Problem:
+    """Put the plain meaning in place of a value of the wrong type, or else take it out."""
+    if not path:
+        normal.clear()
+        return Problem("type", "has a key that is not valid Unicode")
+    parent = value_at(normal, path[:-1], {})
+    value = parent.pop(path[-1], None)
+    name = dotted(origin)
+    plain = plain_meaning(value)
+    wanted = {"an integer": int, "a number": int | float, "true or": bool}
+    fits = any(
+        expected.startswith(words)
+        and isinstance(plain, kind)
+        and (kind is bool) == (type(plain) is bool)
+        for words, kind in wanted.items()
+    )
+    if not fits:
+        message = f"`{name}` is {shown(value)}, but must be {expected}"
+        return Problem("type", message, origin, fix=f"Make `{name}` {expected}.")
+    parent[path[-1]] = plain
+    fix = f"Write `{name}` as {shown(plain)}."
+    if isinstance(value, str):
+        message = f"`{name}` is the string {shown(value)}, but must be {expected}, without quotes"
+        return Problem("quoted", message, origin, fix=fix, plain_value=plain)
+    message = f"`{name}` is {shown(value)}, but must be {expected}"
+    return Problem("inexact", message, origin, fix=fix, plain_value=plain)
+
+
+def plain_meaning(value: Any) -> Any:
+    """8 for ``"8"`` or ``8.0``, true for ``"true"``; None where there is no such reading."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value.lower())
+        except (ValueError, RecursionError):
+            return None
+        if isinstance(value, int) or (isinstance(value, float) and not value.is_integer()):
+            return value
+    return int(value) if isinstance(value, float) and value.is_integer() else None

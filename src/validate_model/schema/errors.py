@@ -1,0 +1,60 @@
+"""The exceptions that this package raises."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from validate_model.schema.problems import Problem
+    from validate_model.schema.results import Result
+
+
+class UsageError(ValueError):
+    """An option or argument makes no sense."""
+
+
+class CannotCheck(Exception):
+    """Something other than the model stands in the way. The message says what to do."""
+
+
+class PublishError(Exception):
+    """The model passed, but the upload failed or does not hold what was sent.
+
+    ``result`` is that of the last check: of the new commit if there was one, else of the folder.
+    """
+
+    def __init__(self, message: str, result: Result) -> None:
+        super().__init__(message, result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class ConfigError(ValueError):
+    """A config could not be parsed. ``problems`` holds every reason, each with its place."""
+
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        super().__init__(tuple(problems))
+        self.problems = tuple(problems)
+
+    def __str__(self) -> str:
+        return "; ".join(problem.message for problem in self.problems)
+
+
+class ValidationFailed(Exception):
+    """A model failed, or could not be checked. ``result`` has the details."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        lines = [f"{self.result.target}: {self.result.verdict}"]
+        for finding in self.result.findings:
+            if finding.severity != "info":
+                lines.append(f"  {finding.severity} {finding.rule}: {finding.message}")
+                lines.append(f"    fix: {finding.fix}")
+        lines += [f"  could not check: {reason}" for reason in self.result.obstacles]
+        return "\n".join(lines)

@@ -1,0 +1,44 @@
+"""Field types shared by the config models. Each union fails with one readable message."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator
+from pydantic_core import PydanticCustomError
+from pydantic_core.core_schema import ValidatorFunctionWrapHandler
+
+
+class Open(BaseModel):
+    """Keeps unknown keys, and converts no types: ``"8"`` is not 8 to any runtime."""
+
+    model_config = ConfigDict(
+        extra="allow",
+        frozen=True,
+        strict=True,
+        defer_build=True,
+        protected_namespaces=(),
+        ser_json_inf_nan="constants",
+    )
+
+
+def expects(description: str) -> WrapValidator:
+    def check(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise PydanticCustomError("expected", description) from None
+
+    return WrapValidator(check)
+
+
+Integer = Annotated[int | None, expects("an integer")]
+Number = Annotated[int | float | None, expects("a number")]
+Flag = Annotated[bool | None, expects("true or false")]
+Text = Annotated[str | None, expects("a string")]
+Texts = Annotated[list[str] | None, expects("a list of strings")]
+Numbers = Annotated[int | float | list[int | float] | None, expects("a number or a list of them")]
+Integers = Annotated[int | list[int] | None, expects("an integer or a list of them")]
+# Per layer in a list, or per stage or component in nested lists and objects.
+Size = Annotated[
+    int | list[int | list[int] | None] | dict[str, int] | None,
+    expects("an integer or a list of them"),
+]

@@ -1,0 +1,155 @@
+"""A pure parser of safetensors headers, which bounds each length before using it."""
+
+import json
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from validate_model.schema import limits
+from validate_model.schema.json_text import LFS_POINTER
+from validate_model.schema.problems import shown
+
+PREFIX_BYTES = 8
+_NAMES_BY_BITS = {
+    4: "F4",
+    6: "F6_E2M3 F6_E3M2",
+    8: "BOOL U8 I8 F8_E5M2 F8_E4M3 F8_E8M0 F8_E4M3FNUZ F8_E5M2FNUZ",
+    16: "U16 I16 F16 BF16",
+    32: "U32 I32 F32",
+    64: "U64 I64 F64 C64",
+}
+DTYPE_BITS = {name: bits for bits, names in _NAMES_BY_BITS.items() for name in names.split()}
+# What mx.load of MLX 0.32.5 makes of each dtype. Any other makes it refuse the whole file.
+MLX_DTYPES = {
+    "BOOL": "bool_",
+    "BF16": "bfloat16",
+    "F16": "float16",
+    "F32": "float32",
+    "C64": "complex64",
+    "F8_E4M3": "uint8",
+    "F8_E8M0": "uint8",
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+}
+FLOAT_DTYPES = ("BF16", "F16", "F32")
+
+# `irregular` breaks the format, but MLX reads such a file all the same.
+DefectKind = Literal["lfs-pointer", "truncated", "corrupt", "irregular"]
+
+
+class Tensor(NamedTuple):
+    """``start`` and ``end`` count from the beginning of the file."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    start: int = 0
+    end: int = 0
+
+
+class Defect(NamedTuple):
+    kind: DefectKind
+    message: str
+
+
+@dataclass(frozen=True)
+class Header:
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    metadata: dict[str, str] = field(default_factory=dict)
+    defect: Defect | None = None
+
+    @property
+    def loadable(self) -> bool:
+        return self.defect is None or self.defect.kind == "irregular"
+
+
+class _Corrupt(Exception):
+    pass
+
+
+def header_length(prefix: bytes, file_size: int) -> int | Defect:
+    """The length of the JSON header, from a file's first eight bytes."""
+    if file_size < PREFIX_BYTES or len(prefix) < PREFIX_BYTES:
+        return Defect("truncated", f"has only {file_size} bytes" if file_size else "is empty")
+    if prefix == LFS_POINTER[:PREFIX_BYTES] and file_size < 1024:
+        return Defect("lfs-pointer", f"is a Git LFS pointer of {file_size} bytes, not the weights")
+    length = int.from_bytes(prefix, "little")
+    if not 0 < length <= limits.HEADER_BYTES:
+        claim = f"its first bytes, {prefix!r}, give a header length of {length:,}"
+        return Defect("corrupt", f"is not a safetensors file: {claim}")
+    if PREFIX_BYTES + length > file_size:
+        return Defect("truncated", f"is truncated inside its header, after {file_size:,} bytes")
+    return length
+
+
+def parse_header(data: bytes, file_size: int) -> Header:
+    """Parse the JSON that follows the prefix. Never raises."""
+    repeated: list[str] = []
+
+    def note_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        merged = dict(pairs)
+        if len(merged) != len(pairs):
+            repeated.append(Counter(key for key, _ in pairs).most_common(1)[0][0])
+        return merged
+
+    origin = PREFIX_BYTES + len(data)
+    try:
+        entries = json.loads(data.decode(), object_pairs_hook=note_repeats)
+        if not isinstance(entries, dict):
+            raise _Corrupt("has a header that is not a JSON object")
+        metadata = _metadata(entries.pop("__metadata__", None))
+        tensors = {name: _tensor(name, entry, origin) for name, entry in entries.items()}
+    except (ValueError, RecursionError) as error:
+        return Header(defect=Defect("corrupt", f"has a header that is not JSON: {error}"))
+    except _Corrupt as error:
+        return Header(defect=Defect("corrupt", str(error)))
+    defect = _layout_defect(tensors, origin, file_size)
+    if repeated and (defect is None or defect.kind == "irregular"):
+        defect = Defect("irregular", f"lists `{repeated[0]}` twice")
+    return Header(tensors, metadata, defect)
+
+
+def _metadata(block: Any) -> dict[str, str]:
+    if block is None:
+        return {}
+    if not isinstance(block, dict) or not all(isinstance(v, str) for v in block.values()):
+        raise _Corrupt("has `__metadata__` whose values are not all strings")
+    return block
+
+
+def _sizes(value: Any) -> bool:
+    return isinstance(value, list) and all(type(n) is int and 0 <= n < 2**64 for n in value)
+
+
+def _tensor(name: str, entry: Any, origin: int) -> Tensor:
+    if not isinstance(entry, dict):
+        raise _Corrupt(f"describes `{name}` as {shown(entry)}")
+    dtype, shape, offsets = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")
+    if not isinstance(dtype, str) or dtype not in DTYPE_BITS:
+        raise _Corrupt(f"gives `{name}` the unknown dtype {shown(dtype)}")
+    if shape is None or not _sizes(shape) or len(shape) > 64:
+        raise _Corrupt(f"gives `{name}` the shape {shown(shape)}")
+    if offsets is None or not _sizes(offsets) or len(offsets) != 2:
+        raise _Corrupt(f"gives `{name}` the offsets {shown(offsets)}")
+    if math.prod(shape) * DTYPE_BITS[dtype] != 8 * (offsets[1] - offsets[0]):
+        held = offsets[1] - offsets[0]
+        raise _Corrupt(f"gives `{name}` {held:,} bytes, which do not fit {dtype} {shown(shape)}")
+    return Tensor(dtype, tuple(shape), origin + offsets[0], origin + offsets[1])
+
+
+def _layout_defect(tensors: dict[str, Tensor], origin: int, file_size: int) -> Defect | None:
+    ordered = sorted(tensors.items(), key=lambda item: (item[1].start, item[1].end))
+    cut = next((name for name, tensor in ordered if tensor.end > file_size), None)
+    if cut is not None:
+        needed = max(tensor.end for tensor in tensors.values())
+        message = f"is truncated: it has {file_size:,} of {needed:,} bytes, and ends in `{cut}`"
+        return Defect("truncated", message)
+    position = origin
+    for name, tensor in ordered:
+        if tensor.start != position:
+            flaw = "a gap before" if tensor.start > position else "another tensor overlapping"
+            return Defect("irregular", f"has {flaw} `{name}`")
+        position = tensor.end
+    if position != file_size:
+        return Defect("irregular", f"has {file_size - position:,} bytes after its last tensor")
+    return None

@@ -1,0 +1,89 @@
+"""Find and change values in JSON text, leaving every other character as it is."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from validate_model.schema.problems import KeyPath
+
+_GAP = re.compile(r"[\s,:]*")
+_DECODER = json.JSONDecoder()
+
+
+class _Member(NamedTuple):
+    key: str
+    start: int
+    key_end: int
+    value_start: int
+    end: int
+
+
+def line_of(text: str, path: KeyPath) -> int | None:
+    """The line of the key at ``path``, or of its nearest parent that exists."""
+    found = _follow(text, path)
+    return text.count("\n", 0, found[-1].start) + 1 if found else None
+
+
+def with_value(text: str, path: KeyPath, value: Any) -> str:
+    """Replace the value at ``path``, or add it after the last member of its object."""
+    found = _follow(text, path)
+    for key in reversed(path[len(found) + 1 :]):
+        value = {key: value}
+    opening = found[-1].value_start if found else text.index("{")
+    if len(found) < len(path) and text[opening] != "{":
+        return with_value(text, path[: len(found)], {path[len(found)]: value})
+    if len(found) == len(path):
+        member = found[-1]
+        return text[:opening] + _written(text, member, value) + text[member.end :]
+    key = path[len(found)]
+    siblings = list(_members(text, opening))
+    if not siblings:
+        return with_value(text, path[: len(found)], {key: value}) if found else text
+    last = siblings[-1]
+    colon = text[last.key_end : last.value_start]
+    member_text = f",{_lead(text, last)}{json.dumps(key)}{colon}{_written(text, last, value)}"
+    return text[: last.end] + member_text + text[last.end :]
+
+
+def _skip(text: str, position: int) -> int:
+    gap = _GAP.match(text, position)
+    return gap.end() if gap else position
+
+
+def _members(text: str, opening: int) -> Iterator[_Member]:
+    position = _skip(text, opening + 1)
+    while text[position] != "}":
+        key, key_end = _DECODER.raw_decode(text, position)
+        value_start = _skip(text, key_end)
+        _, end = _DECODER.raw_decode(text, value_start)
+        yield _Member(key, position, key_end, value_start, end)
+        position = _skip(text, end)
+
+
+def _follow(text: str, path: KeyPath) -> list[_Member]:
+    found: list[_Member] = []
+    opening = text.index("{")
+    for key in path:
+        matches = (
+            [m for m in _members(text, opening) if m.key == key] if text[opening] == "{" else []
+        )
+        if not matches:
+            break
+        found.append(matches[-1])
+        opening = matches[-1].value_start
+    return found
+
+
+def _lead(text: str, member: _Member) -> str:
+    """The line break and indentation before a member."""
+    before = text[: member.start]
+    return re.sub(r"^(?:\s*?(?=\r?\n[ \t]*$))", "", before[len(before.rstrip()) :])
+
+
+def _written(text: str, neighbour: _Member, value: Any) -> str:
+    lead = _lead(text, neighbour)
+    if "\n" not in lead:
+        return json.dumps(value)
+    unit = _lead(text, next(_members(text, text.index("{")))).lstrip("\r\n")
+    return json.dumps(value, indent=unit).replace("\n", lead)

@@ -1,0 +1,150 @@
+"""Read JSON as people save it, and name each departure from the standard."""
+
+import codecs
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from validate_model.schema import limits
+from validate_model.schema.problems import Dialect, KeyPath, Problem, dotted, shown
+
+LFS_POINTER = b"version https://git-lfs"
+
+_STRING = r'"(?:[^"\\\n]++|\\.)*+"'
+_COMMENT = r"//[^\n]*+|\#[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
+_TOKEN = re.compile(
+    rf"""{_STRING}|"[^\n]*+
+    |(?P<comment>{_COMMENT})
+    |(?P<comma>,(?=(?:\s++|{_COMMENT})*+[}}\]]))
+    |(?P<python>\b(?:True|False|None)\b|'[^'"\\\n]*+')
+    |(?P<nonfinite>\b(?:Infinity|NaN)\b)""",
+    re.VERBOSE,
+)
+_TAGGED_FLOATS = ("Infinity", "-Infinity", "NaN")
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_DIALECTS: dict[str, tuple[Dialect, str]] = {
+    "comment": ("comment", "a comment"),
+    "comma": ("trailing-comma", "a trailing comma"),
+    "python": ("python-literal", "a Python literal"),
+    "nonfinite": ("non-finite", "a bare non-finite number"),
+}
+
+
+@dataclass(frozen=True)
+class Document:
+    """``text`` is standard JSON with every value at its original offset."""
+
+    value: dict[str, Any] | None
+    text: str = ""
+    problems: tuple[Problem, ...] = ()
+
+
+class _Object(dict[str, Any]):
+    """Remembers the values that a repeated key overwrote."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        repeated = len(pairs) != len(self)
+        self.overwritten = {k: v for k, v in pairs if v != self[k]} if repeated else {}
+
+
+def read_object(data: bytes) -> Document:
+    """Parse a file that should hold one JSON object. Never raises."""
+    if data.startswith(LFS_POINTER):
+        return _broken("is a Git LFS pointer, not JSON")
+    try:
+        text, problems = _decode(data)
+    except UnicodeDecodeError as error:
+        return _broken(f"is not valid text: byte {error.start} is not {error.encoding}")
+    if not text.strip():
+        return _broken("is empty")
+    try:
+        try:
+            value = json.loads(text, object_pairs_hook=_Object, parse_constant=_refuse)
+        except ValueError:
+            text = _standardise(text, problems)
+            value = json.loads(text, object_pairs_hook=_Object)
+        value = _plain(value, (), 0, problems)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        return _broken(f"is not valid JSON at {place}: {error.msg}", error.lineno)
+    except RecursionError:
+        return _broken(f"nests deeper than {limits.JSON_DEPTH} levels")
+    except ValueError:
+        return _broken("holds a number with thousands of digits")
+    if not isinstance(value, dict):
+        return _broken(f"holds {shown(value, 40)}, not a JSON object")
+    return Document(value, text, tuple(problems))
+
+
+def untagged(value: Any) -> Any:
+    """Undo transformers 5's ``{"__float__": "Infinity"}``."""
+    if isinstance(value, list):
+        return [untagged(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if len(value) == 1 and value.get("__float__") in _TAGGED_FLOATS:
+        return float(value["__float__"])
+    return {key: untagged(item) for key, item in value.items()}
+
+
+def _broken(message: str, line: int | None = None) -> Document:
+    return Document(None, problems=(Problem("syntax", message, line=line),))
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(constant)
+
+
+def _decode(data: bytes) -> tuple[str, list[Problem]]:
+    encoding = json.detect_encoding(data)
+    if data.startswith(codecs.BOM_UTF8):
+        problem = Problem("bom", "starts with a byte order mark (BOM)", line=1)
+        return data.decode("utf-8-sig"), [problem]
+    if encoding != "utf-8":
+        problem = Problem("encoding", f"is saved as {encoding.upper()}, not UTF-8", line=1)
+        return data.decode(encoding), [problem]
+    try:
+        return data.decode(), []
+    except UnicodeDecodeError:
+        problem = Problem("encoding", "is saved in a Windows code page, not UTF-8", line=1)
+        return data.decode("cp1252"), [problem]
+
+
+def _standardise(text: str, problems: list[Problem]) -> str:
+    seen = set()
+
+    def replace(match: re.Match[str]) -> str:
+        token, group = match.group(), match.lastgroup
+        if group is None:
+            return token
+        if group not in seen:
+            seen.add(group)
+            kind, name = _DIALECTS[group]
+            line = text.count("\n", 0, match.start()) + 1
+            column = match.start() - text.rfind("\n", 0, match.start())
+            sample = "" if group in ("comment", "comma") else f" ({token[:20]})"
+            message = f"has {name}{sample} at line {line}, column {column}"
+            problems.append(Problem(kind, message, line=line))
+        if group == "python":
+            return _PYTHON_WORDS.get(token) or f'"{token[1:-1]}"'
+        return token if group == "nonfinite" else re.sub(r"[^\n]", " ", token)
+
+    return _TOKEN.sub(replace, text)
+
+
+def _plain(value: Any, path: KeyPath, depth: int, problems: list[Problem]) -> Any:
+    if depth > limits.JSON_DEPTH:
+        raise RecursionError
+    if isinstance(value, list):
+        return [_plain(item, path, depth + 1, problems) for item in value]
+    if not isinstance(value, _Object):
+        return value
+    for key, lost in value.overwritten.items():
+        message = (
+            f"`{dotted((*path, key))}` is given twice, as {shown(lost)} and {shown(value[key])}; "
+            "Python takes the last, and other parsers the first or neither"
+        )
+        problems.append(Problem("duplicate", message, (*path, key)))
+    return {key: _plain(item, (*path, key), depth + 1, problems) for key, item in value.items()}

@@ -1,0 +1,17 @@
+"""Bounds on untrusted input, each above anything that real repos bring."""
+
+CONFIG_BYTES = 16 * 2**20
+SMALL_FILE_BYTES = 128 * 2**20
+HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+JSON_DEPTH = 64
+FILES = 200_000
+LAYERS = 4096
+EXPERTS = 65_536
+DIMENSION = 2**31 - 1  # MLX holds each dimension in an int32
+
+STARTUP_SECONDS = 120.0
+TRIAL_SECONDS = 25.0
+TEMPLATE_SECONDS = 10.0
+LAYER_SECONDS = 600.0
+SEARCH_SECONDS = 15.0
+TRIAL_MEMORY_BYTES = 4 * 2**30

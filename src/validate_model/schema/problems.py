@@ -1,0 +1,62 @@
+"""What parsing found wrong with a JSON file, before any runtime is considered."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+KeyPath = tuple[str, ...]
+REMOVE = object()
+# Departures from JSON whose meaning is plain, so that checking goes on.
+Dialect = Literal["bom", "encoding", "comment", "trailing-comma", "python-literal", "non-finite"]
+# `inexact` is 8.0 for 8, which some runtimes accept.
+ProblemKind = (
+    Dialect | Literal["syntax", "duplicate", "type", "quoted", "inexact", "value", "limit"]
+)
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: ProblemKind
+    message: str
+    path: KeyPath = ()
+    line: int | None = None
+    fix: str | None = None
+    plain_value: Any = None
+
+    @property
+    def subject(self) -> str | None:
+        return dotted(self.path) or None
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(path)
+
+
+def shown(value: Any, limit: int = 80) -> str:
+    """A value as JSON spells it, cut to fit in a message."""
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def value_at(document: Any, path: KeyPath, default: Any = None) -> Any:
+    for key in path:
+        if not isinstance(document, dict) or key not in document:
+            return default
+        document = document[key]
+    return document
+
+
+def changed(document: dict[str, Any], changes: Mapping[KeyPath, Any]) -> dict[str, Any]:
+    """A copy with each path set to its value, or taken out where that is ``REMOVE``."""
+    result = dict(document)
+    for path, value in changes.items():
+        parent = result
+        for key in path[:-1]:
+            child = parent.get(key)
+            parent[key] = parent = dict(child) if isinstance(child, dict) else {}
+        if value is REMOVE:
+            parent.pop(path[-1], None)
+        else:
+            parent[path[-1]] = value
+    return result

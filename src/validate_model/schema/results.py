@@ -1,0 +1,127 @@
+"""The result of a validation, and the JSON report that holds many."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from validate_model.schema.errors import ValidationFailed
+from validate_model.schema.options import Depth
+
+Severity = Literal["error", "warning", "info"]
+Effect = Literal["crash", "wrong-output", "none"]
+Verdict = Literal["pass", "warn", "fail", "incomplete"]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Finding(Frozen):
+    """One cause. ``runtime`` is null when it holds for every runtime."""
+
+    rule: str
+    severity: Severity
+    effect: Effect
+    runtime: str | None = None
+    file: str | None = None
+    line: int | None = None
+    subject: str | None = None
+    message: str
+    fix: str
+
+
+class Stage(Frozen):
+    """One step. ``missed`` marks a skipped step that was asked for, which rules out a pass.
+
+    ``blocked`` says that a finding kept it from running, and not this machine or the network.
+    """
+
+    name: str
+    status: Literal["ran", "skipped"]
+    reason: str | None = None
+    runtime: str | None = None
+    missed: bool = False
+    blocked: bool = False
+
+
+class RuntimeVerdict(Frozen):
+    """The verdict for one runtime, with its main reason."""
+
+    name: str
+    version: str | None
+    basis: Literal["executed", "predicted"]
+    verdict: Verdict
+    reason: str | None = None
+
+
+class LayerRange(Frozen):
+    """The largest magnitude in a layer's output; null where it is not finite."""
+
+    name: str
+    peak: float | None
+    dtype: str
+
+
+class Measurements(Frozen):
+    """Figures from the stages that ran. Losses and divergences are in nats per token."""
+
+    device: str | None = None
+    weight_bytes: int | None = None
+    kv_bytes_per_token: int | None = None
+    loss: float | None = None
+    chance_loss: float | None = None
+    kl_divergence: float | None = None
+    top1_agreement: float | None = None
+    adapter_retained: float | None = None
+    layers: tuple[LayerRange, ...] = ()
+
+
+class Result(Frozen):
+    """Everything learnt about one target."""
+
+    target: str
+    revision: str | None = None
+    verdict: Verdict
+    depth: Depth | None = None
+    runtimes: tuple[RuntimeVerdict, ...] = ()
+    stages: tuple[Stage, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    measurements: Measurements = Measurements.model_construct()
+
+    @property
+    def obstacles(self) -> tuple[str, ...]:
+        """Why steps that were asked for did not run."""
+        return tuple(dict.fromkeys(s.reason or s.name for s in self.stages if s.missed))
+
+    def raise_for_errors(self) -> None:
+        """Raise ``ValidationFailed`` unless the verdict is ``pass`` or ``warn``."""
+        if self.verdict in ("fail", "incomplete"):
+            raise ValidationFailed(self)
+
+
+class Report(Frozen):
+    """What ``--format json`` writes: one result per target, in the order given."""
+
+    schema_version: Literal[1] = 1
+    results: tuple[Result, ...]
+
+
+def verdict_of(findings: Iterable[Finding], stages: Iterable[Stage], *, strict: bool) -> Verdict:
+    severities = {finding.severity for finding in findings}
+    if "error" in severities or (strict and "warning" in severities):
+        return "fail"
+    if any(stage.missed for stage in stages):
+        return "incomplete"
+    return "warn" if "warning" in severities else "pass"
+
+
+def unchecked(target: str, reason: str) -> Result:
+    """The result for a target that could not be looked at."""
+    stage = Stage(name="config", status="skipped", reason=encodable(reason), missed=True)
+    return Result(target=encodable(target), verdict="incomplete", stages=(stage,))
+
+
+def encodable(text: str) -> str:
+    """JSON escapes and file names can carry lone surrogates, which no report could write."""
+    return text.encode("utf-8", "backslashreplace").decode()

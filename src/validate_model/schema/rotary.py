@@ -1,0 +1,93 @@
+"""The rotation that each rope kind stands for, as transformers 5.27 defines it."""
+
+import math
+
+from validate_model.schema.evidence import Rotation
+from validate_model.schema.rope import (
+    BaseRope,
+    DynamicRope,
+    LinearRope,
+    Llama3Rope,
+    LongRope,
+    OtherRope,
+    ProportionalRope,
+    YarnRope,
+)
+
+
+def intended_rotation(rope: BaseRope, width: int, length: int, context: float) -> Rotation | None:
+    """For ``width`` rotated values in a sequence of ``length``; None where that is not known."""
+    if isinstance(rope, OtherRope) or not isinstance(rope.rope_theta, int | float):
+        return None
+    try:
+        return _rotation(rope, rope.rope_theta, width, length, context)
+    except (ArithmeticError, TypeError, ValueError):
+        return None  # settings that make no sense are reported as such elsewhere
+
+
+def _spectrum(base: float, width: int) -> list[float]:
+    return [math.pow(base, -index / width) for index in range(0, width, 2)]
+
+
+def _rotation(rope: BaseRope, base: float, width: int, length: int, context: float) -> Rotation:
+    plain = _spectrum(base, width)
+    factor = getattr(rope, "factor", None) or 1.0
+    trained = getattr(rope, "original_max_position_embeddings", None) or context
+    if isinstance(rope, LinearRope):
+        return Rotation(tuple(f / factor for f in plain))
+    if isinstance(rope, ProportionalRope):
+        turning = int((rope.partial_rotary_factor or 1) * width // 2)
+        return Rotation(tuple(f / factor if i < turning else 0.0 for i, f in enumerate(plain)))
+    if isinstance(rope, DynamicRope):
+        # Hunyuan fixes the stretch as `alpha`.
+        stretch = getattr(rope, "alpha", None) or 1 + factor * max(length / context - 1, 0)
+        return Rotation(tuple(_spectrum(base * math.pow(stretch, width / (width - 2)), width)))
+    if isinstance(rope, Llama3Rope):
+        low, high = rope.low_freq_factor or 1.0, rope.high_freq_factor or 4.0
+        turns = [trained * f / math.tau for f in plain]
+        kept = [float(t > low) if high == low else _unit((t - low) / (high - low)) for t in turns]
+        return Rotation(_blend(plain, kept, factor))
+    if isinstance(rope, YarnRope):
+        return _yarn(rope, base, plain, rope.factor or context / trained, trained)
+    if isinstance(rope, LongRope):
+        return _longrope(rope, plain, rope.factor or context / trained, trained, length > trained)
+    return Rotation(tuple(plain))
+
+
+def _unit(value: float) -> float:
+    return min(max(value, 0.0), 1.0)
+
+
+def _blend(plain: list[float], kept: list[float], factor: float) -> tuple[float, ...]:
+    return tuple(f * (share + (1 - share) / factor) for f, share in zip(plain, kept, strict=True))
+
+
+def _yarn(
+    rope: YarnRope, base: float, plain: list[float], factor: float, trained: float
+) -> Rotation:
+    def pair_turning(times: float) -> float:
+        return len(plain) * math.log(trained / (times * math.tau), base)
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    first, last = pair_turning(rope.beta_fast or 32), pair_turning(rope.beta_slow or 1)
+    if rope.truncate is not False:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
+    kept = [1 - _unit((pair - first) / ((last - first) or 0.001)) for pair in range(len(plain))]
+    amplitude = gain(1)
+    if rope.mscale and rope.mscale_all_dim:
+        amplitude = gain(rope.mscale) / gain(rope.mscale_all_dim)
+    return Rotation(_blend(plain, kept, factor), rope.attention_factor or amplitude)
+
+
+def _longrope(
+    rope: LongRope, plain: list[float], factor: float, trained: float, far: bool
+) -> Rotation:
+    divisors = (rope.long_factor if far else rope.short_factor) or 1.0
+    if not isinstance(divisors, list):
+        divisors = [divisors] * len(plain)
+    stated = (rope.long_mscale if far else rope.short_mscale) or rope.attention_factor
+    amplitude = stated or math.sqrt(1 + math.log(max(factor, 1), trained))
+    return Rotation(tuple(f / d for f, d in zip(plain, divisors, strict=True)), amplitude)

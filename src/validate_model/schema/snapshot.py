@@ -1,0 +1,75 @@
+"""A repo as read once, at one commit."""
+
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from validate_model.schema import limits
+from validate_model.schema.header import Header
+
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+INDEX = "model.safetensors.index.json"
+MODEL_CARD = "README.md"
+
+# Everything that a runtime opens, other than weights and code.
+_SMALL_FILES = (
+    CONFIG,
+    ADAPTER_CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    "hf_quant_config.json",
+    "*processor_config.json",
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab*.json",
+    "vocab*.txt",
+    "merges.txt",
+    "tekken.json",
+    "*.model",
+    "*.tiktoken",
+    "tokenizer*.jsonl",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+)
+
+
+@dataclass
+class Snapshot:
+    """``sizes`` lists every file; ``folder`` is set once the weights are on disk."""
+
+    name: str
+    sizes: dict[str, int | None]
+    revision: str | None = None
+    folder: Path | None = None
+    contents: dict[str, bytes] = field(default_factory=dict)
+    headers: dict[str, Header] = field(default_factory=dict)
+    unreadable: dict[str, str] = field(default_factory=dict)
+
+
+def is_small_file(name: str, *, with_code: bool) -> bool:
+    patterns = (*_SMALL_FILES, "*.py") if with_code else _SMALL_FILES
+    return any(matches(name, pattern) for pattern in patterns)
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Like a shell glob: ``*`` stops at a slash, and passes over hidden files."""
+    if pattern.startswith("**/"):
+        return matches(name.rpartition("/")[2], pattern[3:])
+    same_depth = name.count("/") == pattern.count("/")
+    return same_depth and not name.startswith(".") and fnmatchcase(name, pattern)
+
+
+def size_limit(name: str) -> int:
+    is_config = name in (CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG)
+    return limits.CONFIG_BYTES if is_config else limits.SMALL_FILE_BYTES
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a name from a listing or an index is a path within the repo."""
+    parts = name.replace("\\", "/").split("/")
+    return "\0" not in name and all(part not in ("", ".", "..") for part in parts)

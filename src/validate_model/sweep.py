@@ -1,0 +1,166 @@
+"""Many targets: on threads with a worker each, or on any executor."""
+
+import os
+import queue
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+from validate_model.api import Target, check, make_options
+from validate_model.loaders import worker
+from validate_model.loaders.targets import HubRepo, locate
+from validate_model.schema.errors import CannotCheck, UsageError
+from validate_model.schema.options import Options
+from validate_model.schema.results import Result, unchecked
+
+_MOST_DEFAULT_JOBS = 4
+_TARGETS_PER_JOB = 16  # a further worker costs about as much to start as so many small checks
+_MOST_PENDING = 256
+_TRIES = 2
+
+
+def validate_many(
+    targets: Iterable[Target],
+    *,
+    executor: Executor | None = None,
+    jobs: int | None = None,
+    cache: bool = False,
+    progress: Callable[[str], None] | None = None,
+    **options: Any,
+) -> list[Result]:
+    """One result per target, in the order given. ``options`` are those of ``validate``.
+
+    With ``cache``, results for Hub repos are kept by commit, so that a sweep resumes.
+    """
+    if isinstance(targets, str | os.PathLike):
+        raise UsageError("validate_many takes a list of targets; use validate for one")
+    names = [os.fspath(target) for target in targets]
+    return check_many(
+        names, make_options(**options), executor, jobs, cache, progress or (lambda _: None)
+    )
+
+
+def check_many(
+    targets: list[str],
+    options: Options,
+    executor: Executor | None,
+    jobs: int | None,
+    cache: bool,
+    progress: worker.Progress,
+) -> list[Result]:
+    if jobs is not None and jobs < 1:
+        raise UsageError("jobs must be at least 1")
+    if executor is not None:
+        return _gather(executor, targets, options, cache, progress, jobs or _MOST_PENDING)
+    wanted = min(os.cpu_count() or 1, _MOST_DEFAULT_JOBS, 1 + len(targets) // _TARGETS_PER_JOB)
+    if (jobs := min(jobs or wanted, len(targets))) <= 1:
+        return list(_one_by_one(targets, options, cache, progress))
+    with ThreadPoolExecutor(jobs) as threads:
+        try:
+            return _gather(threads, targets, options, cache, progress, jobs)
+        except KeyboardInterrupt:
+            worker.stop_all()
+            raise
+
+
+def _one_by_one(
+    targets: list[str], options: Options, cache: bool, progress: worker.Progress
+) -> Iterator[Result]:
+    for count, target in enumerate(targets, 1):
+        suffix = f" ({target}, {count:,} of {len(targets):,})" if len(targets) > 1 else ""
+        yield check_one(target, options, cache, lambda text, suffix=suffix: progress(text + suffix))  # type: ignore[misc]
+
+
+def _gather(
+    executor: Executor,
+    targets: list[str],
+    options: Options,
+    cache: bool,
+    progress: worker.Progress,
+    width: int,
+) -> list[Result]:
+    results: dict[int, Result] = {}
+    waiting = [(index, 1) for index in reversed(range(len(targets)))]
+    pending: dict[Future[Result], tuple[int, int]] = {}
+    finished: queue.SimpleQueue[Future[Result]] = queue.SimpleQueue()
+    try:
+        while waiting or pending:
+            while waiting and len(pending) < width:
+                index, tries = waiting.pop()
+                future = _submit(executor, targets[index], options, cache)
+                pending[future] = index, tries
+                future.add_done_callback(finished.put)
+            future = finished.get()
+            index, tries = pending.pop(future)
+            if not future.cancelled() and future.exception() is None:
+                results[index] = future.result()
+            elif tries < _TRIES:
+                waiting.append((index, tries + 1))
+            else:
+                cause = "it was cancelled" if future.cancelled() else repr(future.exception())
+                results[index] = unchecked(targets[index], f"the executor lost this check: {cause}")
+            progress(f"checked {len(results):,} of {len(targets):,}")
+    finally:
+        for future in pending:
+            future.cancel()
+    return [results[index] for index in range(len(targets))]
+
+
+def _submit(executor: Executor, target: str, options: Options, cache: bool) -> Future[Result]:
+    try:
+        return executor.submit(check_one, target, options, cache)
+    except RuntimeError as error:  # a pool that broke or was shut down; what is done is kept
+        failed: Future[Result] = Future()
+        failed.set_exception(error)
+        return failed
+
+
+def check_one(
+    target: str, options: Options, cache: bool, progress: worker.Progress | None = None
+) -> Result:
+    try:
+        location = locate(target)
+        # A result that rests on a second model could go stale with no change of commit.
+        if (
+            not (cache and isinstance(location, HubRepo))
+            or options.against
+            or options.adapter
+            or options.base
+        ):
+            return check(target, options, progress)
+        from validate_model.loaders import hub, result_cache
+        from validate_model.loaders.hub_http import is_offline
+
+        if is_offline():
+            return check(target, options, progress)
+        commit = hub.resolve_commit(location)
+        entry = result_cache.entry_for(location, commit, options)
+    except CannotCheck as obstacle:
+        return unchecked(target, str(obstacle))
+    result = result_cache.read(entry)
+    if result is None:
+        result = check(f"{location.id}@{commit}", options, progress)
+        result_cache.write(entry, result)
+    return result.model_copy(update={"target": target})
+
+
+@contextmanager
+def cluster(address: str | None) -> Iterator[Executor | None]:
+    if address is None:
+        yield None
+        return
+    try:
+        from distributed import Client
+    except ImportError:
+        raise UsageError("--scheduler needs Dask: pip install 'validate-model[dask]'") from None
+    try:
+        client = Client(address, timeout=15, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise CannotCheck(f"no Dask scheduler answers at {address}: {error}") from None
+    with client:
+        try:
+            client.wait_for_workers(1, timeout=30)
+        except TimeoutError:
+            raise CannotCheck(f"the Dask cluster at {address} has no workers") from None
+        yield client.get_executor(pure=False)

@@ -1,0 +1,89 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# The loopback Hub speaks LFS, not Xet.
+os.environ["HF_HUB_DISABLE_XET"] = "1"
+for variable in ("GITHUB_STEP_SUMMARY", "GITHUB_WORKSPACE"):
+    os.environ.pop(variable, None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    from fixtures.repos import build
+
+    return build(tmp_path / "tiny")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    from fixtures.hub import LoopbackHub
+
+    with LoopbackHub() as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+        monkeypatch.setenv("HF_TOKEN", "loopback")
+        for name in ("HF_HUB_CACHE", "HF_HUB_OFFLINE", "VALIDATE_MODEL_CACHE"):
+            monkeypatch.delenv(name, raising=False)
+        yield server
+
+
+@pytest.fixture
+def cli():
+    def run(*arguments, **settings):
+        command = [sys.executable, "-m", "validate_model", *map(os.fspath, arguments)]
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=180, check=False, **settings
+        )
+        assert "Traceback" not in done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def download():
+    import httpx2
+    from huggingface_hub import snapshot_download
+
+    def fetch(name):
+        try:
+            return Path(
+                snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+            )
+        except (OSError, httpx2.HTTPError) as error:
+            pytest.skip(f"{name} is out of reach on the Hub: {type(error).__name__}")
+
+    return fetch
+
+
+@pytest.fixture
+def smol(download, tmp_path):
+    """SmolLM2 as a folder of links, which edits replace."""
+    from fixtures.repos import Repo
+
+    (tmp_path / "smol").mkdir()
+    for file in download(SMOL).glob("*.*"):
+        (tmp_path / "smol" / file.name).symlink_to(file)
+    return Repo(tmp_path / "smol")
+
+
+@pytest.fixture
+def corpus():
+    if "VALIDATE_MODEL_CORPUS" not in os.environ:
+        pytest.skip("VALIDATE_MODEL_CORPUS does not name a folder of real configs")
+    return Path(os.environ["VALIDATE_MODEL_CORPUS"])

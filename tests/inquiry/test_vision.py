@@ -1,0 +1,80 @@
+import mlx.core as mx
+import pytest
+
+from fixtures.findings import notable, says_crash
+from fixtures.vision import VISION_ARCHITECTURES, build_vision, vision_really_crashes
+from validate_model import validate
+
+pytest.importorskip("mlx_vlm", reason="the vlm extra is not installed")
+PREPROCESSOR = "preprocessor_config.json"
+
+
+def without_tower(repo):
+    return repo.save({k: v for k, v in repo.tensors().items() if k.startswith("language_model")})
+
+
+def nested(section, **values):
+    return lambda repo: repo.set(**{section: repo.read()[section] | values})
+
+
+def overflowing_tower(repo):
+    return repo.change(("blocks.1.mlp.fc1.weight", "blocks.1.mlp.fc2.weight"), lambda a: a * 1e30)
+
+
+FAULTS = [
+    ("qwen2_vl", without_tower, "tower-missing", "vision_config"),
+    ("mllama", without_tower, "tower-missing", "vision_config"),
+    ("qwen2_vl", lambda r: r.remove(PREPROCESSOR), "processor-broken", PREPROCESSOR),
+    ("mllama", lambda r: r.remove(PREPROCESSOR), "processor-broken", PREPROCESSOR),
+    ("qwen2_vl", lambda r: r.set(image_token_id=9), "image-tokens", "image_token_id"),
+    ("qwen2_5_vl", lambda r: r.set(image_token_id=9), "image-tokens", "image_token_id"),
+    ("qwen2_vl", lambda r: r.set(PREPROCESSOR, merge_size=1), "image-tokens", PREPROCESSOR),
+    ("mllama", lambda r: r.change("_gate", mx.zeros_like), "image-ignored", "vision_config"),
+    ("qwen2_vl", overflowing_tower, "activations-non-finite", "vision_tower.blocks.1"),
+    (
+        "mllama",
+        nested("text_config", num_key_value_heads=4),
+        "shape-mismatch",
+        "text_config.num_key_value_heads",
+    ),
+    ("qwen2_vl", nested("vision_config", depth=3), "shape-mismatch", "vision_config.depth"),
+    ("qwen2_vl", lambda r: r.set(num_key_value_heads=4), "shape-mismatch", "num_key_value_heads"),
+]
+
+
+@pytest.mark.parametrize("model_type", VISION_ARCHITECTURES)
+def test_a_sound_vision_model_passes_in_mlx_vlm_by_default(model_type, tmp_path):
+    repo = build_vision(tmp_path / "model", model_type)
+    assert not vision_really_crashes(repo)
+    result = validate(repo)
+    assert (notable(result), result.obstacles) == ([], ())
+    assert [(r.name, r.basis, r.verdict) for r in result.runtimes] == [
+        ("mlx-vlm", "executed", "pass")
+    ]
+    assert {"vision", "forward"} <= {stage.name for stage in result.stages if stage.status == "ran"}
+    assert validate(repo / "config.json").verdict == "pass"
+
+
+@pytest.mark.parametrize(("model_type", "edit", "rule", "subject"), FAULTS)
+def test_a_vision_fault_is_named(model_type, edit, rule, subject, tmp_path):
+    repo = edit(build_vision(tmp_path / "model", model_type))
+    result = validate(repo)
+    assert [(f.rule, f.subject) for f in notable(result)] == [(rule, subject)], (
+        notable(result),
+        result.obstacles,
+    )
+    assert says_crash(result) == vision_really_crashes(repo)
+
+
+def test_without_the_extra_the_rest_is_checked_and_the_verdict_is_open(tmp_path, monkeypatch):
+    from validate_model.runtimes import registry
+
+    installed = registry.installed_version
+    monkeypatch.setattr(
+        registry, "installed_version", lambda n: None if n == "mlx-vlm" else installed(n)
+    )
+    repo = build_vision(tmp_path / "model", "qwen2_vl")
+    result = validate(repo)
+    assert result.verdict == "incomplete"
+    assert "validate-model[vlm]" in result.obstacles[0]
+    assert [f.rule for f in notable(validate(without_tower(repo)))] == ["tower-missing"]
