@@ -3,21 +3,31 @@
 AirLLM runs code from a repo, so give it our own fixtures only.
 """
 
+import gc
 import multiprocessing
 import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 
 
 def _mistral_rs(folder):
-    from mistralrs import CompletionRequest, Runner, Which
+    from mistralrs import ChatCompletionRequest, CompletionRequest, Runner, Which
 
-    runner = Runner(which=Which.Plain(model_id=folder), token_source="none")
-    runner.send_completion_request(
-        CompletionRequest(model="default", prompt="Hi there", max_tokens=2)
-    )
-    runner.unload_model("default")
+    # Gemma 3 is in the multimodal table, even with no tower.
+    which = Which.MultimodalPlain if "Gemma3" in _text_of(folder, "config.json") else Which.Plain
+    runner = Runner(which=which(model_id=folder), token_source="none")
+    runner.send_completion_request(CompletionRequest(model="default", prompt="Hi", max_tokens=2))
+    if "{%" in _text_of(folder, "tokenizer_config.json"):
+        messages = [{"role": "user", "content": "Hi"}]
+        request = ChatCompletionRequest(model="default", messages=messages, max_tokens=2)
+        runner.send_chat_completion_request(request)
+
+
+def _text_of(folder, name):
+    path = Path(folder) / name
+    return path.read_text(errors="replace") if path.is_file() else ""
 
 
 def _airllm(folder):
@@ -29,6 +39,7 @@ def _airllm(folder):
     # It picks this persister by itself only on macOS.
     model_persister.model_persister = MlxModelPersister()
     mx.disable_compile()
+    gc.freeze()  # it collects garbage after every layer
     with tempfile.TemporaryDirectory() as shards:
         model = AirLLMLlamaMlx(folder, layer_shards_saving_path=shards)
         model.generate(mx.array([[5, 6, 7]]), max_new_tokens=2)
@@ -58,7 +69,7 @@ def real_errors(runtime, folders):
     """For each folder, the error that the runtime gives, or None where it generates."""
     context, pool = multiprocessing.get_context("spawn"), None
     for folder in folders:
-        pool = pool or ProcessPoolExecutor(1, context, _silence, max_tasks_per_child=40)
+        pool = pool or ProcessPoolExecutor(1, context, _silence)
         try:
             yield pool.submit(_error_of, runtime, str(folder)).result()
         except BrokenProcessPool:

@@ -17,6 +17,10 @@ _SIMPLE = {
     "String": "string",
 }
 _LITERAL = r"-?[\d_.]+(?:e-?\d+)?|true|false|\"[^\"]*\""
+_CONTAINER = (
+    r"(?:let|var) (\w+)(?::[^=]+)?\s*=\s*try\??\s+decoder\.container\("
+    r"\s*keyedBy:\s*([\w.]+)\.self"
+)
 _DECODE = re.compile(
     r"(?P<before>try\?|\?\?)?\s*\(?(?:try\s+)?(?P<container>\w+)\s*\.decode(?P<optional>IfPresent)?\(\s*"
     rf"(?P<type>[^()]+?)\.self,\s*forKey:\s*[\w.]*\.(?P<case>\w+)\s*\)(?:\s*\?\?\s*(?P<default>{_LITERAL}))?"
@@ -122,8 +126,7 @@ class Reader:
         body = text(decoder)
         keyed = dict(
             re.findall(
-                r"(?:let|"
-                r"var) (\w+)(?::[^=]+)?\s*=\s*try\??\s+decoder\.container\(\s*keyedBy:\s*([\w.]+)\.self",
+                _CONTAINER,
                 body,
             )
         )

@@ -9,7 +9,7 @@ from validate_model.inquiry.certainty import parsed
 from validate_model.inquiry.opening import open_related
 from validate_model.inquiry.pipeline import examine_model
 from validate_model.inquiry.weights import compute, paths_of
-from validate_model.rules import conversion
+from validate_model.rules import catalog, conversion
 from validate_model.schema import limits
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Job, Meaning
@@ -65,7 +65,10 @@ def compare(case: Case, name: str) -> None:
         "top1_agreement": agreement,
         "adapter_retained": kept,
     }
-    case.add(conversion.output_findings(kl, agreement, kept, name), run.name)
+    if found := list(conversion.output_findings(kl, agreement, kept, name)):
+        # The comparison says with certainty what the loss could only suggest.
+        case.findings = [f for f in case.findings if f.rule != catalog.LOSS_NEAR_CHANCE.name]
+        case.add(found, run.name)
 
 
 def _aspects(case: Case, run: Run) -> dict[str, Any]:

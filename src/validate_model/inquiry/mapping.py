@@ -131,7 +131,10 @@ def _report(case: Case, run: Run, found: Diagnosis, meaning: Meaning | None) -> 
         run.misfits += residue
         run.loads = attempt.failure is None and attempt.behaviour is not None and not causes
     elif attempt.failure and not left:
-        case.add([mapping.failure_finding(found.job, attempt.failure)], run.name)
+        finding = mapping.failure_finding(found.job, attempt.failure)
+        case.add([finding], run.name)
+        if mapping.lost_tensor(attempt.failure):
+            run.misfits.append((finding, {"missing"}))
     if not attempt.clean:
         case.suspects |= dict.fromkeys(left, True)
 

@@ -21,6 +21,7 @@ from validate_model.runtimes.registry import Runtime, nearest_tables, select
 from validate_model.schema.config import ModelConfig
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Meaning
+from validate_model.schema.header import MLX_DTYPES
 from validate_model.schema.problems import shown
 from validate_model.schema.results import Finding, Stage
 from validate_model.schema.snapshot import CONFIG, TOKENIZER_CONFIG, matches
@@ -36,12 +37,14 @@ _SHARED = (
     catalog.LOSS_NEAR_CHANCE,
     catalog.MEMORY_LIMIT,
     catalog.PROCESSOR_BROKEN,
+    catalog.TOKENIZER_BROKEN,
+    catalog.TOWER_MISSING,
+)
+_SHARED_IN_CHAT = (
     catalog.STOP_TOKEN,
     catalog.TEMPLATE_BROKEN,
     catalog.TEMPLATE_DROPS_TEXT,
     catalog.TEMPLATE_TOKEN,
-    catalog.TOKENIZER_BROKEN,
-    catalog.TOWER_MISSING,
 )
 
 
@@ -103,6 +106,14 @@ def _outcomes(
     )
     if not understood:
         yield NotKnown(f"how {name} decodes the config of {architecture} is not known in full")
+    for problem in case.reading.problems if facts.refuses_repeated_keys else ():
+        if problem.kind == "duplicate" and problem.path[-1] in decoded.fields.get(
+            problem.path[:-1], {}
+        ):
+            message = f"`{problem.subject}` is given twice, which {name} refuses"
+            yield catalog.DUPLICATE_KEY(
+                message, file=CONFIG, subject=problem.subject, severity="error", effect="crash"
+            )
     if not decoded.clean:
         yield from _decoding(case, reading)
     elif understood:
@@ -118,12 +129,17 @@ def _outcomes(
         and not files.tensors
     ):
         yield NotKnown(f"{name} runs only Llama's layout, which the tensor names would show")
-    if understood:
-        yield from predicted_config.unread_findings(reading)
     if case.depth == "config":
         yield from predicted_weights.mlx_quantization_findings(reading, None, {})
     else:
         yield from _with_files(case, runtime, reading, files, config)
+    if understood:
+        # A value that the weights contradict does no harm where it is not read.
+        runs = (run for witness in (case, *case.witnesses) for run in witness.runs.values())
+        contradicted = {finding.subject for run in runs for finding, _ in run.misfits}
+        yield from (
+            f for f in predicted_config.unread_findings(reading) if f.subject not in contradicted
+        )
 
 
 def _is_llama_like(reading: Reading) -> bool:
@@ -169,19 +185,23 @@ def _with_files(
             else "blocked by an error in the model"
         )
         return
+    if any(tensor.dtype not in MLX_DTYPES for tensor in files.tensors.values()):
+        raise CannotCheck(f"whether {profile.name} loads dtypes that MLX lacks is not known")
     witness, run = _evidence(case, files, config)
     actual = run.attempt.quantized if run.attempt else {}
     packing = list(predicted_weights.mlx_quantization_findings(reading, files.tensors, actual))
     layout = list(packing or predicted_weights.layout_findings(reading, files.tensors))
     yield from layout
-    shared = {rule.name for rule in _SHARED} - {finding.rule for finding in needs}
+    shared = {
+        rule.name for rule in _SHARED + _SHARED_IN_CHAT * reading.facts.tokenizer.renders_chat
+    } - {finding.rule for finding in needs}
     yield from (f for f in witness.findings if f.runtime == run.name and f.rule in shared)
     if files.lost:
         case.add([files.lost])
     elif not any(isinstance(outcome, Finding) for outcome in layout):
         yield from _misfits(reading, run)
     if witness is not case:
-        case.add(finding for finding in witness.findings if finding.runtime is None)
+        case.add(finding for finding in witness.findings if finding.runtime in (None, profile.name))
         case.measurements = witness.measurements | case.measurements
     for stage in witness.stages:
         if stage.runtime == run.name and stage.name in ("mapping", "tokenizer", "scan", "forward"):
@@ -216,9 +236,18 @@ def _evidence(case: Case, files: WeightFiles, config: ModelConfig) -> tuple[Case
 def _misfits(reading: Reading, run: Run) -> Iterator[Finding]:
     policy = reading.facts.tensors
     for finding, kinds in run.misfits:
-        effects = {getattr(policy, kind, "crash") for kind in kinds}
+        key = (finding.subject or "").removeprefix("text_config.")
+        optional = finding.file == CONFIG and (key == "head_dim" or key.endswith("_bias"))
+        if optional and key not in reading.fields and "unexpected" not in kinds:
+            continue
+        by_kind = {
+            "missing": policy.missing,
+            "unexpected": policy.unexpected,
+            "dtype": finding.effect,
+        }
+        effects = {by_kind.get(kind) or policy.sizes.get(key, "crash") for kind in kinds}
         # Tensors that a right config would use are not harmless to pass over.
-        if effects == {"none"} and finding.file == CONFIG:
+        if kinds == {"unexpected"} and effects == {"none"} and finding.file == CONFIG:
             effects = {"wrong-output"}
         if effect := next((e for e in ("crash", "wrong-output") if e in effects), None):
             message = finding.message.replace(run.name, reading.runtime)

@@ -1,6 +1,7 @@
 """The tokenizer stage: text in and out, special ids, the chat template and sampling settings."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 from validate_model.inquiry.case import Case, Run
@@ -11,7 +12,14 @@ from validate_model.schema import limits
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import ChatFacts, TokenizerFacts
 from validate_model.schema.json_text import LFS_POINTER, read_object
-from validate_model.schema.snapshot import CONFIG, GENERATION_CONFIG, INDEX, TOKENIZER_CONFIG
+from validate_model.schema.results import Finding
+from validate_model.schema.snapshot import (
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    TOKENIZER_CONFIG,
+    is_small_file,
+)
 
 
 def check_tokenizer(case: Case, run: Run) -> None:
@@ -60,8 +68,13 @@ def check_sampling(case: Case, run: Run) -> None:
 def _load(case: Case, run: Run) -> TokenizerFacts | None:
     facts: TokenizerFacts = case.ask("tokenizer.examine", run.job)
     if facts.failure is None and not tokenizer.is_empty(facts):
+        case.add(
+            f.model_copy(update={"severity": "warning", "effect": "wrong-output"})
+            for f in _unreadable(case)
+        )
         return facts
     before = len(case.findings)
+    case.add(_unreadable(case))
     if _mend_files(case, run):
         facts = case.ask("tokenizer.examine", run.job)
     if facts.failure is None and (len(case.findings) == before or not tokenizer.is_empty(facts)):
@@ -73,19 +86,23 @@ def _load(case: Case, run: Run) -> TokenizerFacts | None:
     return None
 
 
+def _unreadable(case: Case) -> Iterator[Finding]:
+    for name, reason in case.snapshot.unreadable.items():
+        if is_small_file(name, with_code=False) and name != INDEX:
+            yield catalog.FILE_UNREADABLE(f"`{name}` {reason}", file=name, subject=name)
+
+
 def _mend_files(case: Case, run: Run) -> bool:
     """Name the file behind a failed load. True if it was put into standard JSON for another try."""
     mended = False
-    for name, reason in case.snapshot.unreadable.items():
-        if not name.endswith(".safetensors") and "/" not in name and name != INDEX:
-            case.add([catalog.FILE_UNREADABLE(f"`{name}` {reason}", file=name, subject=name)])
+    readers = [run.runtime.profile, *(runtime.profile for runtime in case.runtimes)]
     for name, data in case.snapshot.contents.items():
         if name in (CONFIG, GENERATION_CONFIG, INDEX):
             continue
         if name.endswith(".json") or data.startswith(LFS_POINTER):
             document = read_object(data)
             flaws = [problem for problem in document.problems if problem.kind != "duplicate"]
-            case.add(text_findings(name, flaws, [run.runtime.profile]))
+            case.add(text_findings(name, flaws, readers))
             if flaws and document.value is not None:
                 (Path(run.job.folder) / name).write_text(json.dumps(document.value))
                 mended = True

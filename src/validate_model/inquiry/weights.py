@@ -18,6 +18,7 @@ from validate_model.schema.snapshot import CONFIG
 
 Scan = Callable[[], list[TensorFault]]
 _CPU_SECONDS_PER_TOKEN_AND_BILLION = 0.7  # MLX 0.32.5 on x86-64, in 16 bits
+_MOST_TOKENS = 32  # the sentence takes about 20, but far more in a vocabulary of bytes
 _FALLBACK_IDS = [5, 6, 7, 8]
 
 
@@ -86,7 +87,7 @@ def compute(case: Case, run: Run, job: Job, ids: list[int], *, keep: bool = Fals
 
 
 def run_forward(case: Case, run: Run, job: Job) -> None:
-    tokens = run.tokenizer.sentence_ids if run.tokenizer else ()
+    tokens = run.tokenizer.sentence_ids[:_MOST_TOKENS] if run.tokenizer else ()
     usable = bool(tokens and run.attempt and max(tokens) < (run.attempt.vocabulary or 0))
     facts = compute(case, run, job, list(tokens) if usable else _FALLBACK_IDS)
     if facts.failure:

@@ -104,10 +104,10 @@ class HubClient:
         with get_session().stream(
             "GET", url, params=params or None, headers=headers, timeout=SILENCE_SECONDS
         ) as response:
-            if response.status_code == httpx2.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
+            if response.status_code == 416:
                 return Reply(b"", start, None)
             self._raise_for_status(response)
-            ranged = response.status_code == httpx2.codes.PARTIAL_CONTENT
+            ranged = response.status_code == 206
             # A server that ignores Range sends the file from its first byte.
             skip = 0 if ranged else start or 0
             if ranged and not response.headers.get("Content-Range", "").startswith(

@@ -101,7 +101,11 @@ def rope_findings(reading: Reading) -> Iterator[Finding | NotKnown]:
         )
         applied = kind
     elif support and support.key and isinstance(block := reading.stated(support.key), dict):
-        outcome = _scaling_outcome(reading, support, block)
+        outcome = _scaling_outcome(
+            reading,
+            support,
+            layered if isinstance(layered := block.get("full_attention"), dict) else block,
+        )
         if isinstance(outcome, Finding):
             yield outcome
             return
@@ -209,6 +213,7 @@ def unread_findings(reading: Reading) -> Iterator[Finding]:
             unread.get(key) is True
             and meaning.defaults.get(key) is False
             and not any("bias" in k for k in fields)
+            and reading.architecture not in policy.always_biased
         ):
             yield ignored(
                 key, "no biases", effect="crash" if policy.unexpected == "crash" else "wrong-output"
@@ -222,7 +227,7 @@ def unread_findings(reading: Reading) -> Iterator[Finding]:
     ):
         derived = hidden // heads
         if unread.get("head_dim", derived) != derived:
-            yield ignored("head_dim", str(derived), effect=policy.shape)
+            yield ignored("head_dim", str(derived), effect=policy.sizes.get("head_dim", "crash"))
     for key, spec in fields.items():
         absent = spec.default is not None and all(
             reading.stated(k) is None for k in (key, *spec.aliases)

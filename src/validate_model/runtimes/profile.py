@@ -103,7 +103,9 @@ class Tensors(Data):
 
     missing: Effect = "crash"
     unexpected: Effect = "crash"
-    shape: Effect = "crash"
+    # By config key, where a wrong size or a size that is not read does not crash.
+    sizes: dict[str, Effect] = {}
+    always_biased: tuple[str, ...] = ()
     keeps_head: tuple[str, ...] = ()
     only: str | None = None
     required: tuple[str, ...] = ()
@@ -115,10 +117,12 @@ class Tokenizer(Data):
 
     files: tuple[tuple[str, ...], ...] = ()
     classes: tuple[str, ...] = ()
+    renders_chat: bool = True
 
 
 class Prediction(Data):
     dispatch: Literal["model_type", "architectures"]
+    refuses_repeated_keys: bool = False
     whole_floats_are_integers: bool = False
     assumes: dict[str, Any] = {}
     rope: tuple[RopeSupport, ...]

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator
+from pydantic import BaseModel, ConfigDict, GetJsonSchemaHandler, ValidationError, WrapValidator
 from pydantic_core import PydanticCustomError
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
@@ -18,6 +18,13 @@ class Open(BaseModel):
         protected_namespaces=(),
         ser_json_inf_nan="constants",
     )
+
+
+class AnyOf:
+    """A union with an open fallback is no ``oneOf``, which is how Pydantic would describe it."""
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> Any:
+        return {"anyOf": handler(schema)["oneOf"]}
 
 
 def expects(description: str) -> WrapValidator:

@@ -78,7 +78,9 @@ def _follow(text: str, path: KeyPath) -> list[_Member]:
 def _lead(text: str, member: _Member) -> str:
     """The line break and indentation before a member."""
     before = text[: member.start]
-    return re.sub(r"^(?:\s*?(?=\r?\n[ \t]*$))", "", before[len(before.rstrip()) :])
+    gap = before[len(before.rstrip()) :]
+    start = gap.rfind("\n")
+    return gap if start < 0 else gap[start - gap[:start].endswith("\r") :]
 
 
 def _written(text: str, neighbour: _Member, value: Any) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Tag
 
-from validate_model.schema.fields import Flag, Integer, Integers, Number, Open, Text
+from validate_model.schema.fields import AnyOf, Flag, Integer, Integers, Number, Open, Text
 
 
 class MlxQuantization(Open):
@@ -72,4 +72,5 @@ Quantization = Annotated[
     | Annotated[CompressedTensors, Tag("<compressed>")]
     | Annotated[OtherQuantization, Tag("<other>")],
     Discriminator(_method),
+    AnyOf(),
 ]

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Tag
 
-from validate_model.schema.fields import Flag, Integer, Integers, Number, Numbers, Open, Text
+from validate_model.schema.fields import AnyOf, Flag, Integer, Integers, Number, Numbers, Open, Text
 
 
 class BaseRope(Open):
@@ -99,8 +99,10 @@ Rope = Annotated[
     | Annotated[LongRope, Tag("<longrope>")]
     | Annotated[OtherRope, Tag("<other>")],
     Discriminator(_kind),
+    AnyOf(),
 ]
 RopeParameters = Annotated[
     Annotated[Rope, Tag("<single>")] | Annotated[dict[str, Rope | None], Tag("<by-layer>")],
     Discriminator(_layout),
+    AnyOf(),
 ]

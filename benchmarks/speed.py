@@ -1,0 +1,159 @@
+"""``make bench``: whole processes, in alternating pairs. Name parts to run only those."""
+
+import os
+import platform
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import mlx.core as mx
+import psutil
+from huggingface_hub import snapshot_download
+
+from benchmarks.processes import alternating, peak_megabytes, seconds
+from fixtures.hub import LoopbackHub
+from fixtures.repos import ARCHITECTURES, build
+from fixtures.sparse import NOISE, build_sparse
+
+BIN = Path(sys.executable).parent
+OURS, DOCTOR = BIN / "validate-model", BIN / "mlx-model-doctor"
+NARROW = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 8, "vocab_size": 320}
+
+
+def report(work, figures, unit, goal):
+    ours, theirs = figures
+    verdict = "met" if ours / theirs <= goal else "MISSED"
+    print(
+        f"{work}: {ours:,.2f} against {theirs:,.2f} {unit}, {ours / theirs:.2f}x (goal {goal}x, "
+        f"{verdict})",
+        flush=True,
+    )
+
+
+def smol():
+    return Path(
+        snapshot_download(
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            allow_patterns=["*.json", "*.txt", "model.safetensors"],
+        )
+    )
+
+
+def generate(folder):
+    return [BIN / "mlx_lm.generate", "--model", folder, "--prompt", "Hi", "--max-tokens", "1"]
+
+
+def environment_for(hub, root):
+    return os.environ | {
+        "HF_ENDPOINT": hub.url,
+        "HF_HOME": str(root / "hf"),
+        "HF_TOKEN": "loopback",
+    }
+
+
+def real_weights(_):
+    folder = smol()
+    figures = alternating(lambda: seconds([[OURS, folder]]), lambda: seconds([generate(folder)]), 5)
+    report("SmolLM2-135M, beside mlx_lm.generate", figures, "s", 1.0)
+
+
+def memory(root):
+    def checkpoint(layers):
+        sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32}
+        folder = build_sparse(
+            root / f"deep-{layers}", 2, NOISE, num_hidden_layers=layers, vocab_size=49152, **sizes
+        )
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copy(smol() / name, folder)
+        return folder
+
+    deep = checkpoint(22)
+    figures = alternating(
+        lambda: peak_megabytes([OURS, deep]), lambda: peak_megabytes(generate(deep)), 1
+    )
+    report("3.1 GB checkpoint, beside mlx_lm.generate", figures, "MB", 0.25)
+    print(f"  with 2 layers in place of 22: {peak_megabytes([OURS, checkpoint(2)]):,.0f} MB")
+
+
+def large_repo(root):
+    with LoopbackHub(latency=0.03) as hub:
+        name, environment = (
+            hub.host("org/405b", build_sparse(root / "405b")),
+            environment_for(hub, root),
+        )
+        figures = alternating(
+            lambda: seconds([[OURS, name]], environment),
+            lambda: seconds([[DOCTOR, "check", "hf", name]], environment, (0, 1)),
+            7,
+        )
+        report("405B shape at 30 ms a request, beside mlx-model-doctor", figures, "s", 1.0)
+        shutil.rmtree(root / "hf", ignore_errors=True)
+        hub.bytes_sent = 0
+        peak = peak_megabytes([OURS, name], environment)
+        print(f"  {hub.bytes_sent / 1e6:.2f} MB transferred, {peak:,.0f} MB of memory")
+
+
+def many_folders(root):
+    folders = [
+        build(root / f"tiny-{i}", ARCHITECTURES[i % len(ARCHITECTURES)]).path for i in range(80)
+    ]
+    figures = alternating(
+        lambda: seconds([[OURS, "--depth", "headers", *folders]]),
+        lambda: seconds([[DOCTOR, "check", "local", folder] for folder in folders], codes=(0, 1)),
+        3,
+    )
+    report("80 tiny folders, beside mlx-model-doctor on each", figures, "s", 0.5)
+
+
+def scaling(root):
+    for shards in (100, 1000):
+        layers, experts = shards // 10, 331
+        mixtral = {"model_type": "mixtral", "num_local_experts": experts, "num_experts_per_tok": 2}
+        settings = NARROW | mixtral | {"num_hidden_layers": layers, "rope_scaling": None}
+        folder = build_sparse(root / f"wide-{shards}", shards, **settings)
+        command = [OURS, folder, "--depth", "headers"]
+        print(
+            f"{layers * 1000:,} tensors in {shards:,} shards: {seconds([command]):.1f} s, "
+            f"{peak_megabytes(command):,.0f} MB",
+            flush=True,
+        )
+
+
+def sweep(root):
+    with LoopbackHub() as hub:
+        tiny, environment = build(root / "tiny"), environment_for(hub, root)
+        for number in range(1000):
+            hub.host(f"org/model-{number}", tiny)
+        for count, more in ((100, ["--no-cache"]), (1000, []), (1000, [])):
+            hub.requests.clear()
+            command = [
+                OURS,
+                "--author",
+                "org",
+                "--limit",
+                count,
+                "--jobs",
+                "2",
+                "-o",
+                root / "out",
+                *more,
+            ]
+            peak = peak_megabytes(command, environment)
+            reads = sum("/resolve/" in path for _, path, _ in hub.requests)
+            summary = (root / "out").read_text().splitlines()[-1]
+            print(f"sweep of {summary}; {peak:,.0f} MB, {reads:,} file requests", flush=True)
+
+
+PARTS = (real_weights, memory, large_repo, many_folders, scaling, sweep)
+
+if __name__ == "__main__":
+    gibibytes = psutil.virtual_memory().total / 2**30
+    print(
+        f"{mx.device_info()['device_name']}, {os.cpu_count()} cores, {gibibytes:.0f} GiB, "
+        f"{platform.system()}"
+    )
+    for part in PARTS:
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            with tempfile.TemporaryDirectory() as scratch:
+                part(Path(scratch))

@@ -1,0 +1,104 @@
+import mlx.core as mx
+import pytest
+from mlx.utils import tree_flatten, tree_unflatten
+
+from fixtures.findings import notable, rules, says_crash
+from fixtures.repos import Repo, build, build_adapter
+from validate_model import validate
+
+CONFIG = "adapter_config.json"
+
+
+def parameters(**values):
+    return lambda a: a.set(CONFIG, lora_parameters=a.read(CONFIG)["lora_parameters"] | values)
+
+
+def really_loads(base, adapter):
+    import mlx_lm
+
+    try:
+        mlx_lm.load(str(base.path), adapter_path=str(adapter.path))
+    except Exception:
+        return False
+    return True
+
+
+def fuse(base, adapter, folder):
+    from mlx_lm.utils import load_adapters, load_model
+
+    model = load_adapters(load_model(base.path)[0], str(adapter.path))
+    fused = [(name, m.fuse()) for name, m in model.named_modules() if hasattr(m, "fuse")]
+    model.update_modules(tree_unflatten(fused))
+    return base.copy(folder).save(dict(tree_flatten(model.parameters())))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mixtral", "phi3"])
+def test_a_fitting_adapter_passes_with_the_base_from_its_config(model_type, tmp_path):
+    result = validate(
+        build_adapter(tmp_path / "adapter", build(tmp_path / "base", model_type).quantize())
+    )
+    assert (result.verdict, notable(result), result.obstacles) == ("pass", [], ())
+    assert {"adapter", "forward"} <= {
+        stage.name for stage in result.stages if stage.status == "ran"
+    }
+
+
+@pytest.mark.parametrize(
+    ("edit", "rule", "subject"),
+    [
+        (parameters(rank=8), "adapter-mismatch", "lora_parameters.rank"),
+        (parameters(keys=["attn.c_attn"]), "adapter-unused", "lora_parameters.keys"),
+        (lambda a: a.set(CONFIG, num_layers=1), "adapter-mismatch", None),
+        (lambda a: a.set(CONFIG, num_layers=4), "adapter-unused", None),
+        (lambda a: a.unset("num_layers", file=CONFIG), "adapter-layout", "num_layers"),
+        (lambda a: a.remove("adapters.safetensors"), "weights-missing", "adapters.safetensors"),
+        (lambda a: a.rewrite("adapters.safetensors", lambda d: d[:-9]), "file-truncated", None),
+        (lambda a: a.write(CONFIG, "{"), "json-invalid", CONFIG),
+    ],
+)
+def test_an_adapter_fault_is_named(edit, rule, subject, tiny, tmp_path):
+    adapter = edit(build_adapter(tmp_path / "adapter", tiny))
+    result = validate(adapter)
+    (finding,) = notable(result)
+    assert (finding.rule, finding.subject) == (rule, subject or finding.subject)
+    assert says_crash(result) != really_loads(tiny, adapter)
+
+
+@pytest.mark.parametrize(("width", "expected"), [(64, []), (96, ["adapter-mismatch"])])
+def test_a_peft_adapter_has_its_shapes_checked_and_the_wrong_layout(
+    width, expected, tiny, tmp_path
+):
+    adapter = Repo(tmp_path / "peft")
+    adapter.write(CONFIG, {"peft_type": "LORA", "r": 4, "base_model_name_or_path": str(tiny.path)})
+    stem = "base_model.model.model.layers.0.self_attn.q_proj.lora_"
+    tensors = {f"{stem}A.weight": mx.ones((4, width)), f"{stem}B.weight": mx.ones((64, 4))}
+    mx.save_safetensors(str(adapter / "adapter_model.safetensors"), tensors)
+    assert rules(validate(adapter)) == ["adapter-layout", *expected]
+
+
+def test_an_absent_base_is_no_fault_of_the_adapter(tiny, tmp_path):
+    adapter = build_adapter(tmp_path / "adapter", tiny).set(CONFIG, model="/gone/base")
+    result = validate(adapter)
+    assert (result.verdict, "--base" in result.obstacles[0]) == ("incomplete", True)
+    assert validate(adapter, base=tiny).verdict == "pass"
+
+
+@pytest.mark.parametrize(("bits", "expected"), [(None, []), (4, ["adapter-lost"])])
+def test_a_quantized_fuse_rounds_a_small_adapter_away(bits, expected, tiny, tmp_path):
+    base = tiny.quantize(bits) if bits else tiny
+    adapter = build_adapter(tmp_path / "adapter", base, strength=0.02)
+    result = validate(fuse(base, adapter, tmp_path / "fused"), against=base, adapter=adapter)
+    assert (rules(result), result.obstacles) == (expected, ())
+
+
+@pytest.mark.parametrize(
+    ("edit", "subject"),
+    [
+        (lambda r: r.set(rope_theta=20000.0), "rope_parameters"),
+        (lambda r: r.set("generation_config.json", eos_token_id=[2, 3]), "eos_token_id"),
+        (lambda r: r.set("tokenizer_config.json", chat_template=None), "chat_template"),
+    ],
+)
+def test_drift_from_the_source(edit, subject, tiny, tmp_path):
+    result = validate(edit(tiny.copy(tmp_path / "copy")), against=tiny)
+    assert [(f.rule, f.subject) for f in notable(result)] == [("conversion-drift", subject)]

@@ -1,0 +1,158 @@
+from pathlib import Path
+
+import pytest
+
+from fixtures.findings import notable, rules
+from fixtures.hub import LoopbackHub
+from fixtures.repos import Repo
+from fixtures.sparse import build_sparse
+from validate_model import validate
+from validate_model.loaders import hub as hub_loader
+from validate_model.loaders import hub_http
+
+
+@pytest.fixture
+def hosted(hub, tiny):
+    return hub.host("org/tiny", tiny.shard(3))
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(hub_http, "SILENCE_SECONDS", 0.3)
+    monkeypatch.setattr(hub_http, "PATIENCE_SECONDS", 1.2)
+    monkeypatch.setattr(hub_loader, "_DOWNLOAD_SILENCE_SECONDS", 2)
+
+
+def on_weights(answer, times=10**6):
+    left = iter(range(times))
+    return lambda request: (
+        request.path.endswith(".safetensors") and next(left, None) is not None and answer(request)
+    )
+
+
+def cut(request):
+    request.close_connection = True
+    return request.answer(200, b"\x01", length=5000)
+
+
+def stall(request):
+    request.server.closing.wait(20)
+    return True
+
+
+def assert_not_blamed(result, advice):
+    assert (result.verdict, notable(result)) == ("incomplete", [])
+    assert advice in result.obstacles[0]
+
+
+def test_every_spelling_of_a_target_reads_one_commit_and_no_weight_bytes(hub, hosted, tiny):
+    commit = hub.repos[hosted].commit
+    for target in (hosted, f"{hosted}@{commit}", f"https://huggingface.co/{hosted}/tree/main"):
+        hub.bytes_sent = 0
+        result = validate(target)
+        assert (result.verdict, result.revision, result.depth) == ("pass", commit, "headers")
+        assert hub.bytes_sent < 30_000
+    assert all(f"/{commit}/" in path for _, path, _ in hub.requests if "/resolve/" in path)
+
+
+def test_weights_are_downloaded_once_and_then_checked_by_default_and_offline(
+    hub, hosted, monkeypatch
+):
+    assert validate(hosted, depth="weights").measurements.device
+    assert validate(hosted).depth == "weights"
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    hub.requests.clear()
+    assert (validate(hosted).verdict, hub.requests) == ("pass", [])
+    assert_not_blamed(validate("org/other"), "HF_HUB_OFFLINE")
+    next(Path(hub_http.cache_folder()).glob("*/snapshots/*/model-00002*")).unlink()
+    assert_not_blamed(validate(hosted), "only part")
+
+
+def test_a_model_that_cannot_load_is_not_downloaded(hub, tiny):
+    result = validate(hub.host("org/tiny", tiny.set(hidden_size=128)), depth="weights")
+    assert (rules(result), hub.bytes_sent < 30_000) == (["shape-mismatch"], True)
+
+
+def test_a_405b_model_is_judged_from_its_headers(hub, tmp_path):
+    repo = Repo(build_sparse(tmp_path / "405b"))
+    result = validate(hub.host("org/405b", repo))
+    assert (result.verdict, result.measurements.weight_bytes // 10**9) == ("pass", 811)
+    assert hub.bytes_sent < 20 * 10**6
+    (finding,) = notable(validate(hub.host("org/405b", repo.set(num_key_value_heads=16))))
+    assert (finding.subject, finding.fix) == (
+        "num_key_value_heads",
+        "Set `num_key_value_heads` to 8.",
+    )
+
+
+@pytest.mark.parametrize(
+    "quirk", [{"honours_range": False}, {"page_size": 2}, {"lists_sizes": False}], ids=str
+)
+def test_a_mirror_with_quirks_gives_the_same_verdicts(quirk, hub, hosted, tiny):
+    vars(hub).update(quirk)
+    assert validate(hosted).verdict == "pass"
+    tiny.rewrite("model-00002-of-00003.safetensors", lambda data: data[:-1])
+    assert rules(validate(hub.host("org/cut", tiny))) == ["file-truncated"]
+
+
+@pytest.mark.parametrize(
+    ("target", "settings", "advice"),
+    [
+        ("org/absent", {}, "check the name"),
+        ("org/tiny@nope", {}, "no such revision"),
+        ("org/tiny", {"token": "other"}, "HF_TOKEN"),
+        ("org/tiny", {"token": "other", "gated": True}, "gated"),
+    ],
+)
+def test_no_access(target, settings, advice, hub, tiny):
+    hub.host("org/tiny", tiny, **settings)
+    assert_not_blamed(validate(target), advice)
+
+
+def test_the_token_opens_a_private_repo_but_does_not_follow_a_redirect(hub, tiny):
+    with LoopbackHub() as storage:
+        storage.host("org/tiny", tiny)
+        hub.host("org/tiny", tiny, token="loopback")
+        hub.fault = on_weights(lambda r: r.answer(302, headers={"Location": storage.url + r.path}))
+        assert validate("org/tiny").verdict == "pass"
+    assert {token for _, _, token in storage.requests} == {None}
+
+
+FAULTS = {
+    "429": lambda request: request.answer(429, headers={"Retry-After": "0"}),
+    "503": lambda request: request.answer(503),
+    "cut": cut,
+    "stall": stall,
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_passing_fault_is_retried_and_a_lasting_one_is_not_the_models(
+    name, hub, hosted, impatient
+):
+    hub.fault = on_weights(FAULTS[name], times=1)
+    assert validate(hosted).verdict == "pass"
+    hub.fault = on_weights(FAULTS[name])
+    assert_not_blamed(validate(hosted), "try again")
+
+
+def test_a_long_retry_after_is_not_waited_for(hub, hosted):
+    hub.fault = lambda request: request.answer(429, headers={"Retry-After": "3600"})
+    assert_not_blamed(validate(hosted), "3600 s")
+    assert len(hub.requests) == 1
+
+
+def test_a_stalled_download_is_given_up(hub, hosted, impatient):
+    hub.fault = on_weights(lambda request: "Range" not in request.headers and stall(request))
+    assert_not_blamed(validate(hosted, depth="weights"), "download stopped")
+
+
+def test_a_listing_may_not_name_a_path_outside_the_repo(hub, hosted):
+    hub.repos[hosted].files["../../tokenizer.json"] = b"{}"
+    assert_not_blamed(validate(hosted), "outside")
+
+
+def test_a_hub_that_is_down(hub, hosted, monkeypatch, impatient):
+    with LoopbackHub() as gone:
+        monkeypatch.setenv("HF_ENDPOINT", gone.url)
+    assert_not_blamed(validate(hosted), "check the network")

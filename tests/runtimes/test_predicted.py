@@ -1,0 +1,166 @@
+"""Expected outcomes are those of the runtimes' sources; `make accuracy` runs two of them."""
+
+import json
+
+import pytest
+
+from fixtures.faults import BITSANDBYTES, DOWN, LONGROPE, setting
+from fixtures.findings import notable, outcome, rules
+from fixtures.repos import build
+from fixtures.sparse import build_sparse
+from validate_model import validate
+from validate_model.explain import explain
+from validate_model.rules.catalog import RULES
+from validate_model.runtimes.registry import nearest_tables, profiles, resolve
+
+PREDICTED = ["mlx-swift", "mistral.rs", "airllm"]
+
+
+def mixed(repo):
+    return repo.quantize(
+        predicate=lambda path, _: {"bits": 8, "group_size": 32} if path == DOWN else True
+    )
+
+
+# What each does to one Llama: MLX Swift, mistral.rs, AirLLM.
+SAME_REPO = {
+    "sound": ({}, lambda r: r, "fine fine fine"),
+    "base only in rope_parameters": (
+        {},
+        lambda r: r.unset("rope_theta").set(
+            rope_parameters={"rope_theta": 5e5, "rope_type": "default"}
+        ),
+        "wrong crash wrong",
+    ),
+    "linear spelled type": (
+        {},
+        setting(rope_scaling={"type": "linear", "factor": 2.0}),
+        "fine crash wrong",
+    ),
+    "dynamic": (
+        {},
+        setting(rope_scaling={"rope_type": "dynamic", "factor": 2.0}),
+        "crash crash wrong",
+    ),
+    "yarn": ({}, setting(rope_scaling={"rope_type": "yarn", "factor": 2.0}), "crash crash wrong"),
+    "float for integer": ({}, setting(intermediate_size=128.0), "fine crash crash"),
+    "attention biases": ({"attention_bias": True}, lambda r: r, "fine wrong crash"),
+    "tied": ({"tie_word_embeddings": True}, lambda r: r, "fine fine crash"),
+    "head with no tie key": ({}, lambda r: r.unset("tie_word_embeddings"), "crash fine fine"),
+    "4-bit": ({}, lambda r: r.quantize(), "fine fine crash"),
+    "mixed bits": ({}, mixed, "fine crash crash"),
+    "wrong width": ({}, setting(intermediate_size=96), "crash crash fine"),
+    "bare infinity": ({}, setting(limit=float("inf")), "fine crash fine"),
+}
+
+
+@pytest.mark.parametrize("name", SAME_REPO)
+def test_one_repo_has_an_outcome_per_runtime(name, tmp_path):
+    settings, edit, expected = SAME_REPO[name]
+    repo = edit(build(tmp_path / "model", **settings))
+    results = [validate(repo, runtimes=runtime, depth="headers") for runtime in PREDICTED]
+    assert [outcome(result) for result in results] == expected.split(), [
+        (notable(r), r.obstacles) for r in results
+    ]
+
+
+def test_all_gives_a_matrix(tiny, cli):
+    done = cli(tiny.set(rope_theta=5e5), "--runtime", "all")
+    rows = {line.split()[0]: line.split()[2:4] for line in done.stdout.splitlines()[1:6]}
+    assert rows.keys() == profiles().keys()
+    assert (rows["mlx-lm"], rows["airllm"]) == (["pass", "executed"], ["fail", "predicted"])
+    assert "mx.array(ids)" in done.stdout
+
+
+def test_bitsandbytes_405b_fails_in_airllm_before_any_download(hub, tiny, tmp_path):
+    folder = build_sparse(
+        tmp_path / "405b",
+        quantization_config={"quant_method": "bitsandbytes"},
+        tensors={f"{DOWN}.weight.absmax": ("F32", [10**9])},
+        shards=1,
+    )
+    for target in (hub.host("org/405b", folder), folder / "config.json", BITSANDBYTES(tiny)):
+        (finding,) = notable(validate(target, runtimes="airllm"))
+        assert (finding.rule, "no attribute 'T'" in finding.message) == (
+            "quantization-foreign",
+            True,
+        )
+    assert hub.bytes_sent < 10**6
+
+
+def test_phi3_long_factor_fails_in_old_swift_only(tmp_path):
+    repo = build(tmp_path / "model", "phi3").set(rope_scaling=LONGROPE)
+    result = validate(repo / "config.json", runtimes=["mlx-swift@1.16.0", "mlx-swift"])
+    assert [runtime.verdict for runtime in result.runtimes] == ["fail", "pass"]
+    assert notable(result)[0].subject == "rope_scaling.long_factor"
+
+
+@pytest.mark.parametrize(("version", "verdict"), [("0.11.0", "warn"), ("0.12.1", "pass")])
+def test_the_repetition_penalty_crash_depends_on_the_version_alone(version, verdict, tiny):
+    (runtime,) = validate(tiny, runtimes=f"mlx-swift@{version}").runtimes
+    assert runtime.verdict == verdict
+    assert ("threadsPerGrid" if verdict == "warn" else "no tables") in runtime.reason
+
+
+def test_llama_vision_fails_in_one_mistral_rs_release(tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps({"architectures": ["MllamaForConditionalGeneration"]}))
+    assert rules(validate(config, runtimes="mistral.rs@0.3.1")) == ["known-issue"]
+    assert "known-issue" not in rules(validate(config, runtimes="mistral.rs@0.3.2"))
+
+
+@pytest.mark.parametrize(
+    ("name", "runtime"),
+    [
+        ("phi-3-mini-128k-instruct", "mlx-swift"),
+        ("llama-3.2-11b-vision", "mistral.rs"),
+        ("qwen3-0.6b-alt2", "mlx-swift"),
+    ],
+)
+def test_the_newest_release_loads_the_real_config(name, runtime, corpus):
+    assert validate(corpus / name / "config.json", runtimes=runtime).verdict == "pass"
+
+
+def test_what_a_profile_does_not_know_is_no_pass(tiny):
+    tiny.set(model_type="llama9")
+    assert validate(tiny, runtimes="mlx-swift").verdict == "fail"
+    newer = validate(tiny, runtimes="mlx-swift@99.0")
+    assert (newer.verdict, "not known" in newer.obstacles[0]) == ("incomplete", True)
+
+
+@pytest.mark.parametrize(
+    ("message", "words"),
+    [
+        ("ValueError: Cannot index mlx array using the given type.", "mx.array(ids)"),
+        (
+            "Traceback (most recent call last):\n  ...\nAttributeError: 'dict' object has "
+            "no\nattribute 'T'",
+            "bitsandbytes",
+        ),
+        (
+            'typeMismatch(debugDescription: "Expected to decode String but found an array '
+            'instead.")',
+            "1.18.1",
+        ),
+        ("threadsPerGrid.width(0) * threadsPerGrid.y(1) must not be 0", "0.12.1"),
+        ("Metal contiguous affine I64 not implemented", "mistral.rs@0.3.1"),
+        ("Metal contiguous index_select U32 I64 not implemented", "0.3.2"),
+        ("Metal contiguous to_dtype F64 F16 not implemented", "0.3.2"),
+        ("!!!!!!!!", "float16"),
+        ("ValueError: Missing 3 parameters: \nlm_head.weight.", "shard"),
+        ("Received 12 parameters not in model", "prefix"),
+        ("Expected shape (8, 4) but received shape (4, 4)", "num_key_value_heads"),
+        ("[load_safetensors] Invalid json header length file", "LFS"),
+    ],
+)
+def test_an_error_message_is_explained(message, words):
+    answer = explain(message)
+    assert all(part in answer for part in (words, "cause:", "fix:", "validate-model MODEL"))
+
+
+@pytest.mark.parametrize("name", PREDICTED)
+def test_a_profile_names_only_real_rules_and_architectures(name):
+    profile, (_, tables) = profiles()[name], nearest_tables(resolve(name))
+    assert {issue.rule for issue in profile.issues} <= RULES.keys()
+    named = {kind for support in profile.prediction.rope for kind in support.architectures}
+    assert named <= tables.architectures.keys()

@@ -1,0 +1,30 @@
+import json
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from validate_model.schema.json_edit import line_of, with_value
+from validate_model.schema.problems import changed
+
+KEYS = st.sampled_from(["a", "b", 'c"}', "é"])
+VALUES = st.recursive(
+    st.none() | st.integers() | KEYS, lambda inner: st.dictionaries(KEYS, inner), max_leaves=6
+)
+
+
+@given(
+    st.dictionaries(KEYS, VALUES, min_size=1),
+    st.lists(KEYS, min_size=1, max_size=3),
+    VALUES,
+    st.sampled_from([None, 2, "\t"]),
+)
+def test_an_edit_changes_one_value_and_keeps_the_order(document, path, value, indent):
+    edited = json.loads(with_value(json.dumps(document, indent=indent), tuple(path), value))
+    assert json.dumps(edited) == json.dumps(changed(document, {tuple(path): value}))
+
+
+def test_indentation_line_ends_and_number_spellings_stay():
+    text = '{\r\n\t"a" : 1e-05,\r\n\t"b" : [1,  2]\r\n}'
+    expected = '{\r\n\t"a" : 1e-05,\r\n\t"b" : [1,  2],\r\n\t"c" : {\r\n\t\t"d": 1\r\n\t}\r\n}'
+    assert with_value(text, ("c", "d"), 1) == expected
+    assert line_of(expected, ("c", "d")) == 5

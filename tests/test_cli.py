@@ -1,0 +1,94 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pydantic
+import pytest
+
+from fixtures.findings import rules
+from validate_model import UsageError, ValidationFailed, validate
+from validate_model.schema import Report
+
+STALE = {"quantization": {"bits": 4, "group_size": 64}}
+
+
+def test_a_healthy_repo_takes_a_few_lines_and_is_left_as_it_was(tiny, cli):
+    before = {path: path.read_bytes() for path in tiny.path.iterdir()}
+    done = cli(tiny)
+    assert (done.returncode, done.stdout[:4], "\x1b" in done.stdout) == (0, "PASS", False)
+    assert len(done.stdout.splitlines()) <= 4
+    assert {path: path.read_bytes() for path in tiny.path.iterdir()} == before
+
+
+def test_the_json_report_keeps_the_order_and_follows_its_schema(tiny, tmp_path, cli):
+    broken = tiny.copy(tmp_path / "broken").set(vocab_size=9)
+    targets = [str(tmp_path / "absent"), str(broken.path), str(tiny / "config.json")]
+    done = cli(*targets, "--format", "json", "--output", tmp_path / "report.json")
+    report = json.loads((tmp_path / "report.json").read_text())
+    jsonschema.validate(report, Report.model_json_schema())
+    assert (done.returncode, done.stdout, report["schema_version"]) == (1, "", 1)
+    verdicts = [(result["target"], result["verdict"]) for result in report["results"]]
+    assert verdicts == list(zip(targets, ["incomplete", "fail", "pass"], strict=True))
+
+
+def test_a_stored_report_of_format_1_still_opens():
+    stored = (Path(__file__).parent / "reports" / "format-1.json").read_text()
+    assert Report.model_validate_json(stored).results[0].findings[0].subject == "vocab_size"
+
+
+def test_settings_come_from_pyproject_and_flags_add_to_them(tiny, tmp_path, cli):
+    tiny.set(**STALE)
+    assert cli(tiny, cwd=tmp_path).returncode == 0
+    (tmp_path / "pyproject.toml").write_text("[tool.validate-model]\nstrict = true\n")
+    assert cli(tiny, cwd=tmp_path).returncode == 1
+    assert cli(tiny, "--ignore", "quantization-stale", cwd=tmp_path).returncode == 0
+
+
+def test_ignoring_an_error_does_not_pass_the_stages_that_it_blocked(tiny):
+    result = validate(tiny.set(vocab_size=9), ignore="shape-mismatch")
+    assert (result.verdict, rules(result)) == ("incomplete", [])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "name a model"),
+        (["./absent"], "no such file"),
+        (["x", "--ignore", "shape-mismatc"], "shape-mismatch"),
+        (["x", "--runtime", "onnx"], "unknown runtime"),
+        (["x", "--runtime", "mlx-swift@new"], "not a version"),
+        (["x", "--max-memory", "lots"], "not a size"),
+        (["x", "--output", "/absent/report"], "--output"),
+        (["org/name", "--fix"], "local folder"),
+        (["--explain", "gibberish"], "no rule"),
+    ],
+)
+def test_misuse_exits_2_and_says_why(arguments, words, cli):
+    done = cli(*arguments)
+    assert (done.returncode, words in done.stdout + done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["--explain", "rope-misread"], ["--explain", "Expected shape"]]
+)
+def test_help_and_explain_import_nothing_heavy(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "validate_model", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {
+        line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()
+    }
+    assert "typer" in imported
+    assert imported.isdisjoint({"mlx", "mlx_lm", "transformers", "huggingface_hub"})
+
+
+def test_the_result_is_frozen_and_raises_with_its_findings(tiny):
+    validate(tiny, depth="config").raise_for_errors()
+    result = validate(tiny.set(num_key_value_heads=4))
+    with pytest.raises(ValidationFailed, match="Set `num_key_value_heads` to 2"):
+        result.raise_for_errors()
+    with pytest.raises(pydantic.ValidationError):
+        result.verdict = "pass"
+    with pytest.raises(UsageError, match="depth"):
+        validate(tiny, depth="deep")

@@ -1,0 +1,79 @@
+import codecs
+import json
+
+import pytest
+
+from fixtures.faults import BROKEN
+from fixtures.repos import INDEX, really_crashes
+from validate_model import repair, validate
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.options import Options
+
+FAULTS = {fixture.name: fixture for fixture in BROKEN}
+
+
+def plan(repo):
+    return repair.plan(str(repo.path), Options(), lambda _: None)
+
+
+def fix(repo):
+    for change in plan(repo):
+        change.apply()
+    return repo
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "base-in-parameters",
+        "scaling-in-parameters",
+        "required-key",
+        "tied-by-default",
+        "stale-index",
+        "bom",
+        "tokenizer-bom",
+    ],
+)
+def test_a_repair_clears_the_finding_once_and_leaves_the_weights(name, tmp_path):
+    repo = FAULTS[name].build(tmp_path / "model")
+    weights = (repo / "model.safetensors").stat().st_mtime_ns
+    assert validate(fix(repo)).verdict == "pass"
+    assert (plan(repo), really_crashes(repo)) == ([], False)
+    assert (repo / "model.safetensors").stat().st_mtime_ns == weights
+
+
+@pytest.mark.parametrize(
+    "name", ["llama-vocab_size-1000", "lost-shard", "untied-without-head", "activation"]
+)
+def test_what_is_in_doubt_is_not_repaired(name, tmp_path):
+    assert plan(FAULTS[name].build(tmp_path / "model")) == []
+
+
+def test_diff_shows_and_fix_applies_keeping_the_formatting(tmp_path, cli):
+    repo = FAULTS["base-in-parameters"].build(tmp_path / "model")
+    text = json.dumps(repo.read(), indent="\t").replace("\n", "\r\n").encode()
+    repo.write("config.json", codecs.BOM_UTF8 + text)
+    shown = cli(repo, "--diff")
+    assert (shown.returncode, '"rope_theta": 500000.0' in shown.stdout) == (1, True)
+    assert (repo / "config.json").read_bytes() == codecs.BOM_UTF8 + text
+    assert cli(repo, "--fix").returncode == 0
+    assert (repo / "config.json").read_bytes() == text[:-3] + b',\r\n\t"rope_theta": 500000.0\r\n}'
+
+
+def test_the_rebuilt_index_names_the_files_that_hold_the_tensors(tmp_path):
+    repo = fix(FAULTS["stale-index"].build(tmp_path / "model"))
+    assert repo.read(INDEX)["weight_map"] == dict.fromkeys(repo.tensors(), "model.safetensors")
+
+
+def test_a_link_is_replaced_and_the_hub_cache_is_never_written(tmp_path):
+    cache = tmp_path / "models--org--name"
+    (cache / "blobs").mkdir(parents=True)
+    snapshot = FAULTS["base-in-parameters"].build(cache / "snapshots" / ("a" * 40))
+    blob = (snapshot / "config.json").rename(cache / "blobs" / "blob")
+    (snapshot / "config.json").symlink_to(blob)
+    before = blob.read_bytes()
+    with pytest.raises(CannotCheck, match="Hub cache"):
+        fix(snapshot)
+    linked = snapshot.copy(tmp_path / "linked").remove("config.json")
+    (linked / "config.json").symlink_to(blob)
+    assert (validate(fix(linked)).verdict, blob.read_bytes()) == ("pass", before)

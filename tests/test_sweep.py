@@ -1,0 +1,103 @@
+import json
+import os
+import signal
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
+
+import pytest
+
+from validate_model import validate_many
+
+
+@pytest.fixture
+def catalogue(hub, tiny, tmp_path):
+    broken = tiny.copy(tmp_path / "broken").set(vocab_size=9)
+    hub.page_size = 5
+    return [hub.host(f"org/m{i}", broken if i == 2 else tiny) for i in range(8)]
+
+
+def verdicts(results):
+    return [result.verdict for result in results]
+
+
+def file_requests(hub):
+    return [path for _, path, _ in hub.requests if "/resolve/" in path]
+
+
+EXPECTED = ["pass", "pass", "fail", *["pass"] * 5]
+
+
+def test_an_author_is_swept_with_a_summary_and_resumed_from_the_cache(hub, catalogue, cli):
+    first = cli("--author", "org", "--limit", "7", "--jobs", "2")
+    assert first.returncode == 1
+    assert first.stdout.endswith("7 targets: 6 pass, 1 fail\n      1  shape-mismatch\n")
+    hub.requests.clear()
+    assert (cli("--author", "org", "--limit", "7").stdout, file_requests(hub)) == (first.stdout, [])
+    cli("--author", "org", "--limit", "1", "--no-cache")
+    assert file_requests(hub)
+
+
+def test_a_list_as_windows_saves_it_with_a_repo_that_is_absent(catalogue, tmp_path, cli):
+    (listing := tmp_path / "list.txt").write_bytes(
+        "# models\r\norg/absent\r\n\r\norg/m0 # ours\r\n".encode("utf-16")
+    )
+    done = cli("--from-file", listing, "--format", "json")
+    assert (done.returncode, [r["verdict"] for r in json.loads(done.stdout)["results"]]) == (
+        2,
+        ["incomplete", "pass"],
+    )
+
+
+def test_the_cache_follows_commit_and_options_and_ignores_damage(hub, catalogue, tiny, tmp_path):
+    def reads(**options):
+        hub.requests.clear()
+        assert verdicts(validate_many(["org/m0"], cache=True, **options)) == ["pass"]
+        return bool(file_requests(hub))
+
+    assert [reads(), reads(), reads(strict=True)] == [True, False, True]
+    for damage in (lambda text: text[:50], lambda text: text.replace('"pass"', '"fail"')):
+        for entry in (tmp_path / "hf" / "validate-model").glob("*.json"):
+            entry.write_text(damage(entry.read_text()))
+        assert [reads(), reads()] == [True, False]
+    hub.host("org/m0", tiny.write("README.md", "new"))
+    assert reads()
+
+
+def test_incomplete_is_not_cached(hub, catalogue):
+    hub.fault = lambda r: (
+        r.path.endswith("safetensors") and r.answer(429, headers={"Retry-After": "999"})
+    )
+    assert verdicts(validate_many(["org/m0"], cache=True)) == ["incomplete"]
+    hub.fault = None
+    assert verdicts(validate_many(["org/m0"], cache=True)) == ["pass"]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: ThreadPoolExecutor(2), lambda: ProcessPoolExecutor(1, get_context("spawn"))]
+)
+def test_any_executor_keeps_the_order(make, catalogue):
+    with make() as executor:
+        results = validate_many(catalogue, executor=executor)
+    assert ([result.target for result in results], verdicts(results)) == (catalogue, EXPECTED)
+
+
+def test_a_dask_cluster_loses_nothing_when_a_worker_is_killed(hub, catalogue, cli):
+    distributed = pytest.importorskip("distributed", reason="the dask extra is not installed")
+    settings = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "dashboard_address": None,
+        "host": "127.0.0.1",
+    }
+    with distributed.LocalCluster(**settings) as cluster, distributed.Client(cluster) as client:
+        victims = list(client.run(os.getpid).values())[:1]
+
+        def kill_midway(request):
+            if "m4/resolve" in request.path and victims:
+                os.kill(victims.pop(), signal.SIGKILL)
+                time.sleep(0.2)
+
+        hub.fault = kill_midway
+        done = cli("--author", "org", "--scheduler", cluster.scheduler_address, "--format", "json")
+    assert ([r["verdict"] for r in json.loads(done.stdout)["results"]], victims) == (EXPECTED, [])
