@@ -1,5 +1,7 @@
 """The command's options. Imports wait until they are needed, so that ``--help`` is instant."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -210,6 +212,9 @@ def command(
 
 
 def main() -> None:
+    # Start-up is mostly imports, which leave no garbage worth looking for.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     # Unwinding, as for Ctrl-C, is what removes the child process and the temporary files.
     for stop in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.default_int_handler)

@@ -28,7 +28,7 @@ from validate_model.schema.snapshot import (
     stays_inside,
 )
 
-_CONCURRENT_REQUESTS = 20  # as many as the client keeps connections alive for
+_CONCURRENT_REQUESTS = 32
 _LISTING_BYTES = 64 * 2**20
 _DOWNLOAD_SILENCE_SECONDS = 40.0
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import httpx2
 from huggingface_hub import constants, get_session
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import get_token_to_send
 
+from validate_model import __version__
 from validate_model.schema.errors import CannotCheck
 
 SILENCE_SECONDS = 10.0
@@ -62,7 +63,10 @@ class HubClient:
 
     def __init__(self, subject: str) -> None:
         self.subject = subject
-        self._headers = build_hf_headers(library_name="validate-model")
+        # build_hf_headers would spend a request of its own on the user agent.
+        self._headers = {"user-agent": f"validate-model/{__version__}"}
+        if token := get_token_to_send(None):
+            self._headers["authorization"] = f"Bearer {token}"
         self._given_up = threading.Event()
 
     def give_up(self) -> None:

@@ -8,7 +8,7 @@ import threading
 import time
 from multiprocessing.connection import Connection
 
-from validate_model.loaders.trial import channel
+from validate_model.loaders.trial import channel, quick_import
 from validate_model.schema.errors import CannotCheck
 
 
@@ -20,6 +20,7 @@ def _leave_with(parent: int) -> None:
 
 
 def _import_runtime() -> None:
+    quick_import.import_runtime()
     from validate_model.loaders.trial import dry_run, meaning, tokenizer  # noqa: F401
 
 
