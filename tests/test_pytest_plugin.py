@@ -49,7 +49,9 @@ def test_the_fixture_and_the_marker(pytester, tiny, broken):
     pytester.runpytest("--strict-markers").assert_outcomes(passed=2, failed=2)
 
 
-def test_a_run_that_does_not_use_it_imports_nothing_heavy(pytester):
+def test_a_run_that_does_not_use_it_imports_nothing_heavy(pytester, monkeypatch):
+    # Other plugins import what they like, and huggingface_hub has one.
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     pytester.makepyfile("""
         import sys
 
@@ -58,4 +60,4 @@ def test_a_run_that_does_not_use_it_imports_nothing_heavy(pytester):
             heavy = {"mlx", "transformers", "huggingface_hub", "validate_model.api"}
             assert heavy.isdisjoint(sys.modules)
     """)
-    pytester.runpytest_subprocess().assert_outcomes(passed=1)
+    pytester.runpytest_subprocess("-p", "validate_model.pytest_plugin").assert_outcomes(passed=1)

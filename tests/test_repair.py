@@ -4,7 +4,7 @@ import json
 import pytest
 
 from fixtures.faults import BROKEN
-from fixtures.repos import INDEX, really_crashes
+from fixtures.repos import INDEX, build, really_crashes
 from validate_model import repair, validate
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.options import Options
@@ -77,3 +77,8 @@ def test_a_link_is_replaced_and_the_hub_cache_is_never_written(tmp_path):
     linked = snapshot.copy(tmp_path / "linked").remove("config.json")
     (linked / "config.json").symlink_to(blob)
     assert (validate(fix(linked)).verdict, blob.read_bytes()) == ("pass", before)
+
+
+def test_a_default_head_count_that_merely_fits_is_not_written(tmp_path):
+    repo = build(tmp_path / "model", num_key_value_heads=4)
+    assert plan(repo.unset("num_attention_heads", "num_key_value_heads", "head_dim")) == []

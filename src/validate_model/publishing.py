@@ -49,7 +49,7 @@ def check_and_upload(
     path = locate(folder) if Path(folder).expanduser().is_dir() else None
     if path is None or isinstance(path, HubRepo):
         raise UsageError(f"{folder} is not a local folder, so it cannot be published")
-    if not names_repo(repo_id) or "/" not in repo_id:
+    if not names_repo(repo_id):
         raise UsageError(f"{repo_id!r} is not a Hub id like org/name")
     if options.depth == "config":
         raise UsageError("publishing needs --depth headers or weights")
@@ -61,7 +61,7 @@ def check_and_upload(
         raise PublishError("the folder changed while it was checked; nothing was uploaded", local)
     progress(f"uploading {len(names)} files to {repo_id}")
     try:
-        commit = upload.upload(path, names, repo_id, private, message or "Upload model")
+        repo_id, commit = upload.upload(path, names, repo_id, private, message or "Upload model")
     except Exception as error:
         reason = " ".join(str(error).split())[:300]
         advice = "check the network and that HF_TOKEN may write there, then run again to resume"

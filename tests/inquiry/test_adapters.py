@@ -48,6 +48,8 @@ def test_a_fitting_adapter_passes_with_the_base_from_its_config(model_type, tmp_
     [
         (parameters(rank=8), "adapter-mismatch", "lora_parameters.rank"),
         (parameters(keys=["attn.c_attn"]), "adapter-unused", "lora_parameters.keys"),
+        (parameters(scale=0), "adapter-unused", "lora_parameters.scale"),
+        (lambda a: build_adapter(a, a.read(CONFIG)["model"], strength=0), "adapter-unused", None),
         (lambda a: a.set(CONFIG, num_layers=1), "adapter-mismatch", None),
         (lambda a: a.set(CONFIG, num_layers=4), "adapter-unused", None),
         (lambda a: a.unset("num_layers", file=CONFIG), "adapter-layout", "num_layers"),

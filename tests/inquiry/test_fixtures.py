@@ -1,9 +1,12 @@
+import json
+
 import pytest
 
 from fixtures.faults import BROKEN
 from fixtures.findings import notable, says_crash
 from fixtures.legal import SOUND
-from fixtures.repos import really_crashes
+from fixtures.repos import really_crashes, tiny_config
+from fixtures.tokenizers import CHAT_TEMPLATE
 from validate_model import validate
 
 
@@ -30,3 +33,26 @@ def test_a_sound_repo_passes_every_stage(fixture, tmp_path):
     assert (notable(result), result.obstacles, result.verdict) == ([], (), "pass")
     assert {stage.status for stage in result.stages} == {"ran"}
     assert not really_crashes(repo)
+
+
+def test_independent_faults_are_all_reported(tiny):
+    tiny.unset("rope_theta").set(
+        rope_parameters={"rope_theta": 5e5}, vocab_size=9, intermediate_size=64
+    )
+    subjects = {"rope_parameters.rope_theta", "vocab_size", "intermediate_size"}
+    assert {f.subject for f in notable(validate(tiny))} == subjects
+    tiny.set(vocab_size=320).shard(3).remove("model-00002-of-00003.safetensors")
+    assert {f.rule for f in notable(validate(tiny))} == {"shard-missing", "rope-misread"}
+
+
+def test_a_template_that_fails_only_on_the_second_turn(tiny):
+    template = CHAT_TEMPLATE + "{% if messages[1] %}{{ messages[1].content.strp() }}{% endif %}"
+    assert [f.rule for f in notable(validate(tiny.write("chat_template.jinja", template)))] == [
+        "template-broken"
+    ]
+
+
+def test_a_kernel_for_metal_alone_is_traced_anywhere(tmp_path):
+    config = tiny_config("bitnet", quantization_config={"quant_method": "bitnet"})
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert validate(tmp_path / "config.json").verdict == "pass"

@@ -46,3 +46,18 @@ def test_the_memory_gate_counts_the_cache(tokens, expected, tiny):
 def test_a_state_space_model_has_no_cache_that_grows(tmp_path):
     result = validate(build(tmp_path / "model", "mamba"), max_memory="1MB", context_length=10**9)
     assert (result.verdict, result.measurements.kv_bytes_per_token) == ("pass", 0)
+
+
+@pytest.mark.skipif(mx.metal.is_available(), reason="the estimate is for the CPU")
+def test_a_long_pass_on_the_cpu_is_announced_before_the_download(hub, tmp_path):
+    def stop_at_the_note(message):
+        if message.startswith("note:"):
+            raise KeyboardInterrupt(message)
+
+    with pytest.raises(KeyboardInterrupt, match=r"\d+ minutes"):
+        validate(
+            hub.host("org/405b", build_sparse(tmp_path / "405b")),
+            depth="weights",
+            progress=stop_at_the_note,
+        )
+    assert hub.bytes_sent < 10**6

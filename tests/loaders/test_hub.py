@@ -62,7 +62,9 @@ def test_weights_are_downloaded_once_and_then_checked_by_default_and_offline(
     assert validate(hosted).depth == "weights"
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     hub.requests.clear()
-    assert (validate(hosted).verdict, hub.requests) == ("pass", [])
+    offline = validate(hosted)
+    assert (offline.verdict, hub.requests) == ("pass", [])
+    assert "cached copy" in offline.stages[0].reason
     assert_not_blamed(validate("org/other"), "HF_HUB_OFFLINE")
     next(Path(hub_http.cache_folder()).glob("*/snapshots/*/model-00002*")).unlink()
     assert_not_blamed(validate(hosted), "only part")

@@ -76,7 +76,7 @@ def check_on(case: Case, adapter: Case, base: Case) -> Path | None:
     case.add(defects(file, adapter.snapshot, profiles()[_RUNTIME]))
     if any(f.severity == "error" and f.file == file for f in case.findings[before:]):
         return None
-    if run is None or run.attempt is None or not run.attempt.clean:
+    if run is None or run.attempt is None or not run.attempt.clean or run.job.tensors is None:
         raise CannotCheck(f"the base model {base.snapshot.name} does not load in {_RUNTIME}")
     tensors = adapter.snapshot.headers[file].tensors
     stage = (
@@ -129,8 +129,14 @@ def _base_name(case: Case) -> str:
 
 def _run_adapted(case: Case, base: Case, run: Run, folder: Path) -> None:
     file = adapters.MLX_WEIGHTS
+    damage = []
     with case.stage("scan"):
-        damage = list(values.non_finite_findings(weights.start_scan(case, folder, [file])(), None))
+        faults = weights.start_scan(case, folder, [file])()
+        tensors = case.snapshot.headers[file].tensors
+        damage = [
+            *values.non_finite_findings(faults, None),
+            *adapters.untrained_findings(faults, tensors),
+        ]
         case.add(damage)
     if run.loads and not damage:
         with case.stage("forward", _RUNTIME):

@@ -38,6 +38,7 @@ def candidates(job: Job, attempt: Attempt, meaning: Meaning | None) -> Iterator[
     if any(m.kind in ("missing", "unexpected") for m in attempt.mismatches):
         yield from _counts(job, attempt)
         yield from _flags(job, attempt)
+        yield from _optional_sizes(job, attempt)
     yield from _sizes(job, attempt)
     yield from _retyped(job.config)
 
@@ -119,6 +120,33 @@ def _sizes(job: Job, attempt: Attempt) -> Iterator[Candidate]:
                     yield _resized(job, path, value, new)
 
 
+def _blind_sizes(job: Job, attempt: Attempt) -> Iterator[Candidate]:
+    """When ``sanitize`` fails on a shape, there is no mismatch to work the right size out from."""
+    sizes = {
+        p: v
+        for p, v in _integers(job, attempt).items()
+        if re.search("dim|size|rank|heads|_d_", p[-1])
+    }
+    for path, value in sizes.items():
+        yield from (_resized(job, path, value, new) for new in (value // 2, value * 2) if new > 0)
+    for path, value in sizes.items():
+        yield from (
+            _resized(job, path, value, new)
+            for new in set(sizes.values())
+            if value / 8 < new < value * 8
+        )
+
+
+def _optional_sizes(job: Job, attempt: Attempt) -> Iterator[Candidate]:
+    """A rank of null takes tensors out of a model, and a number adds them."""
+    section = text_section(job.config)
+    widths = Counter(size for m in attempt.mismatches if m.kind == "unexpected" for size in m.found)
+    for key in (key for key in attempt.settings if key.endswith("_rank")):
+        values: list[int | None] = [size for size, _ in widths.most_common(4)]
+        for value in values if attempt.settings[key] is None else [None]:
+            yield Candidate("size", {(*section, key): value})
+
+
 def _counts(job: Job, attempt: Attempt, about: str = "") -> Iterator[Candidate]:
     """How many layers and experts the tensor names show."""
     seen: dict[str, set[int]] = defaultdict(set)
@@ -172,6 +200,14 @@ def _quantization(job: Job, mismatches: tuple[Mismatch, ...]) -> Iterator[Candid
         yield from _fresh_block(job)
 
 
+def _whole_block(job: Job) -> Iterator[Candidate]:
+    """For a quantization block that cannot even be read: a new one, or none."""
+    stated = [(key,) for key in ("quantization", "quantization_config") if key in job.config]
+    if stated and job.tensors:
+        yield from _fresh_block(job)
+        yield Candidate("quantization", dict.fromkeys(stated, REMOVE))
+
+
 def _fresh_block(job: Job) -> Iterator[Candidate]:
     if any(name.endswith(".scales") for name in job.tensors or ()):
         for bits in (4, 8):
@@ -181,7 +217,7 @@ def _fresh_block(job: Job) -> Iterator[Candidate]:
 def _retyped(config: dict[str, Any]) -> Iterator[Candidate]:
     for path, value in _entries(config):
         is_whole = isinstance(value, float) and not re.search(
-            "theta|factor|scal|drop|mult", path[-1]
+            "theta|factor|scal|drop|mult|eps", path[-1]
         )
         plain = plain_meaning(value) if is_whole or isinstance(value, str) else None
         if isinstance(value, list) and value and value == value[:1] * len(value):
@@ -189,19 +225,20 @@ def _retyped(config: dict[str, Any]) -> Iterator[Candidate]:
         if path[-1] == "layer_types" and isinstance(value, list) and "linear_attention" in value:
             yield Candidate("retyped", {path: [_OLDER_LAYER_TYPES.get(str(v), v) for v in value]})
         if plain is not None and path[-1] not in _IDENTITY:
-            yield Candidate("retyped", {path: plain}, directed=True)
+            yield Candidate("retyped", {path: plain}, directed=not isinstance(value, list))
 
 
 def _for_failure(
     job: Job, attempt: Attempt, failure: Failure, meaning: Meaning | None
 ) -> Iterator[Candidate]:
+    if failure.phase == "convert" or "quant" in " ".join((*failure.words, failure.message)):
+        yield from _whole_block(job)
     yield from _supplied(job, failure, meaning)
     yield from _retyped(job.config)
     if failure.phase == "convert" and job.tensors:
         yield from _counts(job, attempt, about=failure.message)
         yield from renames.leading(job)
-        if "quantization" in job.config or "quantization_config" in job.config:
-            yield from _fresh_block(job)
+        yield from _blind_sizes(job, attempt)
     if required_keys(failure) and failure.kind == "TypeError":
         return
     if job.tensors:
@@ -255,11 +292,13 @@ def _supplied(job: Job, failure: Failure, meaning: Meaning | None) -> Iterator[C
         meant = rope_spellings(values)
         # transformers takes `rope_scaling` in place of `rope_parameters`, and the base from
         # outside.
-        changes = {(*section, "rope_scaling"): meant.get("rope_scaling") or {}}
-        changes |= {
-            (*section, key): meant[key] for key in meant.keys() & {"rope_theta"} - stated.keys()
-        }
-        yield Candidate("missing-key", changes, directed=True)
+        base = {(*section, k): meant[k] for k in meant.keys() & {"rope_theta"} - stated.keys()}
+        scaling = meant.get("rope_scaling")
+        neutral = {"type": "yarn", "rope_type": "yarn", "factor": 1.0}
+        for block in [scaling] if scaling else [{}, neutral]:
+            yield Candidate(
+                "missing-key", {(*section, "rope_scaling"): block} | base, directed=bool(scaling)
+            )
     found, guessed = {}, []
     for key in wanted:
         try:

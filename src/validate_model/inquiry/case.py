@@ -72,7 +72,9 @@ class Case:
         self.stages.append(stage)
 
     @contextmanager
-    def stage(self, name: str, runtime: str | None = None) -> Iterator[None]:
+    def stage(
+        self, name: str, runtime: str | None = None, note: str | None = None
+    ) -> Iterator[None]:
         """Records the stage as run, or as missed when something keeps it from finishing."""
         self.progress(name)
         try:
@@ -80,7 +82,7 @@ class Case:
         except CannotCheck as obstacle:
             self.skip(name, str(obstacle), runtime)
         else:
-            self.stages.append(Stage(name=name, status="ran", runtime=runtime))
+            self.stages.append(Stage(name=name, status="ran", reason=note, runtime=runtime))
 
     def ask(self, name: str, *arguments: Any, seconds: float = limits.TRIAL_SECONDS) -> Any:
         return self.worker.call(name, *arguments, seconds=self.options.timeout or seconds)

@@ -1,6 +1,7 @@
 """Decide which edits are safe enough for ``--fix``."""
 
 import json
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,8 @@ from validate_model.schema.config import ModelConfig
 from validate_model.schema.config_reading import read_config
 from validate_model.schema.evidence import Meaning
 from validate_model.schema.problems import KeyPath, changed, value_at
+from validate_model.schema.rope import BaseRope
+from validate_model.schema.rotary import intended_rotation
 
 Changes = dict[KeyPath, Any]
 
@@ -22,7 +25,12 @@ def is_certain(case: Case, cause: Cause, found: Diagnosis, meaning: Meaning | No
     respells = candidate.kind in ("missing-key", "retyped")
     if not (respells or (candidate.kind in ("size", "flag") and fills_gap)):
         return False
-    if not all(_is_settled(case, path, found) for path in candidate.guessed):
+    # A repair that leaves the model broken may be part of the wrong explanation.
+    if not found.attempt.clean:
+        return False
+    # transformers has a default even for a lost head count, and it fits more shapes than it should.
+    heads = (path for path in candidate.changes if re.search("heads?$", path[-1]) and fills_gap)
+    if not all(_is_settled(case, path, found) for path in (*candidate.guessed, *heads)):
         return False
     return keeps_meaning(case, meaning, cause.config, candidate.changes)
 
@@ -30,9 +38,15 @@ def is_certain(case: Case, cause: Cause, found: Diagnosis, meaning: Meaning | No
 def _is_settled(case: Case, path: KeyPath, found: Diagnosis) -> bool:
     """A guess stands if the weights allow no other value, or if the value has no effect."""
     value = value_at(found.job.config, path)
-    other = not value if isinstance(value, bool) else value + 1
-    after = case.attempt(replace(found.job, config=changed(found.job.config, {path: other})))
-    return found.attempt.clean and (not after.clean or after.behaviour == found.attempt.behaviour)
+    if not isinstance(value, int):
+        return False
+    for other in (
+        [not value] if isinstance(value, bool) else {value + 1, value * 2, value // 2} - {value}
+    ):
+        after = case.attempt(replace(found.job, config=changed(found.job.config, {path: other})))
+        if after.clean and after.behaviour != found.attempt.behaviour:
+            return False
+    return True
 
 
 def keeps_meaning(
@@ -49,9 +63,24 @@ def keeps_meaning(
     return all(stated[key] == after.values.get(key) for key in read)
 
 
-def _ropes(meaning: Meaning) -> list[dict[str, Any]]:
-    ropes = (rope.model_dump(exclude_none=True) for _, rope in parsed(meaning.values)._ropes())
-    return [{"partial_rotary_factor": 1} | rope for rope in ropes]
+def _ropes(meaning: Meaning) -> list[object]:
+    """Each rope by what it does, since yarn with a factor of 1 is plain rope."""
+    found: list[object] = []
+    config = parsed(meaning.values)
+    context = stated if isinstance(stated := config.max_position_embeddings, int) else 1
+    for _, rope in config._ropes():
+        rotations = [
+            intended_rotation(rope, 2 * _pairs(rope), length, context) for length in (1, 2**25)
+        ]
+        values = [f"{n:.9g}" for r in rotations if r for n in (*r.frequencies, r.amplitude)]
+        found.append(
+            (values or rope.model_dump(), rope.partial_rotary_factor or 1, rope.mrope_section)
+        )
+    return found
+
+
+def _pairs(rope: BaseRope) -> int:
+    return len(factors) if isinstance(factors := getattr(rope, "long_factor", None), list) else 32
 
 
 def parsed(values: dict[str, Any]) -> ModelConfig:

@@ -30,6 +30,7 @@ def compare(case: Case, name: str) -> None:
         or original.attempt is None
         or not original.attempt.clean
         or original.job.tensors != original.stated.tensors
+        or (original.job.tensors is None and case.depth != "config")
     ):
         raise CannotCheck(f"the source {name} does not load in {run.name}; check it by itself")
     case.add(conversion.drift_findings(_aspects(case, run), _aspects(source, original), name))

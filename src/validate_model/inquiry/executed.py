@@ -55,8 +55,7 @@ def execute(case: Case, runtime: Runtime, files: WeightFiles, config: ModelConfi
     scan = None
     if case.depth == "weights" and case.snapshot.folder and files.tensors is not None:
         scan = weights.start_scan(case, case.snapshot.folder, files.names)
-    if case.depth == "config" or files.tensors is not None:
-        _dry_run(case, run, config)
+    _dry_run(case, run, config)
     unsupported = (
         run.attempt
         and run.attempt.failure
@@ -78,13 +77,14 @@ def execute(case: Case, runtime: Runtime, files: WeightFiles, config: ModelConfi
 
 
 def _dry_run(case: Case, run: Run, config: ModelConfig) -> None:
-    with case.stage("trace" if case.depth == "config" else "mapping", run.name):
+    has_weights = run.job.tensors is not None
+    with case.stage("mapping" if has_weights else "trace", run.name):
         map_weights(case, run, config)
     built = run.attempt
     if built is None:
         return
     traced = built.behaviour is not None or (built.failure and built.failure.phase == "trace")
-    if traced and case.depth != "config":
+    if traced and has_weights:
         with case.stage("trace", run.name):
             if built.clean:
                 counterfactuals.check_promotion(case, run, built)
@@ -98,7 +98,7 @@ def _dry_run(case: Case, run: Run, config: ModelConfig) -> None:
 def _fit(case: Case, run: Run, built: Attempt) -> None:
     limit = case.options.max_memory
     if run.job.tensors is None:
-        if limit:
+        if limit and case.depth == "config":
             case.skip(
                 "memory", "--max-memory needs --depth headers, for the stored dtypes", run.name
             )
@@ -116,6 +116,7 @@ def _real_run(case: Case, run: Run, scan: weights.Scan | None) -> None:
     if scan is None and any(f.rule not in case.options.ignore for f in crashes):
         return  # no reason to download a model that is known to fail
     try:
+        weights.announce_if_slow(case, run)
         case.snapshot.folder = weights.ensure_on_disk(case, run.files.names)
     except CannotCheck as obstacle:
         case.skip("forward", str(obstacle), run.name)

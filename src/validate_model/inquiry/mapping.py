@@ -7,6 +7,7 @@ from typing import Any
 from validate_model.inquiry.case import Case, Run
 from validate_model.inquiry.certainty import is_certain
 from validate_model.inquiry.diagnosis import diagnose
+from validate_model.inquiry.model_type import with_right_type
 from validate_model.rules import catalog, mapping, quantization
 from validate_model.rules.causes import cause_finding
 from validate_model.rules.config import SUSPECT_KINDS
@@ -26,11 +27,16 @@ def map_weights(case: Case, run: Run, config: ModelConfig) -> None:
     if code := _needs_repo_code(case, run):
         case.add([code], run.name)
         raise CannotCheck("the model is code in the repo, which runs only with --trust-remote-code")
-    first = run.attempt = case.attempt(run.job)
-    run.loads = first.clean
+    first = case.attempt(run.job)
+    run.loads = first.clean and (run.job.tensors is not None or case.depth == "config")
+    first = run.attempt = with_right_type(case, run, first)
     if (whole := _single_cause(case, run, config, first)) is not None:
         run.loads = False
         case.add([whole], None if whole is run.files.lost else run.name)
+        if whole is run.files.lost:
+            # Whatever else is wrong with the config needs no weights to show.
+            run.job, run.files = replace(run.job, tensors=None), replace(run.files, lost=None)
+            map_weights(case, run, config)
         return
     if not first.clean:
         meaning: Meaning | None = case.ask("meaning.read", run.job.config)
@@ -130,13 +136,14 @@ def _report(case: Case, run: Run, found: Diagnosis, meaning: Meaning | None) -> 
         case.add((finding for finding, _ in residue), run.name)
         run.misfits += residue
         run.loads = attempt.failure is None and attempt.behaviour is not None and not causes
-    elif attempt.failure and not left:
+    elif attempt.failure and not (left and case.suspects):
         finding = mapping.failure_finding(found.job, attempt.failure)
         case.add([finding], run.name)
         if mapping.lost_tensor(attempt.failure):
             run.misfits.append((finding, {"missing"}))
     if not attempt.clean:
-        case.suspects |= dict.fromkeys(left, True)
+        subjects = {problem.subject for problem in left}
+        case.suspects |= {problem: True for problem in case.suspects if problem.subject in subjects}
 
 
 def _merged(causes: tuple[Cause, ...]) -> list[Cause]:
@@ -170,6 +177,5 @@ def _quantization_block(
     )
     refusal = case.ask("dry_run.refusal_of", settings)
     message = f"MLX refuses the `quantization` settings {shown(settings)}: {refusal}"
-    return [catalog.QUANTIZATION_MISMATCH(message, file=CONFIG, subject="quantization")] * bool(
-        refusal
-    )
+    finding = catalog.QUANTIZATION_MISMATCH(message, file=CONFIG, subject="quantization")
+    return [finding] if refusal else []

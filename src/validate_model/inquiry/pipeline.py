@@ -17,7 +17,7 @@ from validate_model.schema.snapshot import CONFIG, GENERATION_CONFIG
 
 
 def examine_model(case: Case) -> None:
-    with case.stage("config"):
+    with case.stage("config", note=case.snapshot.caveat):
         _check_config(case)
     weight_files = _check_files(case)
     config = case.reading.config

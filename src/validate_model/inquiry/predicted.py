@@ -55,7 +55,7 @@ def predict(
     try:
         outcomes += _outcomes(case, runtime, facts, files, config)
     except CannotCheck as obstacle:
-        outcomes.append(NotKnown(str(obstacle)))
+        case.skip("prediction", str(obstacle), runtime.label)
     found = [outcome for outcome in outcomes if isinstance(outcome, Finding)]
     case.add(found, runtime.label)
     version, _ = nearest_tables(runtime)
@@ -243,7 +243,7 @@ def _misfits(reading: Reading, run: Run) -> Iterator[Finding]:
         by_kind = {
             "missing": policy.missing,
             "unexpected": policy.unexpected,
-            "dtype": finding.effect,
+            "dtype": policy.dtype,
         }
         effects = {by_kind.get(kind) or policy.sizes.get(key, "crash") for kind in kinds}
         # Tensors that a right config would use are not harmless to pass over.

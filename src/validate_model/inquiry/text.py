@@ -1,8 +1,11 @@
 """The tokenizer stage: text in and out, special ids, the chat template and sampling settings."""
 
+import itertools
 import json
+import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from validate_model.inquiry.case import Case, Run
 from validate_model.loaders.worker import Runaway
@@ -10,7 +13,7 @@ from validate_model.rules import catalog, chat, tokenizer
 from validate_model.rules.config import text_findings
 from validate_model.schema import limits
 from validate_model.schema.errors import CannotCheck
-from validate_model.schema.evidence import ChatFacts, TokenizerFacts
+from validate_model.schema.evidence import ChatFacts, Failure, TokenizerFacts
 from validate_model.schema.json_text import LFS_POINTER, read_object
 from validate_model.schema.results import Finding
 from validate_model.schema.snapshot import (
@@ -19,6 +22,14 @@ from validate_model.schema.snapshot import (
     INDEX,
     TOKENIZER_CONFIG,
     is_small_file,
+)
+
+_SETTINGS_FILES = (
+    GENERATION_CONFIG,
+    "chat_template.jinja",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    TOKENIZER_CONFIG,
 )
 
 
@@ -44,7 +55,18 @@ def check_tokenizer(case: Case, run: Run) -> None:
         run.tokenizer = None  # every further finding would only repeat that it is the wrong one
         return
     if run.chat:
-        case.add(chat.chat_findings(run.chat, facts, chat.template_file(case.snapshot)), run.name)
+        for finding in chat.chat_findings(run.chat, facts, chat.template_file(case.snapshot)):
+            idle = finding.rule == catalog.STOP_TOKEN.name and chat.is_base_model(
+                case.snapshot.name
+            )
+            case.add(
+                [
+                    finding.model_copy(update={"severity": "info", "effect": "none"})
+                    if idle
+                    else finding
+                ],
+                run.name,
+            )
     if not any(finding.rule == catalog.STOP_TOKEN.name for finding in case.findings):
         files = {GENERATION_CONFIG: case.json(GENERATION_CONFIG), CONFIG: run.job.config}
         case.add(tokenizer.special_id_findings(facts, rows, files))
@@ -82,7 +104,35 @@ def _load(case: Case, run: Run) -> TokenizerFacts | None:
     if facts.failure and facts.failure.in_config_class and case.suspects:
         case.suspects = dict.fromkeys(case.suspects, True)
     elif facts.failure and len(case.findings) == before:
-        case.add([tokenizer.load_failure(facts.failure, case.snapshot)], run.name)
+        finding = tokenizer.load_failure(facts.failure, case.snapshot)
+        unexplained = finding.rule == catalog.TOKENIZER_BROKEN.name and tokenizer.has_vocabulary(
+            case.snapshot
+        )
+        case.add([(unexplained and _culprit(case, run, facts.failure)) or finding], run.name)
+    return None
+
+
+def _culprit(case: Case, run: Run, failure: Failure) -> Finding | None:
+    """The file, or the key in it, without which the tokenizer loads."""
+
+    def loads_with(name: str, content: dict[str, Any] | None) -> bool:
+        path = Path(run.job.folder) / name
+        original = path.read_bytes()
+        path.unlink()
+        if content is not None:
+            path.write_text(json.dumps(content))
+        facts: TokenizerFacts = case.ask("tokenizer.examine", run.job)
+        path.write_bytes(original)
+        return facts.failure is None and not tokenizer.is_empty(facts)
+
+    deadline = time.monotonic() + limits.SEARCH_SECONDS
+    for name in _SETTINGS_FILES:
+        if name in case.snapshot.contents and loads_with(name, None):
+            settings = case.json(name)
+            for key in itertools.takewhile(lambda _: time.monotonic() < deadline, settings):
+                if loads_with(name, {k: v for k, v in settings.items() if k != key}):
+                    return tokenizer.setting_failure(failure, name, key)
+            return tokenizer.setting_failure(failure, name, None)
     return None
 
 
@@ -110,6 +160,9 @@ def _mend_files(case: Case, run: Run) -> bool:
 
 
 def _chat(case: Case, run: Run, facts: TokenizerFacts) -> ChatFacts | None:
+    if unusable := chat.unusable_template(case.snapshot):
+        case.add([unusable])
+        return None
     if not facts.has_template:
         names = [case.snapshot.name, str(run.job.config.get("_name_or_path", ""))]
         case.add(chat.missing_template(case.snapshot, names, run.name), run.name)

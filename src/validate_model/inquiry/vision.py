@@ -20,7 +20,7 @@ def has_tower(config: ModelConfig | None) -> bool:
 
 
 def check_images(case: Case, run: Run) -> None:
-    if run.attempt is None or not run.attempt.clean:
+    if run.attempt is None or not run.attempt.clean or run.job.tensors is None:
         case.skip("vision", "blocked by an error in the model", run.name, blocked=True)
         return
     with case.stage("vision", run.name):

@@ -10,6 +10,7 @@ from pathlib import Path
 from validate_model.inquiry.case import Case, Run
 from validate_model.loaders.targets import HubRepo
 from validate_model.rules import catalog, mapping, numerics, values
+from validate_model.rules.config import value_finding
 from validate_model.schema import limits
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import ForwardFacts, Job, TensorFault
@@ -63,23 +64,32 @@ def paths_of(case: Case, run: Run) -> list[str]:
     return [str(folder / name) for name in run.files.names]
 
 
-def compute(case: Case, run: Run, job: Job, ids: list[int], *, keep: bool = False) -> ForwardFacts:
-    paths = paths_of(case, run)
+def _cpu_minutes(run: Run, tokens: int) -> float:
     billions = run.attempt.parameters / 1e9 if run.attempt else 0
-    minutes = billions * len(ids) * _CPU_SECONDS_PER_TOKEN_AND_BILLION / 60
+    return billions * tokens * _CPU_SECONDS_PER_TOKEN_AND_BILLION / 60
+
+
+def announce_if_slow(case: Case, run: Run) -> None:
+    tokens = run.tokenizer.sentence_ids[:_MOST_TOKENS] if run.tokenizer else _FALLBACK_IDS
+    minutes = _cpu_minutes(run, len(tokens))
     if minutes >= 2 and case.ask("forward.device").startswith("cpu"):
         case.progress(
-            "note: there is no Metal here, so the forward pass will take up to about "
-            f"{minutes:.0f} "
-            "minutes on the CPU; --depth headers leaves it out"
+            f"note: there is no Metal here, so the forward pass may take {minutes:.0f} minutes "
+            "on the CPU; --depth headers leaves it out"
         )
+
+
+def compute(case: Case, run: Run, job: Job, ids: list[int], *, keep: bool = False) -> ForwardFacts:
+    paths = paths_of(case, run)
     facts: ForwardFacts = case.worker.call(
         "forward.run",
         job,
         paths,
         ids,
         keep,
-        seconds=max(case.options.timeout or 0, limits.LAYER_SECONDS, 60 * minutes),
+        seconds=max(
+            case.options.timeout or 0, limits.LAYER_SECONDS, 60 * _cpu_minutes(run, len(ids))
+        ),
         memory=None,
         progress=case.progress,
     )
@@ -123,6 +133,13 @@ def judge_pass(case: Case, run: Run) -> None:
         explained = any(
             f.severity == "error" and f.runtime in (None, run.name) for f in case.findings
         )
+        impossible = [problem for problem in case.suspects if problem.kind == "value"]
+        if impossible and (layer := numerics.first_non_finite(run.forward)):
+            case.suspects.pop(impossible[0])
+            finding = value_finding(impossible[0])
+            message = f"{finding.message}; the pass goes non-finite in `{layer}`"
+            case.add([finding.model_copy(update={"effect": "wrong-output", "message": message})])
+            return
         found = numerics.pass_findings(run.forward, run.attempt.parameters)
         case.add(
             (f for f in found if not (explained and f.rule == catalog.LOSS_NEAR_CHANCE.name)),

@@ -219,4 +219,5 @@ def _from_cache(
     )
     if CONFIG not in snapshot.contents or (with_headers and not whole):
         raise CannotCheck(f"only part of {repo.id} is cached, and {why}")
+    snapshot.caveat = f"the cached copy was checked, which may be out of date: {why}"
     return snapshot

@@ -13,6 +13,7 @@ from validate_model.schema.evidence import TensorFault
 from validate_model.schema.header import Header, Tensor
 
 _CHUNK_BYTES = 2**20
+_BLOCK_BYTES = 256
 # Per dtype: the integer type to view it as, the mask of all but the sign, the bits of the
 # smallest value that is not finite, and whether that value is infinity.
 _LAYOUTS = {
@@ -24,7 +25,7 @@ _LAYOUTS = {
 
 
 def scan(folder: Path, headers: dict[str, Header], progress: Progress) -> list[TensorFault]:
-    """Every NaN, infinity, all-zero tensor and run of zeros that ends a tensor."""
+    """Every NaN, infinity, all-zero tensor, zero tail, and each tensor's longest hole."""
     faults: list[TensorFault] = []
     buffer = np.empty(_CHUNK_BYTES, np.uint8)
     for count, (name, header) in enumerate(headers.items(), 1):
@@ -58,24 +59,42 @@ def _chunks(file: BinaryIO, tensor: Tensor, buffer: np.ndarray) -> Iterator[np.n
 def _faults(
     file: BinaryIO, file_name: str, name: str, tensor: Tensor, buffer: np.ndarray
 ) -> Iterator[TensorFault]:
-    nans = infinities = trailing_zeros = 0
+    nans = infinities = tail = 0
+    zero_blocks = [np.zeros(0, bool)]
     for chunk in _chunks(file, tensor, buffer):
-        if chunk[-64:].any():
-            trailing_zeros = 0
-        elif chunk.any():
-            trailing_zeros = int((chunk[::-1] != 0).argmax())
-        else:
-            trailing_zeros += len(chunk)
         if layout := _LAYOUTS.get(tensor.dtype):
             view, mask, first_bad, has_infinity = layout
             magnitudes = chunk.view(view)
-            magnitudes &= mask
+            magnitudes &= mask  # in place, so that minus zero counts as zero below
             if magnitudes.max() >= first_bad:
                 infinite = int((magnitudes == first_bad).sum()) if has_infinity else 0
                 nans += int((magnitudes >= first_bad).sum()) - infinite
                 infinities += infinite
+        zero_blocks.append(_zero_blocks(chunk))
+        if chunk[-64:].any():
+            tail = 0
+        else:
+            tail = int((chunk[::-1] != 0).argmax()) if chunk.any() else tail + len(chunk)
+    size = tensor.end - tensor.start
     if nans or infinities:
         yield TensorFault(file_name, name, "nan" if nans else "infinity", nans or infinities)
-    if trailing_zeros:
-        whole = trailing_zeros == tensor.end - tensor.start
-        yield TensorFault(file_name, name, "zero" if whole else "zero-tail", trailing_zeros)
+    if tail:
+        yield TensorFault(file_name, name, "zero" if tail == size else "zero-tail", tail)
+    if hole := _longest_run(np.concatenate(zero_blocks)[: (size - tail) // _BLOCK_BYTES]):
+        yield TensorFault(file_name, name, "zero-run", len(hole), hole.start)
+
+
+def _zero_blocks(chunk: np.ndarray) -> np.ndarray:
+    whole = chunk[: len(chunk) - len(chunk) % _BLOCK_BYTES]
+    blocks = whole.view("<u8").reshape(-1, _BLOCK_BYTES // 8)
+    # A look at each block's first word settles nearly all of them.
+    candidates: np.ndarray = blocks[:, 0] == 0
+    return np.asarray(~blocks.any(axis=1)) if candidates.any() else candidates
+
+
+def _longest_run(zero_blocks: np.ndarray) -> range:
+    if not zero_blocks.any():
+        return range(0)
+    runs = np.flatnonzero(np.diff(zero_blocks, prepend=False, append=False)).reshape(-1, 2)
+    start, end = runs[np.argmax(runs[:, 1] - runs[:, 0])] * _BLOCK_BYTES
+    return range(start, end)

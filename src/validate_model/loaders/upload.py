@@ -32,8 +32,13 @@ def card_metadata(text: str) -> dict[str, object]:
         raise ValueError(f"at line {mark.line + 2}" if mark else "as a mapping") from None
 
 
-def upload(folder: Path, names: list[str], repo_id: str, private: bool | None, message: str) -> str:
-    """One commit, so that an interrupted upload leaves the repo as it was. Returns its hash."""
+def upload(
+    folder: Path, names: list[str], repo_id: str, private: bool | None, message: str
+) -> tuple[str, str]:
+    """One commit, so that an interrupted upload leaves the repo as it was.
+
+    Returns the repo's full id, and the commit's hash.
+    """
     api = HfApi(endpoint=endpoint())
     repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
     # Shards of an earlier upload would be loaded along with the new ones.
@@ -43,7 +48,7 @@ def upload(folder: Path, names: list[str], repo_id: str, private: bool | None, m
         *(CommitOperationDelete(name) for name in stale),
         *(CommitOperationAdd(name, folder / name) for name in names),
     ]
-    return api.create_commit(repo_id, operations, commit_message=message).oid
+    return repo_id, api.create_commit(repo_id, operations, commit_message=message).oid
 
 
 def differing_files(folder: Path, names: list[str], repo_id: str, commit: str) -> list[str]:

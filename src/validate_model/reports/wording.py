@@ -34,7 +34,11 @@ def stage_lines(result: Result) -> list[str]:
     several = len(result.runtimes) > 1
     ran = dict.fromkeys(stage.name for stage in result.stages if stage.status == "ran")
     lines = [f"ran: {', '.join(ran)}"] if ran else []
-    lines += (f"{s.runtime}: {s.reason}" for s in result.stages if s.status == "ran" and s.reason)
+    lines += (
+        f"{s.runtime or 'note'}: {s.reason}"
+        for s in result.stages
+        if s.status == "ran" and s.reason
+    )
     skipped: dict[tuple[bool, str], list[str]] = {}
     for stage in result.stages:
         if stage.status == "skipped":

@@ -6,7 +6,7 @@ from typing import Any
 
 from validate_model.rules import catalog
 from validate_model.rules.phrasing import listed, tensors_named
-from validate_model.schema.evidence import AdapterFacts
+from validate_model.schema.evidence import AdapterFacts, TensorFault
 from validate_model.schema.header import Tensor
 from validate_model.schema.problems import value_at
 from validate_model.schema.results import Effect, Finding
@@ -60,10 +60,10 @@ def mlx_findings(
 ) -> Iterator[Finding]:
     failure = facts.failure
     if failure and "incompatible tensors" not in failure.message:
-        key = re.search(r"'(\w+)'\W*(Found.*)?$", failure.message)
+        named = re.search(r"'(\w+)'\W*(Found.*)?$", failure.message)
         message = f"the adapter's config is not what the runtime needs: {failure}"
         fix = "Give `num_layers`, and `lora_parameters` with `rank`, `scale` and `dropout`."
-        yield catalog.ADAPTER_LAYOUT(message, fix, file=ADAPTER_CONFIG, subject=key and key[1])
+        yield catalog.ADAPTER_LAYOUT(message, fix, file=ADAPTER_CONFIG, subject=named and named[1])
         return
     keys = value_at(settings, ("lora_parameters", "keys"))
     idle = (
@@ -76,6 +76,14 @@ def mlx_findings(
     rank = ("lora_parameters.rank", value_at(settings, ("lora_parameters", "rank")))
     misfits = list(_shape_findings(expected, tensors, base, rank, MLX_WEIGHTS))
     yield from misfits
+    if value_at(settings, ("lora_parameters", "scale")) == 0:
+        message, key = (
+            "`lora_parameters.scale` is 0, so the adapter does nothing",
+            "lora_parameters.scale",
+        )
+        yield catalog.ADAPTER_UNUSED(
+            message, "Restore the scale that it was trained with.", file=ADAPTER_CONFIG, subject=key
+        )
     if idle:
         message = (
             f"`lora_parameters.keys` has {listed(map(str, idle))}, which match no module of {base}"
@@ -97,11 +105,13 @@ def mlx_findings(
             f"the runtime refuses the adapter: {failure}", file=MLX_WEIGHTS
         )
     elif not failure and (
-        empty := [n for n in facts.parameters if n.endswith(".lora_b") and n not in tensors]
+        empty := [
+            n for n in facts.parameters if n.endswith((".lora_a", ".lora_b")) and n not in tensors
+        ]
     ):
         message = (
             "the config adapts "
-            f"{tensors_named(n.removesuffix('.lora_b') + '.weight' for n in empty)}, for which "
+            f"{tensors_named(n.rpartition('.')[0] + '.weight' for n in empty)}, for which "
             "the adapter has no weights"
         )
         fix = "Check `num_layers` and `keys`, and that this is the base that it was trained on."
@@ -111,6 +121,16 @@ def mlx_findings(
             file=MLX_WEIGHTS,
             subject=empty[0],
             severity="warning" if tensors else "error",
+        )
+
+
+def untrained_findings(faults: list[TensorFault], tensors: dict[str, Tensor]) -> Iterator[Finding]:
+    zero = {fault.name for fault in faults if fault.kind == "zero"}
+    ups = [name for name in tensors if name.endswith(".lora_b")]
+    if ups and zero.issuperset(ups):
+        message = "every `lora_b` is zero, as before training, so the adapter does nothing"
+        yield catalog.ADAPTER_UNUSED(
+            message, "Use the weights saved after training.", file=MLX_WEIGHTS, subject=ups[0]
         )
 
 

@@ -62,6 +62,13 @@ MODEL_TYPE_MISSING = Rule(
     "The config has no `model_type`, by which the MLX runtimes choose the model's class.",
     "Add `model_type`, as in the config of the model that this one was made from.",
 )
+MODEL_TYPE_MISMATCH = Rule(
+    "model-type-mismatch",
+    "error",
+    "crash",
+    "`model_type` is misspelt, or names another architecture than `architectures` does.",
+    "Set `model_type` to that of the model that this one was made from.",
+)
 DECLARED_DTYPE = Rule(
     "declared-dtype",
     "info",

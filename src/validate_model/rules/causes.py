@@ -100,6 +100,14 @@ def _renamed(cause: Cause, runtime: str) -> Finding:
 def _quantization(cause: Cause) -> Finding:
     paths = list(cause.candidate.changes)
     actual = cause.after.quantized
+    if len(paths[0]) == 1 and cause.candidate.changes[paths[0]] is REMOVE:
+        keys = listed(path[0] for path in paths)
+        message = (
+            f"the config has {keys}, but the weights are not quantized, and loading fails on that"
+        )
+        return catalog.QUANTIZATION_MISMATCH(
+            message, f"Remove {keys}.", file=CONFIG, subject=paths[0][0]
+        )
     if len(paths[0]) == 1:
         settings = shown(next(iter(actual.values()), cause.candidate.changes[paths[0]]))
         stated = cause.config.get("quantization")

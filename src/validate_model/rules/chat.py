@@ -6,16 +6,41 @@ from collections.abc import Iterator
 
 from validate_model.rules import catalog
 from validate_model.schema.evidence import ChatFacts, TokenizerFacts
+from validate_model.schema.json_text import LFS_POINTER
 from validate_model.schema.problems import shown
 from validate_model.schema.results import Effect, Finding
 from validate_model.schema.snapshot import GENERATION_CONFIG, TOKENIZER_CONFIG, Snapshot
 
 _TUNED = re.compile(r"(?<![a-z])(instruct|chat(?![-_ ]?templ)|it$|it(?=-))(?![a-z])")
+_ROLE = re.compile(r"<\|(system|user|assistant|prompter|model|human|bot)\|>", re.IGNORECASE)
 _SUBJECT = "chat_template"
 
 
 def template_file(snapshot: Snapshot) -> str:
     return "chat_template.jinja" if "chat_template.jinja" in snapshot.sizes else TOKENIZER_CONFIG
+
+
+def _last_part(name: str) -> str:
+    return name.partition("@")[0].rstrip("/").rpartition("/")[2]
+
+
+def is_base_model(name: str) -> bool:
+    """Base models often ship the template of their tuned sibling, but not its stop ids."""
+    return bool(re.search(r"[-_](base|pt|pretrain)\b", _last_part(name), re.IGNORECASE))
+
+
+def unusable_template(snapshot: Snapshot) -> Finding | None:
+    name = "chat_template.jinja"
+    if (data := snapshot.contents.get(name)) is None:
+        return None
+    if data.startswith(LFS_POINTER):
+        message = f"`{name}` is a Git LFS pointer, whose text would be every prompt"
+        return catalog.LFS_POINTER(message, file=name, subject=name, effect="wrong-output")
+    return (
+        None
+        if data.strip()
+        else catalog.TEMPLATE_BROKEN(f"`{name}` is empty", file=name, subject=_SUBJECT)
+    )
 
 
 def missing_template(snapshot: Snapshot, names: list[str], runtime: str) -> Iterator[Finding]:
@@ -25,7 +50,7 @@ def missing_template(snapshot: Snapshot, names: list[str], runtime: str) -> Iter
         )
         yield catalog.TEMPLATE_MISSING(message, file="chat_template.json", subject=_SUBJECT)
         return
-    for name in (name.partition("@")[0].rstrip("/").rpartition("/")[2] for name in names):
+    for name in map(_last_part, names):
         if _TUNED.search(name.lower()) and "base" not in name.lower():
             message = f"`{name}` is named as tuned for chat, but has no chat template"
             yield catalog.TEMPLATE_MISSING(message, file=TOKENIZER_CONFIG, subject=_SUBJECT)
@@ -41,6 +66,12 @@ def chat_findings(chat: ChatFacts, facts: TokenizerFacts, file: str) -> Iterator
         message = "the chat template drops the user's text from the prompt"
         effect: Effect | None = None if chat.ids else "crash"
         yield catalog.TEMPLATE_DROPS_TEXT(message, file=file, subject=_SUBJECT, effect=effect)
+    elif chat.later_failure:
+        message = f"the chat template fails from the second turn on: {chat.later_failure}"
+        yield catalog.TEMPLATE_BROKEN(message, file=file, subject=_SUBJECT)
+    elif not chat.keeps_later_turns:
+        message = "from the second turn on, the chat template drops the user's or the model's text"
+        yield catalog.TEMPLATE_DROPS_TEXT(message, file=file, subject=_SUBJECT, severity="warning")
     bos = facts.special_ids["bos"]
     if bos is not None and chat.ids[:2] == (bos, bos):
         yield catalog.BOS_TOKEN("the chat template writes BOS twice", file=file, subject=_SUBJECT)
@@ -51,6 +82,17 @@ def chat_findings(chat: ChatFacts, facts: TokenizerFacts, file: str) -> Iterator
             fix = f"Write `{close[0]}` in the template."
             yield catalog.TEMPLATE_TOKEN(message, fix, file=file, subject=marker)
             return
+    # Some templates mark roles in plain text, and their models were trained on just that.
+    foreign = [m for m in chat.split_markers if m.startswith("<|") and not _ROLE.fullmatch(m)]
+    if foreign and any(text.startswith("<|") for text in tokens):
+        message = f"the chat template writes `{foreign[0]}`, which is no token of this tokenizer"
+        yield catalog.TEMPLATE_TOKEN(
+            message,
+            "Use the model's own template.",
+            file=file,
+            subject=foreign[0],
+            severity="warning",
+        )
     if chat.turn_end is not None and facts.stop_ids.isdisjoint(chat.turn_end):
         yield _stop_finding(chat, facts, file)
 
@@ -58,6 +100,16 @@ def chat_findings(chat: ChatFacts, facts: TokenizerFacts, file: str) -> Iterator
 def _stop_finding(chat: ChatFacts, facts: TokenizerFacts, file: str) -> Finding:
     stops = f"the stop ids are {sorted(facts.stop_ids)} (`eos_token_id`)"
     end = next((token for token in chat.turn_end or () if token in facts.added), None)
+    if not chat.closes_turn:
+        message = f"the chat template does not close an assistant's turn with a stop token; {stops}"
+        fix = "End each assistant turn in the template with the EOS token."
+        return catalog.STOP_TOKEN(
+            message,
+            fix,
+            file=file,
+            subject=_SUBJECT,
+            severity="warning" if end is None else "error",
+        )
     if end is None:
         return catalog.STOP_TOKEN(
             f"the chat template ends a turn with {shown(chat.turn_end_text)}, which holds no stop "

@@ -155,9 +155,9 @@ def _leftovers(headers: dict[str, Header], index: dict[str, str] | None) -> list
         groups[_series(name)].append(name)
     indexed = set((index or {}).values())
 
-    def merit(names: list[str]) -> tuple[bool, bool, int, int]:
+    def merit(names: list[str]) -> tuple[bool, bool, int, int, int]:
         count = sum(len(headers[name].tensors) for name in names)
-        return not _gaps(names), indexed >= set(names), count, len(names)
+        return not _gaps(names), indexed >= set(names), count, len(names), -len(names[0])
 
     best = max(groups.values(), key=merit)
     held = {key for name in best for key in headers[name].tensors}

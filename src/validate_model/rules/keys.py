@@ -78,6 +78,7 @@ def default_finding(
 
 def activation_family(name: str) -> str:
     """GELU's approximations count as one: they differ by less than bfloat16 resolves."""
+    name = name.strip().lower()
     if "gelu" in name and "quick" not in name:
         return "gelu"
     return {"swish": "silu", "swiglu": "silu", "relu_squared": "relu2"}.get(name, name)
@@ -101,10 +102,10 @@ def _doubt(key: str, meaning: Meaning, seen: Behaviour) -> Doubt | None:
         )
         return Doubt(key, value, "gelu" if family == "silu" else "silu", in_use)
     if isinstance(value, bool):
-        # A bias shows in the tensors, where the mapping checks it.
+        # Biases and tying show in the tensors, where the mapping checks them.
         return (
             None
-            if value == bool(default) or "bias" in key
+            if value == bool(default) or re.search("bias|^tie_", key)
             else Doubt(key, value, not value, shown(not value), "warning")
         )
     if not isinstance(value, int | float) or not math.isfinite(value):

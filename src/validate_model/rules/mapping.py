@@ -52,6 +52,9 @@ def unsupported(job: Job, failure: Failure, elsewhere: str | None) -> Finding:
 
 
 def failure_finding(job: Job, failure: Failure) -> Finding:
+    if required_keys(failure) == ["quant_method"]:
+        message = f"`quantization_config` names no `quant_method`, so {job.runtime} cannot load it"
+        return catalog.QUANTIZATION_FOREIGN(message, file=CONFIG, subject="quantization_config")
     if keys := required_keys(failure):
         message = f"{job.runtime} needs {listed(keys, 8)}, which the config does not have"
         return catalog.CONFIG_KEY_MISSING(message, file=CONFIG, subject=keys[0])

@@ -9,10 +9,10 @@ from validate_model.rules.phrasing import listed, tensors_named
 from validate_model.rules.predicted_config import NotKnown, Reading
 from validate_model.runtimes.profile import Prediction, Profile
 from validate_model.schema.config import ModelConfig
-from validate_model.schema.header import Tensor
+from validate_model.schema.header import FLOAT_DTYPES, Tensor
 from validate_model.schema.problems import shown
 from validate_model.schema.results import Finding
-from validate_model.schema.snapshot import CONFIG, TOKENIZER_CONFIG, Snapshot
+from validate_model.schema.snapshot import CONFIG, TOKENIZER_CONFIG, Snapshot, is_small_file
 
 _MLX_SETTINGS = ("group_size", "bits", "mode")
 
@@ -21,7 +21,17 @@ def foreign_findings(
     profile: Profile, facts: Prediction, config: ModelConfig, tensors: dict[str, Tensor] | None
 ) -> Iterator[Finding | NotKnown]:
     found = quantization.foreign_format(config, tensors)
-    if found and found[0] in facts.quantization.not_known:
+    head = (tensors or {}).get("lm_head.weight")
+    if (
+        found
+        and found[0] in facts.quantization.needs_tied_head
+        and head
+        and head.dtype in FLOAT_DTYPES
+    ):
+        yield quantization.foreign_finding(
+            config, found, profile.name, "`lm_head` is not quantized"
+        )
+    elif found and found[0] in facts.quantization.not_known:
         yield NotKnown(f"whether {profile.name} loads this {found[0]} checkpoint is not known")
     elif found and found[0] not in profile.quant_methods:
         yield quantization.foreign_finding(config, found, profile.name)
@@ -149,6 +159,9 @@ def _head_findings(reading: Reading, tensors: dict[str, Tensor]) -> Iterator[Fin
 def tokenizer_findings(
     profile: Profile, facts: Prediction, snapshot: Snapshot, settings: dict[str, Any]
 ) -> Iterator[Finding]:
+    for name, reason in snapshot.unreadable.items():
+        if not profile.files.skips_unreadable and is_small_file(name, with_code=False):
+            yield catalog.FILE_UNREADABLE(f"`{name}` {reason}", file=name, subject=name)
     for group in facts.tokenizer.files:
         if not any(name in snapshot.sizes for name in group):
             message = f"{profile.name} needs `{group[0]}`, which the repo lacks"

@@ -31,11 +31,25 @@ def load_failure(failure: Failure, snapshot: Snapshot) -> Finding:
         field = re.search(r"field '(\w+)'", failure.message)
         message = f"transformers refuses the config as it loads the tokenizer: {failure.message}"
         return catalog.CONFIG_KEY_REFUSED(message, file=CONFIG, subject=field and field[1])
+    file = _vocabulary_file(snapshot)
     if not has_vocabulary(snapshot):
         message = f"the repo has no `{TOKENIZER}`, nor any other vocabulary file"
     else:
-        message = f"the tokenizer does not load: {failure}"
-    return catalog.TOKENIZER_BROKEN(message, file=TOKENIZER, subject=TOKENIZER)
+        message = f"the tokenizer does not load from `{file}`: {failure}"
+    return catalog.TOKENIZER_BROKEN(message, file=file, subject=file)
+
+
+def _vocabulary_file(snapshot: Snapshot) -> str:
+    others = (name for name in snapshot.sizes if _VOCABULARY_FILES.fullmatch(name))
+    return TOKENIZER if TOKENIZER in snapshot.sizes else next(others, TOKENIZER)
+
+
+def setting_failure(failure: Failure, file: str, key: str | None) -> Finding:
+    place = f"`{key}` in `{file}`" if key else f"`{file}`"
+    message = f"the tokenizer fails to load on {place}: {failure}"
+    return catalog.TOKENIZER_BROKEN(
+        message, f"Correct or remove {place}.", file=file, subject=key or file
+    )
 
 
 def is_empty(facts: TokenizerFacts) -> bool:
@@ -43,11 +57,12 @@ def is_empty(facts: TokenizerFacts) -> bool:
 
 
 def empty_finding(facts: TokenizerFacts, snapshot: Snapshot) -> Finding:
-    cause = "" if TOKENIZER in snapshot.sizes else f"the repo has no `{TOKENIZER}`, so "
+    file = _vocabulary_file(snapshot)
+    cause = f"from `{file}`, " if file in snapshot.sizes else f"the repo has no `{file}`, so "
     message = f"{cause}the tokenizer loads with {facts.size} tokens, and cannot encode text"
     # mlx-lm raises on a prompt that encodes to nothing.
     effect: Effect | None = "wrong-output" if facts.sentence_ids else "crash"
-    return catalog.TOKENIZER_BROKEN(message, file=TOKENIZER, subject=TOKENIZER, effect=effect)
+    return catalog.TOKENIZER_BROKEN(message, file=file, subject=file, effect=effect)
 
 
 def round_trip_findings(facts: TokenizerFacts) -> Iterator[Finding]:
@@ -118,7 +133,9 @@ def special_id_findings(
         for file, content in files.items():
             stated = content.get(key)
             ids = [i for i in (stated if isinstance(stated, list) else [stated]) if type(i) is int]
-            if outside := [i for i in ids if i >= rows or (i < 0 and role == "eos")]:
+            if role == "eos" and isinstance(stated, list) and len(ids) < len(stated):
+                message = f"`{key}` is {shown(stated)}, but only token ids can stop generation"
+            elif outside := [i for i in ids if i >= rows or (i < 0 and role == "eos")]:
                 message = f"`{key}` is {outside[0]:,}, outside the model's {rows:,} tokens"
             elif role == "eos" and (plain := [i for i in ids if _ordinary(i, facts) and i != own]):
                 message = (
@@ -143,6 +160,13 @@ def _ordinary(token: int, facts: TokenizerFacts) -> bool:
 
 
 def bos_findings(facts: TokenizerFacts, settings: dict[str, Any]) -> Iterator[Finding]:
+    if facts.sentence_ids[-1] in facts.stop_ids and facts.sentence_ids[-1] in facts.added:
+        yield catalog.SPECIAL_TOKEN(
+            "the tokenizer ends every prompt with EOS, so the model takes the text as finished",
+            f"Unset `add_eos_token`, and take EOS out of the `post_processor` of `{TOKENIZER}`.",
+            file=TOKENIZER,
+            subject="add_eos_token",
+        )
     bos = facts.special_ids["bos"]
     if bos is None:
         return

@@ -15,6 +15,7 @@ _OFTEN_ZERO = re.compile(
     r"bias|lora_b|zero|g_idx|mask|pos(ition)?\w*_emb|token_type|correction", re.I
 )
 _SHORTEST_TAIL_BYTES = 256
+_MOST_ZERO_TOKENS = 128
 
 
 def non_finite_findings(faults: list[TensorFault], layer: str | None) -> Iterator[Finding]:
@@ -70,13 +71,51 @@ def zero_findings(
             )
             yield catalog.WEIGHTS_ZERO(message, file=file, subject=start)
         scattered += [fault for fault in damaged if fault.name not in tail]
-    if scattered:
+    if not scattered:
+        yield from _hole_findings(faults, headers, vocabulary, tokens)
+    else:
         first = scattered[0]
         state = "is all zeros" if first.kind == "zero" else f"ends in {first.amount:,} zero bytes"
         others = f"; likewise {listed((f.name for f in scattered[1:]), 3)}" if scattered[1:] else ""
         yield catalog.WEIGHTS_ZERO(
             f"`{first.name}` {state}{others}", file=first.file, subject=first.name
         )
+
+
+def _hole_findings(
+    faults: list[TensorFault],
+    headers: dict[str, Header],
+    vocabulary: int | None,
+    tokens: int | None,
+) -> Iterator[Finding]:
+    """Zeros within a tensor, as a download in several parts can leave them."""
+    for fault in (f for f in faults if f.kind == "zero-run" and not _OFTEN_ZERO.search(f.name)):
+        tensor = headers[fault.file].tensors[fault.name]
+        if len(tensor.shape) < 2:
+            continue
+        if vocabulary and tensor.shape[0] >= vocabulary:
+            # Reserved and unreachable tokens may have rows of zeros, but few of them are ordinary.
+            reachable = (tokens or vocabulary) * _row_bytes(tensor) - fault.offset
+            grave = min(fault.amount, reachable) >= _MOST_ZERO_TOKENS * _row_bytes(tensor)
+            slight = False
+        else:
+            grave, slight = fault.amount >= _grave_bytes(tensor), fault.amount >= 2**20
+        if grave or slight:
+            message = f"`{fault.name}` has a run of {fault.amount:,} zero bytes in its middle"
+            yield catalog.WEIGHTS_ZERO(
+                message,
+                file=fault.file,
+                subject=fault.name,
+                severity="error" if grave else "warning",
+            )
+            return
+
+
+def _grave_bytes(tensor: Tensor) -> float:
+    """A quarter of a matrix, or about one expert of a stack."""
+    stacked = len(tensor.shape) == 3 and min(tensor.shape[1:]) > 16
+    share = 0.9 / tensor.shape[0] if stacked else 0.25
+    return max((tensor.end - tensor.start) * min(share, 0.25), 4 * _SHORTEST_TAIL_BYTES)
 
 
 def _tail(file: str, header: Header, zeros: dict[tuple[str, str], TensorFault]) -> dict[str, int]:
@@ -118,4 +157,4 @@ def _is_damage(fault: TensorFault, tensor: Tensor, ends_file: bool, unlike_sibli
         return False
     # Pruning and padding leave a few whole rows of zeros; a lost write starts anywhere.
     whole_rows = fault.amount % _row_bytes(tensor) < 4
-    return ends_file or not whole_rows or fault.amount >= (tensor.end - tensor.start) / 4
+    return ends_file or not whole_rows or fault.amount >= _grave_bytes(tensor)

@@ -23,6 +23,7 @@ class Files(Data):
     index: Literal["ignored", "preferred", "trusted"] = "ignored"
     pickles: tuple[str, ...] = ()
     read_by_mlx: bool = True
+    skips_unreadable: bool = True
     read_instead_of_config: tuple[str, ...] = ()
 
 
@@ -96,6 +97,8 @@ class Quantization(Data):
     per_layer: bool = False
     plain_layers: bool = False
     not_known: tuple[str, ...] = ()
+    # Methods that fail when the model has an unquantized head of its own.
+    needs_tied_head: tuple[str, ...] = ()
 
 
 class Tensors(Data):
@@ -105,6 +108,7 @@ class Tensors(Data):
     unexpected: Effect = "crash"
     # By config key, where a wrong size or a size that is not read does not crash.
     sizes: dict[str, Effect] = {}
+    dtype: Effect = "wrong-output"
     always_biased: tuple[str, ...] = ()
     keeps_head: tuple[str, ...] = ()
     only: str | None = None

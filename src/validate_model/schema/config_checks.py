@@ -96,9 +96,19 @@ def _counts(config: ModelConfig) -> Iterator[Problem]:
         complaint = f"has {len(kinds)} entries, but `num_hidden_layers` is {depth}"
         yield _problem(config, ("layer_types",), complaint, "Give one entry per layer.")
     experts, chosen = config.num_experts, config.num_experts_per_tok
-    if isinstance(experts, int) and isinstance(chosen, int) and 1 < experts < chosen:
-        complaint = f"is {chosen}, but there are only {experts} experts"
-        yield _problem(config, ("num_experts_per_tok",), complaint, f"Set it to at most {experts}.")
+    if (
+        isinstance(experts, int)
+        and isinstance(chosen, int)
+        and experts > 1
+        and not 0 < chosen <= experts
+    ):
+        complaint = f"is {chosen}, but there are {experts} experts"
+        yield _problem(
+            config,
+            ("num_experts_per_tok",),
+            complaint,
+            f"Set it to the trained number, from 1 to {experts}.",
+        )
 
 
 def _rope(config: ModelConfig, path: KeyPath, rope: BaseRope) -> Iterator[Problem]:

@@ -128,10 +128,13 @@ class RoundTrip(NamedTuple):
 
 @dataclass(frozen=True)
 class ChatFacts:
-    """``turn_end`` holds the ids that follow an assistant's text, ``turn_end_text`` their text."""
+    """``turn_end`` holds the ids that close an assistant's turn, or else open the next."""
 
     failure: Failure | None = None
+    later_failure: Failure | None = None
     keeps_user_text: bool = True
+    keeps_later_turns: bool = True
+    closes_turn: bool = True
     ids: tuple[int, ...] = ()
     turn_end: tuple[int, ...] | None = None
     turn_end_text: str = ""
@@ -182,8 +185,9 @@ class ForwardFacts:
 class TensorFault(NamedTuple):
     file: str
     name: str
-    kind: Literal["nan", "infinity", "zero", "zero-tail"]
+    kind: Literal["nan", "infinity", "zero", "zero-tail", "zero-run"]
     amount: int = 0
+    offset: int = 0
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,7 @@ class Snapshot:
     sizes: dict[str, int | None]
     revision: str | None = None
     folder: Path | None = None
+    caveat: str | None = None
     contents: dict[str, bytes] = field(default_factory=dict)
     headers: dict[str, Header] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)

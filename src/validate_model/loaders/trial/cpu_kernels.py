@@ -59,12 +59,19 @@ def _traced_kernel(*, output_shapes: Any, output_dtypes: Any, **_: Any) -> list[
     return list(map(mx.zeros, output_shapes, output_dtypes))
 
 
+def stand_in_for_metal_kernels() -> None:
+    """A custom kernel is told its output shapes, so it can be traced without Metal.
+
+    Some are made as mlx-lm is imported, so this must come first.
+    """
+    if not mx.metal.is_available():
+        mx.fast.metal_kernel = lambda *_, **__: _traced_kernel
+
+
 @contextmanager
 def tracing_metal_kernels() -> Iterator[None]:
-    """A custom kernel is told its output shapes, so it can be traced without Metal."""
-    with ExitStack() as stack:
-        if not mx.metal.is_available():
-            stack.enter_context(patched(mx.fast, "metal_kernel", lambda *_, **__: _traced_kernel))
-        _tracing.append(True)
-        stack.callback(_tracing.pop)
+    _tracing.append(True)
+    try:
         yield
+    finally:
+        _tracing.pop()

@@ -11,7 +11,8 @@ from validate_model.schema.evidence import Failure, Phase
 _THIS_MACHINE = re.compile(
     r"bad_alloc|Unable to allocate|Attempting to allocate|Insufficient Memory|out of memory"
     r"|Too many open files|No space left|\bNYI\b|not (yet )?(implemented|supported) on (the )?CPU"
-    r"|Only supports the GPU|No Metal back-end|Resource limit",
+    r"|Only supports the GPU|No Metal back-end|Resource limit"
+    r"|Command buffer execution failed|metal::Device",
     re.IGNORECASE,
 )
 _CONVERSION = re.compile(r"sanitize|quantiz|_transform_")

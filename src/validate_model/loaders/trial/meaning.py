@@ -67,3 +67,11 @@ def _model_sources(config_class: Any) -> list[Path]:
     model = MODEL_MAPPING_NAMES.get(config_class.model_type)
     lenders = (kind for kind, name in MODEL_MAPPING_NAMES.items() if name == model)
     return [source for kind in lenders for source in (folder.parent / kind).glob("modeling_*.py")]
+
+
+def types_of(architecture: str) -> list[str]:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return [
+        kind for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if name == architecture
+    ]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from validate_model.loaders.trial.backends import backend_for
@@ -26,7 +27,7 @@ _SAMPLES = {
     "CJK": "你好世界 こんにちは",
 }
 _QUESTION, _ANSWER, _FOLLOW_UP = "What colour is grass", "It is green", "And the sky"
-_MARKER = re.compile(r"<\|?[^<>\s]{2,40}\|?>")
+_MARKER = re.compile(r"<\|[^<>|\n]{2,40}(?:\|>?|>)|<[^<>\s]{2,40}>")
 
 # The last tokenizer loaded, so that its chat template can be tried under a deadline of its own.
 _loaded: dict[str, Any] = {}
@@ -40,6 +41,8 @@ def examine(job: Job) -> TokenizerFacts:
         tokenizer = backend.load_tokenizer()
         facts = _facts(tokenizer)
     except ImportError as error:
+        if (error.name or "").startswith("mlx_lm."):  # the repo names a module that does not exist
+            return TokenizerFacts(describe(error, "tokenizer"))
         needed = " ".join(str(error).split())[:200]
         raise CannotCheck(
             f"the tokenizer needs a package that is not installed: {needed}"
@@ -123,20 +126,34 @@ def chat(folder: str) -> ChatFacts:
         raise
     except Exception as error:
         return ChatFacts(describe(error, "tokenizer"))
-    ends = []
+    later: list[str | None] = []
+    failure = None
     for turns in ((_QUESTION, _ANSWER), (_QUESTION, _ANSWER, _FOLLOW_UP)):
         try:
-            _, found, rest = render(*turns, prompt=False).partition(_ANSWER)
-        except Exception:  # a template may accept only one turn, or only a user's last
-            continue
-        if found:
-            ends.append(rest.partition(_FOLLOW_UP)[0][:400])
-    markers = dict.fromkeys(_MARKER.findall(opening[:20_000] + "".join(ends)))
-    added = {token.content for token in tokenizer.added_tokens_decoder.values()}
+            later.append(render(*turns, prompt=len(turns) == 3))
+        except Exception as error:
+            # `raise_exception` raises the base class: a template may accept one turn only.
+            failure = failure or (
+                None if type(error) is TemplateError else describe(error, "tokenizer")
+            )
+            later.append(None)
+    endings = [
+        text.partition(_ANSWER)[2].partition(_FOLLOW_UP)[0][:400]
+        for text in later
+        if text and _ANSWER in text
+    ]
+    ending = next((text for text in endings if text.strip()), "")
+    added = {i: token.content for i, token in tokenizer.added_tokens_decoder.items()}
+    # Generation must stop within the first run of markers: what follows may be the next turn's.
+    first = encode("".join(ending.split()[:1]))
+    markers = dict.fromkeys(_MARKER.findall(opening[:20_000] + "".join(endings)))
     return ChatFacts(
+        later_failure=failure,
         keeps_user_text=_QUESTION in opening,
+        keeps_later_turns=later[1] is None or (_ANSWER in later[1] and _FOLLOW_UP in later[1]),
+        closes_turn=bool(endings and endings[0].strip()),
         ids=encode(opening[:20_000]),
-        turn_end=tuple(token for end in ends for token in encode(end)) if ends else None,
-        turn_end_text=next((end for end in ends if end.strip()), ""),
-        split_markers=tuple(m for m in markers if m not in added and len(encode(m)) > 1),
+        turn_end=(first if added.keys() & set(first) else encode(ending)) if endings else None,
+        turn_end_text=ending,
+        split_markers=tuple(m for m in markers if m not in added.values() and len(encode(m)) > 1),
     )
