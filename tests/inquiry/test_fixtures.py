@@ -56,3 +56,12 @@ def test_a_kernel_for_metal_alone_is_traced_anywhere(tmp_path):
     config = tiny_config("bitnet", quantization_config={"quant_method": "bitnet"})
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert validate(tmp_path / "config.json").verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict"),
+    [("Tiny-1B-Instruct", "fail"), ("Tiny-1B", "warn"), ("Tiny-1B-Base", "pass")],
+)
+def test_a_stop_id_matters_as_far_as_the_model_is_for_chat(name, verdict, tiny, tmp_path):
+    repo = tiny.copy(tmp_path / name).set(eos_token_id=3)
+    assert validate(repo.set("tokenizer_config.json", eos_token="<|endoftext|>")).verdict == verdict

@@ -22,6 +22,14 @@ def overflowing_tower(repo):
 
 
 FAULTS = [
+    (
+        "qwen2_vl",
+        lambda r: r.unset("rope_theta").set(
+            rope_scaling=r.read()["rope_scaling"] | {"rope_theta": 300.0}
+        ),
+        "rope-misread",
+        "rope_scaling.rope_theta",
+    ),
     ("qwen2_vl", without_tower, "tower-missing", "vision_config"),
     ("mllama", without_tower, "tower-missing", "vision_config"),
     ("qwen2_vl", lambda r: r.remove(PREPROCESSOR), "processor-broken", PREPROCESSOR),

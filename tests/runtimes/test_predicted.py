@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from fixtures.faults import BITSANDBYTES, DOWN, LONGROPE, setting
+from fixtures.edits import BITSANDBYTES, DOWN, LONGROPE, setting
 from fixtures.findings import notable, outcome, rules
 from fixtures.repos import build
 from fixtures.sparse import build_sparse

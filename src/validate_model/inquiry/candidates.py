@@ -26,6 +26,7 @@ _USUAL_SUSPECTS = (
 _WIDTHS = {n for key in _USUAL_SUSPECTS[1:4] for n in (key, *ALIASES.get(key, ()))}
 # transformers 5 renames these layer types on saving; older model classes know the first names.
 _OLDER_LAYER_TYPES = {"linear_attention": "mamba", "full_attention": "attention"}
+_SIZE = re.compile(r"(intermediate|state)_size$|head_dim$|key_value_heads$|^num_(local_)?experts$")
 _IDENTITY = ("model_type", "architectures", "transformers_version", "auto_map")
 
 
@@ -41,6 +42,7 @@ def candidates(job: Job, attempt: Attempt, meaning: Meaning | None) -> Iterator[
         yield from _optional_sizes(job, attempt)
     yield from _sizes(job, attempt)
     yield from _retyped(job.config)
+    yield from _impossible_sizes(job)
 
 
 def _entries(document: dict[str, Any], prefix: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
@@ -118,6 +120,28 @@ def _sizes(job: Job, attempt: Attempt) -> Iterator[Candidate]:
                 per_head = "head" in path[-1] and "dim" not in path[-1]
                 if step and (found - wanted) % step == 0 and new > 0 and per_head == (step > 2):
                     yield _resized(job, path, value, new)
+
+
+def _impossible_sizes(job: Job) -> Iterator[Candidate]:
+    """A size of zero, of the wrong type, or that divides nothing: try the weights' own."""
+    section = text_section(job.config)
+    stated = value_at(job.config, section)
+    widths = Counter(size for tensor in (job.tensors or {}).values() for size in tensor.shape)
+    hidden, groups = stated.get("hidden_size"), stated.get("num_key_value_heads")
+    for key, value in stated.items() if job.tensors else ():
+        possible = type(value) is int and value > 0
+        # Without the number of groups, many head counts fit the same shapes.
+        if key == "num_attention_heads" and type(hidden) is int and type(groups) is int:
+            if not possible or hidden % value:
+                counts = (n for n in range(1, 257) if hidden % n == 0)
+                yield from (Candidate("size", {(*section, key): n}) for n in counts)
+        elif (
+            not possible
+            and not isinstance(value, list)
+            and (key in _WIDTHS or (value is not None and _SIZE.search(key)))
+        ):
+            sizes = (*(size for size, _ in widths.most_common(8)), 1, 2, 4, 8, 16, 32, 64, 128)
+            yield from (Candidate("size", {(*section, key): size}) for size in sizes)
 
 
 def _blind_sizes(job: Job, attempt: Attempt) -> Iterator[Candidate]:
@@ -241,14 +265,7 @@ def _for_failure(
         yield from _blind_sizes(job, attempt)
     if required_keys(failure) and failure.kind == "TypeError":
         return
-    if job.tensors:
-        # A size of zero or of the wrong type builds nothing to compare, so try the weights' own.
-        dimensions = Counter(size for tensor in job.tensors.values() for size in tensor.shape)
-        for path, value in _entries(job.config):
-            if path[-1] in _WIDTHS and not (type(value) is int and value > 0):
-                yield from (
-                    Candidate("size", {path: size}) for size, _ in dimensions.most_common(8)
-                )
+    yield from _impossible_sizes(job)
     order = {word: rank for rank, word in enumerate(failure.words)}
     entries = [
         (p, v)

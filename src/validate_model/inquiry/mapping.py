@@ -40,7 +40,7 @@ def map_weights(case: Case, run: Run, config: ModelConfig) -> None:
         return
     if not first.clean:
         meaning: Meaning | None = case.ask("meaning.read", run.job.config)
-        found = diagnose(case.attempt, run.job, first, meaning)
+        found = diagnose(case.attempt, run.job, first, meaning or _defaults_alone(case, run))
         run.job, run.attempt = found.job, found.attempt
         run.altered = any(cause.candidate.kind == "refused" for cause in found.causes)
         _report(case, run, found, meaning)
@@ -50,6 +50,14 @@ def map_weights(case: Case, run: Run, config: ModelConfig) -> None:
         case.add([run.files.lost.model_copy(update=update)], run.name)
     if run.attempt.clean:
         case.add(_quantization_block(case, run, config, run.attempt), run.name)
+
+
+def _defaults_alone(case: Case, run: Run) -> Meaning | None:
+    """transformers refuses this config, but still knows its type's usual values."""
+    usual: Meaning | None = case.ask(
+        "meaning.read", {"model_type": run.job.config.get("model_type")}
+    )
+    return usual and replace(usual, values={})
 
 
 def suspects_in(config: dict[str, Any]) -> list[Problem]:
@@ -84,6 +92,8 @@ def _single_cause(case: Case, run: Run, config: ModelConfig, attempt: Attempt) -
     if failure and failure.phase in ("unsupported", "dependency"):
         if run.files.lost:
             case.add([run.files.lost])
+        if config.model_type is None and job.config.get("model_type") is not None:
+            return None  # its wrong type is a finding already
         if config.model_type is None:
             message = f"the config has no `model_type`, by which {run.name} chooses the model"
             return catalog.MODEL_TYPE_MISSING(message, file=CONFIG, subject="model_type")

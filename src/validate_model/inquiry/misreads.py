@@ -93,6 +93,8 @@ def _rope(case: Case, run: Run, built: Attempt, meaning: Meaning | None) -> Atte
 
     def compare(attempt: Attempt) -> rope.RopeDifference | None:
         uses = attempt.behaviour.ropes if attempt.behaviour else ()
+        if not uses and attempt.behaviour:
+            return rope.base_difference(meant, attempt.settings, attempt.behaviour.constants)
         return rope.difference(meant, uses, partial=partial)
 
     if (differs := compare(built)) is None:

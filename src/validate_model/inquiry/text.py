@@ -55,18 +55,8 @@ def check_tokenizer(case: Case, run: Run) -> None:
         run.tokenizer = None  # every further finding would only repeat that it is the wrong one
         return
     if run.chat:
-        for finding in chat.chat_findings(run.chat, facts, chat.template_file(case.snapshot)):
-            idle = finding.rule == catalog.STOP_TOKEN.name and chat.is_base_model(
-                case.snapshot.name
-            )
-            case.add(
-                [
-                    finding.model_copy(update={"severity": "info", "effect": "none"})
-                    if idle
-                    else finding
-                ],
-                run.name,
-            )
+        found = chat.chat_findings(run.chat, facts, chat.template_file(case.snapshot))
+        case.add((chat.weighed_by_name(f, case.snapshot.name) for f in found), run.name)
     if not any(finding.rule == catalog.STOP_TOKEN.name for finding in case.findings):
         files = {GENERATION_CONFIG: case.json(GENERATION_CONFIG), CONFIG: run.job.config}
         case.add(tokenizer.special_id_findings(facts, rows, files))
@@ -103,6 +93,10 @@ def _load(case: Case, run: Run) -> TokenizerFacts | None:
         return facts
     if facts.failure and facts.failure.in_config_class and case.suspects:
         case.suspects = dict.fromkeys(case.suspects, True)
+    elif (
+        facts.failure and facts.failure.in_config_class and not (run.attempt and run.attempt.clean)
+    ):
+        return None  # the config's fault is reported already
     elif facts.failure and len(case.findings) == before:
         finding = tokenizer.load_failure(facts.failure, case.snapshot)
         unexplained = finding.rule == catalog.TOKENIZER_BROKEN.name and tokenizer.has_vocabulary(

@@ -24,9 +24,17 @@ def _last_part(name: str) -> str:
     return name.partition("@")[0].rstrip("/").rpartition("/")[2]
 
 
-def is_base_model(name: str) -> bool:
+def weighed_by_name(finding: Finding, target: str) -> Finding:
     """Base models often ship the template of their tuned sibling, but not its stop ids."""
-    return bool(re.search(r"[-_](base|pt|pretrain)\b", _last_part(name), re.IGNORECASE))
+    name = _last_part(target).lower()
+    if finding.rule != catalog.STOP_TOKEN.name or _TUNED.search(name):
+        return finding
+    if re.search(r"[-_](base|pt|pretrain)\b", name):
+        return finding.model_copy(update={"severity": "info", "effect": "none"})
+    if re.search(r"-\d[\d.]*[bm]\b", name):  # a real model's name, which does not say "instruct"
+        message = f"{finding.message}. That matters only if the model is tuned for chat"
+        return finding.model_copy(update={"severity": "warning", "message": message})
+    return finding
 
 
 def unusable_template(snapshot: Snapshot) -> Finding | None:

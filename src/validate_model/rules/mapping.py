@@ -123,7 +123,10 @@ def _group_finding(group: str, members: list[Mismatch], *, crashes: bool) -> Fin
             f"that MLX has ({first.detail})",
             "shape": shapes + (": it is packed, but has no `scales`" * (first.detail == "uint32")),
         }[first.kind]
-        return catalog.QUANTIZATION_MISMATCH(complaint + likewise, subject=first.name)
+        silent = first.kind == "dtype" and not crashes
+        return catalog.QUANTIZATION_MISMATCH(
+            complaint + likewise, subject=first.name, effect="wrong-output" if silent else None
+        )
     if group == "transposed":
         return catalog.TENSOR_LAYOUT(f"{shapes}: it is transposed{likewise}", subject=first.name)
     if group == "shape":

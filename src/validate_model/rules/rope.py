@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from validate_model.rules import catalog
 from validate_model.schema.config import ModelConfig
@@ -38,6 +39,20 @@ def difference(
                 place = f" in the `{kind}` layers" if kind else ""
                 found.append(RopeDifference(differs.key, differs.message + place, differs.limited))
     return min(found, key=lambda differs: differs.limited, default=None)
+
+
+def base_difference(
+    meant: ModelConfig, settings: dict[str, Any], constants: frozenset[float]
+) -> RopeDifference | None:
+    """For a model that rotates with code of its own, which cannot be probed: by its constants."""
+    theta, used = meant.rope_theta, settings.get("rope_theta")
+    if not (isinstance(theta, int | float) and isinstance(used, int | float)):
+        return None
+    if used not in constants or theta in constants:
+        return None
+    return RopeDifference(
+        "rope_theta", f"base {theta:,.10g} is meant, but {{runtime}} uses {used:,.10g}"
+    )
 
 
 def rope_finding(
@@ -81,7 +96,10 @@ def _compare(
             and width != meant.qk_rope_head_dim
             and width not in {n + n % 2 for n in widths}
         ):
-            message = f"{share:g} is meant, rotating {widths[1]} of each head's {use.width} values"
+            message = (
+                f"a partial rotary factor of {share:g} is meant, rotating {widths[1]} of each "
+                f"head's {use.width} values"
+            )
             return RopeDifference(
                 "partial_rotary_factor", f"{message}, but {{runtime}} rotates {width}"
             )

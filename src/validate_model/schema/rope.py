@@ -79,7 +79,9 @@ def _kind(value: Any) -> str:
 
 
 def by_layer_type(value: Any) -> bool:
-    return isinstance(value, dict) and any(isinstance(item, dict) for item in value.values())
+    return isinstance(value, dict) and any(
+        isinstance(item, dict) for key, item in value.items() if key not in BaseRope.model_fields
+    )
 
 
 def _layout(value: Any) -> str:

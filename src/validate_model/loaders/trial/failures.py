@@ -21,22 +21,29 @@ _IMPORTING = ("_get_classes", "get_model_and_args")
 
 def describe(error: BaseException, phase: Phase, model: Any = None) -> Failure:
     """Raises ``CannotCheck`` where the fault is this machine's, not the model's."""
+    if isinstance(error, CannotCheck):
+        raise error
     # MLX follows a wrong argument with every signature of the function.
     message = " ".join(str(error).partition(". The following argument types")[0].split())[:400]
     if isinstance(error, MemoryError) or _THIS_MACHINE.search(message):
         raise CannotCheck(f"this machine cannot run the model: {message or 'out of memory'}")
     frames = list(traceback.walk_tb(error.__traceback__))
     functions = [frame.f_code.co_name for frame, _ in frames]
-    if phase == "build" and any(name in functions for name in _IMPORTING):
+    importing = any(name in functions for name in _IMPORTING) and not isinstance(error, TypeError)
+    if phase == "build" and importing:
         phase, message = _import_failure(error, message)
     elif phase == "build" and any(map(_CONVERSION.search, functions)):
         phase = "convert"
     paths = {} if model is None else {id(module): path for path, module in model.named_modules()}
     module, words = None, re.findall(r"[A-Za-z_]\w+", message)
+    lines: list[str] = []
     for frame, line in reversed(frames):
         module = module or paths.get(id(frame.f_locals.get("self")))
-        if "/models/" in frame.f_code.co_filename:
-            words += re.findall(r"[A-Za-z_]\w+", linecache.getline(frame.f_code.co_filename, line))
+        # The outer lines only build or call the layers, whatever is wrong in them.
+        text = linecache.getline(frame.f_code.co_filename, line)
+        if "/models/" in frame.f_code.co_filename and (not lines or " in range(" not in text):
+            lines.append(text)
+    words += re.findall(r"[A-Za-z_]\w+", " ".join(lines))
     in_config_class = any("/configuration_" in frame.f_code.co_filename for frame, _ in frames)
     kind = type(error).__name__
     return Failure(phase, kind, message, module, tuple(dict.fromkeys(words)), in_config_class)

@@ -13,7 +13,7 @@ _OPERATORS = "add radd iadd sub rsub mul rmul imul truediv rtruediv itruediv pow
 _NOT_ARITHMETIC = ("load", "eval", "async_eval", "compile", "issubdtype", "clear_cache")
 _TAKE_CONSTANTS = {
     *(f"__{side}{operator}__" for side in ("", "r", "i") for operator in ("add", "mul", "truediv")),
-    *("clip", "minimum", "maximum", "scaled_dot_product_attention"),
+    *("clip", "minimum", "maximum", "scaled_dot_product_attention", "power", "__rpow__"),
 }
 _EPSILON_POSITION = {"rms_norm": 2, "layer_norm": 3}
 

@@ -13,6 +13,7 @@ from PIL import Image
 
 from validate_model.loaders.trial.backends import MlxLm, ProcessorFailed
 from validate_model.loaders.trial.patching import patched
+from validate_model.schema.errors import CannotCheck
 
 _IMAGE_SIDE = 112
 
@@ -67,6 +68,10 @@ class MlxVlm(MlxLm):
         return TokenizerWrapper(tokenizer, detokenizer, stop_ids, chat_template=template)
 
     def new_cache(self, model: Any) -> list[Any]:
+        if not hasattr(model, "language_model"):
+            raise CannotCheck(
+                "mlx-vlm loads this model, but it generates no text, so it is not run"
+            )
         return list(make_prompt_cache(model.language_model))
 
     def logits(self, model: Any, ids: list[int], cache: list[Any]) -> mx.array:
