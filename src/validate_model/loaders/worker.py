@@ -17,7 +17,7 @@ from validate_model.schema import limits
 from validate_model.schema.errors import CannotCheck
 
 Progress = Callable[[str], None]
-_TARGETS_PER_PROCESS = 500  # libraries keep caches that only a new process empties
+_TARGETS_PER_PROCESS = 250  # libraries keep caches that only a new process empties
 _ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "TRANSFORMERS_VERBOSITY": "error",

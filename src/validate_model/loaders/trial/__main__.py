@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import itertools
 import os
 import sys
 import threading
@@ -10,6 +11,8 @@ from multiprocessing.connection import Connection
 
 from validate_model.loaders.trial import channel, quick_import
 from validate_model.schema.errors import CannotCheck
+
+_CALLS_PER_COLLECTION = 25
 
 
 def _leave_with(parent: int) -> None:
@@ -40,7 +43,10 @@ def serve(connection: Connection) -> None:
     gc.set_threshold(50_000)
     gc.enable()
     connection.send(("ok", None))
-    while True:
+    for calls in itertools.count(1):
+        # Tokenizers and arrays hold far more memory than the collector's object counts suggest.
+        if calls % _CALLS_PER_COLLECTION == 0:
+            gc.collect()
         name, arguments = connection.recv()
         module, _, function = name.partition(".")
         try:
