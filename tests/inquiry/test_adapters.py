@@ -1,9 +1,8 @@
 import mlx.core as mx
 import pytest
-from mlx.utils import tree_flatten, tree_unflatten
 
 from fixtures.findings import notable, rules, says_crash
-from fixtures.repos import Repo, build, build_adapter
+from fixtures.repos import Repo, build, build_adapter, fuse
 from validate_model import validate
 
 CONFIG = "adapter_config.json"
@@ -21,15 +20,6 @@ def really_loads(base, adapter):
     except Exception:
         return False
     return True
-
-
-def fuse(base, adapter, folder):
-    from mlx_lm.utils import load_adapters, load_model
-
-    model = load_adapters(load_model(base.path)[0], str(adapter.path))
-    fused = [(name, m.fuse()) for name, m in model.named_modules() if hasattr(m, "fuse")]
-    model.update_modules(tree_unflatten(fused))
-    return base.copy(folder).save(dict(tree_flatten(model.parameters())))
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mixtral", "phi3"])
