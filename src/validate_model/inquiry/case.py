@@ -42,6 +42,10 @@ class Case:
     measurements: dict[str, Any] = field(default_factory=dict)
     repairs: dict[KeyPath, Any] = field(default_factory=dict)
 
+    @property
+    def all_runs(self) -> list["Run"]:
+        return [run for case in (self, *self.witnesses) for run in case.runs.values()]
+
     def add(self, findings: Iterable[Finding], runtime: str | None = None) -> None:
         for finding in findings:
             self.findings.append(

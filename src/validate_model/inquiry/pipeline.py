@@ -84,7 +84,6 @@ def _check_files(case: Case) -> dict[str, file_rules.WeightFiles]:
 
 def _settle_suspects(case: Case) -> None:
     """A value that looks wrong is a crash unless a runtime was seen to cope with it."""
-    runs = (run for witness in (case, *case.witnesses) for run in witness.runs.values())
-    coped = any(run.attempt and run.attempt.clean for run in runs)
+    coped = any(run.attempt and run.attempt.clean for run in case.all_runs)
     for problem, confirmed in case.suspects.items():
         case.add([config_rules.value_finding(problem, tolerated=coped and not confirmed)])

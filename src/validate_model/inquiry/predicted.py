@@ -1,51 +1,27 @@
-"""Predict a runtime that cannot run here: its profile, on top of an executed runtime's evidence."""
+"""Predict a runtime that cannot run here, starting from what it makes of the config."""
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import replace
 
 from packaging.version import Version
 
-from validate_model.inquiry.case import Case, Run
+from validate_model.inquiry.case import Case
 from validate_model.inquiry.certainty import parsed
-from validate_model.inquiry.executed import execute
+from validate_model.inquiry.predicted_files import file_outcomes
 from validate_model.inquiry.spellings import lookup, text_section
-from validate_model.inquiry.vision import has_tower
 from validate_model.rules import catalog, predicted_config, predicted_weights, quantization
 from validate_model.rules.decoding import Decoder
 from validate_model.rules.files import WeightFiles
 from validate_model.rules.known_issues import issue_findings
 from validate_model.rules.predicted_config import NotKnown, Reading
 from validate_model.runtimes.profile import Prediction
-from validate_model.runtimes.registry import Runtime, nearest_tables, select
+from validate_model.runtimes.registry import Runtime, nearest_tables
 from validate_model.schema.config import ModelConfig
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Meaning
-from validate_model.schema.header import MLX_DTYPES
 from validate_model.schema.problems import shown
 from validate_model.schema.results import Finding, Stage
-from validate_model.schema.snapshot import CONFIG, TOKENIZER_CONFIG, matches
-
-# Faults of the repo that an executed runtime brings to light, and that every runtime shares.
-_SHARED = (
-    catalog.ACTIVATIONS_NON_FINITE,
-    catalog.BOS_TOKEN,
-    catalog.JSON_INVALID,
-    catalog.LFS_POINTER,
-    catalog.LOGITS_CONSTANT,
-    catalog.LORA_UNMERGED,
-    catalog.LOSS_NEAR_CHANCE,
-    catalog.MEMORY_LIMIT,
-    catalog.PROCESSOR_BROKEN,
-    catalog.TOKENIZER_BROKEN,
-    catalog.TOWER_MISSING,
-)
-_SHARED_IN_CHAT = (
-    catalog.STOP_TOKEN,
-    catalog.TEMPLATE_BROKEN,
-    catalog.TEMPLATE_DROPS_TEXT,
-    catalog.TEMPLATE_TOKEN,
-)
+from validate_model.schema.snapshot import CONFIG
 
 
 def predict(
@@ -101,49 +77,52 @@ def _outcomes(
     meaning: Meaning | None = case.ask("meaning.read", raw)
     meant = parsed(meaning.values) if meaning else config.text
     reading = Reading(name, facts, architecture, raw, text_section(raw), decoded, meant, meaning)
+    one_class = "*" in tables.architectures
     understood = decoded.complete and (
-        not reading.section or reading.section in decoded.fields or "*" in tables.architectures
+        one_class or not reading.section or reading.section in decoded.fields
     )
-    if not understood:
-        yield NotKnown(f"how {name} decodes the config of {architecture} is not known in full")
-    for problem in case.reading.problems if facts.refuses_repeated_keys else ():
-        if problem.kind == "duplicate" and problem.path[-1] in decoded.fields.get(
-            problem.path[:-1], {}
-        ):
-            message = f"`{problem.subject}` is given twice, which {name} refuses"
-            yield catalog.DUPLICATE_KEY(
-                message, file=CONFIG, subject=problem.subject, severity="error", effect="crash"
-            )
-    if not decoded.clean:
-        yield from _decoding(case, reading)
-    elif understood:
-        yield from predicted_config.rope_findings(reading)
-    if refusal := list(
-        predicted_weights.foreign_findings(runtime.profile, facts, config, files.tensors)
-    ):
-        yield from refusal
+    yield from _config_outcomes(case, reading, understood=understood)
+    refusal = predicted_weights.foreign_findings(runtime.profile, facts, config, files.tensors)
+    if refused := list(refusal):
+        yield from refused
         return
-    if (
-        "*" in tables.architectures
-        and (meaning is None or not _is_llama_like(reading))
-        and not files.tensors
-    ):
+    if one_class and not files.tensors and not _is_llama_like(reading):
         yield NotKnown(f"{name} runs only Llama's layout, which the tensor names would show")
     if case.depth == "config":
         yield from predicted_weights.mlx_quantization_findings(reading, None, {})
     else:
-        yield from _with_files(case, runtime, reading, files, config)
+        yield from file_outcomes(case, runtime, reading, files, config)
     if understood:
-        # A value that the weights contradict does no harm where it is not read.
-        runs = (run for witness in (case, *case.witnesses) for run in witness.runs.values())
-        contradicted = {finding.subject for run in runs for finding, _ in run.misfits}
-        yield from (
-            f for f in predicted_config.unread_findings(reading) if f.subject not in contradicted
+        yield from _unread(case, reading)
+
+
+def _config_outcomes(
+    case: Case, reading: Reading, *, understood: bool
+) -> Iterator[Finding | NotKnown]:
+    if not understood:
+        yield NotKnown(
+            f"how {reading.runtime} decodes the config of {reading.architecture} is not known in "
+            "full"
         )
+    yield from predicted_config.repeated_key_findings(reading, case.reading.problems)
+    if not reading.decoded.clean:
+        yield from _decoding(case, reading)
+    elif understood:
+        yield from predicted_config.rope_findings(reading)
+
+
+def _unread(case: Case, reading: Reading) -> Iterator[Finding]:
+    """A value that the weights contradict does no harm where it is not read."""
+    contradicted = {finding.subject for run in case.all_runs for finding, _ in run.misfits}
+    return (f for f in predicted_config.unread_findings(reading) if f.subject not in contradicted)
 
 
 def _is_llama_like(reading: Reading) -> bool:
-    return reading.architecture in ("llama", "mistral") and not reading.meant.tie_word_embeddings
+    return (
+        reading.meaning is not None
+        and reading.architecture in ("llama", "mistral")
+        and not reading.meant.tie_word_embeddings
+    )
 
 
 def _decoding(case: Case, reading: Reading) -> Iterator[Finding]:
@@ -158,97 +137,3 @@ def _decoding(case: Case, reading: Reading) -> Iterator[Finding]:
         if finding.subject in suspects and case.suspects[suspects[finding.subject]]:
             continue
         yield finding
-
-
-def _with_files(
-    case: Case, runtime: Runtime, reading: Reading, files: WeightFiles, config: ModelConfig
-) -> Iterator[Finding | NotKnown]:
-    profile, snapshot = runtime.profile, case.snapshot
-    for name in set(profile.files.read_instead_of_config) & snapshot.sizes.keys():
-        yield NotKnown(
-            f"{profile.name} reads `{name}` in place of `{CONFIG}`, and what it makes of that is "
-            "not known"
-        )
-    needs = list(
-        predicted_weights.tokenizer_findings(
-            profile, reading.facts, snapshot, case.json(TOKENIZER_CONFIG)
-        )
-    )
-    yield from needs
-    if files.tensors is None:
-        pickled = any(
-            matches(name, glob) for name in snapshot.sizes for glob in profile.files.pickles
-        )
-        yield NotKnown(
-            "pickled weights are never opened here"
-            if pickled and not files.names
-            else "blocked by an error in the model"
-        )
-        return
-    if any(tensor.dtype not in MLX_DTYPES for tensor in files.tensors.values()):
-        raise CannotCheck(f"whether {profile.name} loads dtypes that MLX lacks is not known")
-    witness, run = _evidence(case, files, config)
-    actual = run.attempt.quantized if run.attempt else {}
-    packing = list(predicted_weights.mlx_quantization_findings(reading, files.tensors, actual))
-    layout = list(packing or predicted_weights.layout_findings(reading, files.tensors))
-    yield from layout
-    shared = {
-        rule.name for rule in _SHARED + _SHARED_IN_CHAT * reading.facts.tokenizer.renders_chat
-    } - {finding.rule for finding in needs}
-    yield from (f for f in witness.findings if f.runtime == run.name and f.rule in shared)
-    if files.lost:
-        case.add([files.lost])
-    elif not any(isinstance(outcome, Finding) for outcome in layout):
-        yield from _misfits(reading, run)
-    if witness is not case:
-        case.add(finding for finding in witness.findings if finding.runtime in (None, profile.name))
-        case.measurements = witness.measurements | case.measurements
-    for stage in witness.stages:
-        if stage.runtime == run.name and stage.name in ("mapping", "tokenizer", "scan", "forward"):
-            if stage.missed:
-                yield NotKnown(
-                    f"{run.name} could not supply the {stage.name} evidence: {stage.reason}"
-                )
-            elif witness is not case:
-                case.stages.append(stage.model_copy(update={"runtime": runtime.label}))
-    if run.attempt and run.attempt.failure:
-        yield NotKnown(
-            f"{run.name} cannot build this model, so whether the tensors fit is not known"
-        )
-
-
-def _evidence(case: Case, files: WeightFiles, config: ModelConfig) -> tuple[Case, Run]:
-    """An executed run on the very files that the predicted runtime opens."""
-    (reference,) = select((), has_vision=has_tower(config))
-    if reference.obstacle:
-        raise CannotCheck(reference.obstacle)
-    for witness in (case, *case.witnesses):
-        run = witness.runs.get(reference.name)
-        if run and run.files.names == files.names:
-            return witness, run
-    witness = replace(
-        case, runs={}, findings=[], stages=[], measurements={}, repairs={}, witnesses=[]
-    )
-    case.witnesses.append(witness)
-    return witness, execute(witness, reference, files, config)
-
-
-def _misfits(reading: Reading, run: Run) -> Iterator[Finding]:
-    policy = reading.facts.tensors
-    for finding, kinds in run.misfits:
-        key = (finding.subject or "").removeprefix("text_config.")
-        optional = finding.file == CONFIG and (key == "head_dim" or key.endswith("_bias"))
-        if optional and key not in reading.fields and "unexpected" not in kinds:
-            continue
-        by_kind = {
-            "missing": policy.missing,
-            "unexpected": policy.unexpected,
-            "dtype": policy.dtype,
-        }
-        effects = {by_kind.get(kind) or policy.sizes.get(key, "crash") for kind in kinds}
-        # Tensors that a right config would use are not harmless to pass over.
-        if kinds == {"unexpected"} and effects == {"none"} and finding.file == CONFIG:
-            effects = {"wrong-output"}
-        if effect := next((e for e in ("crash", "wrong-output") if e in effects), None):
-            message = finding.message.replace(run.name, reading.runtime)
-            yield finding.model_copy(update={"effect": effect, "message": message})

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from validate_model.rules.phrasing import listed
 from validate_model.runtimes.profile import Field, Prediction, RopeSupport
 from validate_model.schema.config import ModelConfig
 from validate_model.schema.evidence import Meaning
-from validate_model.schema.problems import KeyPath, dotted, shown, value_at
+from validate_model.schema.problems import KeyPath, Problem, dotted, shown, value_at
 from validate_model.schema.results import Finding
 from validate_model.schema.rope import BaseRope
 from validate_model.schema.snapshot import CONFIG
@@ -84,6 +84,18 @@ def decoding_findings(reading: Reading, values: dict[str, Any]) -> Iterator[Find
             f"decodes it as {wanted}"
         )
         yield catalog.CONFIG_KEY_REFUSED(message, file=CONFIG, subject=dotted(path))
+
+
+def repeated_key_findings(reading: Reading, problems: Iterable[Problem]) -> Iterator[Finding]:
+    if not reading.facts.refuses_repeated_keys:
+        return
+    read = {(*place, key) for place, fields in reading.decoded.fields.items() for key in fields}
+    for problem in problems:
+        if problem.kind == "duplicate" and problem.path in read:
+            message = f"`{problem.subject}` is given twice, which {reading.runtime} refuses"
+            yield catalog.DUPLICATE_KEY(
+                message, file=CONFIG, subject=problem.subject, severity="error", effect="crash"
+            )
 
 
 def rope_findings(reading: Reading) -> Iterator[Finding | NotKnown]:
