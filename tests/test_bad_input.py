@@ -34,6 +34,9 @@ def escaping_index(repo):
 BAD = {
     "320,000 layers": (lambda r: r.set(num_hidden_layers=320_000), "config-limit"),
     "width of 10^12": (lambda r: r.set(hidden_size=10**12), "config-limit"),
+    "320,000 tower layers": (lambda r: r.set(audio_config={"depth": 320_000}), "config-limit"),
+    "base of 10^400": (lambda r: r.set(rope_theta=10**400), "json-invalid"),
+    "millions of objects": (lambda r: r.set(notes=[{}] * 1_100_000), "json-invalid"),
     "zero heads": (lambda r: r.set(num_attention_heads=0, num_key_value_heads=0), "config-value"),
     "empty config": (lambda r: r.write("config.json", ""), "json-invalid"),
     "300 MB config": (replace_with("config.json", huge), "file-unreadable"),

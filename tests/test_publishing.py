@@ -1,7 +1,9 @@
 import pytest
 
 from fixtures.findings import notable, rules
+from fixtures.tokenizers import CHAT_TEMPLATE
 from validate_model import PublishError, ValidationFailed, publish, validate
+from validate_model.loaders import upload
 
 CARD = (
     "---\nlicense: mit\nbase_model: org/base\nlibrary_name: mlx\npipeline_tag: "
@@ -81,3 +83,50 @@ def test_a_commit_that_holds_other_bytes_is_not_a_success(hub, ready, cli):
     hub.fault = corrupt
     done = cli(ready, "--publish", "org/model")
     assert (done.returncode, "does not hold `model.safetensors`" in done.stderr) == (2, True)
+
+
+def test_what_the_gitignore_names_is_neither_checked_nor_sent(hub, ready):
+    ready.write(".gitignore", ".env\n*.log\n").write(".env", TOKEN).write("logs/train.log", "x")
+    assert publish(ready, "org/model").verdict == "pass"
+    assert not {".env", "logs/train.log"} & hub.repos["org/model"].files.keys()
+
+
+def test_ignored_weights_are_refused_before_any_commit(hub, ready):
+    ready.write(".gitignore", "*.safetensors\n")
+    assert rules(validate(ready, pre_publish=True)) == ["upload-omits"]
+    hub.host("org/model", ready.copy(ready.path.parent / "hosted").remove("model.safetensors"))
+    before = hub.repos["org/model"].commit
+    with pytest.raises(PublishError, match="on the Hub would leave out `model"):
+        publish(ready.remove(".gitignore"), "org/model")
+    assert hub.repos["org/model"].commit == before
+
+
+def test_an_old_template_does_not_outlive_a_new_upload_but_other_files_do(hub, ready):
+    publish(ready.write("chat_template.jinja", CHAT_TEMPLATE).write("notes.md", "x"), "org/model")
+    publish(ready.remove("chat_template.jinja", "notes.md"), "org/model")
+    assert {"chat_template.jinja", "notes.md"} & hub.repos["org/model"].files.keys() == {"notes.md"}
+
+
+def test_a_stalled_commit_is_given_up(hub, ready, monkeypatch):
+    monkeypatch.setattr(upload, "_SILENCE_SECONDS", 1)
+    hub.fault = lambda request: "/commit/" in request.path and hub.closing.wait(30)
+    with pytest.raises(PublishError, match="timed out"):
+        publish(ready, "org/model")
+
+
+@pytest.mark.parametrize("option", ["--publish", "--against"])
+def test_an_empty_value_does_not_switch_an_option_off(option, ready, cli):
+    done = cli(ready, option, "")
+    assert (done.returncode, f"{option} was given an empty value" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("depth", ["config", "headers"])
+def test_lookalikes_are_no_secrets_or_clutter(depth, ready):
+    ready.write("optimizer_notes.md", f"task-{'a' * 44} hf_YOUR{'TOKEN' * 7}")
+    assert validate(ready, pre_publish=True, depth=depth).verdict == "pass"
+
+
+def test_a_diff_does_not_echo_a_secret(ready, cli):
+    ready.unset("rope_theta").set(rope_parameters={"rope_theta": 5e5}, use_auth_token=TOKEN)
+    shown = cli(ready, "--diff").stdout
+    assert ("use_auth_token" in shown, TOKEN in shown) == (True, False)

@@ -61,3 +61,22 @@ def test_a_run_that_does_not_use_it_imports_nothing_heavy(pytester, monkeypatch)
             assert heavy.isdisjoint(sys.modules)
     """)
     pytester.runpytest_subprocess("-p", "validate_model.pytest_plugin").assert_outcomes(passed=1)
+
+
+def test_settings_come_from_the_project_and_never_from_the_model(pytester, tiny):
+    tiny.set(hidden_act="gelu")
+    tiny.write("pyproject.toml", '[tool.validate-model]\nignore = ["key-ignored"]')
+    pytester.runpytest_subprocess("--validate-model", tiny.path).assert_outcomes(failed=1)
+
+
+def test_stacked_markers_add_up(pytester, tiny):
+    pytester.makepyfile(f"""
+        import pytest
+
+        pytestmark = pytest.mark.validate_model(strict=True)
+
+        @pytest.mark.validate_model(depth="headers")
+        def test_warns(validate_model):
+            validate_model({str(tiny.set(pad_token_id=999).path)!r})
+    """)
+    pytester.runpytest().assert_outcomes(failed=1)

@@ -82,6 +82,13 @@ def test_any_executor_keeps_the_order(make, catalogue):
     assert ([result.target for result in results], verdicts(results)) == (catalogue, EXPECTED)
 
 
+def test_a_relative_path_counts_from_the_callers_folder(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tiny.path.parent)
+    with ProcessPoolExecutor(1, get_context("spawn"), os.chdir, [tiny.path]) as executor:
+        (result,) = validate_many(["tiny"], executor=executor, depth="headers")
+    assert (result.target, result.verdict) == ("tiny", "pass")
+
+
 def test_a_dask_cluster_loses_nothing_when_a_worker_is_killed(hub, catalogue, cli):
     distributed = pytest.importorskip("distributed", reason="the dask extra is not installed")
     settings = {

@@ -83,6 +83,8 @@ def make_options(**given: Any) -> Options:
     for name in ("against", "adapter", "base"):
         if given.get(name) is not None:
             given[name] = os.fspath(given[name])
+            if not given[name]:
+                raise UsageError(f"--{name} was given an empty value")
     if isinstance(given.get("max_memory"), str):
         given["max_memory"] = bytes_in(given["max_memory"])
     if unknown := given.keys() - Options.__dataclass_fields__.keys():

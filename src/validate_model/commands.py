@@ -57,6 +57,10 @@ def run(selection: Selection, options: Options, actions: Actions, output: Output
     """Returns the exit code."""
     if output.file and (output.file.is_dir() or not output.file.parent.is_dir()):
         raise UsageError(f"--output: cannot write a file at {output.file}")
+    # An unset shell variable gives an empty value, which must not switch the option off.
+    named = {"publish": actions.publish, "author": selection.author}
+    if empty := [name for name, value in named.items() if value == ""]:
+        raise UsageError(f"--{empty[0]} was given an empty value")
     targets = _targets(selection)
     if actions.publish and len(targets) != 1:
         raise UsageError("--publish takes exactly one folder")

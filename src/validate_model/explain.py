@@ -8,7 +8,8 @@ from validate_model.runtimes.profile import Issue
 from validate_model.runtimes.registry import profiles
 from validate_model.schema.errors import UsageError
 
-_LONGEST_LINE = 2000
+_LONGEST_TEXT = 2**20
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 def explain(text: str) -> str:
@@ -19,7 +20,7 @@ def explain(text: str) -> str:
             f"{rule.name} (usually {rule.severity}{effect})\n  {rule.summary}\n  fix: {rule.fix}\n"
         )
     # A pasted traceback may be wrapped anywhere.
-    pasted = " ".join(" ".join(line[:_LONGEST_LINE] for line in text.splitlines()).split())
+    pasted = " ".join(_COLOUR.sub("", text[-_LONGEST_TEXT:]).split())
     answers = [
         _answer(profile.name, issue)
         for profile in profiles().values()

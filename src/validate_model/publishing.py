@@ -11,9 +11,9 @@ from validate_model.loaders.folder import list_files
 from validate_model.loaders.targets import HubRepo, locate, names_repo
 from validate_model.loaders.worker import Progress
 from validate_model.rules.phrasing import listed
-from validate_model.schema.errors import CannotCheck, PublishError, UsageError
+from validate_model.schema.errors import CannotCheck, PublishError, UsageError, ValidationFailed
 from validate_model.schema.options import Options
-from validate_model.schema.results import Result
+from validate_model.schema.results import Result, unchecked
 
 
 def publish(
@@ -53,7 +53,10 @@ def check_and_upload(
         raise UsageError(f"{repo_id!r} is not a Hub id like org/name")
     if options.depth == "config":
         raise UsageError("publishing needs --depth headers or weights")
-    names = upload.sent_files(sorted(list_files(path)))
+    try:
+        names = upload.sent_files(path, sorted(list_files(path)))
+    except (CannotCheck, OSError) as obstacle:
+        raise ValidationFailed(unchecked(folder, str(obstacle))) from None
     checked = _stamps(path, names)
     local = check(folder, replace(options, pre_publish=True), progress)
     local.raise_for_errors()
@@ -62,6 +65,8 @@ def check_and_upload(
     progress(f"uploading {len(names)} files to {repo_id}")
     try:
         repo_id, commit = upload.upload(path, names, repo_id, private, message or "Upload model")
+    except CannotCheck as obstacle:
+        raise PublishError(f"nothing was committed to {repo_id}: {obstacle}", local) from None
     except Exception as error:
         reason = " ".join(str(error).split())[:300]
         advice = "check the network and that HF_TOKEN may write there, then run again to resume"

@@ -41,7 +41,8 @@ def _setting(config: pytest.Config, name: str) -> Any:
 def _options(config: pytest.Config) -> dict[str, Any]:
     from validate_model import settings
 
-    stored = settings.load(config.rootpath)
+    # Not the root folder, which pytest may take from a target's path.
+    stored = settings.load(config.invocation_params.dir)
     return {
         "depth": _setting(config, "depth"),
         "runtimes": _setting(config, "runtime"),
@@ -119,24 +120,26 @@ def pytest_make_collect_report(
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_call(item: pytest.Item) -> None:
     for marker in item.iter_markers(_NAME):
-        options = dict(marker.kwargs)
-        for target in (*marker.args, *filter(None, [options.pop("target", None)])):
-            _checked(target, _options(item.config) | options)
+        own = dict(marker.kwargs)
+        for target in (*marker.args, *filter(None, [own.pop("target", None)])):
+            _checked(target, _options(item.config) | _marked(item) | own)
+
+
+def _marked(item: pytest.Item) -> dict[str, Any]:
+    """The options of the markers that name no target; the closest wins."""
+    general = [m for m in item.iter_markers(_NAME) if not (m.args or "target" in m.kwargs)]
+    return {key: value for marker in reversed(general) for key, value in marker.kwargs.items()}
 
 
 @pytest.fixture
 def validate_model(request: pytest.FixtureRequest) -> Callable[..., Result]:
     """Check a model: fails the test unless it passes. ``check=False`` only returns the result."""
-    marker = request.node.get_closest_marker(_NAME)
-    marked = {
-        key: value for key, value in (marker.kwargs if marker else {}).items() if key != "target"
-    }
 
     def run(target: Any, *, check: bool = True, **given: Any) -> Result:
         __tracebackhide__ = True
         from validate_model.api import validate
 
-        options = _options(request.config) | marked | given
+        options = _options(request.config) | _marked(request.node) | given
         return _checked(target, options) if check else validate(target, **options)
 
     return run

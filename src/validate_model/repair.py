@@ -15,6 +15,7 @@ from validate_model.loaders.targets import locate
 from validate_model.loaders.worker import Progress
 from validate_model.reports.wording import printable
 from validate_model.rules import catalog
+from validate_model.rules.publishing import redacted
 from validate_model.schema.errors import CannotCheck, UsageError
 from validate_model.schema.json_edit import with_value
 from validate_model.schema.json_text import read_object, untagged
@@ -33,7 +34,7 @@ class Repair:
             data.decode(errors="replace").splitlines() for data in (self.before, self.after)
         )
         lines = difflib.unified_diff(old, new, str(self.path), str(self.path), lineterm="")
-        return "".join(printable(line.expandtabs()) + "\n" for line in lines)
+        return "".join(printable(redacted(line).expandtabs()) + "\n" for line in lines)
 
     def apply(self) -> None:
         """Atomic, and a symlink is replaced rather than written through."""

@@ -4,7 +4,8 @@ import os
 import queue
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from validate_model.api import Target, check, make_options
@@ -12,7 +13,7 @@ from validate_model.loaders import worker
 from validate_model.loaders.targets import HubRepo, locate
 from validate_model.schema.errors import CannotCheck, UsageError
 from validate_model.schema.options import Options
-from validate_model.schema.results import Result, unchecked
+from validate_model.schema.results import Result, encodable, unchecked
 
 _MOST_DEFAULT_JOBS = 4
 _TARGETS_PER_JOB = 16  # a further worker costs about as much to start as so many small checks
@@ -52,7 +53,19 @@ def check_many(
     if jobs is not None and jobs < 1:
         raise UsageError("jobs must be at least 1")
     if executor is not None:
-        return _gather(executor, targets, options, cache, progress, jobs or _MOST_PENDING)
+        # An executor's processes may have another working folder.
+        options = replace(
+            options,
+            against=options.against and _absolute(options.against),
+            adapter=options.adapter and _absolute(options.adapter),
+            base=options.base and _absolute(options.base),
+        )
+        sent = [_absolute(target) for target in targets]
+        results = _gather(executor, sent, options, cache, progress, jobs or _MOST_PENDING)
+        return [
+            result.model_copy(update={"target": encodable(target)})
+            for target, result in zip(targets, results, strict=True)
+        ]
     wanted = min(os.cpu_count() or 1, _MOST_DEFAULT_JOBS, 1 + len(targets) // _TARGETS_PER_JOB)
     if (jobs := min(jobs or wanted, len(targets))) <= 1:
         return list(_one_by_one(targets, options, cache, progress))
@@ -60,8 +73,18 @@ def check_many(
         try:
             return _gather(threads, targets, options, cache, progress, jobs)
         except KeyboardInterrupt:
+            from validate_model.loaders import hub_http
+
             worker.stop_all()
+            hub_http.give_up_all()
             raise
+
+
+def _absolute(target: str) -> str:
+    with suppress(CannotCheck):
+        if not isinstance(location := locate(target), HubRepo):
+            return str(location)
+    return target
 
 
 def _one_by_one(

@@ -1,14 +1,14 @@
 from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
 
 from fixtures.findings import notable, rules
 from fixtures.hub import LoopbackHub
 from fixtures.repos import Repo
 from fixtures.sparse import build_sparse
 from validate_model import validate
-from validate_model.loaders import hub as hub_loader
-from validate_model.loaders import hub_http
+from validate_model.loaders import hub_cache, hub_http
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def hosted(hub, tiny):
 def impatient(monkeypatch):
     monkeypatch.setattr(hub_http, "SILENCE_SECONDS", 0.3)
     monkeypatch.setattr(hub_http, "PATIENCE_SECONDS", 1.2)
-    monkeypatch.setattr(hub_loader, "_DOWNLOAD_SILENCE_SECONDS", 2)
+    monkeypatch.setattr(hub_cache, "_DOWNLOAD_SILENCE_SECONDS", 2)
 
 
 def on_weights(answer, times=10**6):
@@ -125,6 +125,7 @@ FAULTS = {
     "503": lambda request: request.answer(503),
     "cut": cut,
     "stall": stall,
+    "web page": lambda request: request.answer(200, b"<html>", {"Content-Type": "text/html"}),
 }
 
 
@@ -145,8 +146,33 @@ def test_a_long_retry_after_is_not_waited_for(hub, hosted):
 
 
 def test_a_stalled_download_is_given_up(hub, hosted, impatient):
-    hub.fault = on_weights(lambda request: "Range" not in request.headers and stall(request))
+    hub.fault = on_weights(lambda r: r.command == "GET" and "Range" not in r.headers and stall(r))
     assert_not_blamed(validate(hosted, depth="weights"), "download stopped")
+    assert not list(Path(hub_http.cache_folder()).rglob("*.incomplete"))
+
+
+@pytest.mark.parametrize("status", [200, 416])
+def test_an_empty_answer_for_a_listed_file_is_not_an_empty_file(status, hub, hosted):
+    hub.fault = on_weights(lambda request: request.answer(status))
+    assert_not_blamed(validate(hosted), "try again")
+
+
+def test_a_cut_that_no_size_would_show_is_not_broken_json(hub, hosted):
+    def hang_up(request):
+        request.close_connection = True
+        return request.wfile.write(b'HTTP/1.1 200 OK\r\n\r\n{"model_type": ')
+
+    hub.lists_sizes = False
+    hub.fault = lambda request: request.path.endswith("/config.json") and hang_up(request)
+    assert_not_blamed(validate(hosted), "try again")
+
+
+def test_offline_a_template_that_was_not_downloaded_rules_out_a_pass(hub, tiny, monkeypatch):
+    name = hub.host("org/tiny", tiny.write("chat_template.jinja", "{% if"))
+    settings = {"endpoint": hub.url, "cache_dir": hub_http.cache_folder()}
+    snapshot_download(name, ignore_patterns="*.jinja", **settings)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert_not_blamed(validate(name), "only part")
 
 
 def test_a_listing_may_not_name_a_path_outside_the_repo(hub, hosted):

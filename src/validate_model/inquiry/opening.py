@@ -35,15 +35,15 @@ def open_case(
         location = location.parent
     reading = {"with_code": options.trust_remote_code, "with_headers": options.depth != "config"}
     if isinstance(location, HubRepo):
-        from validate_model.loaders import hub
+        from validate_model.loaders import hub, hub_cache
 
         snapshot = hub.read_repo(target, location, progress=progress, **reading)
         weights = [name for name in snapshot.sizes if matches(name, "model*.safetensors")]
         weights = weights or [name for name in snapshot.sizes if matches(name, "*.safetensors")]
         if weights and snapshot.folder is None:
-            snapshot.folder = hub.cached_folder(location, snapshot, weights)
+            snapshot.folder = hub_cache.cached_folder(location, snapshot, weights)
     else:
-        snapshot = read_folder(target, location, select=_selector(options), **reading)
+        snapshot = read_folder(target, location, select=_selector(location, options), **reading)
     depth = options.depth or ("weights" if snapshot.folder or options.against else "headers")
     return Case(options, worker, progress, cleanup, location, snapshot, depth)
 
@@ -59,9 +59,9 @@ def open_related(case: Case, target: str, role: str, depth: Depth | None) -> Cas
         raise CannotCheck(f"{role}: {obstacle}{advice}") from None
 
 
-def _selector(options: Options) -> Callable[[list[str]], list[str]]:
+def _selector(folder: Path, options: Options) -> Callable[[list[str]], list[str]]:
     if not options.pre_publish:
         return list
     from validate_model.loaders.upload import sent_files
 
-    return sent_files
+    return lambda names: sent_files(folder, names)

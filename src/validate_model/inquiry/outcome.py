@@ -35,6 +35,10 @@ def result_of(case: Case) -> Result:
     findings = sorted(
         (_redacted(_located(case, f)) for f in kept), key=lambda f: _SEVERITIES.index(f.severity)
     )
+    case.stages = [
+        stage.model_copy(update={"reason": stage.reason and redacted(stage.reason)})
+        for stage in case.stages
+    ]
     ranks = {name: rank for rank, name in enumerate(_STAGE_ORDER)}
     stages = sorted(dict.fromkeys(case.stages), key=lambda stage: ranks.get(stage.name, len(ranks)))
     return Result(

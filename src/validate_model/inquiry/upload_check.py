@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from validate_model.inquiry.case import Case
+from validate_model.loaders.folder import list_files
 from validate_model.rules import catalog, publishing
 from validate_model.schema.errors import CannotCheck
-from validate_model.schema.snapshot import ADAPTER_CONFIG, MODEL_CARD, matches
+from validate_model.schema.snapshot import ADAPTER_CONFIG, MODEL_CARD, is_loaded, matches
 
 _CHUNK_BYTES = 2**22
 _OVERLAP_BYTES = 256
@@ -28,9 +29,11 @@ def check_upload(case: Case) -> None:
         if name not in reported and name not in names:
             case.add([catalog.FILE_UNREADABLE(f"`{name}` {reason}", file=name, subject=name)])
     loaded = {name for run in case.runs.values() for name in run.files.names} | reported
-    unloaded = [n for n in names if matches(n, "*.safetensors") and n not in loaded and case.runs]
+    unloaded = [n for n in names if matches(n, "*.safetensors") and n not in loaded]
     is_adapter = ADAPTER_CONFIG in names
-    case.add(publishing.clutter(names, [] if is_adapter else unloaded))
+    knows_loaded = any(run.files.names for run in case.runs.values()) and not is_adapter
+    case.add(publishing.clutter(names, unloaded if knows_loaded else []))
+    _check_omitted(case, folder)
     converted = any(header.metadata.get("format") == "mlx" for header in snapshot.headers.values())
     quantized = bool(case.reading.config and case.reading.config.quantization)
     _check_card(
@@ -38,6 +41,17 @@ def check_upload(case: Case) -> None:
         folder / MODEL_CARD if MODEL_CARD in names else None,
         is_adapter or converted or quantized,
     )
+
+
+def _check_omitted(case: Case, folder: Path) -> None:
+    omitted = [n for n in list_files(folder) if is_loaded(n) and n not in case.snapshot.sizes]
+    if omitted:
+        finding = publishing.omitted_finding(sorted(omitted))
+        if finding.severity == "error":
+            absences = (catalog.WEIGHTS_MISSING, catalog.SHARD_MISSING, catalog.CONFIG_MISSING)
+            symptoms = {rule.name for rule in absences}
+            case.findings = [f for f in case.findings if f.rule not in symptoms]
+        case.add([finding])
 
 
 def _chunks(case: Case, folder: Path, name: str) -> Iterator[tuple[int, bytes]]:

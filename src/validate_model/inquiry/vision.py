@@ -20,7 +20,9 @@ def has_tower(config: ModelConfig | None) -> bool:
 
 
 def check_images(case: Case, run: Run) -> None:
-    if run.attempt is None or not run.attempt.clean or run.job.tensors is None:
+    # An image's prompt goes through the chat template too.
+    no_prompt = run.chat is None and catalog.TEMPLATE_BROKEN.name in {f.rule for f in case.findings}
+    if no_prompt or run.attempt is None or not run.attempt.clean or run.job.tensors is None:
         case.skip("vision", "blocked by an error in the model", run.name, blocked=True)
         return
     with case.stage("vision", run.name):

@@ -25,11 +25,11 @@ _FALLBACK_IDS = [5, 6, 7, 8]
 
 def ensure_on_disk(case: Case, names: list[str]) -> Path:
     if case.snapshot.folder is None and isinstance(case.location, HubRepo):
-        from validate_model.loaders import hub
+        from validate_model.loaders import hub_cache
 
         # The small files come too, so that the cache holds a model that loads offline.
         wanted = [*case.snapshot.contents, *names]
-        return hub.download(case.location, case.snapshot, wanted, case.worker, case.progress)
+        return hub_cache.download(case.location, case.snapshot, wanted, case.worker, case.progress)
     if case.snapshot.folder is None:
         raise CannotCheck("a lone config has no weights")
     return case.snapshot.folder

@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from huggingface_hub import get_token, hf_hub_url
+from huggingface_hub import hf_hub_url
 
-from validate_model.loaders.folder import read_folder, read_header, too_large
-from validate_model.loaders.hub_http import HubClient, Unreachable, cache_folder, endpoint
+from validate_model.loaders.folder import read_header, too_large
+from validate_model.loaders.hub_cache import cached_snapshot, is_whole, read_cached
+from validate_model.loaders.hub_http import HubClient, Unreachable, endpoint
 from validate_model.loaders.targets import HubRepo
-from validate_model.loaders.worker import Progress, Worker
+from validate_model.loaders.worker import Progress
 from validate_model.schema import limits
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.header import PREFIX_BYTES, Defect, Header, header_length, parse_header
+from validate_model.schema.json_text import read_object
 from validate_model.schema.snapshot import (
     ADAPTER_CONFIG,
     CONFIG,
-    INDEX,
-    TOKENIZER,
     Snapshot,
     is_small_file,
     size_limit,
@@ -30,7 +30,6 @@ from validate_model.schema.snapshot import (
 
 _CONCURRENT_REQUESTS = 32
 _LISTING_BYTES = 64 * 2**20
-_DOWNLOAD_SILENCE_SECONDS = 40.0
 
 
 def resolve_commit(repo: HubRepo) -> str:
@@ -62,7 +61,7 @@ def read_repo(
     try:
         commit = resolve_commit(repo)
     except Unreachable as error:
-        return _from_cache(name, repo, str(error), with_code, with_headers)
+        return read_cached(name, repo, str(error), with_code, with_headers)
     sizes = {entry["path"]: _size(entry) for entry in list_tree(repo.id, commit)}
     snapshot = Snapshot(name, sizes, commit)
     reader = _Reader(repo, snapshot, cached_snapshot(repo, commit))
@@ -83,41 +82,6 @@ def read_repo(
     return snapshot
 
 
-def cached_snapshot(repo: HubRepo, commit: str) -> Path:
-    return _repo_cache(repo) / "snapshots" / commit
-
-
-def cached_folder(repo: HubRepo, snapshot: Snapshot, names: list[str]) -> Path | None:
-    """The cache's folder for this commit, if it holds all of these files whole."""
-    folder = cached_snapshot(repo, str(snapshot.revision))
-    return folder if all(_is_whole(folder / name, snapshot.sizes[name]) for name in names) else None
-
-
-def download(
-    repo: HubRepo, snapshot: Snapshot, names: list[str], worker: Worker, progress: Progress
-) -> Path:
-    settings = {
-        "revision": snapshot.revision,
-        "endpoint": endpoint(),
-        "cache_dir": cache_folder(),
-        "token": get_token() or False,
-    }
-    arguments = ("download.fetch", repo.id, names, settings)
-    try:
-        worker.call(*arguments, seconds=_DOWNLOAD_SILENCE_SECONDS, memory=None, progress=progress)
-    except CannotCheck as error:
-        reason = str(error).partition(" (--timeout")[0]
-        raise CannotCheck(f"the download stopped: {reason}; try again later") from None
-    if folder := cached_folder(repo, snapshot, names):
-        # A download by commit leaves no note of the branch, without which it is lost offline.
-        if repo.revision != snapshot.revision and stays_inside(repo.revision):
-            reference = _repo_cache(repo) / "refs" / repo.revision
-            reference.parent.mkdir(parents=True, exist_ok=True)
-            reference.write_text(str(snapshot.revision))
-        return folder
-    raise CannotCheck(f"the cached copy of {repo.id} is damaged; run `hf cache rm model/{repo.id}`")
-
-
 class _Reader:
     def __init__(self, repo: HubRepo, snapshot: Snapshot, cached: Path) -> None:
         self.client = HubClient(repo.id)
@@ -127,14 +91,14 @@ class _Reader:
         snapshot, path = self._snapshot, self._cached / name
         url = hf_hub_url(self._repo.id, name, revision=snapshot.revision, endpoint=endpoint())
         size = snapshot.sizes[name]
-        on_disk = _is_whole(path, size)
+        on_disk = is_whole(path, size)
         if name.endswith(".safetensors"):
             header = read_header(path, path.stat().st_size) if on_disk else self._header(name, url)
             snapshot.headers[name] = header
         elif (size or 0) > size_limit(name):
             snapshot.unreadable[name] = too_large(name)
         else:
-            body = path.read_bytes() if on_disk else self.client.get(url, size_limit(name) + 1).body
+            body = path.read_bytes() if on_disk else self._small_file(name, url)
             if len(body) > size_limit(name):
                 snapshot.unreadable[name] = too_large(name)
             elif size is not None and len(body) != size:
@@ -142,13 +106,21 @@ class _Reader:
             else:
                 snapshot.contents[name] = body
 
+    def _small_file(self, name: str, url: str) -> bytes:
+        reply = self.client.get(url, size_limit(name) + 1)
+        in_doubt = reply.unframed and self._snapshot.sizes[name] is None and name.endswith(".json")
+        if in_doubt and read_object(reply.body).value is None:
+            raise _cut_short(name)
+        return reply.body
+
     def _header(self, name: str, url: str) -> Header:
         prefix = self.client.get(url, PREFIX_BYTES, start=0)
-        size = self._snapshot.sizes[name] if prefix.total is None else prefix.total
+        listed = self._snapshot.sizes[name]
+        size = listed if prefix.total is None else prefix.total
         if size is None:
             raise CannotCheck(f"the Hub does not tell the size of {name}; download the repo first")
         self._snapshot.sizes[name] = size
-        if len(prefix.body) < min(size, PREFIX_BYTES):
+        if len(prefix.body) < min(size, PREFIX_BYTES) or listed not in (None, size):
             raise _cut_short(name)
         length = header_length(prefix.body, size)
         if isinstance(length, Defect):
@@ -160,11 +132,7 @@ class _Reader:
 
 
 def _cut_short(name: str) -> CannotCheck:
-    return CannotCheck(f"the Hub sent another amount of {name} than it lists; try again later")
-
-
-def _is_whole(path: Path, size: int | None) -> bool:
-    return path.is_file() and size in (None, path.stat().st_size)
+    return CannotCheck(f"the Hub did not send {name} whole; try again later")
 
 
 def _size(entry: dict[str, Any]) -> int | None:
@@ -191,33 +159,3 @@ def _pages(client: HubClient, url: str | None, **params: str) -> Iterator[dict[s
             raise CannotCheck(f"{endpoint()} sent a listing in an unknown form; check HF_ENDPOINT")
         yield from entries
         url, params, count = reply.next_page, {}, count + max(len(entries), 100)
-
-
-def _repo_cache(repo: HubRepo) -> Path:
-    return Path(cache_folder()) / f"models--{repo.id.replace('/', '--')}"
-
-
-def _from_cache(
-    name: str, repo: HubRepo, why: str, with_code: bool, with_headers: bool
-) -> Snapshot:
-    """With no listing, a file that the cache lacks may well be in the repo: that is no fault."""
-    reference = _repo_cache(repo) / "refs" / repo.revision
-    commit = reference.read_text().strip() if reference.is_file() else repo.revision
-    folder = cached_snapshot(repo, commit)
-    if not folder.is_dir():
-        raise CannotCheck(f"{repo.id} is not a local path and is not cached, and {why}")
-    snapshot = read_folder(name, folder, with_code=with_code, with_headers=with_headers)
-    has_tokenizer = any(
-        file.startswith((TOKENIZER, "vocab", "tokenizer.")) for file in snapshot.sizes
-    )
-    shards = re.findall(rb'"([^"]+\.safetensors)"', snapshot.contents.get(INDEX, b""))
-    counts = {int(n) for file in snapshot.headers for n in re.findall(r"-of-(\d+)\.", file)}
-    whole = (
-        has_tokenizer
-        and len(snapshot.headers) >= max(counts, default=1)
-        and all(shard.decode(errors="replace") in snapshot.headers for shard in set(shards))
-    )
-    if CONFIG not in snapshot.contents or (with_headers and not whole):
-        raise CannotCheck(f"only part of {repo.id} is cached, and {why}")
-    snapshot.caveat = f"the cached copy was checked, which may be out of date: {why}"
-    return snapshot

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,11 +30,15 @@ class NotFound(CannotCheck):
 
 @dataclass(frozen=True)
 class Reply:
-    """``total`` is the size of the whole file, where the server tells it."""
+    """``total`` is the size of the whole file, where the server tells it.
+
+    ``unframed`` says that only the connection's end marked the body's, so a cut would not show.
+    """
 
     body: bytes
     total: int | None
     next_page: str | None
+    unframed: bool = False
 
 
 class _Transient(Exception):
@@ -68,6 +73,7 @@ class HubClient:
         if token := get_token_to_send(None):
             self._headers["authorization"] = f"Bearer {token}"
         self._given_up = threading.Event()
+        _clients.add(self)
 
     def give_up(self) -> None:
         self._given_up.set()
@@ -118,11 +124,15 @@ class HubClient:
                 f"bytes {start}-"
             ):
                 raise _Transient("the Hub answered with another range than the one asked for")
+            is_page = response.headers.get("Content-Type", "").startswith("text/html")
+            if is_page and start is not None and not ranged:
+                raise _Transient("the Hub answered with a web page in place of a file")
             body = self._read(response, skip + limit)[skip : skip + limit]
             size = response.headers.get("Content-Range" if ranged else "Content-Length", "")
             size = size.rpartition("/")[2]
             link = response.links.get("next", {}).get("url")
-            return Reply(body, int(size) if size.isdigit() else None, link)
+            unframed = not size and "Transfer-Encoding" not in response.headers
+            return Reply(body, int(size) if size.isdigit() else None, link, unframed)
 
     def _read(self, response: httpx2.Response, limit: int) -> bytes:
         body, started = bytearray(), time.monotonic()
@@ -163,3 +173,12 @@ class HubClient:
             f"{self.subject} is not a local path, and was not found on the Hub (HTTP {status}): "
             "check the name, or set HF_TOKEN if the repo is private"
         )
+
+
+_clients: weakref.WeakSet[HubClient] = weakref.WeakSet()
+
+
+def give_up_all() -> None:
+    """Ctrl-C reaches the main thread alone, and the others would go on retrying."""
+    for client in list(_clients):
+        client.give_up()

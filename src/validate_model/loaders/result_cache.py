@@ -12,7 +12,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from validate_model import __version__
-from validate_model.loaders.hub import cached_snapshot
+from validate_model.loaders.hub_cache import cached_snapshot
 from validate_model.loaders.hub_http import cache_folder, endpoint
 from validate_model.loaders.targets import HubRepo
 from validate_model.runtimes.registry import installed_version

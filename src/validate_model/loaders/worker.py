@@ -113,10 +113,13 @@ class Worker:
             return 0
 
     def stop(self) -> None:
-        if self._process.poll() is None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+        # SIGTERM first, so that a download can remove its partial file.
+        for sent, patience in ((signal.SIGTERM, 1), (signal.SIGKILL, None)):
+            if self._process.poll() is None:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self._process.pid, sent)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._process.wait(patience)
 
     def retire(self) -> None:
         self.retired = True

@@ -558,6 +558,13 @@ SECRET = Rule(
     "An upload would publish a secret. The secret itself is never printed.",
     "Move the file out of the folder; revoke the secret if it was ever uploaded.",
 )
+UPLOAD_OMITS = Rule(
+    "upload-omits",
+    "error",
+    "crash",
+    "The folder's `.gitignore` keeps a file that the runtime reads out of the upload.",
+    "Take the pattern that matches it out of `.gitignore`.",
+)
 UPLOAD_CLUTTER = Rule(
     "upload-clutter",
     "warning",

@@ -6,18 +6,19 @@ from collections.abc import Iterable, Iterator
 from validate_model.rules import catalog
 from validate_model.rules.phrasing import listed
 from validate_model.schema.results import Finding, Severity
-from validate_model.schema.snapshot import MODEL_CARD
+from validate_model.schema.snapshot import CONFIG, GITIGNORE, MODEL_CARD
 
 _SECRET_FILE = re.compile(
     r"(^|/)(\.env(\.(?!example$|sample$|template$)[^/]+)?|[^/]+\.env|\.envrc|\.netrc|\.git-credentials|\.pypirc"
     r"|id_(rsa|dsa|ecdsa|ed25519)|\.?(hf_)?token|stored_tokens|credentials|[^/]*\.(p12|pfx))$"
 )
 _SECRETS = {
-    "a Hugging Face token": r"(?:hf|api_org)_(?!x{8}|X{8})[A-Za-z0-9]{30,}",
+    "a Hugging Face token": r"(?:hf|api_org)_(?!(?i:x{8}|your))[A-Za-z0-9]{30,}",
     "a GitHub token": r"gh[pousr]_[A-Za-z0-9]{36,}|github_pat_\w{40,}",
     "an AWS access key": r"A[KS]IA[0-9A-Z]{16}\b",
     "an API key": (
-        r"sk-(?:proj-|ant-)[\w-]{30,}|sk-[A-Za-z0-9]{40,}|AIza[\w-]{35}|xox[abprs]-[\w-]{20,}"
+        r"sk-(?<![A-Za-z]sk-)(?:(?:proj-|ant-)[\w-]{30,}|[A-Za-z0-9]{40,})"
+        r"|AIza[\w-]{35}|xox[abprs]-[\w-]{20,}"
     ),
     "a Weights & Biases key": r"(?:WANDB_API_KEY|wandb_api_key)\W{1,5}[0-9a-f]{40}",
     "a private key": r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----",
@@ -29,7 +30,8 @@ _CLUTTER = {
         r"(^|/)(checkpoint-\d+|global_step\d+)/|(^|/)\d+_adapters\.safetensors$"
     ),
     "optimizer and trainer state": (
-        r"(^|/)(optimizer|scheduler\.pt|scaler\.pt|rng_state|training_args\.bin)"
+        r"(^|/)(optimizer|scheduler|scaler|rng_state|training_args)"
+        r"([^/]*\.(pt|pth|bin|pkl|npz|safetensors))$"
     ),
     "pickles, which run code when loaded": r"\.(bin|pt|pth|pkl|pickle|ckpt)$",
     "partial downloads and backups": r"\.(incomplete|part|tmp|bak|orig)$",
@@ -71,6 +73,17 @@ def clutter(names: list[str], unloaded_weights: list[str]) -> Iterator[Finding]:
         yield catalog.UPLOAD_CLUTTER(
             f"the upload would include {kind}: {listed(files)}", file=files[0], subject=files[0]
         )
+
+
+def omitted_finding(names: list[str]) -> Finding:
+    vital = any(name == CONFIG or name.endswith(".safetensors") for name in names)
+    return catalog.UPLOAD_OMITS(
+        f"`{GITIGNORE}` keeps {listed(names)} out of the upload",
+        file=GITIGNORE,
+        subject=names[0],
+        severity="error" if vital else "warning",
+        effect="crash" if vital else "wrong-output",
+    )
 
 
 def card_findings(metadata: dict[str, object] | None, *, derived: bool) -> Iterator[Finding]:

@@ -60,7 +60,9 @@ def _problem(config: ModelConfig, path: KeyPath, complaint: str, fix: str) -> Pr
 
 
 def _bounds(config: ModelConfig) -> Iterator[Problem]:
-    for name, most in _UPPER_BOUNDS.items():
+    # Towers and rarer architectures have their own names for the number of layers.
+    depths = (key for key in config.model_extra or () if key.endswith(("depth", "layers")))
+    for name, most in (_UPPER_BOUNDS | dict.fromkeys(depths, limits.LAYERS)).items():
         value = getattr(config, name)
         for size in value if isinstance(value, list) else [value]:
             if isinstance(size, int) and size > most:

@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +54,8 @@ def read_object(data: bytes) -> Document:
     """Parse a file that should hold one JSON object. Never raises."""
     if data.startswith(LFS_POINTER):
         return _broken("is a Git LFS pointer, not JSON")
+    if data.count(b",") > limits.JSON_VALUES or data.count(b"{") > limits.JSON_OBJECTS:
+        return _broken("holds millions of entries, more than any real one")
     try:
         text, problems = _decode(data)
     except UnicodeDecodeError as error:
@@ -72,7 +75,7 @@ def read_object(data: bytes) -> Document:
     except RecursionError:
         return _broken(f"nests deeper than {limits.JSON_DEPTH} levels")
     except ValueError:
-        return _broken("holds a number with thousands of digits")
+        return _broken("holds a number with hundreds of digits")
     if not isinstance(value, dict):
         return _broken(f"holds {shown(value, 40)}, not a JSON object")
     return Document(value, text, tuple(problems))
@@ -139,6 +142,8 @@ def _plain(value: Any, path: KeyPath, depth: int, problems: list[Problem]) -> An
         raise RecursionError
     if isinstance(value, list):
         return [_plain(item, path, depth + 1, problems) for item in value]
+    if type(value) is int and abs(value) > sys.float_info.max:
+        raise ValueError
     if not isinstance(value, _Object):
         return value
     for key, lost in value.overwritten.items():

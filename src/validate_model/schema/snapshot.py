@@ -14,6 +14,7 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 INDEX = "model.safetensors.index.json"
 MODEL_CARD = "README.md"
+GITIGNORE = ".gitignore"
 
 # Everything that a runtime opens, other than weights and code.
 _SMALL_FILES = (
@@ -55,6 +56,10 @@ class Snapshot:
 def is_small_file(name: str, *, with_code: bool) -> bool:
     patterns = (*_SMALL_FILES, "*.py") if with_code else _SMALL_FILES
     return any(matches(name, pattern) for pattern in patterns)
+
+
+def is_loaded(name: str) -> bool:
+    return matches(name, "model*.safetensors") or is_small_file(name, with_code=False)
 
 
 def matches(name: str, pattern: str) -> bool:

@@ -1,7 +1,7 @@
 """Download weights into the Hub cache. The parent ends this process if bytes stop arriving."""
 
+import signal
 import time
-from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download
@@ -25,13 +25,15 @@ class _Heartbeat(tqdm):  # type: ignore[misc]
             channel.progress(f"downloading {self.desc}: {self.n / 1e6:,.0f}{total} MB")
 
 
-def fetch(repo: str, names: list[str], settings: dict[str, Any]) -> str:
-    """Returns the snapshot folder."""
-    for name in names:
-        channel.progress(f"downloading {name}")
-        try:
-            path = Path(hf_hub_download(repo, name, tqdm_class=_Heartbeat, **settings))
-        except Exception as error:
-            reason = " ".join(str(error).split())[:200]
-            raise CannotCheck(f"{name} could not be downloaded ({reason}); try again") from None
-    return str(path.parents[name.count("/")])
+def fetch(repo: str, names: list[str], settings: dict[str, Any]) -> None:
+    # The library removes its partial file only as it unwinds, and never resumes one.
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        for name in names:
+            channel.progress(f"downloading {name}")
+            hf_hub_download(repo, name, tqdm_class=_Heartbeat, **settings)
+    except Exception as error:
+        reason = " ".join(str(error).split())[:200]
+        raise CannotCheck(f"{name} could not be downloaded ({reason}); try again") from None
+    finally:
+        signal.signal(signal.SIGTERM, usual)

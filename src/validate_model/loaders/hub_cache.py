@@ -1,0 +1,103 @@
+"""The Hub cache: download into it, and read from it when the Hub is out of reach."""
+
+import re
+from pathlib import Path
+
+from huggingface_hub import get_token
+from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+from validate_model.loaders.folder import read_folder
+from validate_model.loaders.hub_http import cache_folder, endpoint
+from validate_model.loaders.targets import HubRepo
+from validate_model.loaders.worker import Progress, Worker
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.snapshot import (
+    CONFIG,
+    INDEX,
+    TOKENIZER,
+    Snapshot,
+    is_loaded,
+    stays_inside,
+)
+
+_DOWNLOAD_SILENCE_SECONDS = 40.0
+
+
+def cached_snapshot(repo: HubRepo, commit: str) -> Path:
+    return _repo_cache(repo) / "snapshots" / commit
+
+
+def cached_folder(repo: HubRepo, snapshot: Snapshot, names: list[str]) -> Path | None:
+    """The cache's folder for this commit, if it holds all of these files whole."""
+    folder = cached_snapshot(repo, str(snapshot.revision))
+    return folder if all(is_whole(folder / name, snapshot.sizes[name]) for name in names) else None
+
+
+def download(
+    repo: HubRepo, snapshot: Snapshot, names: list[str], worker: Worker, progress: Progress
+) -> Path:
+    settings = {
+        "revision": snapshot.revision,
+        "endpoint": endpoint(),
+        "cache_dir": cache_folder(),
+        "token": get_token() or False,
+    }
+    arguments = ("download.fetch", repo.id, names, settings)
+    try:
+        worker.call(*arguments, seconds=_DOWNLOAD_SILENCE_SECONDS, memory=None, progress=progress)
+    except CannotCheck as error:
+        reason = str(error).partition(" (--timeout")[0]
+        raise CannotCheck(f"the download stopped: {reason}; try again later") from None
+    if folder := cached_folder(repo, snapshot, names):
+        # A download by commit leaves no note of the branch, without which it is lost offline.
+        if repo.revision != snapshot.revision and stays_inside(repo.revision):
+            reference = _repo_cache(repo) / "refs" / repo.revision
+            reference.parent.mkdir(parents=True, exist_ok=True)
+            reference.write_text(str(snapshot.revision))
+        return folder
+    raise CannotCheck(f"the cached copy of {repo.id} is damaged; run `hf cache rm model/{repo.id}`")
+
+
+def is_whole(path: Path, size: int | None) -> bool:
+    return path.is_file() and size in (None, path.stat().st_size)
+
+
+def _repo_cache(repo: HubRepo) -> Path:
+    return Path(cache_folder()) / f"models--{repo.id.replace('/', '--')}"
+
+
+def read_cached(
+    name: str, repo: HubRepo, why: str, with_code: bool, with_headers: bool
+) -> Snapshot:
+    """A file that the cache lacks may well be in the repo: that is no fault."""
+    reference = _repo_cache(repo) / "refs" / repo.revision
+    commit = reference.read_text().strip() if reference.is_file() else repo.revision
+    folder = cached_snapshot(repo, commit)
+    if not folder.is_dir():
+        raise CannotCheck(f"{repo.id} is not a local path and is not cached, and {why}")
+    snapshot = read_folder(name, folder, with_code=with_code, with_headers=with_headers)
+    if CONFIG not in snapshot.contents or (with_headers and not _has_all(repo, commit, snapshot)):
+        raise CannotCheck(f"only part of {repo.id} is cached, and {why}")
+    snapshot.caveat = f"the cached copy was checked, which may be out of date: {why}"
+    return snapshot
+
+
+def _has_all(repo: HubRepo, commit: str, snapshot: Snapshot) -> bool:
+    """By the listing that ``snapshot_download`` keeps; without one, by what a model needs."""
+    from huggingface_hub import get_cached_repo_tree
+
+    try:
+        listing = get_cached_repo_tree(repo.id, revision=commit, cache_dir=cache_folder())
+    except CachedRepoTreeNotFoundError:
+        listing = []
+    lacking = {file.path for file in listing if is_loaded(file.path)} - snapshot.sizes.keys()
+    # Beside tokenizer.json, the older vocabulary files go unread.
+    spare = ("vocab", "merges", "tokenizer.model") if TOKENIZER in snapshot.sizes else ()
+    shards = re.findall(rb'"([^"]+\.safetensors)"', snapshot.contents.get(INDEX, b""))
+    counts = {int(n) for file in snapshot.headers for n in re.findall(r"-of-(\d+)\.", file)}
+    return (
+        all(name.startswith(spare) for name in lacking)
+        and any(file.startswith(("vocab", "tokenizer.")) for file in snapshot.sizes)
+        and len(snapshot.headers) >= max(counts, default=1)
+        and all(shard.decode(errors="replace") in snapshot.headers for shard in set(shards))
+    )
