@@ -6,6 +6,7 @@ AirLLM runs code from a repo, so give it our own fixtures only.
 import gc
 import multiprocessing
 import os
+import re
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -15,8 +16,9 @@ from pathlib import Path
 def _mistral_rs(folder):
     from mistralrs import ChatCompletionRequest, CompletionRequest, Runner, Which
 
-    # Gemma 3 is in the multimodal table, even with no tower.
-    which = Which.MultimodalPlain if "Gemma3" in _text_of(folder, "config.json") else Which.Plain
+    # Gemma 3 and 4 are in the multimodal table, even with no tower.
+    multimodal = re.search("Gemma[34]", _text_of(folder, "config.json"))
+    which = Which.MultimodalPlain if multimodal else Which.Plain
     runner = Runner(which=which(model_id=folder), token_source="none")
     runner.send_completion_request(CompletionRequest(model="default", prompt="Hi", max_tokens=2))
     if "{%" in _text_of(folder, "tokenizer_config.json"):

@@ -17,6 +17,8 @@ def tables(runtime: str, checkout: Path) -> dict:
     reader = READERS[runtime](checkout, overrides)
     architectures = reader.architectures()
     structs, wanted = {}, [name for names in architectures.values() for name in names]
+    processors = reader.processors() if hasattr(reader, "processors") else {}
+    wanted += processors.values()
     while wanted:
         if (name := wanted.pop()) not in structs:
             structs[name] = reader.struct(name) | overrides.get("structs", {}).get(name, {})
@@ -24,7 +26,10 @@ def tables(runtime: str, checkout: Path) -> dict:
     # A construct that nobody has looked at must not turn into a silent guess.
     if reader.unknown:
         raise SystemExit("add to overrides.toml:\n  " + "\n  ".join(sorted(reader.unknown)))
-    return {"architectures": architectures, "structs": dict(sorted(structs.items()))}
+    found = {"architectures": architectures, "processors": processors}
+    return {key: table for key, table in found.items() if table} | {
+        "structs": dict(sorted(structs.items()))
+    }
 
 
 def compact(value: object, depth: int = 0) -> str:

@@ -59,6 +59,11 @@ class Reader:
                 found.setdefault(kind, []).append(self._find(config, library))
         return dict(sorted(found.items()))
 
+    def processors(self) -> dict[str, str]:
+        source = (self.libraries / "MLXVLM" / "VLMModelFactory.swift").read_text()
+        entries = re.findall(r'"(\w+Processor)":\s*create\(\s*([\w.]+)\.self', source)
+        return {name: self._find(config, "MLXVLM") for name, config in sorted(entries)}
+
     def _find(self, name: str, scope: str) -> str | None:
         name = self.overrides["aliases"].get(f"{scope}.{name}") or self.aliases.get(name, name)
         parts = scope.split(".")

@@ -4,16 +4,19 @@ import json
 
 import pytest
 
-from fixtures.edits import BITSANDBYTES, DOWN, LONGROPE, setting
+from fixtures.edits import BITSANDBYTES, DOWN, LONGROPE, setting, tokenizer_part
 from fixtures.findings import notable, outcome, rules
 from fixtures.repos import build
 from fixtures.sparse import build_sparse
+from fixtures.vision import build_vision
 from validate_model import validate
 from validate_model.explain import explain
 from validate_model.rules.catalog import RULES
 from validate_model.runtimes.registry import nearest_tables, profiles, resolve
 
 PREDICTED = ["mlx-swift", "mistral.rs", "airllm"]
+AFFINE = {"bits": 4, "group_size": 32}
+PREPROCESSOR = "preprocessor_config.json"
 
 
 def mixed(repo):
@@ -50,6 +53,21 @@ SAME_REPO = {
     "4-bit": ({}, lambda r: r.quantize(), "fine fine crash"),
     "mixed bits": ({}, mixed, "fine crash crash"),
     "wrong width": ({}, setting(intermediate_size=96), "crash crash fine"),
+    "plain embedding in 4-bit": (
+        {},
+        lambda r: r.quantize(predicate=lambda path, _: "embed" not in path),
+        "fine crash crash",
+    ),
+    "foreign block left": (
+        {},
+        setting(quantization_config={"quant_method": "compressed-tensors"}),
+        "fine crash fine",
+    ),
+    "stop id past the vocabulary": ({}, setting(eos_token_id=5000), "wrong crash wrong"),
+    "null for a flag": ({}, setting(use_cache=None), "fine fine crash"),
+    "type unknown, class known": ({}, setting(model_type="llama9"), "crash fine crash"),
+    "epsilon below float32": ({}, setting(rms_norm_eps=1e-60), "crash fine fine"),
+    "rare normalizer": ({}, tokenizer_part(normalizer={"type": "Nmt"}), "crash fine fine"),
     "bare infinity": ({}, setting(limit=float("inf")), "fine crash fine"),
 }
 
@@ -62,6 +80,66 @@ def test_one_repo_has_an_outcome_per_runtime(name, tmp_path):
     assert [outcome(result) for result in results] == expected.split(), [
         (notable(r), r.obstacles) for r in results
     ]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "edit", "subject"),
+    [
+        ("phi3", lambda r: r.quantize(), "lm_head.scales"),
+        ("glm4", lambda r: r.quantize(), "gate_up_proj.scales"),
+        ("mixtral", lambda r: r, "switch_mlp"),
+    ],
+)
+def test_an_mlx_conversion_that_mistral_rs_cannot_read(model_type, edit, subject, tmp_path):
+    repo = edit(build(tmp_path / "model", model_type))
+    (finding,) = notable(validate(repo, runtimes="mistral.rs", depth="headers"))
+    assert (finding.effect, subject in finding.subject) == ("crash", True)
+
+
+@pytest.mark.parametrize(
+    ("runtime", "block"),
+    [
+        ("mistral.rs", {"quantization_config": {"bits": 4, "group_size": 16}}),
+        ("mistral.rs", {"quantization_config": AFFINE | {DOWN: AFFINE | {"bits": 8}}}),
+        ("mlx-swift", {"quantization": AFFINE | {DOWN: {"bits": 8}}}),
+        ("mlx-swift", {"quantization_config": AFFINE}),
+        ("mlx-swift@2.25.4", {"quantization": AFFINE | {"mode": "mxfp4"}}),
+        ("airllm", {"quantization_config": AFFINE}),
+    ],
+)
+def test_a_lone_config_shows_a_refused_quantization(runtime, block, tiny):
+    assert outcome(validate(tiny.set(**block) / "config.json", runtimes=runtime)) == "crash"
+
+
+@pytest.mark.parametrize(
+    ("edit", "subject"),
+    [
+        (lambda r: r.remove(PREPROCESSOR), PREPROCESSOR),
+        (lambda r: r.unset("processor_class", file=PREPROCESSOR), "processor_class"),
+        (lambda r: r.unset("image_mean", file=PREPROCESSOR), "image_mean"),
+        (setting(image_token_id=7), "image_token_id"),
+    ],
+)
+def test_swift_needs_a_whole_processor(edit, subject, tmp_path):
+    pytest.importorskip("mlx_vlm", reason="the vlm extra is not installed")
+    repo, options = (
+        build_vision(tmp_path, "qwen2_vl"),
+        {"runtimes": "mlx-swift", "depth": "headers"},
+    )
+    assert validate(repo, **options).verdict == "pass"
+    found = notable(validate(edit(repo), **options))
+    assert [(f.severity, f.subject) for f in found] == [("error", subject)]
+
+
+def test_dynamic_rope_aborts_swift_only_since_one_release(tiny):
+    config = tiny.set(rope_scaling={"type": "dynamic", "factor": 2.0}) / "config.json"
+    result = validate(config, runtimes=["mlx-swift@2.29.1", "mlx-swift@2.31.3"])
+    assert [runtime.verdict for runtime in result.runtimes] == ["warn", "fail"]
+
+
+def test_airllm_overflows_where_bfloat16_does_not(tiny):
+    tiny.change("embed_tokens.weight", lambda array: array * 1e6)
+    assert rules(validate(tiny, runtimes=["mlx-lm", "airllm"])) == ["float16-range"]
 
 
 def test_all_gives_a_matrix(tiny, cli):
@@ -147,6 +225,7 @@ def test_what_a_profile_does_not_know_is_no_pass(tiny):
         ("Metal contiguous index_select U32 I64 not implemented", "0.3.2"),
         ("Metal contiguous to_dtype F64 F16 not implemented", "0.3.2"),
         ("!!!!!!!!", "float16"),
+        ("x" * 3000 + " Missing \x1b[1m3\x1b[0m parameters", "shard"),
         ("ValueError: Missing 3 parameters: \nlm_head.weight.", "shard"),
         ("Received 12 parameters not in model", "prefix"),
         ("Expected shape (8, 4) but received shape (4, 4)", "num_key_value_heads"),

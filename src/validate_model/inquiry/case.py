@@ -114,6 +114,7 @@ class Run:
     altered: bool = False
     # Findings about tensors that do not fit the config, each with the kinds of mismatch behind it.
     misfits: list[tuple[Finding, set[str]]] = field(default_factory=list)
+    discarded: list[str] = field(default_factory=list)
     tokenizer: TokenizerFacts | None = None
     chat: ChatFacts | None = None
     forward: ForwardFacts | None = None

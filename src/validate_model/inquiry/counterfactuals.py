@@ -1,5 +1,6 @@
 """Faults that show only beside a second trace, made with other tensors."""
 
+import re
 from dataclasses import replace
 
 from validate_model.inquiry.case import Case, Run
@@ -9,6 +10,8 @@ from validate_model.rules.numerics import promotion_finding
 from validate_model.rules.phrasing import listed
 from validate_model.schema.evidence import Attempt
 from validate_model.schema.header import FLOAT_DTYPES, MLX_DTYPES
+
+_ROUTING_BIAS = re.compile(r"(?!.*mtp).*layers\.(\d+)\..*(correction|expert)_bias")
 
 
 def check_promotion(case: Case, run: Run, built: Attempt) -> None:
@@ -42,3 +45,15 @@ def check_second_conversion(case: Case, run: Run, built: Attempt) -> None:
             "a second time"
         )
         case.add([catalog.CONVERTED_TWICE(message, subject=built.unused[0])], run.name)
+
+
+def check_routing_biases(case: Case, run: Run, built: Attempt) -> None:
+    """A bias that was renamed or reshaped is unused too, but the model cannot load without it."""
+    matched = filter(None, map(_ROUTING_BIAS.fullmatch, built.unused))
+    # Layers past the last are those of a draft head.
+    biases = [match[0] for match in matched if int(match[1]) < len(built.layer_dtypes)]
+    kept = {name: tensor for name, tensor in (run.job.tensors or {}).items() if name not in biases}
+    if biases and case.attempt(replace(run.job, tensors=kept)).clean:
+        run.discarded = biases
+        message = f"{run.name} discards {listed(biases, 2)}, and so may choose other experts"
+        case.add([catalog.TENSOR_DISCARDED(message, subject=biases[0])], run.name)

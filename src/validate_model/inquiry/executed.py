@@ -89,6 +89,7 @@ def _dry_run(case: Case, run: Run, config: ModelConfig) -> None:
             if built.clean:
                 counterfactuals.check_promotion(case, run, built)
                 counterfactuals.check_second_conversion(case, run, built)
+                counterfactuals.check_routing_biases(case, run, built)
     if built.clean and not run.altered:
         with case.stage("meaning", run.name):
             find_misreads(case, run, built)

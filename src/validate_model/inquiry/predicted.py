@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from packaging.version import Version
 
@@ -9,7 +10,7 @@ from validate_model.inquiry.case import Case
 from validate_model.inquiry.certainty import parsed
 from validate_model.inquiry.predicted_files import file_outcomes
 from validate_model.inquiry.spellings import lookup, text_section
-from validate_model.rules import catalog, predicted_config, predicted_weights, quantization
+from validate_model.rules import catalog, predicted_config, predicted_quantization
 from validate_model.rules.decoding import Decoder
 from validate_model.rules.files import WeightFiles
 from validate_model.rules.known_issues import issue_findings
@@ -28,6 +29,8 @@ def predict(
     case: Case, runtime: Runtime, facts: Prediction, files: WeightFiles, config: ModelConfig
 ) -> None:
     outcomes: list[Finding | NotKnown] = []
+    rope = tuple(support for support in facts.rope if support.holds_for(str(runtime.version)))
+    facts = facts.model_copy(update={"rope": rope})
     try:
         outcomes += _outcomes(case, runtime, facts, files, config)
     except CannotCheck as obstacle:
@@ -59,8 +62,10 @@ def _outcomes(
     if isinstance(architecture, Finding):
         yield architecture
         return
-    foreign = quantization.foreign_format(config, files.tensors)
-    issues = list(issue_findings(runtime, case.reading, architecture, foreign and foreign[0]))
+    method, _ = predicted_quantization.format_for(facts, config, files.tensors) or (None, None)
+    others = (name for name in case.snapshot.sizes if not name.endswith(".safetensors"))
+    stored = [*files.names, *others], files.tensors or {}
+    issues = list(issue_findings(runtime, case.reading, architecture, method, *stored))
     yield from issues
     if any(issue.severity == "error" for issue in issues):
         return
@@ -73,7 +78,8 @@ def _outcomes(
         else:
             yield catalog.UNSUPPORTED_ARCHITECTURE(message, file=CONFIG, subject=facts.dispatch)
         return
-    decoded = Decoder(tables, whole_floats=facts.whole_floats_are_integers).decode(raw, structs)
+    decoded = Decoder(tables, facts).decode(raw, structs)
+    raw = _as_dispatched(case, raw, facts, architecture)
     meaning: Meaning | None = case.ask("meaning.read", raw)
     meant = parsed(meaning.values) if meaning else config.text
     reading = Reading(name, facts, architecture, raw, text_section(raw), decoded, meant, meaning)
@@ -82,18 +88,31 @@ def _outcomes(
         one_class or not reading.section or reading.section in decoded.fields
     )
     yield from _config_outcomes(case, reading, understood=understood)
-    refusal = predicted_weights.foreign_findings(runtime.profile, facts, config, files.tensors)
+    refusal = predicted_quantization.foreign_findings(runtime.profile, facts, config, files.tensors)
     if refused := list(refusal):
         yield from refused
         return
     if one_class and not files.tensors and not _is_llama_like(reading):
         yield NotKnown(f"{name} runs only Llama's layout, which the tensor names would show")
     if case.depth == "config":
-        yield from predicted_weights.mlx_quantization_findings(reading, None, {})
+        yield from predicted_quantization.mlx_quantization_findings(reading, None, {})
     else:
         yield from file_outcomes(case, runtime, reading, files, config)
     if understood:
         yield from _unread(case, reading)
+
+
+def _as_dispatched(
+    case: Case, raw: dict[str, Any], facts: Prediction, architecture: str
+) -> dict[str, Any]:
+    """The config with which an executed runtime builds the model that this one would."""
+    plain = {key: value for key, value in raw.items() if key != "model_file"}
+    kinds = case.ask("meaning.types_of", architecture) if facts.dispatch == "architectures" else []
+    if kinds and raw.get("model_type") not in kinds:
+        plain["model_type"] = next(
+            (k for k in kinds if architecture.lower().startswith(k)), kinds[0]
+        )
+    return plain
 
 
 def _config_outcomes(
@@ -107,6 +126,8 @@ def _config_outcomes(
     yield from predicted_config.repeated_key_findings(reading, case.reading.problems)
     if not reading.decoded.clean:
         yield from _decoding(case, reading)
+    elif reading.facts.reads_config_with_transformers and reading.meaning is None:
+        yield predicted_config.refusal_outcome(reading, case.ask("meaning.refusal", reading.raw))
     elif understood:
         yield from predicted_config.rope_findings(reading)
 

@@ -124,6 +124,9 @@ def judge_values(case: Case, run: Run, faults: list[TensorFault]) -> bool:
         *values.zero_findings(faults, headers, rows, tokens),
     ]
     case.add(found)
+    if set(run.discarded) <= {fault.name for fault in faults if fault.kind == "zero"}:
+        harmless = (catalog.TENSOR_DISCARDED.name, run.name)
+        case.findings = [f for f in case.findings if (f.rule, f.runtime) != harmless]
     _discarded_head(case, run)
     return bool(found)
 

@@ -300,6 +300,13 @@ DEFAULT_DIFFERS = Rule(
     "A key is absent, and the runtime's default for it is not that of transformers.",
     "Write the key out with transformers' value.",
 )
+TENSOR_DISCARDED = Rule(
+    "tensor-discarded",
+    "warning",
+    "wrong-output",
+    "The runtime drops the trained biases by which the model chooses its experts.",
+    "No edit to the repo mends this: use another runtime, or a release that reads them.",
+)
 HEAD_DISCARDED = Rule(
     "head-discarded",
     "error",

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from validate_model.runtimes.profile import Field, Tables
+from validate_model.runtimes.profile import Field, Prediction, Tables
 from validate_model.schema.problems import KeyPath
 
 _WORDS = {
@@ -31,8 +31,8 @@ class Decoded:
 
 
 class Decoder:
-    def __init__(self, tables: Tables, *, whole_floats: bool) -> None:
-        self._tables, self._whole_floats = tables, whole_floats
+    def __init__(self, tables: Tables, facts: Prediction) -> None:
+        self._tables, self._facts = tables, facts
 
     def decode(self, config: dict[str, Any], structs: tuple[str, ...]) -> Decoded:
         """The first struct that fits; failing that, the one that comes closest."""
@@ -49,7 +49,10 @@ class Decoder:
             value, path = value[struct.prefers], (*path, struct.prefers)
         into.fields.setdefault(path, {}).update(struct.fields)
         for key, spec in struct.fields.items():
-            spelt = next((k for k in (key, *spec.aliases) if k in value), None)
+            spellings = [k for k in dict.fromkeys((key, *spec.aliases)) if k in value]
+            spelt = next(iter(spellings), None)
+            if spellings[1:] and self._facts.refuses_repeated_keys:
+                into.mistyped[(*path, spellings[1])] = f"`{spelt}` given twice"
             if spelt is None or (value[spelt] is None and spec.nullable):
                 if spec.required and (*path, key) not in into.missing:
                     into.missing.append((*path, key))
@@ -67,6 +70,8 @@ class Decoder:
                 self._value(kind[1:-1], item, (*path, key), into)
         elif not self._fits(kind, value):
             into.mistyped[path] = _in_words(kind)
+        elif kind == "float" and self._facts.floats_have_32_bits and _beyond_32_bits(value):
+            into.mistyped[path] = "a 32-bit float, which cannot hold it"
 
     def _fits(self, kind: str, value: Any) -> bool:
         if kind.startswith("["):
@@ -76,7 +81,7 @@ class Decoder:
         if "|" in kind:
             return any(self._fits(option, value) for option in kind.split("|"))
         whole = type(value) is int or (
-            self._whole_floats and type(value) is float and value.is_integer()
+            self._facts.whole_floats_are_integers and type(value) is float and value.is_integer()
         )
         return {
             "any": True,
@@ -88,6 +93,10 @@ class Decoder:
             "scalar": kind == "scalar"
             and (isinstance(value, int | float | str) or self._fits("[float]", value)),
         }.get(kind, isinstance(value, str) and kind == f"'{value}'")
+
+
+def _beyond_32_bits(value: float) -> bool:
+    return 0 < abs(value) < 1e-45 or 3.4028235e38 < abs(value) < float("inf")
 
 
 def _in_words(kind: str) -> str:

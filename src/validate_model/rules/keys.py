@@ -102,10 +102,10 @@ def _doubt(key: str, meaning: Meaning, seen: Behaviour) -> Doubt | None:
         )
         return Doubt(key, value, "gelu" if family == "silu" else "silu", in_use)
     if isinstance(value, bool):
-        # Biases and tying show in the tensors, where the mapping checks them.
+        # These show in the tensors, which the mapping checks, or in the window.
         return (
             None
-            if value == bool(default) or re.search("bias|^tie_", key)
+            if value == bool(default) or re.search("bias|^tie_|_wide_|sliding_window", key)
             else Doubt(key, value, not value, shown(not value), "warning")
         )
     if not isinstance(value, int | float) or not math.isfinite(value):

@@ -1,52 +1,59 @@
 """Published faults of a runtime, by version range."""
 
-from collections.abc import Iterator
-
-from packaging.version import Version
+import json
+import re
+from collections.abc import Iterable, Iterator
 
 from validate_model.rules.catalog import RULES
 from validate_model.runtimes.profile import Issue
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.config_reading import Reading
+from validate_model.schema.header import Tensor
+from validate_model.schema.problems import value_at
 from validate_model.schema.results import Finding
 from validate_model.schema.snapshot import CONFIG
 
 
 def issue_findings(
-    runtime: Runtime, reading: Reading, architecture: str, method: str | None
+    runtime: Runtime,
+    reading: Reading,
+    architecture: str,
+    method: str | None,
+    files: Iterable[str],
+    tensors: dict[str, Tensor],
 ) -> Iterator[Finding]:
+    described = [f"{name} {t.dtype} {'x'.join(map(str, t.shape))}" for name, t in tensors.items()]
     for issue in runtime.profile.issues:
-        if (
-            issue.reported
-            and _in_range(issue, Version(str(runtime.version)))
-            and _meets(issue, reading, architecture, method)
-        ):
-            error = issue.messages[0].replace(".*", " ... ")
-            yield RULES[issue.rule](
-                f'{runtime.name} {runtime.version}, "{error}": {issue.cause} ({issue.source})',
-                issue.fix,
-                file=CONFIG
-                if issue.architectures or issue.list_in or issue.quant_method or issue.dialects
-                else None,
-                subject=issue.subject,
-                severity=issue.severity,
-                effect=issue.effect,
-            )
+        if not (issue.reported and issue.holds_for(str(runtime.version))):
+            continue
+        file, tensor = _first(issue.file, files), _first(issue.tensor, described)
+        if file is None or tensor is None or not _meets(issue, reading, architecture, method):
+            continue
+        error = f', "{issue.messages[0].replace(".*", " ... ")}"' if issue.messages else ""
+        of_config = issue.architectures or issue.where or issue.quant_method or issue.dialects
+        yield RULES[issue.rule](
+            f"{runtime.name} {runtime.version}{error}: {issue.cause} ({issue.source})",
+            issue.fix,
+            file=file or (CONFIG if of_config else None),
+            subject=issue.subject or file or tensor.partition(" ")[0] or None,
+            severity=issue.severity,
+            effect=issue.effect,
+        )
 
 
-def _in_range(issue: Issue, version: Version) -> bool:
-    return Version(issue.since or "0") <= version and not (
-        issue.before and version >= Version(issue.before)
-    )
+def _first(pattern: str | None, texts: Iterable[str]) -> str | None:
+    """Empty where there is no such condition; None where it is not met."""
+    return "" if pattern is None else next(filter(re.compile(pattern).fullmatch, texts), None)
 
 
 def _meets(issue: Issue, reading: Reading, architecture: str, method: str | None) -> bool:
-    block = (reading.raw or {}).get(issue.list_in or "")
-    has_list = isinstance(block, dict) and any(isinstance(value, list) for value in block.values())
     return (
         (not issue.architectures or architecture in issue.architectures)
         and architecture not in issue.except_architectures
-        and (issue.list_in is None or has_list)
+        and all(
+            re.fullmatch(pattern, json.dumps(value_at(reading.raw, tuple(path.split(".")))))
+            for path, pattern in issue.where.items()
+        )
         and issue.quant_method in (None, method)
         and (
             not issue.dialects

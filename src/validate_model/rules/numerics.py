@@ -52,6 +52,18 @@ def pass_findings(facts: ForwardFacts, parameters: int) -> Iterator[Finding]:
         yield catalog.LOSS_NEAR_CHANCE(message, subject="loss", severity=severity, effect=effect)
 
 
+def overflow_findings(facts: ForwardFacts, runtime: str) -> Iterator[Finding]:
+    """For a runtime that computes in float16, whatever the weights are stored as."""
+    if layer := next((x for x in facts.layers if FLOAT16_MAX < x.peak < math.inf), None):
+        yield catalog.FLOAT16_RANGE(
+            f"`{layer.name}` reaches {layer.peak:,.0f}, but {runtime} computes in float16, which "
+            f"ends at {FLOAT16_MAX:,.0f}",
+            "Use a runtime that computes in bfloat16.",
+            subject=layer.name,
+            severity="error",
+        )
+
+
 def promotion_finding(layer: str, odd: dict[str, str], usual: str) -> Finding:
     """``odd`` maps the tensors of another float type to that type."""
     first = next(iter(odd))

@@ -86,6 +86,17 @@ def decoding_findings(reading: Reading, values: dict[str, Any]) -> Iterator[Find
         yield catalog.CONFIG_KEY_REFUSED(message, file=CONFIG, subject=dotted(path))
 
 
+def refusal_outcome(reading: Reading, refusal: str) -> Finding | NotKnown:
+    """For a runtime that leaves the config to transformers, which gave this ``refusal``."""
+    if "AutoConfig" in str(reading.raw.get("auto_map")):
+        return NotKnown(
+            f"{reading.runtime} reads the config with the repo's code, which is not run"
+        )
+    field = re.search(r"(?:field |^)'(\w+)'", refusal)
+    message = f"{reading.runtime} reads the config with transformers, which refuses it: {refusal}"
+    return catalog.CONFIG_KEY_REFUSED(message, file=CONFIG, subject=field and field[1])
+
+
 def repeated_key_findings(reading: Reading, problems: Iterable[Problem]) -> Iterator[Finding]:
     if not reading.facts.refuses_repeated_keys:
         return

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from packaging.version import Version
 from pydantic import BaseModel, ConfigDict
 
 from validate_model.schema.problems import Dialect
@@ -27,10 +28,23 @@ class Files(Data):
     read_instead_of_config: tuple[str, ...] = ()
 
 
-class Issue(Data):
-    """A published fault. It is reported when the version is in range and every condition holds."""
+class Versioned(Data):
+    since: str | None = None
+    before: str | None = None
 
-    messages: tuple[str, ...]
+    def holds_for(self, version: str) -> bool:
+        too_new = self.before is not None and Version(version) >= Version(self.before)
+        return Version(self.since or "0") <= Version(version) and not too_new
+
+
+class Issue(Versioned):
+    """A published fault. It is reported when the version is in range and every condition holds.
+
+    Three conditions are patterns for a whole text: ``where``, for the JSON of config values by
+    their paths; ``file``, for any file's name; ``tensor``, for any ``name DTYPE 64x128``.
+    """
+
+    messages: tuple[str, ...] = ()
     cause: str
     fix: str
     source: str
@@ -39,11 +53,11 @@ class Issue(Data):
     severity: Severity = "error"
     effect: Effect = "crash"
     subject: str | None = None
-    since: str | None = None
-    before: str | None = None
     architectures: tuple[str, ...] = ()
     except_architectures: tuple[str, ...] = ()
-    list_in: str | None = None
+    where: dict[str, str] = {}
+    file: str | None = None
+    tensor: str | None = None
     quant_method: str | None = None
     dialects: tuple[Dialect, ...] = ()
 
@@ -72,10 +86,11 @@ class Tables(Data):
     """Each architecture's structs, in the order that they are tried. ``*`` stands for any."""
 
     architectures: dict[str, tuple[str, ...]]
+    processors: dict[str, str] = {}
     structs: dict[str, Struct]
 
 
-class RopeSupport(Data):
+class RopeSupport(Versioned):
     """``key`` is the block that is read, if any; ``needs`` are its required keys, by kind."""
 
     architectures: tuple[str, ...]
@@ -94,8 +109,11 @@ class Quantization(Data):
     block: str | None = None
     modes: tuple[str, ...] = ()
     bits: tuple[int, ...] = ()
+    # Empty where the sizes are MLX's own, which the executed run checks.
+    group_sizes: tuple[int, ...] = ()
     per_layer: bool = False
     plain_layers: bool = False
+    plain_head: tuple[str, ...] = ()
     not_known: tuple[str, ...] = ()
     # Methods that fail when the model has an unquantized head of its own.
     needs_tied_head: tuple[str, ...] = ()
@@ -117,22 +135,40 @@ class Tensors(Data):
 
 
 class Tokenizer(Data):
-    """``files`` are groups, of each of which one must exist."""
+    """``files`` are groups, of each of which one must exist.
+
+    ``components`` are the only types allowed in each part of ``tokenizer.json``, and ``decoders``
+    those of which its decoder needs one.
+    """
 
     files: tuple[tuple[str, ...], ...] = ()
     classes: tuple[str, ...] = ()
+    components: dict[str, tuple[str, ...]] = {}
+    decoders: tuple[str, ...] = ()
     renders_chat: bool = True
+    looks_up_stop_ids: bool = False
+
+
+class Processor(Data):
+    """The first of ``files`` that exists is read. ``classes`` overrule it, by architecture."""
+
+    files: tuple[str, ...]
+    classes: dict[str, str] = {}
 
 
 class Prediction(Data):
     dispatch: Literal["model_type", "architectures"]
     refuses_repeated_keys: bool = False
     whole_floats_are_integers: bool = False
+    floats_have_32_bits: bool = False
+    reads_config_with_transformers: bool = False
+    computes_in_float16: bool = False
     assumes: dict[str, Any] = {}
     rope: tuple[RopeSupport, ...]
     quantization: Quantization = Quantization.model_construct()
     tensors: Tensors = Tensors.model_construct()
     tokenizer: Tokenizer = Tokenizer.model_construct()
+    processor: Processor | None = None
 
 
 class Profile(Data):

@@ -17,12 +17,13 @@ from validate_model.schema.json_text import untagged
 transformers.logging.set_verbosity_error()
 
 _READS = re.compile(r"config\.(\w+)|config, \"(\w+)\"|\"(partial_rotary_factor)\"")
+_COPY = re.compile(r"self\.(\w*cap\w*) = (?:self\.)?config\.\1\n")
 
 
 def read(config: dict[str, Any]) -> Meaning | None:
     """None where transformers lacks the type, or refuses the config."""
     try:
-        whole = CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(untagged(config)))
+        whole = _parsed(config)
         text = whole.get_text_config(decoder=True)
         values = _values(text)
     except Exception:
@@ -30,6 +31,20 @@ def read(config: dict[str, Any]) -> Meaning | None:
     if text is not whole and "tie_word_embeddings" in vars(whole):
         values["tie_word_embeddings"] = bool(whole.tie_word_embeddings)
     return Meaning(values, *_about(text.__class__))
+
+
+def refusal(config: dict[str, Any]) -> str:
+    if config.get("model_type") not in CONFIG_MAPPING:
+        return "'model_type' is none that it knows"
+    try:
+        _parsed(config).get_text_config(decoder=True)
+    except Exception as error:
+        return " ".join(str(error).split())[:200]
+    return ""
+
+
+def _parsed(config: dict[str, Any]) -> Any:
+    return CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(untagged(config)))
 
 
 def _values(config: Any) -> dict[str, Any]:
@@ -47,7 +62,8 @@ def _about(config_class: Any) -> tuple[dict[str, Any], frozenset[str]]:
         defaults = {}
     used = {"tie_word_embeddings"}
     for source in _model_sources(config_class):
-        used |= {"".join(groups) for groups in _READS.findall(source.read_text(encoding="utf-8"))}
+        code = _without_idle_copies(source.read_text(encoding="utf-8"))
+        used |= {"".join(groups) for groups in _READS.findall(code)}
     for name in list(used):
         if isinstance(derived := getattr(config_class, name, None), property) and derived.fget:
             used |= set(derived.fget.__code__.co_names)
@@ -55,6 +71,11 @@ def _about(config_class: Any) -> tuple[dict[str, Any], frozenset[str]]:
         if old in used or new in used:
             used |= {old, new}
     return defaults, frozenset(used)
+
+
+def _without_idle_copies(code: str) -> str:
+    """Gemma 3 copies its soft cap to an attribute that nothing reads, which is no use of it."""
+    return _COPY.sub(lambda line: line[0] if code.count(line[1]) > 2 else "", code)
 
 
 def _model_sources(config_class: Any) -> list[Path]:
