@@ -5,7 +5,7 @@ import math
 
 import jsonschema
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from validate_model.schema import ConfigError, ModelConfig, parse_config
@@ -132,6 +132,7 @@ def test_a_repeated_key_matters_only_when_the_values_differ():
 
 @settings(max_examples=600)
 @given(st.dictionaries(st.sampled_from(KEYS), JSON, max_size=6) | JSON)
+@example({"rope_scaling": {"a": None, "b": {}}})
 def test_any_json_parses_or_raises_our_error_and_normalises_once(value):
     with contextlib.suppress(ConfigError):
         once = parse_config(json.dumps(value).encode()).model_dump()

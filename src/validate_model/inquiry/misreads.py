@@ -177,6 +177,8 @@ def _ignored_keys(case: Case, run: Run, built: Attempt, meaning: Meaning) -> Non
     for doubt in doubts:
         if value_at(run.job.config, (*section, doubt.key), doubt.meant) != doubt.meant:
             continue  # transformers counts this one in its own way
+        if isinstance(doubt.meant, bool) and doubt.key in built.settings_read:
+            continue  # a flag for a part that this config switches off
         # The runtime may know the setting by another name, or from the other level.
         fields = [k for k in built.settings if k == doubt.key or is_synonym(k, doubt.key)]
         changes = {(*place, key): doubt.other for key in fields for place in (section, ())}

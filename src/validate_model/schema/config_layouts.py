@@ -70,12 +70,13 @@ def _gather_rope(config: dict[str, Any], sources: Sources, new: KeyPath, old: Ke
     sources[here] = there
     if isinstance(block, dict) and by_layer_type(block):
         loose = {k: (v, (*there, k)) for k, v in block.items() if not isinstance(v, dict | None)}
-        config["rope_parameters"] = {
+        layers = {
             layer: item
             and _one_rope(item, shared | loose, sources, (*here, layer), (*there, layer))
             for layer, item in block.items()
             if layer not in loose and item != {}
-        } or None
+        }
+        config["rope_parameters"] = layers if any(layers.values()) else None
     elif isinstance(block, dict) or not block:
         config["rope_parameters"] = _one_rope(block or {}, shared, sources, here, there)
     else:

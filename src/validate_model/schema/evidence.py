@@ -90,6 +90,8 @@ class Attempt:
     failure: Failure | None = None
     mismatches: tuple[Mismatch, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
+    # Those that the model's source text reads, on any path.
+    settings_read: frozenset[str] = frozenset()
     quantized: dict[str, dict[str, Any]] = field(default_factory=dict)
     parameters: int = 0
     weight_bytes: int = 0

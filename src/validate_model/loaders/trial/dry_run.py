@@ -32,7 +32,9 @@ def attempt(job: Job) -> Attempt:
     weights = None if job.tensors is None else stand_ins(job.tensors)
     with never_computing(), tracing_metal_kernels(), recording() as recorder:
         loaded = load(backend, weights)
-        result = Attempt(loaded.failure, tuple(loaded.mismatches), loaded.settings)
+        result = Attempt(
+            loaded.failure, tuple(loaded.mismatches), loaded.settings, loaded.settings_read
+        )
         if loaded.failure or any(mismatch.kind != "dtype" for mismatch in loaded.mismatches):
             return result
         result = _describe_model(result, loaded.model, weights or {})

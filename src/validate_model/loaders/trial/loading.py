@@ -1,7 +1,10 @@
 """Run the runtime's own loader on given weights, and collect every mismatch."""
 
 import dataclasses
+import functools
+import inspect
 import json
+import re
 import sys
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -28,6 +31,7 @@ class Loaded:
     failure: Failure | None = None
     mismatches: list[Mismatch] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
+    settings_read: frozenset[str] = frozenset()
 
 
 def stand_ins(tensors: dict[str, Tensor]) -> dict[str, mx.array]:
@@ -88,6 +92,7 @@ def load(backend: MlxLm, weights: dict[str, mx.array] | None) -> Loaded:
     for instance in arguments.values():
         if not any(word in type(instance).__name__ for word in _OTHER_TOWERS):
             loaded.settings |= _plain_fields(instance)
+            loaded.settings_read |= _settings_read(type(instance).__module__)
     return loaded
 
 
@@ -103,6 +108,15 @@ def load_real(backend: MlxLm, files: list[str]) -> Any:
     if backend.job.adapter:
         load_adapters(loaded.model, backend.job.adapter).eval()
     return loaded.model
+
+
+@functools.cache
+def _settings_read(module: str) -> frozenset[str]:
+    try:
+        source = inspect.getsource(sys.modules[module])
+    except (KeyError, OSError, TypeError):
+        return frozenset()
+    return frozenset(re.findall(r"(?:args|config)\.(\w+)", source))
 
 
 def _plain_fields(instance: Any) -> dict[str, Any]:
