@@ -111,7 +111,7 @@ def _of_block(reading: Reading, block: dict[str, Any]) -> tuple[str, str | None]
                 "Give it its own `group_size` and `bits`, or remove it.",
             )
         # A router is read apart from the other layers.
-        is_linear = re.search(r"(proj|lm_head|embed_tokens)$", path)
+        is_linear = re.search(r"(_proj|lm_head|embed_tokens)$", path)
         if not policy.per_layer and whole and is_linear and _settings(own) != settings:
             return _other_packing(name, path, _settings(own), settings)
     return None
@@ -124,11 +124,11 @@ def _of_tensors(
     actual: dict[str, dict[str, Any]],
 ) -> tuple[str, str | None] | None:
     policy, name = reading.facts.quantization, reading.runtime
-    layers = "proj|embed_tokens" + "|lm_head" * (reading.architecture not in policy.plain_head)
+    layers = "_proj|embed_tokens" + "|lm_head" * (reading.architecture not in policy.plain_head)
     plain = [
         key
         for key, t in tensors.items()
-        if re.search(rf"({layers})\.weight$", key) and t.dtype != "U32"
+        if re.fullmatch(rf"(?!.*(vis|audio)).*({layers})\.weight", key) and t.dtype != "U32"
     ]
     if plain and not policy.plain_layers:
         return f"{name} needs every layer quantized, but {tensors_named(plain)} are not", None
