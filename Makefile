@@ -35,6 +35,7 @@ fuzz: .venv/.dev
 .venv/.runtime: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable .
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 .venv/.dev: .venv/.runtime

@@ -1,5 +1,6 @@
 """``make bench``: whole processes, in alternating pairs. Name parts to run only those."""
 
+import compileall
 import os
 import platform
 import shutil
@@ -11,6 +12,7 @@ import mlx.core as mx
 import psutil
 from huggingface_hub import snapshot_download
 
+import validate_model
 from benchmarks.processes import alternating, peak_megabytes, seconds
 from fixtures.hub import LoopbackHub
 from fixtures.repos import ARCHITECTURES, build
@@ -148,6 +150,8 @@ def sweep(root):
 PARTS = (real_weights, memory, large_repo, many_folders, scaling, sweep)
 
 if __name__ == "__main__":
+    # pip compiled the peers to bytecode, which an editable install may lack.
+    compileall.compile_dir(Path(validate_model.__file__).parent, quiet=1)
     gibibytes = psutil.virtual_memory().total / 2**30
     print(
         f"{mx.device_info()['device_name']}, {os.cpu_count()} cores, {gibibytes:.0f} GiB, "

@@ -6,7 +6,6 @@ from typing import Any
 
 from validate_model.inquiry.case import Case, Run
 from validate_model.inquiry.certainty import is_certain
-from validate_model.inquiry.diagnosis import diagnose
 from validate_model.inquiry.model_type import with_right_type
 from validate_model.rules import catalog, mapping, quantization
 from validate_model.rules.causes import cause_finding
@@ -39,6 +38,8 @@ def map_weights(case: Case, run: Run, config: ModelConfig) -> None:
             map_weights(case, run, config)
         return
     if not first.clean:
+        from validate_model.inquiry.diagnosis import diagnose
+
         meaning: Meaning | None = case.ask("meaning.read", run.job.config)
         found = diagnose(case.attempt, run.job, first, meaning or _defaults_alone(case, run))
         run.job, run.attempt = found.job, found.attempt

@@ -2,7 +2,6 @@
 
 from validate_model.inquiry.case import Case
 from validate_model.inquiry.executed import execute, skip_rest
-from validate_model.inquiry.predicted import predict
 from validate_model.inquiry.vision import has_tower
 from validate_model.rules import catalog
 from validate_model.rules import config as config_rules
@@ -31,6 +30,8 @@ def examine_model(case: Case) -> None:
                 case.add(static_findings(case.snapshot, files.tensors), runtime.name)
             skip_rest(case, runtime.label, runtime.obstacle)
         elif runtime.profile.prediction:
+            from validate_model.inquiry.predicted import predict
+
             predict(case, runtime, runtime.profile.prediction, files, config)
         else:
             execute(case, runtime, files, config)

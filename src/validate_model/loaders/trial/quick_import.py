@@ -12,22 +12,27 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+# transformers and mlx-lm import these, and the whole Hub client with them, but get local paths.
+_HUB_NAMES = ("snapshot_download", "HfApi", "CommitOperationAdd", "ModelCard", "ModelCardData")
+
 
 def import_runtime() -> None:
-    _defer_hub_client()
-    _import_transformers()
-    importlib.import_module("mlx_lm")
-
-
-def _defer_hub_client() -> None:
-    """mlx-lm imports ``snapshot_download``, and the whole client with it, but gets local paths."""
     import huggingface_hub
 
-    def snapshot_download(*args: Any, **kwargs: Any) -> Any:
-        module = importlib.import_module("huggingface_hub._snapshot_download")
-        return module.snapshot_download(*args, **kwargs)
+    vars(huggingface_hub).update({name: _Deferred(name, (), {}) for name in _HUB_NAMES})
+    try:
+        _import_transformers()
+        importlib.import_module("mlx_lm")
+    finally:
+        for name in _HUB_NAMES:
+            vars(huggingface_hub).pop(name, None)
 
-    vars(huggingface_hub)["snapshot_download"] = snapshot_download
+
+class _Deferred(type):
+    """Stands for a name of huggingface_hub until it is used; as a class, it suits annotations."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return getattr(sys.modules["huggingface_hub"], cls.__name__)(*args, **kwargs)
 
 
 def _import_transformers() -> None:
