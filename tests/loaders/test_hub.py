@@ -80,6 +80,7 @@ def test_a_405b_model_is_judged_from_its_headers(hub, tmp_path):
     result = validate(hub.host("org/405b", repo))
     assert (result.verdict, result.measurements.weight_bytes // 10**9) == ("pass", 811)
     assert hub.bytes_sent < 20 * 10**6
+    assert sum(path.endswith(".safetensors") for _, path, _ in hub.requests) < 2 * 127
     (finding,) = notable(validate(hub.host("org/405b", repo.set(num_key_value_heads=16))))
     assert (finding.subject, finding.fix) == (
         "num_key_value_heads",

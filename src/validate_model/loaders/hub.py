@@ -86,6 +86,7 @@ class _Reader:
     def __init__(self, repo: HubRepo, snapshot: Snapshot, cached: Path) -> None:
         self.client = HubClient(repo.id)
         self._repo, self._snapshot, self._cached = repo, snapshot, cached
+        self._header_lengths: dict[int | None, int] = {}
 
     def read(self, name: str) -> None:
         snapshot, path = self._snapshot, self._cached / name
@@ -114,18 +115,22 @@ class _Reader:
         return reply.body
 
     def _header(self, name: str, url: str) -> Header:
-        prefix = self.client.get(url, PREFIX_BYTES, start=0)
         listed = self._snapshot.sizes[name]
+        # Shards of the very same size have headers of the same length, so one request will do.
+        prefix = self.client.get(url, PREFIX_BYTES + self._header_lengths.get(listed, 0), start=0)
         size = listed if prefix.total is None else prefix.total
         if size is None:
             raise CannotCheck(f"the Hub does not tell the size of {name}; download the repo first")
         self._snapshot.sizes[name] = size
         if len(prefix.body) < min(size, PREFIX_BYTES) or listed not in (None, size):
             raise _cut_short(name)
-        length = header_length(prefix.body, size)
+        length = header_length(prefix.body[:PREFIX_BYTES], size)
         if isinstance(length, Defect):
             return Header(defect=length)
-        body = self.client.get(url, length, start=PREFIX_BYTES).body
+        self._header_lengths[size] = length
+        body = prefix.body[PREFIX_BYTES : PREFIX_BYTES + length]
+        if len(body) < length:
+            body = self.client.get(url, length, start=PREFIX_BYTES).body
         if len(body) != length:
             raise _cut_short(name)
         return parse_header(body, size)
