@@ -1,3 +1,51 @@
-from validate_model.cli import main
+"""The command's process: start-up, signals, and the last stop for any error."""
 
-main()
+import atexit
+import gc
+import os
+import signal
+import sys
+
+from validate_model.schema.errors import CannotCheck, UsageError
+
+_NO_LOCAL_CHECK = ("-h", "--help", "--version", "--explain", "--scheduler")
+
+
+def main() -> None:
+    # Start-up is mostly imports, which leave no garbage worth looking for.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+    # Unwinding, as for Ctrl-C, is what removes the child process and the temporary files.
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stop, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")
+    try:
+        _warm_up(sys.argv[1:])
+        from validate_model.cli import app
+
+        app(prog_name="validate-model")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        if os.environ.get("VALIDATE_MODEL_DEBUG"):
+            raise
+        from validate_model.reports.wording import printable
+
+        expected = isinstance(error, UsageError | CannotCheck | OSError)
+        message = str(error) if expected else f"a bug of ours, not of the model: {error!r}"
+        print(f"validate-model: {printable(message)}", file=sys.stderr)
+        sys.exit(2)
+
+
+def _warm_up(arguments: list[str]) -> None:
+    """The worker's imports are the longest wait, so they begin before the options are parsed."""
+    if arguments and not any(argument.startswith(_NO_LOCAL_CHECK) for argument in arguments):
+        from validate_model.loaders.worker import warm_up
+
+        warm_up()
+
+
+if __name__ == "__main__":
+    main()

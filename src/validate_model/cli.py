@@ -1,9 +1,5 @@
 """The command's options. Imports wait until they are needed, so that ``--help`` is instant."""
 
-import atexit
-import gc
-import os
-import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -12,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from validate_model import __version__
-from validate_model.schema.errors import CannotCheck, UsageError
+from validate_model.schema.errors import UsageError
 
 app = typer.Typer(
     add_completion=False,
@@ -180,10 +176,6 @@ def command(
         return
     if not (targets or author or from_file):
         raise UsageError("name a model to check, as in `validate-model org/name`; see --help")
-    if not scheduler:
-        from validate_model.loaders.worker import warm_up
-
-        warm_up()
     from validate_model import commands
 
     options = commands.options_with_settings(
@@ -209,26 +201,3 @@ def command(
             selection, options, actions, commands.Output(report_format.value, output, verbose)
         )
     )
-
-
-def main() -> None:
-    # Start-up is mostly imports, which leave no garbage worth looking for.
-    gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
-    # Unwinding, as for Ctrl-C, is what removes the child process and the temporary files.
-    for stop in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(stop, signal.default_int_handler)
-    for stream in (sys.stdout, sys.stderr):
-        if reconfigure := getattr(stream, "reconfigure", None):
-            reconfigure(errors="backslashreplace")
-    try:
-        app(prog_name="validate-model")
-    except Exception as error:
-        if os.environ.get("VALIDATE_MODEL_DEBUG"):
-            raise
-        from validate_model.reports.wording import printable
-
-        expected = isinstance(error, UsageError | CannotCheck | OSError)
-        message = str(error) if expected else f"a bug of ours, not of the model: {error!r}"
-        print(f"validate-model: {printable(message)}", file=sys.stderr)
-        sys.exit(2)
