@@ -32,6 +32,13 @@ def test_generated_pages_are_current():
     assert stale == [], "run `make docs`"
 
 
+def test_every_link_has_its_page_and_heading():
+    for page in (ROOT / "README.md", *DOCS.glob("*.md")):
+        for name, anchor in re.findall(r"\]\(([\w./]+)(?:#([\w-]+))?\)", page.read_text()):
+            headings = re.findall(r"^#+ (.+)", (page.parent / name).read_text(), re.MULTILINE)
+            assert anchor in ("", *(heading.lower().replace(" ", "-") for heading in headings))
+
+
 def test_every_example_in_the_guide_runs(hub, tiny, tmp_path):
     hub.host("org/original", tiny.write("README.md", "---\nlicense: apache-2.0\n---\n"))
     (work := tmp_path / "work").mkdir()

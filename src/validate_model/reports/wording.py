@@ -75,7 +75,7 @@ def figures(result: Result) -> str:
 def tally(results: Sequence[Result]) -> str:
     counts = Counter(result.verdict for result in results)
     parts = [f"{counts[v]:,} {v}" for v in ("pass", "warn", "fail", "incomplete") if counts[v]]
-    return f"{len(results):,} targets: {', '.join(parts)}"
+    return f"{len(results):,} target{'s' * (len(results) != 1)}: {', '.join(parts)}"
 
 
 def by_rule(results: Sequence[Result]) -> list[tuple[str, int]]:
