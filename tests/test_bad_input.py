@@ -129,7 +129,14 @@ def test_an_interrupt_leaves_no_process_and_no_file(interrupt, targets, tiny, tm
     tiny.write("chat_template.jinja", ENDLESS)
     command = [sys.executable, "-m", "validate_model", "--jobs", "2", *[tiny.path] * targets]
     environment = os.environ | {"TMPDIR": str(scratch)}
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command,
+        env=environment,
+        stderr=subprocess.PIPE,
+        text=True,
+        # A suite started in the background ignores SIGINT, and its children would inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
         while not list(scratch.glob("validate-model-*")) and process.poll() is None:
             time.sleep(0.05)
         children = psutil.Process(process.pid).children()
