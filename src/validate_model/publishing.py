@@ -11,7 +11,13 @@ from validate_model.loaders.folder import list_files
 from validate_model.loaders.targets import HubRepo, locate, names_repo
 from validate_model.loaders.worker import Progress
 from validate_model.rules.phrasing import listed
-from validate_model.schema.errors import CannotCheck, PublishError, UsageError, ValidationFailed
+from validate_model.schema.errors import (
+    CannotCheck,
+    PublishError,
+    UsageError,
+    ValidationFailed,
+    one_line,
+)
 from validate_model.schema.options import Options
 from validate_model.schema.results import Result, unchecked
 
@@ -68,7 +74,7 @@ def check_and_upload(
     except CannotCheck as obstacle:
         raise PublishError(f"nothing was committed to {repo_id}: {obstacle}", local) from None
     except Exception as error:
-        reason = " ".join(str(error).split())[:300]
+        reason = one_line(error, 300)
         advice = "check the network and that HF_TOKEN may write there, then run again to resume"
         raise PublishError(f"the upload to {repo_id} failed ({reason}); {advice}", local) from None
     done = f"{repo_id} was uploaded as {commit[:8]}, but"

@@ -56,7 +56,7 @@ def _check_config(case: Case) -> None:
 
 def _no_config(case: Case) -> Finding:
     if reason := case.snapshot.unreadable.get(CONFIG):
-        return catalog.FILE_UNREADABLE(f"`{CONFIG}` {reason}", file=CONFIG, subject=CONFIG)
+        return file_rules.unreadable_finding(CONFIG, reason)
     deeper = [name for name in case.snapshot.sizes if name.endswith(f"/{CONFIG}")]
     hint = f"; there is {listed(deeper)}" if deeper else ""
     if any(name.endswith(".gguf") for name in case.snapshot.sizes):

@@ -11,12 +11,14 @@ from validate_model.inquiry.case import Case, Run
 from validate_model.loaders.worker import Runaway
 from validate_model.rules import catalog, chat, tokenizer
 from validate_model.rules.config import text_findings
+from validate_model.rules.files import unreadable_finding
 from validate_model.schema import limits
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import ChatFacts, Failure, TokenizerFacts
 from validate_model.schema.json_text import LFS_POINTER, read_object
 from validate_model.schema.results import Finding
 from validate_model.schema.snapshot import (
+    CHAT_TEMPLATE,
     CONFIG,
     GENERATION_CONFIG,
     INDEX,
@@ -26,7 +28,7 @@ from validate_model.schema.snapshot import (
 
 _SETTINGS_FILES = (
     GENERATION_CONFIG,
-    "chat_template.jinja",
+    CHAT_TEMPLATE,
     "special_tokens_map.json",
     "added_tokens.json",
     TOKENIZER_CONFIG,
@@ -133,7 +135,7 @@ def _culprit(case: Case, run: Run, failure: Failure) -> Finding | None:
 def _unreadable(case: Case) -> Iterator[Finding]:
     for name, reason in case.snapshot.unreadable.items():
         if is_small_file(name, with_code=False) and name != INDEX:
-            yield catalog.FILE_UNREADABLE(f"`{name}` {reason}", file=name, subject=name)
+            yield unreadable_finding(name, reason)
 
 
 def _mend_files(case: Case, run: Run) -> bool:

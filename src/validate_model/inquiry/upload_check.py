@@ -6,6 +6,7 @@ from pathlib import Path
 from validate_model.inquiry.case import Case
 from validate_model.loaders.folder import list_files
 from validate_model.rules import catalog, publishing
+from validate_model.rules.files import unreadable_finding
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.snapshot import ADAPTER_CONFIG, MODEL_CARD, is_loaded, matches
 
@@ -27,7 +28,7 @@ def check_upload(case: Case) -> None:
     reported = {finding.file for finding in case.findings}
     for name, reason in snapshot.unreadable.items():
         if name not in reported and name not in names:
-            case.add([catalog.FILE_UNREADABLE(f"`{name}` {reason}", file=name, subject=name)])
+            case.add([unreadable_finding(name, reason)])
     loaded = {name for run in case.runs.values() for name in run.files.names} | reported
     unloaded = [n for n in names if matches(n, "*.safetensors") and n not in loaded]
     is_adapter = ADAPTER_CONFIG in names

@@ -9,7 +9,12 @@ from validate_model.schema.evidence import ChatFacts, TokenizerFacts
 from validate_model.schema.json_text import LFS_POINTER
 from validate_model.schema.problems import shown
 from validate_model.schema.results import Effect, Finding
-from validate_model.schema.snapshot import GENERATION_CONFIG, TOKENIZER_CONFIG, Snapshot
+from validate_model.schema.snapshot import (
+    CHAT_TEMPLATE,
+    GENERATION_CONFIG,
+    TOKENIZER_CONFIG,
+    Snapshot,
+)
 
 _TUNED = re.compile(r"(?<![a-z])(instruct|chat(?![-_ ]?templ)|it$|it(?=-))(?![a-z])")
 _ROLE = re.compile(r"<\|(system|user|assistant|prompter|model|human|bot)\|>", re.IGNORECASE)
@@ -17,7 +22,7 @@ _SUBJECT = "chat_template"
 
 
 def template_file(snapshot: Snapshot) -> str:
-    return "chat_template.jinja" if "chat_template.jinja" in snapshot.sizes else TOKENIZER_CONFIG
+    return CHAT_TEMPLATE if CHAT_TEMPLATE in snapshot.sizes else TOKENIZER_CONFIG
 
 
 def _last_part(name: str) -> str:
@@ -38,7 +43,7 @@ def weighed_by_name(finding: Finding, target: str) -> Finding:
 
 
 def unusable_template(snapshot: Snapshot) -> Finding | None:
-    name = "chat_template.jinja"
+    name = CHAT_TEMPLATE
     if (data := snapshot.contents.get(name)) is None:
         return None
     if data.startswith(LFS_POINTER):

@@ -108,11 +108,13 @@ def _nothing_to_open(profile: Profile, snapshot: Snapshot, index: dict[str, str]
     )
 
 
+def unreadable_finding(name: str, reason: str) -> Finding:
+    return catalog.FILE_UNREADABLE(f"`{name}` {reason}", file=name, subject=name)
+
+
 def defects(name: str, snapshot: Snapshot, profile: Profile) -> Iterator[Finding]:
     if name in snapshot.unreadable:
-        yield catalog.FILE_UNREADABLE(
-            f"`{name}` {snapshot.unreadable[name]}", file=name, subject=name
-        )
+        yield unreadable_finding(name, snapshot.unreadable[name])
     header = snapshot.headers.get(name, Header())
     if header.defect:
         rule = _DEFECT_RULES[header.defect.kind]

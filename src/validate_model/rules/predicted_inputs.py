@@ -5,8 +5,10 @@ from typing import Any
 
 from validate_model.rules import catalog
 from validate_model.rules.decoding import Decoder
+from validate_model.rules.files import unreadable_finding
 from validate_model.rules.phrasing import listed
 from validate_model.rules.predicted_config import Reading
+from validate_model.rules.tokenizer import token_ids
 from validate_model.runtimes.profile import Prediction, Profile, Tables
 from validate_model.schema.evidence import TokenizerFacts
 from validate_model.schema.json_text import read_object
@@ -27,7 +29,7 @@ def tokenizer_findings(
 ) -> Iterator[Finding]:
     for name, reason in snapshot.unreadable.items():
         if not profile.files.skips_unreadable and is_small_file(name, with_code=False):
-            yield catalog.FILE_UNREADABLE(f"`{name}` {reason}", file=name, subject=name)
+            yield unreadable_finding(name, reason)
     for group in facts.tokenizer.files:
         if not any(name in snapshot.sizes for name in group):
             message = f"{profile.name} needs `{group[0]}`, which the repo lacks"
@@ -81,8 +83,7 @@ def stop_id_findings(
     reading: Reading, generation: dict[str, Any], tokenizer: TokenizerFacts
 ) -> Iterator[Finding]:
     file, content = (GENERATION_CONFIG, generation) if generation else (CONFIG, reading.raw)
-    stated = content.get("eos_token_id")
-    ids = [i for i in (stated if isinstance(stated, list) else [stated]) if type(i) is int]
+    ids = token_ids(content.get("eos_token_id"))
     unknown = [i for i in ids if i > tokenizer.highest_ordinary_id and i not in tokenizer.added]
     if unknown and reading.facts.tokenizer.looks_up_stop_ids:
         yield catalog.SPECIAL_TOKEN(

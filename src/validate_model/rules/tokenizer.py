@@ -124,6 +124,11 @@ def range_findings(facts: TokenizerFacts, rows: int, in_prompts: set[int]) -> It
         )
 
 
+def token_ids(stated: Any) -> list[int]:
+    """The ids in a value such as ``eos_token_id``, which holds one or a list."""
+    return [i for i in (stated if isinstance(stated, list) else [stated]) if type(i) is int]
+
+
 def special_id_findings(
     facts: TokenizerFacts, rows: int, files: dict[str, dict[str, Any]]
 ) -> Iterator[Finding]:
@@ -132,7 +137,7 @@ def special_id_findings(
         key = f"{role}_token_id"
         for file, content in files.items():
             stated = content.get(key)
-            ids = [i for i in (stated if isinstance(stated, list) else [stated]) if type(i) is int]
+            ids = token_ids(stated)
             if role == "eos" and isinstance(stated, list) and len(ids) < len(stated):
                 message = f"`{key}` is {shown(stated)}, but only token ids can stop generation"
             elif outside := [i for i in ids if i >= rows or (i < 0 and role == "eos")]:

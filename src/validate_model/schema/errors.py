@@ -1,4 +1,4 @@
-"""The exceptions that this package raises."""
+"""The exceptions that this package raises, and how it quotes those of others."""
 
 from __future__ import annotations
 
@@ -8,6 +8,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from validate_model.schema.problems import Problem
     from validate_model.schema.results import Result
+
+
+def one_line(error: BaseException | str, limit: int | None = 200) -> str:
+    return " ".join(str(error).split())[:limit]
 
 
 class UsageError(ValueError):

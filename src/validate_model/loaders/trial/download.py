@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 from tqdm import tqdm
 
 from validate_model.loaders.trial import channel
-from validate_model.schema.errors import CannotCheck
+from validate_model.schema.errors import CannotCheck, one_line
 
 
 class _Heartbeat(tqdm):  # type: ignore[misc]
@@ -33,7 +33,7 @@ def fetch(repo: str, names: list[str], settings: dict[str, Any]) -> None:
             channel.progress(f"downloading {name}")
             hf_hub_download(repo, name, tqdm_class=_Heartbeat, **settings)
     except Exception as error:
-        reason = " ".join(str(error).split())[:200]
+        reason = one_line(error)
         raise CannotCheck(f"{name} could not be downloaded ({reason}); try again") from None
     finally:
         signal.signal(signal.SIGTERM, usual)

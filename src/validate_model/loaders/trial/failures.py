@@ -5,7 +5,7 @@ import re
 import traceback
 from typing import Any
 
-from validate_model.schema.errors import CannotCheck
+from validate_model.schema.errors import CannotCheck, one_line
 from validate_model.schema.evidence import Failure, Phase
 
 _THIS_MACHINE = re.compile(
@@ -24,7 +24,7 @@ def describe(error: BaseException, phase: Phase, model: Any = None) -> Failure:
     if isinstance(error, CannotCheck):
         raise error
     # MLX follows a wrong argument with every signature of the function.
-    message = " ".join(str(error).partition(". The following argument types")[0].split())[:400]
+    message = one_line(str(error).partition(". The following argument types")[0], 400)
     if isinstance(error, MemoryError) or _THIS_MACHINE.search(message):
         raise CannotCheck(f"this machine cannot run the model: {message or 'out of memory'}")
     frames = list(traceback.walk_tb(error.__traceback__))

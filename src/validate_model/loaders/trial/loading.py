@@ -18,7 +18,7 @@ from mlx_lm.utils import load_adapters
 from validate_model.loaders.trial.backends import MlxLm
 from validate_model.loaders.trial.failures import describe
 from validate_model.loaders.trial.patching import patched
-from validate_model.schema.errors import CannotCheck
+from validate_model.schema.errors import CannotCheck, one_line
 from validate_model.schema.evidence import Failure, Mismatch
 from validate_model.schema.header import MLX_DTYPES, Tensor
 
@@ -132,7 +132,7 @@ def _tolerant(predicate: Any, settings: dict[str, Any], unpackable: dict[str, st
             if choice := predicate(path, module):
                 module.to_quantized(**(settings if choice is True else choice))
         except Exception as error:
-            unpackable[path] = f"{type(error).__name__}: {' '.join(str(error).split())}"
+            unpackable[path] = f"{type(error).__name__}: {one_line(error, None)}"
             return False
         return choice
 

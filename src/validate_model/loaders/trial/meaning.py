@@ -11,6 +11,7 @@ from typing import Any
 import transformers
 from transformers import CONFIG_MAPPING
 
+from validate_model.schema.errors import one_line
 from validate_model.schema.evidence import Meaning
 from validate_model.schema.json_text import untagged
 
@@ -39,7 +40,7 @@ def refusal(config: dict[str, Any]) -> str:
     try:
         _parsed(config).get_text_config(decoder=True)
     except Exception as error:
-        return " ".join(str(error).split())[:200]
+        return one_line(error)
     return ""
 
 

@@ -8,6 +8,7 @@ import mlx.core as mx
 from mlx_lm import sample_utils
 
 from validate_model.loaders.trial.patching import patched
+from validate_model.schema.errors import one_line
 
 _SAMPLER = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -56,5 +57,5 @@ def _fault(settings: dict[str, Any], ids: list[int], logits: mx.array) -> str | 
             if not mx.isfinite(mx.max(drawn_from[-1])).item():
                 return "masks every token"
     except Exception as error:
-        return f"raises {type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        return f"raises {type(error).__name__}: {one_line(error)}"
     return "makes the least likely token the most likely" if chosen.get("temp", 1) < 0 else None

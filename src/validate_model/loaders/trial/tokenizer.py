@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from validate_model.loaders.trial.backends import backend_for
 from validate_model.loaders.trial.failures import describe
 from validate_model.loaders.trial.loading import write_config
-from validate_model.schema.errors import CannotCheck
+from validate_model.schema.errors import CannotCheck, one_line
 from validate_model.schema.evidence import ChatFacts, Job, RoundTrip, TokenizerFacts
 
 SENTENCE = "The sun rises in the east and sets in the west, and the days are longer in summer."
@@ -43,9 +43,8 @@ def examine(job: Job) -> TokenizerFacts:
     except ImportError as error:
         if (error.name or "").startswith("mlx_lm."):  # the repo names a module that does not exist
             return TokenizerFacts(describe(error, "tokenizer"))
-        needed = " ".join(str(error).split())[:200]
         raise CannotCheck(
-            f"the tokenizer needs a package that is not installed: {needed}"
+            f"the tokenizer needs a package that is not installed: {one_line(error)}"
         ) from None
     except (KeyboardInterrupt, MemoryError):
         raise
