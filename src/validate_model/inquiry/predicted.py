@@ -62,7 +62,8 @@ def _outcomes(
     if isinstance(architecture, Finding):
         yield architecture
         return
-    method, _ = predicted_quantization.format_for(facts, config, files.tensors) or (None, None)
+    foreign = predicted_quantization.format_for(facts, config, files.tensors)
+    method = foreign[0] if foreign else None
     others = (name for name in case.snapshot.sizes if not name.endswith(".safetensors"))
     stored = [*files.names, *others], files.tensors or {}
     issues = list(issue_findings(runtime, case.reading, architecture, method, *stored))
@@ -88,9 +89,12 @@ def _outcomes(
         one_class or not reading.section or reading.section in decoded.fields
     )
     yield from _config_outcomes(case, reading, understood=understood)
-    refusal = predicted_quantization.foreign_findings(runtime.profile, facts, config, files.tensors)
-    if refused := list(refusal):
-        yield from refused
+    if foreign and (
+        refusal := predicted_quantization.foreign_outcome(
+            runtime.profile, facts, config, foreign, files.tensors
+        )
+    ):
+        yield refusal
         return
     if one_class and not files.tensors and not _is_llama_like(reading):
         yield NotKnown(f"{name} runs only Llama's layout, which the tensor names would show")

@@ -19,15 +19,16 @@ def issue_findings(
     reading: Reading,
     architecture: str,
     method: str | None,
-    files: Iterable[str],
+    files: list[str],
     tensors: dict[str, Tensor],
 ) -> Iterator[Finding]:
-    described = [f"{name} {t.dtype} {'x'.join(map(str, t.shape))}" for name, t in tensors.items()]
     for issue in runtime.profile.issues:
-        if not (issue.reported and issue.holds_for(str(runtime.version))):
+        in_force = issue.reported and issue.holds_for(str(runtime.version))
+        if not (in_force and _meets(issue, reading, architecture, method)):
             continue
+        described = (f"{n} {t.dtype} {'x'.join(map(str, t.shape))}" for n, t in tensors.items())
         file, tensor = _first(issue.file, files), _first(issue.tensor, described)
-        if file is None or tensor is None or not _meets(issue, reading, architecture, method):
+        if file is None or tensor is None:
             continue
         error = f', "{issue.messages[0].replace(".*", " ... ")}"' if issue.messages else ""
         of_config = issue.architectures or issue.where or issue.quant_method or issue.dialects

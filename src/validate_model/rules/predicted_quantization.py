@@ -29,24 +29,23 @@ def format_for(
     return quantization.foreign_format(config, tensors) or stated
 
 
-def foreign_findings(
-    profile: Profile, facts: Prediction, config: ModelConfig, tensors: dict[str, Tensor] | None
-) -> Iterator[Finding | NotKnown]:
-    found = format_for(facts, config, tensors)
-    head = (tensors or {}).get("lm_head.weight")
-    if (
-        found
-        and found[0] in facts.quantization.needs_tied_head
-        and head
-        and head.dtype in FLOAT_DTYPES
-    ):
-        yield quantization.foreign_finding(
+def foreign_outcome(
+    profile: Profile,
+    facts: Prediction,
+    config: ModelConfig,
+    found: tuple[str, str],
+    tensors: dict[str, Tensor] | None,
+) -> Finding | NotKnown | None:
+    method, head = found[0], (tensors or {}).get("lm_head.weight")
+    if method in facts.quantization.needs_tied_head and head and head.dtype in FLOAT_DTYPES:
+        return quantization.foreign_finding(
             config, found, profile.name, "`lm_head` is not quantized"
         )
-    elif found and found[0] in facts.quantization.not_known:
-        yield NotKnown(f"whether {profile.name} loads this {found[0]} checkpoint is not known")
-    elif found and found[0] not in profile.quant_methods:
-        yield quantization.foreign_finding(config, found, profile.name)
+    if method in facts.quantization.not_known:
+        return NotKnown(f"whether {profile.name} loads this {method} checkpoint is not known")
+    if method not in profile.quant_methods:
+        return quantization.foreign_finding(config, found, profile.name)
+    return None
 
 
 def mlx_quantization_findings(
