@@ -2,6 +2,10 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 BENCH := .venv-bench/bin
+CHECK_PYTHON = @$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+	echo "Python 3.11 or later is needed, and $(PYTHON) is not that (macOS comes with 3.9)."; \
+	echo "Install one, as with 'brew install python@3.13', then: make $(MAKECMDGOALS) PYTHON=python3.13"; \
+	exit 1; } >&2
 
 .PHONY: run test lint docs accuracy bench fuzz
 
@@ -32,8 +36,10 @@ fuzz: .venv/.dev
 	$(BIN)/python -m scripts.fuzz header -max_total_time=60
 	$(BIN)/python -m scripts.fuzz config -max_total_time=60
 
+# --clear, so that PYTHON= replaces an environment that another Python left half made.
 .venv/.runtime: pyproject.toml
-	$(PYTHON) -m venv .venv
+	$(CHECK_PYTHON)
+	$(PYTHON) -m venv $(if $(wildcard $@),,--clear) .venv
 	$(BIN)/pip install --quiet --editable .
 	$(BIN)/python -m compileall -q src
 	touch $@
@@ -44,6 +50,7 @@ fuzz: .venv/.dev
 
 # The reference runtimes need torch, so they get an environment of their own.
 .venv-bench/.installed: pyproject.toml benchmarks/requirements.txt
-	$(PYTHON) -m venv .venv-bench
-	$(BENCH)/pip install --quiet --requirement benchmarks/requirements.txt --editable .
+	$(CHECK_PYTHON)
+	$(PYTHON) -m venv $(if $(wildcard $@),,--clear) .venv-bench
+	$(BENCH)/pip install --quiet --requirement benchmarks/requirements.txt --editable ".[vlm]"
 	touch $@

@@ -7,7 +7,7 @@ from pathlib import Path
 
 os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
-from benchmarks import parity, peers, predictions
+from benchmarks import false_alarms, parity, peers, predictions
 
 
 def main():
@@ -16,6 +16,7 @@ def main():
         references = parity.build(root / "references")
         fixtures = peers.build(root / "fixtures")
         goals = [
+            *false_alarms.score(root / "popular"),
             *parity.score(references),
             *peers.score(fixtures),
             *predictions.score(fixtures, references),

@@ -11,7 +11,7 @@ import atheris
 with atheris.instrument_imports(include=["validate_model"]):
     from validate_model.schema import ConfigError, parse_config
     from validate_model.schema.header import parse_header
-    from validate_model.schema.json_edit import line_of
+    from validate_model.schema.json_edit import key_lines
     from validate_model.schema.json_text import read_object
 
 _ROPE = {"type": "longrope", "factor": 2.0, "long_factor": [1.5], "mrope_section": [1]}
@@ -30,7 +30,7 @@ def config(data: bytes) -> None:
     with contextlib.suppress(ConfigError):
         parse_config(parse_config(data).model_dump())
     if (document := read_object(data)).value is not None:
-        line_of(document.text, ("text_config", "n_embd"))
+        key_lines(document.text)(("text_config", "n_embd"))
 
 
 if __name__ == "__main__":

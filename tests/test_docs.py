@@ -76,5 +76,6 @@ def test_the_action_passes_actionlint(tmp_path):
         [text for language, text in GUIDE if language == "yaml"][1]
     )
     shutil.copy(ROOT / "action.yml", tmp_path)
+    shutil.copy(ROOT / ".github" / "workflows" / "test.yml", workflows)
     run(["git", "init", "--quiet"], tmp_path)
     assert run(["actionlint"], tmp_path) == ""

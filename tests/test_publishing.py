@@ -1,6 +1,7 @@
 import pytest
 
 from fixtures.findings import notable, rules
+from fixtures.repos import build_adapter
 from fixtures.tokenizers import CHAT_TEMPLATE
 from validate_model import PublishError, ValidationFailed, publish, validate
 from validate_model.loaders import upload
@@ -130,3 +131,74 @@ def test_a_diff_does_not_echo_a_secret(ready, cli):
     ready.unset("rope_theta").set(rope_parameters={"rope_theta": 5e5}, use_auth_token=TOKEN)
     shown = cli(ready, "--diff").stdout
     assert ("use_auth_token" in shown, TOKEN in shown) == (True, False)
+
+
+def test_a_private_upload_to_a_public_repo_is_refused_before_any_write(hub, ready):
+    hub.host("org/model", ready)
+    with pytest.raises(PublishError, match="is public"):
+        publish(ready, "org/model", private=True)
+    assert hub.writes == []
+    for _ in range(2):
+        assert publish(ready, "org/new", private=True).verdict == "pass"
+    assert hub.repos["org/new"].private
+
+
+def test_only_what_would_be_loaded_is_deleted_and_each_is_named(hub, ready, cli):
+    kept = {"chat_template.md", "vocab_stats.txt", "tokenizer_report.json", "reward.model"}
+    hosted = ready.copy(ready.path.parent / "hosted").write("chat_template.jinja", CHAT_TEMPLATE)
+    for name in kept:
+        hosted.write(name, "{}")
+    hub.host("org/model", hosted)
+    done = cli(ready, "--publish", "org/model")
+    assert hub.repos["org/model"].files.keys() == kept | {
+        path.name for path in ready.path.iterdir()
+    }
+    assert (done.returncode, "deleting chat_template.jinja" in done.stderr) == (0, True)
+
+
+def test_an_adapter_does_not_replace_a_model(hub, ready, tmp_path):
+    adapter = build_adapter(tmp_path / "adapter", ready).write("README.md", CARD)
+    before = dict(hub.repos[hub.host("org/model", ready)].files)
+    with pytest.raises(PublishError, match="this folder is an adapter"):
+        publish(adapter, "org/model")
+    assert (hub.repos["org/model"].files, hub.writes) == (before, [])
+
+
+def test_other_weights_that_a_runtime_would_load_stop_the_upload(hub, ready, tmp_path):
+    hosted = ready.copy(tmp_path / "hosted").rename("model.safetensors", "other.safetensors")
+    hub.host("org/model", hosted)
+    with pytest.raises(PublishError, match=r"`other\.safetensors` would be loaded"):
+        publish(ready, "org/model", runtimes="mlx-swift")
+    assert hub.writes == []
+
+
+def test_litter_and_forbidden_paths_are_left_out(hub, ready):
+    sent = {path.name for path in ready.path.iterdir()}
+    for name in (".DS_Store", "._config.json", "a/Thumbs.db", ".cache/x", "__MACOSX/y"):
+        ready.write(name, "x")
+    assert publish(ready, "org/model").verdict == "pass"
+    assert hub.repos["org/model"].files.keys() == sent
+
+
+def test_the_gate_judges_a_folder_by_the_name_that_it_will_have(hub, ready, tmp_path, monkeypatch):
+    repo = ready.copy(tmp_path / "llama-3b").set(eos_token_id=3)
+    repo.set("tokenizer_config.json", eos_token="<|endoftext|>")
+    monkeypatch.chdir(repo)
+    assert (validate(repo).verdict, validate(".").verdict) == ("warn", "warn")
+    with pytest.raises(ValidationFailed, match="stop-token"):
+        publish(repo, "me/llama-3b-instruct")
+    assert hub.requests == []
+
+
+def test_a_commit_that_landed_after_its_request_failed_is_a_success(hub, ready):
+    def lose_the_answer(request):
+        if "/commit/" in request.path:
+            answer = request.answer
+            request.answer = lambda *_: answer(504)
+            request.commit("org/model")
+            del request.answer
+            return True
+        return False
+
+    hub.fault = lose_the_answer
+    assert publish(ready, "org/model").revision == hub.repos["org/model"].commit

@@ -77,6 +77,6 @@ def test_stacked_markers_add_up(pytester, tiny):
 
         @pytest.mark.validate_model(depth="headers")
         def test_warns(validate_model):
-            validate_model({str(tiny.set(pad_token_id=999).path)!r})
+            validate_model({str(tiny.set("generation_config.json", eos_token_id=[2, 999]).path)!r})
     """)
     pytester.runpytest().assert_outcomes(failed=1)

@@ -1,9 +1,12 @@
 import codecs
 import json
+import os
 
+import mlx.core as mx
 import pytest
 
 from fixtures.faults import BROKEN
+from fixtures.legal import flat_wrapper
 from fixtures.repos import INDEX, build, really_crashes
 from validate_model import repair, validate
 from validate_model.schema.errors import CannotCheck
@@ -32,6 +35,7 @@ def fix(repo):
         "stale-index",
         "bom",
         "tokenizer-bom",
+        "template-bom",
     ],
 )
 def test_a_repair_clears_the_finding_once_and_leaves_the_weights(name, tmp_path):
@@ -82,3 +86,44 @@ def test_a_link_is_replaced_and_the_hub_cache_is_never_written(tmp_path):
 def test_a_default_head_count_that_merely_fits_is_not_written(tmp_path):
     repo = build(tmp_path / "model", num_key_value_heads=4)
     assert plan(repo.unset("num_attention_heads", "num_key_value_heads", "head_dim")) == []
+
+
+def test_a_default_never_takes_the_place_of_the_authors_value(tmp_path):
+    flat_wrapper(repo := build(tmp_path / "flat", "qwen3_5_text"))
+    assert plan(repo) == []
+    # transformers lets `rope_scaling` replace `rope_parameters`, base and all.
+    repo = build(tmp_path / "both", "gemma").unset("rope_theta")
+    repo.set(rope_parameters={"rope_theta": 5e4}, rope_scaling={"rope_type": "linear", "factor": 2})
+    before = repo.read()
+    assert fix(repo).read() == before
+
+
+def test_an_ignored_rule_makes_no_edit(tmp_path, cli):
+    repo = FAULTS["base-in-parameters"].build(tmp_path / "model").unset("rms_norm_eps")
+    cli(repo, "--fix", "--ignore", "rope-misread")
+    assert {"rms_norm_eps", "rope_theta"} & repo.read().keys() == {"rms_norm_eps"}
+
+
+def test_a_rebuilt_index_keeps_what_is_not_stale(tmp_path):
+    repo = FAULTS["stale-index"].build(tmp_path / "model")
+    mx.save_safetensors(str(repo / "mtp.safetensors"), {"mtp.fc.weight": mx.ones(4)})
+    entries = repo.read(INDEX)["weight_map"] | {"mtp.fc.weight": "mtp.safetensors"}
+    repo.write(INDEX, {"metadata": {"total_parameters": 7}, "weight_map": entries, "note": "ours"})
+    index = fix(repo).read(INDEX)
+    assert set(index["weight_map"].values()) == {"model.safetensors", "mtp.safetensors"}
+    assert (index["note"], index["metadata"]["total_parameters"]) == ("ours", 7)
+
+
+def test_a_repaired_file_keeps_its_owner_and_mode(tmp_path):
+    path = (repo := FAULTS["base-in-parameters"].build(tmp_path / "model")) / "config.json"
+    if os.geteuid() == 0:
+        os.chown(path, 1234, 4321)
+    path.chmod(0o440)
+    before = path.stat()
+    assert "rope_theta" in fix(repo).read()
+    after = path.stat()
+    assert (after.st_uid, after.st_gid, after.st_mode) == (
+        before.st_uid,
+        before.st_gid,
+        before.st_mode,
+    )

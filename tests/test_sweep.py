@@ -108,3 +108,57 @@ def test_a_dask_cluster_loses_nothing_when_a_worker_is_killed(hub, catalogue, cl
         hub.fault = kill_midway
         done = cli("--author", "org", "--scheduler", cluster.scheduler_address, "--format", "json")
     assert ([r["verdict"] for r in json.loads(done.stdout)["results"]], victims) == (EXPECTED, [])
+
+
+def test_a_sweep_waits_for_the_rate_limits_window_and_resolves_each_commit_once(hub, catalogue):
+    refusals = iter([True])
+    hub.fault = lambda r: (
+        next(refusals, False) and r.answer(429, headers={"RateLimit": '"api";r=0;t=1'})
+    )
+    notes = []
+    assert verdicts(validate_many(catalogue[:2], cache=True, progress=notes.append)) == ["pass"] * 2
+    assert any("waiting 1 s for the Hub's rate limit" in note for note in notes)
+    assert sum("/revision/" in path for _, path, _ in hub.requests) == 3
+
+
+def test_what_a_sweep_downloads_is_there_offline_and_when_the_hub_is_silent(
+    hub, catalogue, monkeypatch
+):
+    assert verdicts(validate_many(["org/m0"], cache=True, depth="weights")) == ["pass"]
+    hub.fault = lambda request: setattr(request, "close_connection", True) or True
+    assert verdicts(validate_many(["org/m0"], cache=True)) == ["pass"]
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert verdicts(validate_many(["org/m0"], cache=True)) == ["pass"]
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict"), [("config.json", "pass"), ("model.safetensors", "incomplete")]
+)
+def test_a_damaged_blob_is_not_the_models_fault(name, verdict, hub, catalogue, tmp_path):
+    validate_many(["org/m0"], depth="weights")
+    blob = next((tmp_path / "hf").glob(f"hub/*/snapshots/*/{name}")).resolve()
+    sound = blob.read_bytes()
+    blob.chmod(0o644)
+    blob.write_bytes(sound[: len(sound) // 2].ljust(len(sound), b"\0"))
+    assert verdicts(validate_many(["org/m0"], cache=True)) == [verdict]
+    blob.write_bytes(sound)
+    assert verdicts(validate_many(["org/m0"], cache=True)) == ["pass"]
+
+
+def test_a_list_takes_paths_and_comments_as_people_type_them(tiny, tmp_path, cli):
+    for name in ("run", "run #2", "my model"):
+        tiny.copy(tmp_path / name)
+    lines = [
+        "run #2",
+        "run #2 # the second",
+        "run\t#first",
+        '"my model" # quoted',
+        r"my\ model",
+        "run #3",
+    ]
+    (tmp_path / "list").write_text("\n".join(lines))
+    done = cli("--from-file", "list", "--format", "json", "--depth", "config", cwd=tmp_path)
+    assert [(r["target"], r["verdict"]) for r in json.loads(done.stdout)["results"]] == [
+        *((name, "pass") for name in ("run #2", "run #2", "run", "my model", "my model")),
+        ("run #3", "incomplete"),
+    ]

@@ -7,6 +7,7 @@ import signal
 import sys
 
 from validate_model.schema.errors import CannotCheck, UsageError
+from validate_model.streams import outlive_closed_streams
 
 _NO_LOCAL_CHECK = ("-h", "--help", "--version", "--explain", "--scheduler")
 
@@ -17,10 +18,9 @@ def main() -> None:
     atexit.register(gc.freeze)
     # Unwinding, as for Ctrl-C, is what removes the child process and the temporary files.
     for stop in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(stop, signal.default_int_handler)
-    for stream in (sys.stdout, sys.stderr):
-        if reconfigure := getattr(stream, "reconfigure", None):
-            reconfigure(errors="backslashreplace")
+        if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+            signal.signal(stop, signal.default_int_handler)
+    outlive_closed_streams()
     try:
         _warm_up(sys.argv[1:])
         from validate_model.cli import app

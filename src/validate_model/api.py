@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from validate_model.inquiry.examination import examined
 from validate_model.inquiry.outcome import result_of
+from validate_model.loaders.targets import HubRepo
 from validate_model.rules.catalog import RULES
 from validate_model.runtimes.registry import select
 from validate_model.schema.errors import CannotCheck, UsageError
@@ -57,9 +58,14 @@ def validate(
     return check(os.fspath(target), options, progress)
 
 
-def check(target: str, options: Options, progress: Callable[[str], None] | None = None) -> Result:
+def check(
+    target: str,
+    options: Options,
+    progress: Callable[[str], None] | None = None,
+    pinned: HubRepo | None = None,
+) -> Result:
     try:
-        with examined(target, options, progress or (lambda _: None)) as case:
+        with examined(target, options, progress or (lambda _: None), pinned) as case:
             return result_of(case)
     except CannotCheck as obstacle:
         return unchecked(target, str(obstacle))
@@ -87,7 +93,7 @@ def make_options(**given: Any) -> Options:
                 raise UsageError(f"--{name} was given an empty value")
     if isinstance(given.get("max_memory"), str):
         given["max_memory"] = bytes_in(given["max_memory"])
-    if unknown := given.keys() - Options.__dataclass_fields__.keys():
+    if unknown := given.keys() - (Options.__dataclass_fields__.keys() - {"published_as"}):
         raise UsageError(f"unknown option {min(unknown)!r}")
     options = Options(**given)
     if options.depth not in (None, *get_args(Depth)):

@@ -1,8 +1,11 @@
 """What the command does once its options are parsed."""
 
+import contextlib
 import importlib
 import itertools
 import os
+import re
+import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -94,8 +97,10 @@ def _targets(selection: Selection) -> list[str]:
         swept += _listed(selection.from_file)
     if selection.author:
         from validate_model.loaders.hub import list_models
+        from validate_model.loaders.hub_http import waiting_out_rate_limits
 
-        swept += itertools.islice(list_models(selection.author), selection.limit)
+        with waiting_out_rate_limits(_say):
+            swept += itertools.islice(list_models(selection.author), selection.limit)
     if not (targets := selection.targets + swept[: selection.limit]):
         raise UsageError(
             f"{selection.author or selection.from_file} lists no models, so nothing was checked"
@@ -109,8 +114,20 @@ def _listed(path: Path) -> list[str]:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise UsageError(f"--from-file: cannot read {path}: {error}") from None
-    lines = (line.partition(" #")[0].strip() for line in text.splitlines())
-    return [line for line in lines if line and not line.startswith("#")]
+    lines = (line.strip() for line in text.splitlines())
+    return [_target_in(line) for line in lines if line and not line.startswith("#")]
+
+
+def _target_in(line: str) -> str:
+    """A path that exists is taken whole; ``#2`` is part of a name, and never a comment."""
+    cuts = [match.start() for match in re.finditer(r"\s+#(?!\d)", line)]
+    readings = [line, *(line[:cut] for cut in reversed(cuts))]
+    for reading in tuple(readings):
+        with contextlib.suppress(ValueError):  # quoted or escaped, as for a shell
+            if len(words := shlex.split(reading)) == 1:
+                readings += words
+    exists = (name for name in readings if os.path.lexists(os.path.expanduser(name)))  # noqa: PTH111
+    return next(exists, readings[-1])
 
 
 def _repair(targets: list[str], options: Options, actions: Actions, output: Output) -> bool:

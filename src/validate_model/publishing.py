@@ -11,6 +11,7 @@ from validate_model.loaders.folder import list_files
 from validate_model.loaders.targets import HubRepo, locate, names_repo
 from validate_model.loaders.worker import Progress
 from validate_model.rules.phrasing import listed
+from validate_model.runtimes.registry import profiles
 from validate_model.schema.errors import (
     CannotCheck,
     PublishError,
@@ -64,13 +65,15 @@ def check_and_upload(
     except (CannotCheck, OSError) as obstacle:
         raise ValidationFailed(unchecked(folder, str(obstacle))) from None
     checked = _stamps(path, names)
-    local = check(folder, replace(options, pre_publish=True), progress)
+    local = check(folder, replace(options, pre_publish=True, published_as=repo_id), progress)
     local.raise_for_errors()
     if _stamps(path, names) != checked:
         raise PublishError("the folder changed while it was checked; nothing was uploaded", local)
     progress(f"uploading {len(names)} files to {repo_id}")
     try:
-        repo_id, commit = upload.upload(path, names, repo_id, private, message or "Upload model")
+        readers = [profiles()[runtime.name].files for runtime in local.runtimes]
+        message = message or "Upload model"
+        repo_id, commit = upload.upload(path, names, repo_id, private, message, readers, progress)
     except CannotCheck as obstacle:
         raise PublishError(f"nothing was committed to {repo_id}: {obstacle}", local) from None
     except Exception as error:

@@ -4,7 +4,9 @@ import codecs
 import difflib
 import json
 import os
-import stat
+import shutil
+import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,6 +22,7 @@ from validate_model.schema.errors import CannotCheck, UsageError
 from validate_model.schema.json_edit import with_value
 from validate_model.schema.json_text import read_object, untagged
 from validate_model.schema.options import Options
+from validate_model.schema.problems import changed
 from validate_model.schema.snapshot import CONFIG, INDEX
 
 
@@ -52,15 +55,25 @@ class Repair:
             handle, name = tempfile.mkstemp(dir=self.path.parent, prefix=f".{self.path.name}.")
             try:
                 with os.fdopen(handle, "wb") as file:
+                    _copy_attributes(self.path, name)
                     file.write(self.after)
+                    file.truncate()
                     file.flush()
-                    os.fchmod(handle, stat.S_IMODE(self.path.stat().st_mode))
                     os.fsync(handle)
                 Path(name).replace(self.path)
             finally:
                 Path(name).unlink(missing_ok=True)
         except OSError as error:
             raise CannotCheck(f"cannot write {self.path}: {error.strerror}") from None
+
+
+def _copy_attributes(source: Path, draft: str) -> None:
+    if sys.platform == "darwin":  # Python has no call there for extended attributes and ACLs
+        subprocess.run(["/bin/cp", "-p", source, draft], check=False, capture_output=True)
+    owner, held = source.lstat(), Path(draft).stat()
+    if (owner.st_uid, owner.st_gid) != (held.st_uid, held.st_gid):
+        os.chown(draft, owner.st_uid, owner.st_gid)
+    shutil.copystat(source, draft)
 
 
 def plan(target: str, options: Options, progress: Progress) -> list[Repair]:
@@ -80,6 +93,8 @@ def plan(target: str, options: Options, progress: Progress) -> list[Repair]:
 
 
 def _repaired(case: Case, name: str, data: bytes) -> bytes:
+    if name.endswith(".jinja") and catalog.TEMPLATE_BROKEN.name not in case.options.ignore:
+        return data.removeprefix(codecs.BOM_UTF8)
     if not name.endswith(".json"):
         return data
     if catalog.JSON_DIALECT.name not in case.options.ignore:
@@ -90,10 +105,11 @@ def _repaired(case: Case, name: str, data: bytes) -> bytes:
     if name == CONFIG and case.repairs:
         document = read_object(data)
         # Editing around comments or in another encoding could lose something.
-        if all(problem.kind in ("non-finite", "duplicate") for problem in document.problems):
+        if all(problem.kind in ("non-finite", "duplicate", "bom") for problem in document.problems):
             text = data.decode()
-            for path, value in case.repairs.items():
-                text = with_value(text, path, _tagged(value))
+            for rule, changes in case.repairs:
+                for path, value in changes.items() if rule in rules else ():
+                    text = with_value(text, path, _tagged(value))
             return text.encode()
     return data
 
@@ -110,11 +126,21 @@ def _rebuilt_index(case: Case, data: bytes) -> bytes:
     if files is None or not files.tensors or files.lost or in_doubt:
         return data
     headers = case.snapshot.headers
-    weight_map = dict(sorted((key, name) for name in files.names for key in headers[name].tensors))
-    size = sum(tensor.end - tensor.start for tensor in files.tensors.values())
     document = read_object(data)
+    stated = (document.value or {}).get("weight_map")
+    stated = stated if isinstance(stated, dict) else {}
+    homes = {key: name for name in files.names for key in headers[name].tensors}
+    # The index may also list files that this runtime does not open, such as a draft head.
+    for key, name in stated.items():
+        if key not in homes and isinstance(name, str) and name in headers:
+            homes |= {key: name} if key in headers[name].tensors else {}
+    weight_map = {key: homes[key] for key in (*stated, *sorted(homes)) if key in homes}
+    tensors = (headers[name].tensors[key] for key, name in weight_map.items())
+    size = sum(tensor.end - tensor.start for tensor in tensors)
+    changes = {("metadata", "total_size"): size, ("weight_map",): weight_map}
     if not document.value or document.problems:
-        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
-        return json.dumps(index, indent=2).encode() + b"\n"
-    text = with_value(data.decode(), ("metadata", "total_size"), size)
-    return with_value(text, ("weight_map",), weight_map).encode()
+        return json.dumps(changed(document.value or {}, changes), indent=2).encode() + b"\n"
+    text = data.decode()
+    for path, value in changes.items():
+        text = with_value(text, path, value)
+    return text.encode()

@@ -23,8 +23,12 @@ def load(start: Path) -> Settings:
             )
         except (OSError, ValueError) as error:
             raise UsageError(f"{path} cannot be read: {error}") from None
-        if isinstance(tool, dict) and "validate-model" in tool:
-            return _checked(tool["validate-model"], path)
+        tables = tool if isinstance(tool, dict) else {}
+        names = [name for name in tables if name.lower().replace("_", "-") == "validate-model"]
+        if names[1:]:
+            raise UsageError(f"{path} has both [tool.{names[0]}] and [tool.{names[1]}]; keep one")
+        if names:
+            return _checked(tables[names[0]], path)
     return Settings()
 
 

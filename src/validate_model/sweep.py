@@ -66,12 +66,14 @@ def check_many(
             result.model_copy(update={"target": encodable(target)})
             for target, result in zip(targets, results, strict=True)
         ]
+    if len(targets) == 1 and not cache:
+        return [check(targets[0], options, progress)]
     wanted = min(os.cpu_count() or 1, _MOST_DEFAULT_JOBS, 1 + len(targets) // _TARGETS_PER_JOB)
     if (jobs := min(jobs or wanted, len(targets))) <= 1:
         return list(_one_by_one(targets, options, cache, progress))
     with ThreadPoolExecutor(jobs) as threads:
         try:
-            return _gather(threads, targets, options, cache, progress, jobs)
+            return _gather(threads, targets, options, cache, progress, jobs, _notes_to(progress))
         except KeyboardInterrupt:
             from validate_model.loaders import hub_http
 
@@ -102,6 +104,7 @@ def _gather(
     cache: bool,
     progress: worker.Progress,
     width: int,
+    notes: worker.Progress | None = None,
 ) -> list[Result]:
     results: dict[int, Result] = {}
     waiting = [(index, 1) for index in reversed(range(len(targets)))]
@@ -111,7 +114,7 @@ def _gather(
         while waiting or pending:
             while waiting and len(pending) < width:
                 index, tries = waiting.pop()
-                future = _submit(executor, targets[index], options, cache)
+                future = _submit(executor, targets[index], options, cache, notes)
                 pending[future] = index, tries
                 future.add_done_callback(finished.put)
             future = finished.get()
@@ -130,9 +133,15 @@ def _gather(
     return [results[index] for index in range(len(targets))]
 
 
-def _submit(executor: Executor, target: str, options: Options, cache: bool) -> Future[Result]:
+def _notes_to(progress: worker.Progress) -> worker.Progress:
+    return lambda text: progress(text) if text.startswith("note: ") else None
+
+
+def _submit(
+    executor: Executor, target: str, options: Options, cache: bool, notes: worker.Progress | None
+) -> Future[Result]:
     try:
-        return executor.submit(check_one, target, options, cache)
+        return executor.submit(check_one, target, options, cache, notes)
     except RuntimeError as error:  # a pool that broke or was shut down; what is done is kept
         failed: Future[Result] = Future()
         failed.set_exception(error)
@@ -144,26 +153,37 @@ def check_one(
 ) -> Result:
     try:
         location = locate(target)
-        # A result that rests on a second model could go stale with no change of commit.
-        if (
-            not (cache and isinstance(location, HubRepo))
-            or options.against
-            or options.adapter
-            or options.base
-        ):
-            return check(target, options, progress)
-        from validate_model.loaders import hub, result_cache
-        from validate_model.loaders.hub_http import is_offline
-
-        if is_offline():
-            return check(target, options, progress)
-        commit = hub.resolve_commit(location)
-        entry = result_cache.entry_for(location, commit, options)
     except CannotCheck as obstacle:
         return unchecked(target, str(obstacle))
-    result = result_cache.read(entry)
-    if result is None:
-        result = check(f"{location.id}@{commit}", options, progress)
+    if not isinstance(location, HubRepo):
+        return check(target, options, progress)
+    from validate_model.loaders.hub_http import waiting_out_rate_limits
+
+    # A result that rests on a second model could go stale with no change of commit.
+    keeps = cache and not (options.against or options.adapter or options.base)
+    with waiting_out_rate_limits(progress or (lambda _: None)):
+        return (
+            _through_cache(target, location, options, progress)
+            if keeps
+            else check(target, options, progress)
+        )
+
+
+def _through_cache(
+    target: str, repo: HubRepo, options: Options, progress: worker.Progress | None
+) -> Result:
+    from validate_model.loaders import hub, result_cache
+    from validate_model.loaders.hub_http import Unreachable
+
+    try:
+        commit = hub.resolve_commit(repo)
+    except Unreachable as error:
+        return check(target, options, progress, replace(repo, unreachable=str(error)))
+    except CannotCheck as obstacle:
+        return unchecked(target, str(obstacle))
+    entry = result_cache.entry_for(repo, commit, options)
+    if (result := result_cache.read(entry)) is None:
+        result = check(target, options, progress, replace(repo, commit=commit))
         result_cache.write(entry, result)
     return result.model_copy(update={"target": target})
 

@@ -1,8 +1,10 @@
 import mlx.core as mx
 import pytest
+from mlx.utils import tree_flatten
 
 from fixtures.findings import notable, rules, says_crash
 from fixtures.repos import Repo, build, build_adapter, fuse
+from fixtures.vision import build_vision
 from validate_model import validate
 
 CONFIG = "adapter_config.json"
@@ -94,3 +96,28 @@ def test_a_quantized_fuse_rounds_a_small_adapter_away(bits, expected, tiny, tmp_
 def test_drift_from_the_source(edit, subject, tiny, tmp_path):
     result = validate(edit(tiny.copy(tmp_path / "copy")), against=tiny)
     assert [(f.rule, f.subject) for f in notable(result)] == [("conversion-drift", subject)]
+
+
+def test_an_adapter_without_its_config_is_told_to_add_that(tiny, tmp_path):
+    (finding,) = notable(validate(build_adapter(tmp_path / "adapter", tiny).remove(CONFIG)))
+    assert (finding.subject, CONFIG in finding.fix) == (CONFIG, True)
+
+
+@pytest.mark.parametrize(("rank", "expected"), [(4, []), (8, ["adapter-mismatch"])])
+@pytest.mark.parametrize("legacy", [True, False])
+def test_an_adapter_in_mlx_vlms_layout_is_checked_there(legacy, rank, expected, tmp_path):
+    mlx_vlm = pytest.importorskip("mlx_vlm", reason="the vlm extra is not installed")
+    from mlx_vlm.trainer.peft.utils import get_peft_model
+
+    base = build_vision(tmp_path / "base", "qwen2_vl")
+    model = get_peft_model(mlx_vlm.load(str(base.path))[0], rank=4, verbose=False, legacy=legacy)
+    tensors = {name: array + 0.01 for name, array in tree_flatten(model.trainable_parameters())}
+    keys = sorted({name.rpartition(".")[0] for name in tensors})
+    newer = {"rank": rank, "scale": 2.0, "dropout": 0.0, "keys": keys}
+    settings = (
+        {"rank": rank, "alpha": 8} if legacy else {"num_layers": -1, "lora_parameters": newer}
+    )
+    adapter = Repo(tmp_path / "adapter").write(CONFIG, settings)
+    mx.save_safetensors(str(adapter / "adapters.safetensors"), tensors)
+    result = validate(adapter, base=base)
+    assert (rules(result), result.runtimes[0].name, result.obstacles) == (expected, "mlx-vlm", ())

@@ -1,11 +1,12 @@
 import json
 
+import mlx.core as mx
 import pytest
 
 from fixtures.faults import BROKEN
-from fixtures.findings import notable, says_crash
+from fixtures.findings import notable, rules, says_crash
 from fixtures.legal import SOUND
-from fixtures.repos import really_crashes, tiny_config
+from fixtures.repos import build, really_crashes, tiny_config
 from fixtures.tokenizers import CHAT_TEMPLATE
 from validate_model import validate
 
@@ -65,3 +66,39 @@ def test_a_kernel_for_metal_alone_is_traced_anywhere(tmp_path):
 def test_a_stop_id_matters_as_far_as_the_model_is_for_chat(name, verdict, tiny, tmp_path):
     repo = tiny.copy(tmp_path / name).set(eos_token_id=3)
     assert validate(repo.set("tokenizer_config.json", eos_token="<|endoftext|>")).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("llama [4bit]", ["weights-missing"]), ("what? [", [])]
+)
+def test_a_folders_name_is_part_of_the_runtimes_glob(name, expected, tiny, tmp_path):
+    repo = tiny.copy(tmp_path / name)
+    assert (rules(validate(repo)), really_crashes(repo)) == (expected, bool(expected))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "expected"), [("llama", ["quantization-foreign"]), ("deepseek_v3", [])]
+)
+def test_an_fp8_config_fails_where_nothing_dequantizes_it(model_type, expected, tmp_path):
+    block = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(tiny_config(model_type, quantization_config=block)))
+    assert rules(validate(path)) == expected
+
+
+def test_transposed_experts_are_not_blamed_on_a_size(tmp_path):
+    repo = build(tmp_path / "model", "gpt_oss", intermediate_size=96)
+    tensors = repo.tensors()
+    for name in [name for name in tensors if name.endswith("experts.gate_proj.weight")]:
+        up = tensors.pop(name.replace("gate_proj", "up_proj"))
+        fused = mx.concatenate([tensors.pop(name), up], axis=1)
+        tensors[name.replace("gate_proj", "gate_up_proj")] = fused.swapaxes(1, 2)
+    (finding,) = notable(validate(repo.save(tensors)))
+    assert (finding.rule, "transposed" in finding.message) == ("tensor-layout", True)
+
+
+def test_a_fix_spells_a_nested_key_as_the_file_does(tmp_path):
+    repo = next(f for f in SOUND if f.name == "sparse-text-config").build(tmp_path / "model")
+    text = repo.read()["text_config"] | {"rope_parameters": {"full_attention": {"rope_theta": 5e4}}}
+    (finding,) = notable(validate(repo.set(text_config=text)))
+    assert '"rope_theta": 50000.0 in `text_config`' in finding.fix

@@ -61,3 +61,8 @@ def test_a_long_pass_on_the_cpu_is_announced_before_the_download(hub, tmp_path):
             progress=stop_at_the_note,
         )
     assert hub.bytes_sent < 10**6
+
+
+def test_reading_each_layer_before_its_gpu_work_still_streams(tmp_path, monkeypatch):
+    monkeypatch.setattr(forward, "_on_gpu", lambda: True)
+    assert peak_bytes(tmp_path / "deep", 30) < 1.5 * peak_bytes(tmp_path / "shallow", 3)

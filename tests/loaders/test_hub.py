@@ -1,3 +1,4 @@
+import time
 from pathlib import Path
 
 import pytest
@@ -185,3 +186,27 @@ def test_a_hub_that_is_down(hub, hosted, monkeypatch, impatient):
     with LoopbackHub() as gone:
         monkeypatch.setenv("HF_ENDPOINT", gone.url)
     assert_not_blamed(validate(hosted), "check the network")
+
+
+def test_the_rate_limits_window_is_reported(hub, hosted):
+    hub.fault = lambda request: request.answer(429, headers={"RateLimit": '"api";r=0;t=55'})
+    assert_not_blamed(validate(hosted), "55 s")
+    assert len(hub.requests) == 1
+
+
+def test_an_expired_token_is_not_a_missing_repo(hub, hosted):
+    reason = 'User Access Token "laptop" is expired'
+    hub.fault = lambda request: request.answer(401, headers={"X-Error-Message": reason})
+    assert_not_blamed(result := validate(hosted), reason)
+    assert "not found" not in result.obstacles[0]
+
+
+def test_a_slow_but_steady_download_is_no_stall(hub, tiny, impatient):
+    def trickle(request):
+        send = type(request)._send
+        request._send = lambda data: (time.sleep(len(data) / 100_000), send(request, data))
+
+    hub.fault = on_weights(
+        lambda r: r.command == "GET" and "Range" not in r.headers and trickle(r) and False
+    )
+    assert validate(hub.host("org/tiny", tiny), depth="weights").verdict == "pass"

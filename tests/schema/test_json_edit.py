@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from validate_model.schema.json_edit import line_of, with_value
+from validate_model.schema.json_edit import key_lines, with_value
 from validate_model.schema.problems import changed
 
 KEYS = st.sampled_from(["a", "b", 'c"}', "é"])
@@ -27,4 +27,4 @@ def test_indentation_line_ends_and_number_spellings_stay():
     text = '{\r\n\t"a" : 1e-05,\r\n\t"b" : [1,  2]\r\n}'
     expected = '{\r\n\t"a" : 1e-05,\r\n\t"b" : [1,  2],\r\n\t"c" : {\r\n\t\t"d": 1\r\n\t}\r\n}'
     assert with_value(text, ("c", "d"), 1) == expected
-    assert line_of(expected, ("c", "d")) == 5
+    assert key_lines(expected)(("c", "d")) == 5

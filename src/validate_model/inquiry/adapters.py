@@ -16,22 +16,25 @@ from validate_model.runtimes.registry import profiles, select
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import AdapterFacts
 from validate_model.schema.json_text import read_object
-from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG, matches
+from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG, holds_adapter
 
-_RUNTIME = "mlx-lm"
+_LOADERS = ("mlx-lm", "mlx-vlm")
 
 
 def is_adapter(case: Case) -> bool:
-    names = case.snapshot.sizes
-    has_model = CONFIG in names and any(matches(name, "model*.safetensors") for name in names)
-    return ADAPTER_CONFIG in names and not has_model
+    return holds_adapter(case.snapshot.sizes)
 
 
 def examine_adapter(case: Case) -> None:
-    case.runtimes = select(case.options.runtimes, has_vision=False)
+    case.runtimes = select(
+        case.options.runtimes, has_vision=adapters.is_for_vlm(case.json(ADAPTER_CONFIG))
+    )
+    loaders = tuple(r.name for r in case.runtimes if r.name in _LOADERS and not r.obstacle)
     for runtime in case.runtimes:
-        if runtime.name != _RUNTIME:
-            case.skip("adapter", f"adapters are checked for {_RUNTIME} only", runtime.name)
+        if runtime.name not in loaders:
+            reason = runtime.obstacle or "adapters are checked for mlx-lm and mlx-vlm only"
+            case.skip("adapter", reason, runtime.name)
+    loaders = loaders or _LOADERS[:1]
     with case.stage("config"):
         usable = _check_settings(case, case)
     if not usable or case.depth == "config":
@@ -45,9 +48,9 @@ def examine_adapter(case: Case) -> None:
     with case.stage("adapter"):
         name = _base_name(case)
         if adapters.is_peft(case.json(ADAPTER_CONFIG), list(case.snapshot.sizes)):
-            case.add([adapters.peft_layout(_RUNTIME)])
+            case.add(map(adapters.peft_layout, loaders))
         base = open_related(case, name, "the base model", depth=case.options.depth)
-        base.options = replace(base.options, runtimes=(_RUNTIME,))
+        base.options = replace(base.options, runtimes=loaders)
         depth, base.depth = base.depth, "headers"
         examine_model(base)
         base.depth = case.depth = depth if case.snapshot.folder or case.options.depth else "headers"
@@ -57,42 +60,46 @@ def examine_adapter(case: Case) -> None:
         )
         case.stages += [s for s in base.stages if s.status == "ran" or s.missed]
         case.measurements = base.measurements
-        check_on(case, case, base)
+        for name in loaders:
+            check_on(case, case, base, name)
 
 
-def check_on(case: Case, adapter: Case, base: Case) -> Path | None:
+def check_on(case: Case, adapter: Case, base: Case, runtime: str) -> Path | None:
     """Findings go to ``case``. Returns the adapter's folder, if it fits and its weights are on
     disk.
     """
-    run, settings = base.runs.get(_RUNTIME), adapter.json(ADAPTER_CONFIG)
+    run, settings = base.runs.get(runtime), adapter.json(ADAPTER_CONFIG)
     peft = adapters.is_peft(settings, list(adapter.snapshot.sizes))
     file = adapters.PEFT_WEIGHTS if peft else adapters.MLX_WEIGHTS
     before = len(case.findings)
     if peft:
-        case.add([adapters.peft_layout(_RUNTIME)])
+        case.add([adapters.peft_layout(runtime)])
     if file not in adapter.snapshot.sizes:
         case.add([catalog.WEIGHTS_MISSING(f"the adapter has no `{file}`", "Add it.", subject=file)])
         return None
-    case.add(defects(file, adapter.snapshot, profiles()[_RUNTIME]))
+    case.add(defects(file, adapter.snapshot, profiles()[runtime]))
     if any(f.severity == "error" and f.file == file for f in case.findings[before:]):
         return None
     if run is None or run.attempt is None or not run.attempt.clean or run.job.tensors is None:
-        raise CannotCheck(f"the base model {base.snapshot.name} does not load in {_RUNTIME}")
+        raise CannotCheck(f"the base model {base.snapshot.name} does not load in {runtime}")
     tensors = adapter.snapshot.headers[file].tensors
     stage = (
         None
         if peft
-        else case.cleanup.enter_context(staged({ADAPTER_CONFIG: json.dumps(settings).encode()}))
+        else case.cleanup.enter_context(
+            staged({ADAPTER_CONFIG: json.dumps(settings).encode(), file: b""})
+        )
     )
     facts: AdapterFacts = case.ask("adapters.examine", run.job, stage and str(stage), tensors)
     judge = adapters.peft_findings if peft else adapters.mlx_findings
-    case.add(judge(settings, tensors, facts, base.snapshot.name), None if peft else _RUNTIME)
+    case.add(judge(settings, tensors, facts, base.snapshot.name), None if peft else runtime)
     if (
         stage is None
         or base.depth != "weights"
         or any(f.severity == "error" for f in case.findings[before:])
     ):
         return None
+    (stage / file).unlink()
     (stage / file).symlink_to(weights.ensure_on_disk(adapter, [file]) / file)
     if adapter is case:
         _run_adapted(case, base, run, stage)
@@ -103,7 +110,8 @@ def examine_attached(case: Case, name: str, base: Case) -> Path | None:
     adapter = open_related(case, name, "the adapter", depth="headers")
     if ADAPTER_CONFIG not in adapter.snapshot.sizes:
         raise CannotCheck(f"{name} has no `{ADAPTER_CONFIG}`, so it is no adapter")
-    return check_on(case, adapter, base) if _check_settings(case, adapter) else None
+    runtime = next(iter(base.runs), _LOADERS[0])
+    return check_on(case, adapter, base, runtime) if _check_settings(case, adapter) else None
 
 
 def _check_settings(case: Case, adapter: Case) -> bool:
@@ -111,7 +119,7 @@ def _check_settings(case: Case, adapter: Case) -> bool:
         case.add([catalog.FILE_UNREADABLE(f"`{ADAPTER_CONFIG}` {reason}", file=ADAPTER_CONFIG)])
         return False
     document = read_object(adapter.snapshot.contents.get(ADAPTER_CONFIG, b""))
-    case.add(text_findings(ADAPTER_CONFIG, document.problems, [profiles()[_RUNTIME]]))
+    case.add(text_findings(ADAPTER_CONFIG, document.problems, [profiles()[_LOADERS[0]]]))
     return document.value is not None
 
 
@@ -120,7 +128,7 @@ def _base_name(case: Case) -> str:
     name = case.options.base or settings.get("model") or settings.get("base_model_name_or_path")
     if not isinstance(name, str):
         raise CannotCheck(f"`{ADAPTER_CONFIG}` names no base model; give one with --base")
-    if case.options.base or not isinstance(case.location, Path):
+    if case.options.base or case.options.published_as or not isinstance(case.location, Path):
         return name
     # Training records a path relative to where it ran, which is most often beside the adapter.
     places = (Path(name), case.location / name, case.location.parent / name)
@@ -139,9 +147,9 @@ def _run_adapted(case: Case, base: Case, run: Run, folder: Path) -> None:
         ]
         case.add(damage)
     if run.loads and not damage:
-        with case.stage("forward", _RUNTIME):
+        with case.stage("forward", run.name):
             weights.run_forward(base, run, replace(run.stated, adapter=str(folder)))
             case.measurements = base.measurements
             if run.forward is None or run.attempt is None:
                 raise CannotCheck("the base model fails in the forward pass; check it by itself")
-            case.add(numerics.pass_findings(run.forward, run.attempt.parameters), _RUNTIME)
+            case.add(numerics.pass_findings(run.forward, run.attempt.parameters), run.name)

@@ -40,11 +40,20 @@ class Case:
     findings: list[Finding] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
     measurements: dict[str, Any] = field(default_factory=dict)
-    repairs: dict[KeyPath, Any] = field(default_factory=dict)
+    repairs: list[tuple[str, dict[KeyPath, Any]]] = field(default_factory=list)
 
     @property
     def all_runs(self) -> list["Run"]:
         return [run for case in (self, *self.witnesses) for run in case.runs.values()]
+
+    @property
+    def model_name(self) -> str:
+        """What the model is called, however the target was spelt."""
+        if isinstance(self.location, HubRepo):
+            return self.location.id
+        # In the Hub cache, the folder is models--org--name/snapshots/commit.
+        folder = self.location.parents[1] if self.snapshot.revision else self.location
+        return self.options.published_as or folder.name.rpartition("--")[2]
 
     def add(self, findings: Iterable[Finding], runtime: str | None = None) -> None:
         for finding in findings:

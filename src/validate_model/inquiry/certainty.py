@@ -53,6 +53,8 @@ def keeps_meaning(
     case: Case, meaning: Meaning | None, config: dict[str, Any], changes: Changes
 ) -> bool:
     """A repair is certain only if transformers reads the config as it did before."""
+    if any(_loses(config, path, value) for path, value in changes.items()):
+        return False
     after: Meaning | None = case.ask("meaning.read", changed(config, changes))
     if meaning is None or after is None:
         return False
@@ -61,6 +63,30 @@ def keeps_meaning(
     stated = {key: value for key, value in meaning.values.items() if value is not None}
     read = (key for key in stated if key in meaning.used and not is_rope_key(key))
     return all(stated[key] == after.values.get(key) for key in read)
+
+
+def stated_values(document: dict[str, Any], key: str) -> list[Any]:
+    """Each value that the author gave the language model under this key, at any depth."""
+    found = [document[key]] if document.get(key) is not None else []
+    for name, value in document.items():
+        if isinstance(value, dict) and not re.search("vis|audio", name):
+            found += stated_values(value, key)
+    return found
+
+
+def _loses(config: dict[str, Any], path: KeyPath, new: Any) -> bool:
+    """Whether a value of the author's would give way to one that the file nowhere gives."""
+    old = value_at(config, path)
+    if isinstance(old, dict) and isinstance(new, dict):
+        return any(_loses(config, (*path, key), new.get(key)) for key in old)
+    if isinstance(old, int | float) and not isinstance(old, bool):
+        return old != new and new not in stated_values(config, path[-1])
+    if isinstance(new, dict) and "rope_theta" in new and old is None:
+        return _loses(config, (*path, "rope_theta"), new["rope_theta"])
+    if old is None and path[-1] == "rope_theta":
+        bases = stated_values(config, "rope_theta")
+        return bool(bases) and new not in bases
+    return old is not None and new is None
 
 
 def _ropes(meaning: Meaning) -> list[object]:

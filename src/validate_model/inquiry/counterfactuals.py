@@ -51,7 +51,8 @@ def check_routing_biases(case: Case, run: Run, built: Attempt) -> None:
     """A bias that was renamed or reshaped is unused too, but the model cannot load without it."""
     matched = filter(None, map(_ROUTING_BIAS.fullmatch, built.unused))
     # Layers past the last are those of a draft head.
-    biases = [match[0] for match in matched if int(match[1]) < len(built.layer_dtypes)]
+    layers = {name.rpartition(".")[2] for name in built.layer_dtypes}
+    biases = [match[0] for match in matched if match[1] in layers]
     kept = {name: tensor for name, tensor in (run.job.tensors or {}).items() if name not in biases}
     if biases and case.attempt(replace(run.job, tensors=kept)).clean:
         run.discarded = biases

@@ -38,7 +38,7 @@ def _best_cause(
     best = None
     tried: set[str] = set()
     for candidate in candidates(job, before, meaning):
-        identity = repr((candidate.changes, candidate.rename))
+        identity = repr((candidate.changes, candidate.rename, candidate.names))
         if identity in tried:
             continue
         if tried and time.monotonic() > deadline:
@@ -80,7 +80,7 @@ def _mends(candidate: Candidate, before: Attempt, after: Attempt) -> bool:
         if _badness(after) >= _badness(before):
             return False
         # Right names may uncover other faults, but a right value never adds one.
-        if candidate.kind == "renamed":
+        if candidate.kind in ("renamed", "transposed"):
             return 4 * len(after.mismatches) < len(before.mismatches)
         if candidate.kind == "quantization":
             return True

@@ -102,6 +102,10 @@ def _single_cause(case: Case, run: Run, config: ModelConfig, attempt: Attempt) -
     foreign = quantization.foreign_format(config, job.tensors)
     if foreign and job.tensors is None and foreign[0] not in run.runtime.profile.quant_methods:
         return quantization.foreign_finding(config, foreign, run.name)
+    if foreign and case.depth == "config" and attempt.clean:
+        reordered = value_at(job.config, ("quantization_config", "desc_act")) is True
+        if reordered or (foreign[0] == "fp8" and case.ask("dry_run.drops_no_scales", job)):
+            return quantization.foreign_finding(config, foreign, run.name)
     if attempt.clean or (failure and failure.phase == "build" and not foreign):
         if not attempt.clean and run.files.lost:
             return run.files.lost
@@ -129,13 +133,13 @@ def _report(case: Case, run: Run, found: Diagnosis, meaning: Meaning | None) -> 
         for problem in explained:
             case.suspects.pop(problem, None)
         certain = is_certain(case, cause, found, meaning)
-        if certain:
-            case.repairs |= cause.candidate.changes
         finding = cause_finding(cause, run.name, repairable=certain)
+        if certain:
+            case.repairs.append((finding.rule, cause.candidate.changes))
         case.add([finding])
         # A key that is only absent misleads this runtime's defaults, and perhaps no other's.
         stated = any(value_at(cause.config, path) is not None for path in cause.candidate.changes)
-        if cause.candidate.kind == "renamed" or (
+        if cause.candidate.kind in ("renamed", "transposed") or (
             cause.candidate.kind in ("size", "flag") and stated
         ):
             cured = set(cause.before.mismatches) - set(cause.after.mismatches)

@@ -4,11 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from validate_model.inquiry.case import Case, Run
-from validate_model.inquiry.certainty import Changes, keeps_meaning, parsed
+from validate_model.inquiry.certainty import Changes, keeps_meaning, parsed, stated_values
 from validate_model.inquiry.spellings import is_rope_key, is_synonym, lookup, text_section
-from validate_model.rules import keys, rope
+from validate_model.rules import catalog, keys, rope
+from validate_model.rules.phrasing import settings_text
+from validate_model.rules.rule import Rule
+from validate_model.schema.config import ModelConfig
 from validate_model.schema.evidence import Attempt, Meaning
-from validate_model.schema.problems import changed, dotted, shown, value_at
+from validate_model.schema.problems import changed, dotted, value_at
 
 
 def find_misreads(case: Case, run: Run, built: Attempt) -> None:
@@ -29,10 +32,10 @@ def _differs(one: Attempt, other: Attempt) -> bool:
     return (one.behaviour, one.parameters) != (other.behaviour, other.parameters)
 
 
-def _adopt(case: Case, run: Run, changes: Changes, *, certain: bool) -> None:
+def _adopt(case: Case, run: Run, changes: Changes, rule: Rule, *, certain: bool) -> None:
     run.job = replace(run.job, config=changed(run.job.config, changes))
     if certain:
-        case.repairs |= changes
+        case.repairs.append((rule.name, changes))
 
 
 def _meant(built: Attempt, values: dict[str, Any]) -> dict[str, Any]:
@@ -54,6 +57,8 @@ def _defaults(case: Case, run: Run, built: Attempt, meaning: Meaning) -> Attempt
         for key, value in _meant(built, meaning.values).items()
         if not is_rope_key(key) and not keys.is_inert(key) and not isinstance(value, dict)
         if value_at(run.job.config, (*section, key)) is None
+        # transformers passes over the author's value at the top level, and the runtime uses it.
+        if run.job.config.get(key) is None or run.job.config[key] != built.settings[key]
         # The runtime derives these as transformers does, or the shapes would not have fitted.
         if not (built.settings[key] is None and key in ("head_dim", "num_key_value_heads"))
     }
@@ -77,7 +82,7 @@ def _defaults(case: Case, run: Run, built: Attempt, meaning: Meaning) -> Attempt
                     certain=certain,
                 )
                 case.add([finding])
-                _adopt(case, run, changes, certain=certain)
+                _adopt(case, run, changes, catalog.DEFAULT_DIFFERS, certain=certain)
                 built = after
                 break
     return built
@@ -91,7 +96,7 @@ def _rope(case: Case, run: Run, built: Attempt, meaning: Meaning | None) -> Atte
     meant = parsed(meaning.values) if meaning else stated
     partial = meaning is not None and "partial_rotary_factor" in meaning.used
 
-    def compare(attempt: Attempt) -> rope.RopeDifference | None:
+    def compare(attempt: Attempt, meant: ModelConfig = meant) -> rope.RopeDifference | None:
         uses = attempt.behaviour.ropes if attempt.behaviour else ()
         if not uses and attempt.behaviour:
             return rope.base_difference(meant, attempt.settings, attempt.behaviour.constants)
@@ -99,6 +104,13 @@ def _rope(case: Case, run: Run, built: Attempt, meaning: Meaning | None) -> Atte
 
     if (differs := compare(built)) is None:
         return built
+    # Where transformers passes over the author's base for its default, the author's counts.
+    bases = stated_values(run.job.config, "rope_theta")
+    if meaning and meant.rope_theta is not None and meant.rope_theta not in bases:
+        for base in bases:
+            authored = changed(meaning.values, {("rope_parameters", "rope_theta"): base})
+            if compare(built, parsed(authored)) is None:
+                return built
     path = stated._path_of("rope_parameters", differs.key)
     if isinstance(stated.rope_parameters, dict) or value_at(run.job.config, path) is None:
         path = stated._path_of("rope_parameters") if stated.rope_parameters else (differs.key,)
@@ -110,12 +122,11 @@ def _rope(case: Case, run: Run, built: Attempt, meaning: Meaning | None) -> Atte
         after = _rebuilt(case, run, changes)
         if after.clean and (left := compare(after)) != differs:
             certain = keeps_meaning(case, meaning, run.job.config, changes)
-            settings = ", ".join(
-                f'"{dotted(p)}": {shown(value, 300)}' for p, value in changes.items()
+            fix = f"Write {settings_text(changes, 300)}" + (
+                "; `--fix` does so." if certain else "."
             )
-            fix = f"Write {settings}" + ("; `--fix` does so." if certain else ".")
             fix += " A difference remains that no edit mends." if left and not left.limited else ""
-            _adopt(case, run, changes, certain=certain)
+            _adopt(case, run, changes, catalog.ROPE_MISREAD, certain=certain)
             built = after
             break
     certain = meaning is not None or fix is not None
@@ -150,8 +161,16 @@ def _rope_cures(config: dict[str, Any], built: Attempt, values: dict[str, Any]) 
             if (value := value_at(values, ("rope_parameters", key))) is not None:
                 hoisted[(*section, key)] = value
     cures = [hoisted] if unscaled == hoisted else [hoisted, unscaled]
+    cures = [{p: _merged(value_at(config, p), v) for p, v in cure.items()} for cure in cures]
     cures = [{p: v for p, v in cure.items() if value_at(config, p) != v} for cure in cures]
     return [cure for cure in cures if cure]
+
+
+def _merged(stated: Any, meant: Any) -> Any:
+    """A block keeps the keys that the cure is not about."""
+    if not (isinstance(stated, dict) and isinstance(meant, dict)):
+        return meant
+    return stated | {key: _merged(stated.get(key), value) for key, value in meant.items()}
 
 
 def _unwanted_rope(case: Case, run: Run, built: Attempt, meaning: Meaning) -> Attempt:
@@ -165,7 +184,7 @@ def _unwanted_rope(case: Case, run: Run, built: Attempt, meaning: Meaning) -> At
         return built
     certain = keeps_meaning(case, meaning, run.job.config, changes)
     case.add([keys.default_finding(key, "nope", "rope", run.name, dropped=[], certain=certain)])
-    _adopt(case, run, changes, certain=certain)
+    _adopt(case, run, changes, catalog.DEFAULT_DIFFERS, certain=certain)
     return after
 
 
@@ -184,6 +203,15 @@ def _ignored_keys(case: Case, run: Run, built: Attempt, meaning: Meaning) -> Non
         changes = {(*place, key): doubt.other for key in fields for place in (section, ())}
         if changes and _differs(built, _rebuilt(case, run, changes)):
             continue
-        case.add([keys.ignored_finding(doubt, dotted((*section, doubt.key)), run.name)])
+        stated = value_at(run.job.config, section)
+        spelt = next(
+            (
+                k
+                for k in (doubt.key, *stated)
+                if k in stated and (k == doubt.key or is_synonym(k, doubt.key))
+            ),
+            doubt.key,
+        )
+        case.add([keys.ignored_finding(doubt, dotted((*section, spelt)), run.name)])
     if layers := keys.window_layers_differ(meaning, built.behaviour):
         case.add([keys.ignored_finding(layers, dotted((*section, layers.key)), run.name)])

@@ -16,9 +16,14 @@ _WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".npz", ".pt", ".pth")
 
 
 def open_case(
-    target: str, options: Options, worker: Worker, progress: Progress, cleanup: ExitStack
+    target: str,
+    options: Options,
+    worker: Worker,
+    progress: Progress,
+    cleanup: ExitStack,
+    pinned: HubRepo | None = None,
 ) -> Case:
-    location = locate(target)
+    location = pinned or locate(target)
     if isinstance(location, Path) and not location.is_dir():
         if location.name == ADAPTER_CONFIG:
             return open_case(str(location.parent), options, worker, progress, cleanup)

@@ -1,10 +1,14 @@
 """From a finished case to its result."""
 
+import functools
+from collections.abc import Callable
+
 from validate_model.inquiry.case import Case
 from validate_model.rules.publishing import redacted
 from validate_model.runtimes.registry import Runtime
-from validate_model.schema.json_edit import line_of
+from validate_model.schema.json_edit import key_lines
 from validate_model.schema.json_text import read_object
+from validate_model.schema.problems import KeyPath
 from validate_model.schema.results import (
     Finding,
     Measurements,
@@ -32,8 +36,9 @@ def result_of(case: Case) -> Result:
         if f.rule not in case.options.ignore
         for labelled in _labelled(case, f)
     )
+    lines = functools.cache(functools.partial(_line_finder, case))
     findings = sorted(
-        (_redacted(_located(case, f)) for f in kept), key=lambda f: _SEVERITIES.index(f.severity)
+        (_redacted(_located(f, lines)) for f in kept), key=lambda f: _SEVERITIES.index(f.severity)
     )
     case.stages = [
         stage.model_copy(update={"reason": stage.reason and redacted(stage.reason)})
@@ -69,16 +74,18 @@ def _redacted(finding: Finding) -> Finding:
     return finding.model_copy(update={name: redacted(text) for name, text in texts.items() if text})
 
 
-def _located(case: Case, finding: Finding) -> Finding:
+def _line_finder(case: Case, file: str) -> Callable[[KeyPath], int | None]:
+    document = read_object(case.snapshot.contents.get(file, b""))
+    return key_lines(document.text if document.value else "{}")
+
+
+def _located(finding: Finding, lines: Callable[[str], Callable[[KeyPath], int | None]]) -> Finding:
     if finding.line or not finding.subject or finding.file not in _SETTINGS_FILES:
-        return finding
-    document = read_object(case.snapshot.contents.get(finding.file, b""))
-    if document.value is None:
         return finding
     first, _, rest = finding.subject.partition(".")
     # A layer's path in a quantization block is one key, dots and all.
     path = (first, rest) if first == "quantization" else tuple(finding.subject.split("."))
-    return finding.model_copy(update={"line": line_of(document.text, path)})
+    return finding.model_copy(update={"line": lines(finding.file)(path)})
 
 
 def _runtime_verdict(case: Case, runtime: Runtime, findings: list[Finding]) -> RuntimeVerdict:

@@ -1,5 +1,7 @@
 """The stages of a validation, in order."""
 
+from pathlib import Path
+
 from validate_model.inquiry.case import Case
 from validate_model.inquiry.executed import execute, skip_rest
 from validate_model.inquiry.vision import has_tower
@@ -12,7 +14,7 @@ from validate_model.runtimes.registry import select
 from validate_model.schema.config_reading import read_config
 from validate_model.schema.json_text import read_object
 from validate_model.schema.results import Finding
-from validate_model.schema.snapshot import CONFIG, GENERATION_CONFIG
+from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
 
 
 def examine_model(case: Case) -> None:
@@ -57,6 +59,13 @@ def _check_config(case: Case) -> None:
 def _no_config(case: Case) -> Finding:
     if reason := case.snapshot.unreadable.get(CONFIG):
         return file_rules.unreadable_finding(CONFIG, reason)
+    if stored := {"adapters.safetensors", "adapter_model.safetensors"} & case.snapshot.sizes.keys():
+        return catalog.CONFIG_MISSING(
+            f"the folder holds an adapter's `{min(stored)}`, but no `{ADAPTER_CONFIG}`",
+            f"Add the `{ADAPTER_CONFIG}` that training wrote beside it.",
+            file=ADAPTER_CONFIG,
+            subject=ADAPTER_CONFIG,
+        )
     deeper = [name for name in case.snapshot.sizes if name.endswith(f"/{CONFIG}")]
     hint = f"; there is {listed(deeper)}" if deeper else ""
     if any(name.endswith(".gguf") for name in case.snapshot.sizes):
@@ -78,6 +87,10 @@ def _check_files(case: Case) -> dict[str, file_rules.WeightFiles]:
             case.add(files.findings)
             if case.reading.config and files.tensors:
                 case.add(config_rules.declared_dtype(case.reading.config, files.tensors))
+        if isinstance(case.location, Path) and not case.options.pre_publish:
+            for runtime in case.runtimes:
+                if runtime.name in found and found[runtime.name].names:
+                    case.add(file_rules.glob_findings(runtime.profile, case.location, index))
         opened = {name for files in found.values() for name in files.names}
         case.add(file_rules.unopened_defects(case.snapshot, opened))
     return found

@@ -102,7 +102,7 @@ def _evidence(
         if run and (run.files.names, witness.reading.raw) == (files.names, raw):
             return witness, run
     witness = replace(
-        case, runs={}, findings=[], stages=[], measurements={}, repairs={}, witnesses=[]
+        case, runs={}, findings=[], stages=[], measurements={}, repairs=[], witnesses=[]
     )
     witness.reading = replace(case.reading, raw=raw)
     case.witnesses.append(witness)

@@ -4,6 +4,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from validate_model.rules.phrasing import pattern_of
 from validate_model.schema.causes import Candidate
 from validate_model.schema.evidence import Job, Mismatch
 
@@ -27,8 +28,30 @@ def from_mismatches(job: Job, mismatches: tuple[Mismatch, ...]) -> Iterator[Cand
     for (old, new), _ in differences.most_common(3):
         if old or new:
             yield _renamed(job, old, new, unexpected)
+    yield from _with_level(job, unexpected, anything)
     if extra or missing:
         yield from leading(job)
+
+
+def _with_level(job: Job, unexpected: set[str], missing: list[list[str]]) -> Iterator[Candidate]:
+    """A level lost from the middle of the names, as ``mlp.`` before ``experts.``."""
+    stored = job.tensors or {}
+    if not (strays := [name for name in stored if name in unexpected]) or not missing:
+        return
+    parts = strays[0].split(".")
+    nearest = max(missing, key=lambda other: len(os.path.commonprefix([parts, other])))  # noqa: RUF071
+    depth = len(os.path.commonprefix([parts, nearest]))  # noqa: RUF071
+    if 0 < depth < min(len(parts), len(nearest)) - 1 and not nearest[depth].isdigit():
+        level, before = f"{nearest[depth]}.", pattern_of(".".join(parts[:depth]))
+
+        def rename(name: str) -> str:
+            *head, tail = name.split(".", depth)
+            fits = name in unexpected and pattern_of(".".join(head)) == before
+            return f"{'.'.join(head)}.{level}{tail}" if fits else name
+
+        tensors = {rename(name): tensor for name, tensor in stored.items()}
+        example = (strays[0], rename(strays[0]))
+        yield Candidate("renamed", rename=("", level), tensors=tensors, names=example)
 
 
 def leading(job: Job) -> Iterator[Candidate]:

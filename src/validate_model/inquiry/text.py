@@ -45,7 +45,8 @@ def check_tokenizer(case: Case, run: Run) -> None:
     run.tokenizer = facts
     run.chat = _chat(case, run, facts)
     case.add(tokenizer.round_trip_findings(facts), run.name)
-    case.add(tokenizer.bos_findings(facts, case.json(TOKENIZER_CONFIG)), run.name)
+    kind = str(run.job.config.get("model_type"))
+    case.add(tokenizer.bos_findings(facts, case.json(TOKENIZER_CONFIG), kind, run.chat), run.name)
     stated = case.reading.config.text.vocab_size if case.reading.config else None
     rows = (run.attempt and run.attempt.vocabulary) or stated
     if not isinstance(rows, int) or rows <= 0:
@@ -58,7 +59,7 @@ def check_tokenizer(case: Case, run: Run) -> None:
         return
     if run.chat:
         found = chat.chat_findings(run.chat, facts, chat.template_file(case.snapshot))
-        case.add((chat.weighed_by_name(f, case.snapshot.name) for f in found), run.name)
+        case.add((chat.weighed_by_name(f, case.model_name) for f in found), run.name)
     if not any(finding.rule == catalog.STOP_TOKEN.name for finding in case.findings):
         files = {GENERATION_CONFIG: case.json(GENERATION_CONFIG), CONFIG: run.job.config}
         case.add(tokenizer.special_id_findings(facts, rows, files))
@@ -93,7 +94,9 @@ def _load(case: Case, run: Run) -> TokenizerFacts | None:
         facts = case.ask("tokenizer.examine", run.job)
     if facts.failure is None and (len(case.findings) == before or not tokenizer.is_empty(facts)):
         return facts
-    if facts.failure and facts.failure.in_config_class and case.suspects:
+    if facts.failure and _needs_config_code(case, run, facts.failure):
+        case.add([tokenizer.config_code_finding(run.job.config)], run.name)
+    elif facts.failure and facts.failure.in_config_class and case.suspects:
         case.suspects = dict.fromkeys(case.suspects, True)
     elif (
         facts.failure and facts.failure.in_config_class and not (run.attempt and run.attempt.clean)
@@ -106,6 +109,17 @@ def _load(case: Case, run: Run) -> TokenizerFacts | None:
         )
         case.add([(unexplained and _culprit(case, run, facts.failure)) or finding], run.name)
     return None
+
+
+def _needs_config_code(case: Case, run: Run, failure: Failure) -> bool:
+    """Without the repo's class, transformers reads an unknown type with its bare base class."""
+    config = run.job.config
+    return (
+        failure.in_config_class
+        and not case.options.trust_remote_code
+        and "AutoConfig" in str(config.get("auto_map"))
+        and not case.ask("meaning.knows", config.get("model_type"))
+    )
 
 
 def _culprit(case: Case, run: Run, failure: Failure) -> Finding | None:
@@ -160,7 +174,7 @@ def _chat(case: Case, run: Run, facts: TokenizerFacts) -> ChatFacts | None:
         case.add([unusable])
         return None
     if not facts.has_template:
-        names = [case.snapshot.name, str(run.job.config.get("_name_or_path", ""))]
+        names = [case.model_name, str(run.job.config.get("_name_or_path", ""))]
         case.add(chat.missing_template(case.snapshot, names, run.name), run.name)
         return None
     try:

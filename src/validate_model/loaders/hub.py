@@ -10,8 +10,8 @@ from urllib.parse import quote
 
 from huggingface_hub import hf_hub_url
 
-from validate_model.loaders.folder import read_header, too_large
-from validate_model.loaders.hub_cache import cached_snapshot, is_whole, read_cached
+from validate_model.loaders.folder import too_large
+from validate_model.loaders.hub_cache import cached_snapshot, is_damaged, is_whole, read_cached
 from validate_model.loaders.hub_http import HubClient, Unreachable, endpoint
 from validate_model.loaders.targets import HubRepo
 from validate_model.loaders.worker import Progress
@@ -59,7 +59,9 @@ def read_repo(
     name: str, repo: HubRepo, *, with_code: bool, with_headers: bool, progress: Progress
 ) -> Snapshot:
     try:
-        commit = resolve_commit(repo)
+        if repo.unreachable:
+            raise Unreachable(repo.unreachable)
+        commit = repo.commit or resolve_commit(repo)
     except Unreachable as error:
         return read_cached(name, repo, str(error), with_code, with_headers)
     sizes = {entry["path"]: _size(entry) for entry in list_tree(repo.id, commit)}
@@ -92,13 +94,13 @@ class _Reader:
         snapshot, path = self._snapshot, self._cached / name
         url = hf_hub_url(self._repo.id, name, revision=snapshot.revision, endpoint=endpoint())
         size = snapshot.sizes[name]
-        on_disk = is_whole(path, size)
+        # A cached copy may be damaged, and only a small one is cheap to verify.
         if name.endswith(".safetensors"):
-            header = read_header(path, path.stat().st_size) if on_disk else self._header(name, url)
-            snapshot.headers[name] = header
+            snapshot.headers[name] = self._header(name, url)
         elif (size or 0) > size_limit(name):
             snapshot.unreadable[name] = too_large(name)
         else:
+            on_disk = is_whole(path, size) and not is_damaged(path)
             body = path.read_bytes() if on_disk else self._small_file(name, url)
             if len(body) > size_limit(name):
                 snapshot.unreadable[name] = too_large(name)

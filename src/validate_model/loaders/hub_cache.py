@@ -1,5 +1,6 @@
 """The Hub cache: download into it, and read from it when the Hub is out of reach."""
 
+import hashlib
 import re
 from pathlib import Path
 
@@ -55,7 +56,27 @@ def download(
             reference.parent.mkdir(parents=True, exist_ok=True)
             reference.write_text(str(snapshot.revision))
         return folder
-    raise CannotCheck(f"the cached copy of {repo.id} is damaged; run `hf cache rm model/{repo.id}`")
+    raise damaged_copy(repo)
+
+
+def damaged_copy(repo: HubRepo) -> CannotCheck:
+    return CannotCheck(
+        f"the cached copy of {repo.id} is damaged; run `hf cache rm model/{repo.id}`"
+    )
+
+
+def is_damaged(path: Path) -> bool:
+    """The cache names each blob by its hash: SHA-256 for a large file, else Git's."""
+    blob = path.resolve()
+    if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", blob.name) or not blob.is_file():
+        return False
+    return content_hash(blob, large=len(blob.name) == 64) != blob.name
+
+
+def content_hash(path: Path, *, large: bool) -> str:
+    digest = hashlib.sha256() if large else hashlib.sha1(b"blob %d\0" % path.stat().st_size)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: digest).hexdigest()
 
 
 def is_whole(path: Path, size: int | None) -> bool:
@@ -78,6 +99,9 @@ def read_cached(
     snapshot = read_folder(name, folder, with_code=with_code, with_headers=with_headers)
     if CONFIG not in snapshot.contents or (with_headers and not _has_all(repo, commit, snapshot)):
         raise CannotCheck(f"only part of {repo.id} is cached, and {why}")
+    suspect = [*snapshot.contents, *(n for n, header in snapshot.headers.items() if header.defect)]
+    if any(is_damaged(folder / file) for file in suspect):
+        raise damaged_copy(repo)
     snapshot.caveat = f"the cached copy was checked, which may be out of date: {why}"
     return snapshot
 

@@ -1,22 +1,29 @@
 """Requests through huggingface_hub's client, bounded in size, time and retries."""
 
 import os
+import re
 import threading
 import time
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import httpx2
 from huggingface_hub import constants, get_session
-from huggingface_hub.utils import get_token_to_send
+from huggingface_hub.utils import get_token_to_send, parse_ratelimit_headers
 
 from validate_model import __version__
-from validate_model.schema.errors import CannotCheck
+from validate_model.schema.errors import CannotCheck, one_line
 
 SILENCE_SECONDS = 10.0
 PATIENCE_SECONDS = 30.0
 _ATTEMPTS = 4
+_LONGEST_WINDOW_SECONDS = 330  # the Hub counts requests in windows of five minutes
+_MOST_WINDOWS = 5
+_announce_wait: ContextVar[Callable[[str], None] | None] = ContextVar("announce_wait", default=None)
 _SLOWEST_BYTES_PER_SECOND = 20_000
 
 
@@ -47,6 +54,20 @@ class _Transient(Exception):
         self.wait = wait
 
 
+class _RateLimited(_Transient):
+    pass
+
+
+@contextmanager
+def waiting_out_rate_limits(progress: Callable[[str], None]) -> Iterator[None]:
+    """For a sweep, which is bound to use up a window's requests."""
+    token = _announce_wait.set(progress)
+    try:
+        yield
+    finally:
+        _announce_wait.reset(token)
+
+
 def endpoint() -> str:
     # The library reads its variables once, on import; a caller may have set them since.
     return (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
@@ -73,6 +94,7 @@ class HubClient:
         if token := get_token_to_send(None):
             self._headers["authorization"] = f"Bearer {token}"
         self._given_up = threading.Event()
+        self._announce, self._announced_until = _announce_wait.get(), 0.0
         _clients.add(self)
 
     def give_up(self) -> None:
@@ -88,7 +110,7 @@ class HubClient:
             if self._given_up.is_set():
                 break
             try:
-                return self._once(url, limit, start, params)
+                return self._in_a_window(url, limit, start, params)
             except _Transient as error:
                 reason, answered, wait = str(error), True, error.wait
             except httpx2.HTTPError as error:
@@ -100,6 +122,21 @@ class HubClient:
         if answered:
             raise CannotCheck(f"{reason}; try again later")
         raise Unreachable(f"{reason}; check the network and HF_ENDPOINT, then try again")
+
+    def _in_a_window(self, *request: Any) -> Reply:
+        for _ in range(_MOST_WINDOWS if self._announce else 0):
+            try:
+                return self._once(*request)
+            except _RateLimited as limit:
+                if limit.wait is None or limit.wait > _LONGEST_WINDOW_SECONDS:
+                    raise
+                if self._announce and time.monotonic() >= self._announced_until:
+                    self._announced_until = time.monotonic() + limit.wait
+                    self._announce(f"note: waiting {limit.wait:.0f} s for the Hub's rate limit")
+                # The header rounds down to whole seconds.
+                if self._given_up.wait(limit.wait + 0.5):
+                    raise
+        return self._once(*request)
 
     def _once(self, url: str, limit: int, start: int | None, params: dict[str, Any]) -> Reply:
         headers = dict(self._headers)
@@ -151,15 +188,20 @@ class HubClient:
         status, code = response.status_code, response.headers.get("X-Error-Code")
         if response.is_success:
             return
+        explanation = one_line(response.headers.get("X-Error-Message", ""))
+        said = f"HTTP {status}" + (f": {explanation}" if explanation else "")
         if status in (408, 429) or status >= 500:
             after = response.headers.get("Retry-After", "")
+            window = parse_ratelimit_headers(response.headers) if status == 429 else None
+            wait = int(after) if after.isdigit() else window.reset_in_seconds if window else None
             reason = "is limiting the rate of requests" if status == 429 else "has a fault"
-            asked = f", and asks for a wait of {after} s" if after.isdigit() else ""
-            wait = float(after) if after.isdigit() else None
-            raise _Transient(f"the Hub {reason} (HTTP {status}){asked}", wait)
+            asked = "" if wait is None else f", and asks for a wait of {wait} s"
+            kind = _RateLimited if status == 429 else _Transient
+            raise kind(f"the Hub {reason} ({said}){asked}", wait)
         if code == "GatedRepo":
             raise CannotCheck(
-                f"{self.subject} is gated: accept its terms at {endpoint()}/{self.subject}, then "
+                f"{self.subject} is gated ({said}): accept its terms at "
+                f"{endpoint()}/{self.subject}, then "
                 "set HF_TOKEN or run `hf auth login`"
             )
         if code == "RevisionNotFound":
@@ -169,8 +211,15 @@ class HubClient:
         if code == "EntryNotFound":
             name = response.url.path.rpartition("/")[2]
             raise CannotCheck(f"the Hub lists {name} in {self.subject}, but does not serve it")
+        if re.search("token|credential|expired|permission", explanation, re.IGNORECASE):
+            raise CannotCheck(
+                f"the Hub refuses the token for {self.subject} ({said}); set another HF_TOKEN, or "
+                "run `hf auth login`"
+            )
+        if status == 403 and explanation and code != "RepoNotFound":
+            raise CannotCheck(f"the Hub refuses access to {self.subject} ({said})")
         raise NotFound(
-            f"{self.subject} is not a local path, and was not found on the Hub (HTTP {status}): "
+            f"{self.subject} is not a local path, and was not found on the Hub ({said}): "
             "check the name, or set HF_TOKEN if the repo is private"
         )
 

@@ -61,6 +61,8 @@ def write(entry: Path, result: Result) -> None:
         return
     if any(stage.missed and not stage.blocked for stage in result.stages):
         return
+    if any(finding.rule == "template-broken" for finding in result.findings):
+        return  # it may rest on a deadline
     stored = Report(results=(result,)).model_dump(mode="json")
     with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
         entry.parent.mkdir(parents=True, exist_ok=True)

@@ -16,6 +16,9 @@ _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 class HubRepo:
     id: str
     revision: str = "main"
+    # What a sweep has learnt already: the revision's commit, or why the Hub did not answer.
+    commit: str | None = None
+    unreachable: str | None = None
 
 
 def locate(target: str) -> Path | HubRepo:

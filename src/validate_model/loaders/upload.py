@@ -1,10 +1,12 @@
 """The files that an upload sends, and the upload itself, through huggingface_hub."""
 
 import contextlib
-import hashlib
+import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import httpx2
 from huggingface_hub import (
     CommitOperation,
     CommitOperationAdd,
@@ -14,21 +16,37 @@ from huggingface_hub import (
     get_session,
     hf_hub_url,
 )
-from huggingface_hub.utils import DEFAULT_IGNORE_PATTERNS, filter_repo_objects
+from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
+from huggingface_hub.utils import DEFAULT_IGNORE_PATTERNS, FORBIDDEN_FOLDERS, filter_repo_objects
 from pathspec import GitIgnoreSpec
 
-from validate_model.loaders.hub import list_tree
+from validate_model.loaders.hub import list_tree, resolve_commit
+from validate_model.loaders.hub_cache import content_hash
 from validate_model.loaders.hub_http import HubClient, endpoint
+from validate_model.loaders.replacing import replaced_files
+from validate_model.loaders.targets import HubRepo
+from validate_model.loaders.worker import Progress
+from validate_model.runtimes.profile import Files
 from validate_model.schema import limits
 from validate_model.schema.errors import CannotCheck
-from validate_model.schema.snapshot import GITIGNORE, is_loaded
+from validate_model.schema.snapshot import GITIGNORE
 
 _SILENCE_SECONDS = 45.0
+# The Hub allows a commit 60 s, and may finish it after the request has failed.
+_LOOKS_FOR_A_LATE_COMMIT = 4
+_LITTER = re.compile(
+    r"\.DS_Store|\._.*|__MACOSX|\.Spotlight-V100|\.Trashes|\.fseventsd|\.TemporaryItems|Icon\r"
+    r"|\.localized|(?i:thumbs\.db|ehthumbs\.db|desktop\.ini|\$recycle\.bin)|\.directory|\.Trash-\d+"
+)
 
 
 def sent_files(folder: Path, names: list[str]) -> list[str]:
     """As ``upload_folder`` chooses them: that includes ``.env`` and other hidden files."""
-    offered = list(filter_repo_objects(names, ignore_patterns=DEFAULT_IGNORE_PATTERNS))
+    offered = [
+        name
+        for name in filter_repo_objects(names, ignore_patterns=DEFAULT_IGNORE_PATTERNS)
+        if not any(part in FORBIDDEN_FOLDERS or _LITTER.fullmatch(part) for part in name.split("/"))
+    ]
     if not (folder / GITIGNORE).is_file():
         return offered
     ignored = _ignored_by((folder / GITIGNORE).read_bytes(), offered)
@@ -55,7 +73,13 @@ def card_metadata(text: str) -> dict[str, object]:
 
 
 def upload(
-    folder: Path, names: list[str], repo_id: str, private: bool | None, message: str
+    folder: Path,
+    names: list[str],
+    repo_id: str,
+    private: bool | None,
+    message: str,
+    readers: list[Files],
+    progress: Progress,
 ) -> tuple[str, str]:
     """One commit, so that an interrupted upload leaves the repo as it was.
 
@@ -63,16 +87,66 @@ def upload(
     """
     api = HfApi(endpoint=endpoint())
     with _bounded_silence():
-        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
-        older = set(api.list_repo_files(repo_id)).difference(names)
-        if GITIGNORE in older:
+        # A name with no owner is the user's own, which only the Hub can spell out.
+        exists = "/" in repo_id and _exists(api, repo_id, private)
+        if not exists:
+            asked, repo_id = (
+                repo_id,
+                api.create_repo(repo_id, private=private, exist_ok=True).repo_id,
+            )
+            if asked != repo_id:
+                _exists(api, repo_id, private)
+        older = set(api.list_repo_files(repo_id))
+        if GITIGNORE in older and GITIGNORE not in names:
             _refuse_what_the_repo_ignores(repo_id, names)
-        # What an earlier upload left would be loaded along with the files that were checked.
-        operations: list[CommitOperation] = [
-            *(CommitOperationDelete(name) for name in sorted(older) if is_loaded(name)),
-            *(CommitOperationAdd(name, folder / name) for name in names),
-        ]
-        return repo_id, api.create_commit(repo_id, operations, commit_message=message).oid
+        stale = replaced_files(older, names, readers)
+        for name in stale:
+            progress(
+                f"note: deleting {name} from {repo_id}, as it would be loaded with the new files"
+            )
+        additions = [CommitOperationAdd(name, folder / name) for name in names]
+        gitignore = (folder / GITIGNORE).read_text("utf-8-sig") if GITIGNORE in names else None
+        api.preupload_lfs_files(repo_id, additions, gitignore_content=gitignore, free_memory=False)
+        operations: list[CommitOperation] = [*map(CommitOperationDelete, stale), *additions]
+        try:
+            return repo_id, api.create_commit(repo_id, operations, commit_message=message).oid
+        except (httpx2.TransportError, HfHubHTTPError) as error:
+            refused = isinstance(error, HfHubHTTPError) and error.response.status_code < 500
+            if refused or not (commit := _late_commit(folder, names, stale, repo_id, progress)):
+                raise
+            return repo_id, commit
+
+
+def _exists(api: HfApi, repo_id: str, private: bool | None) -> bool:
+    """Refuses a public repo for a private upload: ``create_repo`` would ignore the wish."""
+    try:
+        is_private = api.model_info(repo_id).private
+    except RepositoryNotFoundError:
+        return False
+    if private and not is_private:
+        raise CannotCheck(
+            "it exists and is public, but a private upload was asked for; make it private in its "
+            "settings, or choose another name"
+        )
+    return True
+
+
+def _late_commit(
+    folder: Path, names: list[str], deleted: list[str], repo_id: str, progress: Progress
+) -> str | None:
+    """The repo's head, once it holds what was sent."""
+    seen = None
+    for look in range(_LOOKS_FOR_A_LATE_COMMIT):
+        progress("the Hub did not confirm the commit; looking whether it landed")
+        time.sleep(look * _SILENCE_SECONDS / 9)
+        with contextlib.suppress(CannotCheck):
+            if (head := resolve_commit(HubRepo(repo_id))) != seen:
+                held = {entry["path"] for entry in list_tree(repo_id, head)}
+                whole = held.issuperset(names) and held.isdisjoint(deleted)
+                if whole and not differing_files(folder, names, repo_id, head):
+                    return head
+                seen = head
+    return None
 
 
 def _refuse_what_the_repo_ignores(repo_id: str, names: list[str]) -> None:
@@ -102,11 +176,8 @@ def differing_files(folder: Path, names: list[str], repo_id: str, commit: str) -
     for name in names:
         entry, path = listed.get(name, {}), folder / name
         in_lfs = isinstance(entry.get("lfs"), dict)
-        digest = hashlib.sha256() if in_lfs else hashlib.sha1(b"blob %d\0" % path.stat().st_size)
-        with path.open("rb") as file:
-            hashlib.file_digest(file, lambda digest=digest: digest)  # type: ignore[misc]
         # The Hub adds lines to .gitattributes for the large files that it receives.
-        same = digest.hexdigest() == (entry["lfs"] if in_lfs else entry).get("oid")
+        same = content_hash(path, large=in_lfs) == (entry["lfs"] if in_lfs else entry).get("oid")
         if not (same or (entry and name == ".gitattributes")):
             differing.append(name)
     return differing

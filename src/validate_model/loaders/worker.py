@@ -8,11 +8,11 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
+from validate_model.loaders.process_use import POLL_SECONDS, Deadline, footprint
 from validate_model.schema import limits
 from validate_model.schema.errors import CannotCheck
 
@@ -28,7 +28,11 @@ _ENVIRONMENT = {
 
 
 class Runaway(CannotCheck):
-    """A call passed its deadline or its memory bound, and the process was ended."""
+    """A call computed past its deadline or its memory bound, and the process was ended."""
+
+
+class _Answered(Exception):
+    """The child reported an obstacle, and is ready for the next call."""
 
 
 class Worker:
@@ -81,36 +85,29 @@ class Worker:
                 self._process.wait(1)
             self.stop()
             raise CannotCheck(f"the runtime's process {_fate(self._process.returncode)}") from None
-        except KeyboardInterrupt:
-            self.stop()
+        except _Answered as obstacle:
+            raise CannotCheck(str(obstacle)) from None
+        except BaseException:
+            self.stop()  # or its answer would be taken for that of the next call
             raise
 
     def _answer(self, seconds: float, memory: int | None, progress: Progress | None) -> Any:
-        deadline = time.monotonic() + seconds
+        clock = Deadline(self._process.pid, seconds)
         while True:
-            if self._connection.poll(0.25):
+            if self._connection.poll(POLL_SECONDS):
                 kind, value = self._connection.recv()
                 if kind == "ok":
                     return value
                 if kind == "error":
-                    raise CannotCheck(value)
-                deadline = time.monotonic() + seconds
+                    raise _Answered(value)
+                clock = Deadline(self._process.pid, seconds)
                 if progress:
                     progress(value)
-            elif time.monotonic() > deadline:
-                self.stop()
-                raise Runaway(f"no answer within {seconds:.0f} s (--timeout allows longer)")
-            elif memory and self._resident_bytes() > memory:
-                self.stop()
+            elif clock.has_passed():
+                kind = Runaway if clock.was_computing else CannotCheck
+                raise kind(f"no answer within {seconds:.0f} s (--timeout allows longer)")
+            elif memory and footprint(self._process.pid) > memory:
                 raise Runaway(f"it took more than {memory / 2**30:.0f} GiB with no weights loaded")
-
-    def _resident_bytes(self) -> int:
-        import psutil
-
-        try:
-            return int(psutil.Process(self._process.pid).memory_info().rss)
-        except psutil.Error:
-            return 0
 
     def stop(self) -> None:
         # SIGTERM first, so that a download can remove its partial file.

@@ -22,6 +22,13 @@ def is_peft(settings: dict[str, Any], files: list[str]) -> bool:
     return stated and not ("lora_parameters" in settings and MLX_WEIGHTS in files)
 
 
+def is_for_vlm(settings: dict[str, Any]) -> bool:
+    """mlx-vlm writes the rank at the top level, or else adapts "-1" layers by their full paths."""
+    keys = str(value_at(settings, ("lora_parameters", "keys")))
+    older = "rank" in settings and "lora_parameters" not in settings
+    return older or (settings.get("num_layers") == -1 and "language_model." in keys)
+
+
 def peft_layout(runtime: str) -> Finding:
     return catalog.ADAPTER_LAYOUT(
         f"the adapter is in PEFT's layout, but {runtime} loads `{MLX_WEIGHTS}` with `lora_a` and "
@@ -59,10 +66,12 @@ def mlx_findings(
     settings: dict[str, Any], tensors: dict[str, Tensor], facts: AdapterFacts, base: str
 ) -> Iterator[Finding]:
     failure = facts.failure
-    if failure and "incompatible tensors" not in failure.message:
+    if failure and failure.phase != "trace" and "incompatible tensors" not in failure.message:
         named = re.search(r"'(\w+)'\W*(Found.*)?$", failure.message)
         message = f"the adapter's config is not what the runtime needs: {failure}"
         fix = "Give `num_layers`, and `lora_parameters` with `rank`, `scale` and `dropout`."
+        if is_for_vlm(settings) and "num_layers" not in settings:
+            fix = "The adapter is in mlx-vlm's layout: load it with mlx-vlm (`--runtime mlx-vlm`)."
         yield catalog.ADAPTER_LAYOUT(message, fix, file=ADAPTER_CONFIG, subject=named and named[1])
         return
     keys = value_at(settings, ("lora_parameters", "keys"))
@@ -73,7 +82,8 @@ def mlx_findings(
     )
     strays = [name for name in tensors if name not in facts.parameters]
     expected = {name: facts.parameters[name] for name in tensors if name in facts.parameters}
-    rank = ("lora_parameters.rank", value_at(settings, ("lora_parameters", "rank")))
+    path = ("lora_parameters", "rank") if "lora_parameters" in settings else ("rank",)
+    rank = (".".join(path), value_at(settings, path))
     misfits = list(_shape_findings(expected, tensors, base, rank, MLX_WEIGHTS))
     yield from misfits
     if value_at(settings, ("lora_parameters", "scale")) == 0:
@@ -99,14 +109,21 @@ def mlx_findings(
             f"{base}: the adapter is for another depth or architecture, or `num_layers` or `keys` "
             "is wrong"
         )
-        yield catalog.ADAPTER_MISMATCH(message, file=MLX_WEIGHTS, subject=strays[0])
+        yield catalog.ADAPTER_MISMATCH(
+            message,
+            file=MLX_WEIGHTS,
+            subject=strays[0],
+            effect="crash" if failure else "wrong-output",
+        )
     elif failure and not misfits:
         yield catalog.ADAPTER_MISMATCH(
             f"the runtime refuses the adapter: {failure}", file=MLX_WEIGHTS
         )
     elif not failure and (
         empty := [
-            n for n in facts.parameters if n.endswith((".lora_a", ".lora_b")) and n not in tensors
+            n
+            for n in facts.parameters
+            if n.endswith((".lora_a", ".lora_b", ".A", ".B")) and n not in tensors
         ]
     ):
         message = (
@@ -126,7 +143,7 @@ def mlx_findings(
 
 def untrained_findings(faults: list[TensorFault], tensors: dict[str, Tensor]) -> Iterator[Finding]:
     zero = {fault.name for fault in faults if fault.kind == "zero"}
-    ups = [name for name in tensors if name.endswith(".lora_b")]
+    ups = [name for name in tensors if name.endswith((".lora_b", ".B"))]
     if ups and zero.issuperset(ups):
         message = "every `lora_b` is zero, as before training, so the adapter does nothing"
         yield catalog.ADAPTER_UNUSED(

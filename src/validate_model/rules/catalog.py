@@ -166,7 +166,7 @@ UNSUPPORTED_ARCHITECTURE = Rule(
     "error",
     "crash",
     "The runtime has no model for this architecture.",
-    "Upgrade the runtime, or use one that has the architecture.",
+    "Upgrade the runtime, or try mlx-lm or mlx-vlm, which have the most architectures.",
 )
 REPO_CODE = Rule(
     "repo-code",
@@ -284,14 +284,15 @@ ROPE_MISREAD = Rule(
     "wrong-output",
     "The built model rotates positions otherwise than the config means: the base or scaling is "
     "lost, ignored or applied differently.",
-    "Use a runtime that applies these rope settings.",
+    "Write the settings where the runtime reads them, as `--fix` does where that is certain. If "
+    "it reads them nowhere, use transformers.",
 )
 KEY_IGNORED = Rule(
     "key-ignored",
     "error",
     "wrong-output",
     "A key changes the maths in transformers, but has no effect on the built model.",
-    "No edit to the repo mends this; use a runtime that reads the key.",
+    "No edit to the repo mends this; transformers reads the key.",
 )
 DEFAULT_DIFFERS = Rule(
     "default-differs",
@@ -305,7 +306,7 @@ TENSOR_DISCARDED = Rule(
     "warning",
     "wrong-output",
     "The runtime drops the trained biases by which the model chooses its experts.",
-    "No edit to the repo mends this: use another runtime, or a release that reads them.",
+    "No edit to the repo mends this; transformers reads them.",
 )
 HEAD_DISCARDED = Rule(
     "head-discarded",
@@ -428,7 +429,7 @@ TEMPLATE_BROKEN = Rule(
     "template-broken",
     "error",
     "crash",
-    "The chat template fails to render, or never ends.",
+    "The chat template fails to render, never ends, or holds a byte order mark.",
     "Mend the template, or copy it from the original model.",
 )
 TEMPLATE_DROPS_TEXT = Rule(

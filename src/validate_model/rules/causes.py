@@ -1,7 +1,7 @@
 """Say what a confirmed cause is: one finding, however many tensors it spoils."""
 
 from validate_model.rules import catalog
-from validate_model.rules.phrasing import listed, tensors_named
+from validate_model.rules.phrasing import listed, settings_text, tensors_named
 from validate_model.schema.causes import Cause
 from validate_model.schema.problems import REMOVE, dotted, shown, value_at
 from validate_model.schema.results import Finding
@@ -16,6 +16,14 @@ def cause_finding(cause: Cause, runtime: str, *, repairable: bool = False) -> Fi
         finding = _misfit(cause)
     elif kind == "renamed":
         finding = _renamed(cause, runtime)
+    elif kind == "transposed":
+        names = cause.candidate.names
+        finding = catalog.TENSOR_LAYOUT(
+            f"the experts are stored transposed: {runtime} reads {tensors_named(names)} with the "
+            "last two axes the other way round",
+            "Swap the last two axes of those tensors.",
+            subject=names[0],
+        )
     elif kind == "quantization":
         finding = _quantization(cause)
     else:
@@ -58,7 +66,7 @@ def _misfit(cause: Cause) -> Finding:
 
 def _missing_key(cause: Cause, runtime: str) -> Finding:
     changes = {dotted(path): value for path, value in cause.candidate.changes.items()}
-    settings = ", ".join(f'"{key}": {shown(value, 200)}' for key, value in changes.items())
+    settings = settings_text(cause.candidate.changes)
     return catalog.CONFIG_KEY_MISSING(
         f"{runtime} needs {listed(changes)}, which the config lacks or has elsewhere",
         "Add "
@@ -85,6 +93,12 @@ def _refused(cause: Cause, runtime: str) -> Finding:
 
 def _renamed(cause: Cause, runtime: str) -> Finding:
     old, new = cause.candidate.rename
+    if example := cause.candidate.names:
+        message = (
+            f"tensor names lack the level `{new}`: {runtime} expects `{example[1]}` for "
+            f"`{example[0]}`"
+        )
+        return catalog.TENSOR_PREFIX(message, f"Add `{new}` to those names.", subject=new)
     if not old:
         message = f"tensor names lack the prefix `{new}` that {runtime} expects"
         return catalog.TENSOR_PREFIX(message, f"Add `{new}` to the tensor names.", subject=new)

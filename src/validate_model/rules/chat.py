@@ -75,6 +75,17 @@ def chat_findings(chat: ChatFacts, facts: TokenizerFacts, file: str) -> Iterator
         message = f"the chat template fails on a single user message: {chat.failure}"
         yield catalog.TEMPLATE_BROKEN(message, file=file, subject=_SUBJECT)
         return
+    if chat.has_byte_order_mark:
+        yield catalog.TEMPLATE_BROKEN(
+            "the chat template holds a byte order mark (BOM), which puts junk tokens in every "
+            "prompt",
+            "Save it as UTF-8 without one; `--fix` does so."
+            if file == CHAT_TEMPLATE
+            else "Delete the `\\ufeff` from the template.",
+            file=file,
+            subject=_SUBJECT,
+            effect="wrong-output",
+        )
     if not chat.keeps_user_text:
         message = "the chat template drops the user's text from the prompt"
         effect: Effect | None = None if chat.ids else "crash"

@@ -1,9 +1,11 @@
 """Which weight files a runtime opens, and what is wrong with them."""
 
+import glob
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from validate_model.rules import catalog
 from validate_model.rules.phrasing import listed
@@ -11,7 +13,7 @@ from validate_model.runtimes.profile import Profile
 from validate_model.schema.header import MLX_DTYPES, Header, Tensor
 from validate_model.schema.json_text import read_object
 from validate_model.schema.results import Finding
-from validate_model.schema.snapshot import INDEX, Snapshot, matches, stays_inside
+from validate_model.schema.snapshot import INDEX, Snapshot, matches_any, stays_inside
 
 _SHARD = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)")
 _OTHER_FORMATS = (".bin", ".gguf", ".pt", ".pth", ".npz", ".ckpt", ".h5", ".msgpack", ".onnx")
@@ -48,17 +50,13 @@ def opened_by(profile: Profile, snapshot: Snapshot, index: dict[str, str] | None
     indexed = sorted(set((index or {}).values()) & snapshot.sizes.keys())
     if indexed and policy.index != "ignored":
         return indexed
-    allowed = [n for n in snapshot.sizes if not any(matches(n, glob) for glob in policy.never)]
-    for group in policy.weights:
-        if found := [name for name in allowed if any(matches(name, glob) for glob in group)]:
-            return sorted(found)
-    return []
+    return policy.opened(snapshot.sizes)
 
 
 def examine(profile: Profile, snapshot: Snapshot, index: dict[str, str] | None) -> WeightFiles:
     files = WeightFiles(opened_by(profile, snapshot, index))
     if not files.names:
-        if not any(matches(n, glob) for n in snapshot.sizes for glob in profile.files.pickles):
+        if not any(matches_any(name, profile.files.pickles) for name in snapshot.sizes):
             files.findings.append(_nothing_to_open(profile, snapshot, index))
         return files
     files.findings += [f for name in files.names for f in defects(name, snapshot, profile)]
@@ -75,6 +73,25 @@ def examine(profile: Profile, snapshot: Snapshot, index: dict[str, str] | None) 
     return files
 
 
+def glob_findings(
+    profile: Profile, folder: Path, index: dict[str, str] | None
+) -> Iterator[Finding]:
+    policy = profile.files
+    if not policy.globs_path or (index and policy.index != "ignored"):
+        return
+    if str(folder) not in glob.glob(str(folder)):  # noqa: PTH207  (the runtime's own call)
+        part = next(part for part in reversed(folder.parts) if "[" in part)
+        own = part == folder.name
+        yield catalog.WEIGHTS_MISSING(
+            f"{profile.name} reads the brackets in the folder name `{part}` as a glob pattern, and "
+            "so finds no weights" + ("" if own else " when it is given the full path"),
+            f"Rename `{part}` to a name without brackets.",
+            subject=part,
+            runtime=profile.name,
+            severity="error" if own else "warning",
+        )
+
+
 def unopened_defects(snapshot: Snapshot, opened: set[str]) -> Iterator[Finding]:
     for name, header in snapshot.headers.items():
         if name not in opened and header.defect:
@@ -84,7 +101,7 @@ def unopened_defects(snapshot: Snapshot, opened: set[str]) -> Iterator[Finding]:
 
 
 def _nothing_to_open(profile: Profile, snapshot: Snapshot, index: dict[str, str] | None) -> Finding:
-    wanted = f"{profile.name} opens {listed(glob for g in profile.files.weights for glob in g)}"
+    wanted = f"{profile.name} opens {listed(profile.files.weights)}"
     misnamed = [name for name in snapshot.sizes if name.endswith(".safetensors")]
     others = [name for name in snapshot.sizes if name.endswith(_OTHER_FORMATS)]
     if misnamed:

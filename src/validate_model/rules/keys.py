@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from validate_model.rules import catalog
-from validate_model.rules.phrasing import listed
+from validate_model.rules.phrasing import listed, settings_text
 from validate_model.schema.evidence import Behaviour, Meaning
 from validate_model.schema.problems import shown
 from validate_model.schema.results import Finding, Severity
@@ -68,7 +68,8 @@ def default_finding(
     return catalog.DEFAULT_DIFFERS(
         f"`{subject}` is absent: transformers reads {shown(meant)}, but {runtime} uses "
         f"{shown(used)}{loss}",
-        f'Add "{subject}": {shown(meant, 200)}' + ("; `--fix` does so." if certain else "."),
+        f"Add {settings_text({tuple(subject.split('.')): meant})}"
+        + ("; `--fix` does so." if certain else "."),
         file=CONFIG,
         subject=subject,
         runtime=runtime,

@@ -85,7 +85,7 @@ def mismatch_findings(
             message = (
                 f"the weights hold {tensors_named(m.name for m in extra)} where the model has "
                 f"{tensors_named(m.name for m in lacking)}: they are named, fused or split "
-                "another way"
+                f"another way, as `{extra[0].name}` against `{lacking[0].name}`"
             )
             yield catalog.TENSOR_LAYOUT(message, subject=extra[0].name), {"missing", "unexpected"}
     for group, members in groups.items():

@@ -58,7 +58,7 @@ def overflow_findings(facts: ForwardFacts, runtime: str) -> Iterator[Finding]:
         yield catalog.FLOAT16_RANGE(
             f"`{layer.name}` reaches {layer.peak:,.0f}, but {runtime} computes in float16, which "
             f"ends at {FLOAT16_MAX:,.0f}",
-            "Use a runtime that computes in bfloat16.",
+            "Use mlx-lm, which computes in the weights' own dtype.",
             subject=layer.name,
             severity="error",
         )

@@ -1,7 +1,10 @@
 """Put lists of tensors and sizes into few words."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from validate_model.schema.problems import KeyPath, dotted, shown
 
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
@@ -11,6 +14,14 @@ def listed(items: Iterable[str], most: int = 4) -> str:
     if len(names) > most:
         return f"{', '.join(names[:most])} and {len(names) - most:,} more"
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def settings_text(changes: Mapping[KeyPath, Any], limit: int = 200) -> str:
+    """Keys and values as they would stand in the file, with the object that holds each."""
+    return ", ".join(
+        f'"{path[-1]}": {shown(value, limit)}' + (f" in `{dotted(path[:-1])}`" if path[1:] else "")
+        for path, value in changes.items()
+    )
 
 
 def pattern_of(name: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from validate_model.rules import catalog, keys
 from validate_model.rules.decoding import Decoded
-from validate_model.rules.phrasing import listed
+from validate_model.rules.phrasing import listed, settings_text
 from validate_model.runtimes.profile import Field, Prediction, RopeSupport
 from validate_model.schema.config import ModelConfig
 from validate_model.schema.evidence import Meaning
@@ -70,11 +70,11 @@ def architecture_of(raw: dict[str, Any], facts: Prediction, runtime: str) -> str
 def decoding_findings(reading: Reading, values: dict[str, Any]) -> Iterator[Finding]:
     """``values`` are those that the config means for the missing keys, where it says."""
     if missing := reading.decoded.missing:
-        settings = [f'"{dotted(p)}": {shown(values[p[-1]])}' for p in missing if p[-1] in values]
+        settings = {path: values[path[-1]] for path in missing if path[-1] in values}
         yield catalog.CONFIG_KEY_MISSING(
             f"{reading.runtime} requires {listed(map(dotted, missing), 8)}, which the config "
             "lacks or has elsewhere",
-            f"Add {', '.join(settings)}." if len(settings) == len(missing) else None,
+            f"Add {settings_text(settings)}." if len(settings) == len(missing) else None,
             file=CONFIG,
             subject=dotted(missing[0]),
         )
@@ -188,7 +188,7 @@ def _base_findings(reading: Reading, rope: BaseRope, also: str) -> list[Finding 
     if "rope_theta" in fields:
         used, fix = (
             reading.stated("rope_theta") or fields["rope_theta"].default,
-            f'Write "{reading.name("rope_theta")}": {meant}.',
+            f"Write {settings_text({(*reading.section, 'rope_theta'): meant})}.",
         )
     else:
         used, fix = (

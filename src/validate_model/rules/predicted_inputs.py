@@ -84,6 +84,16 @@ def stop_id_findings(
 ) -> Iterator[Finding]:
     file, content = (GENERATION_CONFIG, generation) if generation else (CONFIG, reading.raw)
     ids = token_ids(content.get("eos_token_id"))
+    if reading.facts.tokenizer.looks_up_stop_ids and "." in shown(content.get("eos_token_id")):
+        yield catalog.SPECIAL_TOKEN(
+            f"`eos_token_id` is {shown(content['eos_token_id'])}, but {reading.runtime} decodes "
+            "integers",
+            f"Write it as {shown(ids)}.",
+            file=file,
+            subject="eos_token_id",
+            severity="error",
+            effect="crash",
+        )
     unknown = [i for i in ids if i > tokenizer.highest_ordinary_id and i not in tokenizer.added]
     if unknown and reading.facts.tokenizer.looks_up_stop_ids:
         yield catalog.SPECIAL_TOKEN(

@@ -18,13 +18,9 @@ def layout_findings(reading: Reading, tensors: dict[str, Tensor]) -> Iterator[Fi
         message = (
             f"{name} has one Llama class for every repo, with no place for {tensors_named(extra)}"
         )
-        yield catalog.TENSOR_UNEXPECTED(
-            message, "Use another runtime for this model.", subject=extra[0]
-        )
+        yield catalog.TENSOR_UNEXPECTED(message, "Use mlx-lm for this model.", subject=extra[0])
     elif absent := [key for key in policy.required if key not in tensors]:
-        fix = (
-            "Store those tensors under these names, a tied head as a copy; or use another runtime."
-        )
+        fix = "Store those tensors under these names, a tied head as a copy; or use mlx-lm."
         yield catalog.TENSOR_MISSING(
             f"{name} needs {listed(absent)}, which no weight file holds", fix, subject=absent[0]
         )

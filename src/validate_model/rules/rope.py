@@ -60,7 +60,7 @@ def rope_finding(
 ) -> Finding:
     return catalog.ROPE_MISREAD(
         f"`{subject}`: {differs.message.format(runtime=runtime)}",
-        fix or f"No edit to the repo mends this in {runtime}; use a runtime that applies it.",
+        fix or f"No edit to the repo mends this in {runtime}; transformers applies it.",
         file=CONFIG,
         subject=subject,
         runtime=runtime,

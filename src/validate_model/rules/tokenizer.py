@@ -7,16 +7,27 @@ from typing import Any
 
 from validate_model.rules import catalog
 from validate_model.rules.phrasing import listed
-from validate_model.schema.evidence import Failure, RoundTrip, TokenizerFacts
+from validate_model.schema.evidence import ChatFacts, Failure, RoundTrip, TokenizerFacts
 from validate_model.schema.problems import shown
 from validate_model.schema.results import Effect, Finding
-from validate_model.schema.snapshot import CONFIG, TOKENIZER, TOKENIZER_CONFIG, Snapshot
+from validate_model.schema.snapshot import (
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    Snapshot,
+)
 
 _VOCABULARY_FILES = re.compile(
     r"tokenizer\.json|.*\.model|.*\.tiktoken|vocab.*|tekken\.json|.*\.jsonl"
 )
 # A text-only export often keeps these past the end of its embedding, and never sees them.
 _PLACEHOLDER = re.compile(r"image|img|audio|video|vision", re.IGNORECASE)
+
+
+# Other makers use these types with tokenizers of their own, so the token counts too.
+_LLAMA_FAMILY = ("llama", "mllama", "llama4", "llama4_text", "mistral", "mistral3", "mixtral")
+_LLAMA_BOS = ("<s>", "<|begin_of_text|>")
 
 
 def has_vocabulary(snapshot: Snapshot) -> bool:
@@ -37,6 +48,15 @@ def load_failure(failure: Failure, snapshot: Snapshot) -> Finding:
     else:
         message = f"the tokenizer does not load from `{file}`: {failure}"
     return catalog.TOKENIZER_BROKEN(message, file=file, subject=file)
+
+
+def config_code_finding(config: dict[str, Any]) -> Finding:
+    return catalog.REPO_CODE(
+        f"transformers lacks the type {shown(config.get('model_type'))}, so the tokenizer loads "
+        "only with the config class in the repo (`auto_map`), which was not run",
+        file=CONFIG,
+        subject="auto_map",
+    )
 
 
 def _vocabulary_file(snapshot: Snapshot) -> str:
@@ -126,7 +146,8 @@ def range_findings(facts: TokenizerFacts, rows: int, in_prompts: set[int]) -> It
 
 def token_ids(stated: Any) -> list[int]:
     """The ids in a value such as ``eos_token_id``, which holds one or a list."""
-    return [i for i in (stated if isinstance(stated, list) else [stated]) if type(i) is int]
+    values = stated if isinstance(stated, list) else [stated]
+    return [int(i) for i in values if type(i) is int or (type(i) is float and i.is_integer())]
 
 
 def special_id_findings(
@@ -148,15 +169,15 @@ def special_id_findings(
                 )
             elif role == "bos" and own is not None and ids and own not in ids:
                 message = f"`{key}` is {ids[0]:,}, but the tokenizer's BOS is {own:,}"
-                if not _ordinary(ids[0], facts):
-                    yield catalog.SPECIAL_TOKEN(
-                        message, file=file, subject=key, severity="info", effect="none"
-                    )
-                    break
             else:
                 continue
             fix = f"Set `{key}` to the tokenizer's {own}." if own is not None else None
-            yield catalog.SPECIAL_TOKEN(message, fix, file=file, subject=key)
+            finding = catalog.SPECIAL_TOKEN(message, fix, file=file, subject=key)
+            # Generation reads stop ids alone, and those of the first file that has any.
+            overruled = file == CONFIG and files[GENERATION_CONFIG].get(key)
+            if role != "eos" or overruled:
+                finding = finding.model_copy(update={"severity": "info", "effect": "none"})
+            yield finding
             break
 
 
@@ -164,7 +185,9 @@ def _ordinary(token: int, facts: TokenizerFacts) -> bool:
     return token <= facts.highest_ordinary_id and token not in facts.added
 
 
-def bos_findings(facts: TokenizerFacts, settings: dict[str, Any]) -> Iterator[Finding]:
+def bos_findings(
+    facts: TokenizerFacts, settings: dict[str, Any], model_type: str, chat: ChatFacts | None
+) -> Iterator[Finding]:
     if facts.sentence_ids[-1] in facts.stop_ids and facts.sentence_ids[-1] in facts.added:
         yield catalog.SPECIAL_TOKEN(
             "the tokenizer ends every prompt with EOS, so the model takes the text as finished",
@@ -187,3 +210,18 @@ def bos_findings(facts: TokenizerFacts, settings: dict[str, Any]) -> Iterator[Fi
             file=TOKENIZER_CONFIG,
             subject="add_bos_token",
         )
+    elif facts.sentence_ids[0] != bos:
+        text = facts.added.get(bos, ("",))[0]
+        in_chat = bool(chat and bos in chat.ids[:8])
+        is_gemma = "gemma" in model_type
+        trained = is_gemma or (model_type in _LLAMA_FAMILY and text in _LLAMA_BOS)
+        # Gemma's own tokenizers add it, until Gemma 4; others may leave it to the template.
+        unlike_original = text == "<bos>" and is_gemma and not model_type.startswith("gemma4")
+        if unlike_original or (trained and not in_chat):
+            yield catalog.BOS_TOKEN(
+                f"`{model_type}` models are trained with `{text}` first, but the tokenizer adds no "
+                "BOS" + (" to a prompt that skips the chat template" if in_chat else ""),
+                f"Make the `post_processor` of `{TOKENIZER}` add BOS, as the original's does.",
+                file=TOKENIZER,
+                subject="add_bos_token",
+            )

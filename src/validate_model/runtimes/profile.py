@@ -1,5 +1,6 @@
 """What a runtime's profile may say. The rules read these fields, and know no runtime by name."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from packaging.version import Version
@@ -7,6 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 from validate_model.schema.problems import Dialect
 from validate_model.schema.results import Effect, Severity
+from validate_model.schema.snapshot import matches_any
 
 RopeOutcome = Literal["ignored", "error", "abort"]
 
@@ -16,16 +18,26 @@ class Data(BaseModel):
 
 
 class Files(Data):
-    """``weights`` are groups of globs: the first group that matches anything is opened."""
+    """Every file that matches one of the globs in ``weights`` is opened."""
 
-    weights: tuple[tuple[str, ...], ...]
+    weights: tuple[str, ...]
     never: tuple[str, ...] = ()
+    # Opened too, but their tensors go unused beside those of any other file.
+    spare: tuple[str, ...] = ()
     # `preferred` opens the files that the index names, and globs only if none of them exists.
     index: Literal["ignored", "preferred", "trusted"] = "ignored"
+    # The folder's own path is part of the glob, so brackets in it change what matches.
+    globs_path: bool = False
     pickles: tuple[str, ...] = ()
     read_by_mlx: bool = True
     skips_unreadable: bool = True
     read_instead_of_config: tuple[str, ...] = ()
+
+    def opened(self, names: Iterable[str]) -> list[str]:
+        found = sorted(
+            n for n in names if matches_any(n, self.weights) and not matches_any(n, self.never)
+        )
+        return [name for name in found if not matches_any(name, self.spare)] or found
 
 
 class Versioned(Data):

@@ -8,7 +8,7 @@ from validate_model.schema.header import Tensor
 from validate_model.schema.problems import KeyPath
 
 CandidateKind = Literal[
-    "size", "flag", "missing-key", "retyped", "refused", "renamed", "quantization"
+    "size", "flag", "missing-key", "retyped", "refused", "renamed", "transposed", "quantization"
 ]
 
 
@@ -21,6 +21,8 @@ class Candidate:
     rename: tuple[str, str] = ("", "")
     tensors: dict[str, Tensor] | None = None
     directed: bool = False
+    # The stored tensors that were transposed, or a name before and after a level was added.
+    names: tuple[str, ...] = ()
     # Keys whose value is a placeholder, since the config says nothing of them.
     guessed: tuple[KeyPath, ...] = ()
 

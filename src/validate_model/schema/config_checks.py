@@ -88,14 +88,19 @@ def _counts(config: ModelConfig) -> Iterator[Problem]:
         and min(heads, groups) > 0
         and heads % groups
     ):
-        complaint = f"is {groups}, which does not divide `num_attention_heads` ({heads})"
+        complaint = (
+            f"is {groups}, which does not divide `{config.source_of('num_attention_heads')}` "
+            f"({heads})"
+        )
         fix = "Set both to the head counts that the model was trained with."
         yield _problem(config, ("num_key_value_heads",), complaint, fix)
     depth, kinds = config.num_hidden_layers, config.layer_types
     extra = getattr(config, "num_nextn_predict_layers", None)
     # Some configs also list their multi-token prediction layers.
     if isinstance(depth, int) and kinds is not None and len(kinds) - depth not in (0, extra):
-        complaint = f"has {len(kinds)} entries, but `num_hidden_layers` is {depth}"
+        complaint = (
+            f"has {len(kinds)} entries, but `{config.source_of('num_hidden_layers')}` is {depth}"
+        )
         yield _problem(config, ("layer_types",), complaint, "Give one entry per layer.")
     experts, chosen = config.num_experts, config.num_experts_per_tok
     if (

@@ -105,6 +105,9 @@ def _set_aside(normal: dict[str, Any], path: KeyPath, origin: KeyPath, expected:
         and (kind is bool) == (type(plain) is bool)
         for words, kind in wanted.items()
     )
+    if expected.startswith("an integer or a list") and isinstance(value, list):
+        plain = [item if type(item) is int else plain_meaning(item) for item in value]
+        fits = all(type(item) is int for item in plain) and str not in map(type, value)
     if not fits:
         message = f"`{name}` is {shown(value)}, but must be {expected}"
         return Problem("type", message, origin, fix=f"Make `{name}` {expected}.")

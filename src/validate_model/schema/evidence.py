@@ -68,7 +68,7 @@ class RopeUse(NamedTuple):
 class Behaviour:
     """What the built model does. Equal fingerprints mean the same operations and constants."""
 
-    fingerprint: int
+    fingerprint: str
     constants: frozenset[float]
     epsilons: frozenset[float]
     activations: frozenset[str]
@@ -137,6 +137,7 @@ class ChatFacts:
     keeps_user_text: bool = True
     keeps_later_turns: bool = True
     closes_turn: bool = True
+    has_byte_order_mark: bool = False
     ids: tuple[int, ...] = ()
     turn_end: tuple[int, ...] | None = None
     turn_end_text: str = ""

@@ -1,8 +1,10 @@
 """Find and change values in JSON text, leaving every other character as it is."""
 
+import bisect
+import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from validate_model.schema.problems import KeyPath
@@ -19,15 +21,21 @@ class _Member(NamedTuple):
     end: int
 
 
-def line_of(text: str, path: KeyPath) -> int | None:
-    """The line of the key at ``path``, or of its nearest parent that exists."""
-    found = _follow(text, path)
-    return text.count("\n", 0, found[-1].start) + 1 if found else None
+def key_lines(text: str) -> Callable[[KeyPath], int | None]:
+    """Gives the line of the key at a path, or of its nearest parent that exists."""
+    breaks = [match.start() for match in re.finditer("\n", text)]
+    members = functools.cache(functools.partial(_by_key, text))
+
+    def line_of(path: KeyPath) -> int | None:
+        found = _follow(text, path, members)
+        return bisect.bisect(breaks, found[-1].start) + 1 if found else None
+
+    return line_of
 
 
 def with_value(text: str, path: KeyPath, value: Any) -> str:
     """Replace the value at ``path``, or add it after the last member of its object."""
-    found = _follow(text, path)
+    found = _follow(text, path, functools.partial(_by_key, text))
     for key in reversed(path[len(found) + 1 :]):
         value = {key: value}
     opening = found[-1].value_start if found else text.index("{")
@@ -61,17 +69,22 @@ def _members(text: str, opening: int) -> Iterator[_Member]:
         position = _skip(text, end)
 
 
-def _follow(text: str, path: KeyPath) -> list[_Member]:
+def _by_key(text: str, opening: int) -> dict[str, _Member]:
+    return (
+        {member.key: member for member in _members(text, opening)} if text[opening] == "{" else {}
+    )
+
+
+def _follow(
+    text: str, path: KeyPath, members: Callable[[int], dict[str, _Member]]
+) -> list[_Member]:
     found: list[_Member] = []
     opening = text.index("{")
     for key in path:
-        matches = (
-            [m for m in _members(text, opening) if m.key == key] if text[opening] == "{" else []
-        )
-        if not matches:
+        if (member := members(opening).get(key)) is None:
             break
-        found.append(matches[-1])
-        opening = matches[-1].value_start
+        found.append(member)
+        opening = member.value_start
     return found
 
 

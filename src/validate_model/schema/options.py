@@ -20,3 +20,5 @@ class Options:
     context_length: int | None = None
     pre_publish: bool = False
     timeout: float | None = None
+    # The repo that a folder is about to become, by whose name it is judged.
+    published_as: str | None = None

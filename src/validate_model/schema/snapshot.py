@@ -1,5 +1,6 @@
 """A repo as read once, at one commit."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -29,13 +30,14 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab*.json",
-    "vocab*.txt",
+    "vocab.txt",
     "merges.txt",
     "tekken.json",
     "*.model",
     "*.tiktoken",
     "tokenizer*.jsonl",
-    "chat_template.*",
+    CHAT_TEMPLATE,
+    "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
 
@@ -59,6 +61,11 @@ def is_small_file(name: str, *, with_code: bool) -> bool:
     return any(matches(name, pattern) for pattern in patterns)
 
 
+def holds_adapter(names: Collection[str]) -> bool:
+    has_model = CONFIG in names and any(matches(name, "model*.safetensors") for name in names)
+    return ADAPTER_CONFIG in names and not has_model
+
+
 def is_loaded(name: str) -> bool:
     return matches(name, "model*.safetensors") or is_small_file(name, with_code=False)
 
@@ -69,6 +76,10 @@ def matches(name: str, pattern: str) -> bool:
         return matches(name.rpartition("/")[2], pattern[3:])
     same_depth = name.count("/") == pattern.count("/")
     return same_depth and not name.startswith(".") and fnmatchcase(name, pattern)
+
+
+def matches_any(name: str, patterns: Collection[str]) -> bool:
+    return any(matches(name, pattern) for pattern in patterns)
 
 
 def size_limit(name: str) -> int:

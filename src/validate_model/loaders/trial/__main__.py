@@ -23,8 +23,12 @@ def _leave_with(parent: int) -> None:
 
 
 def _import_runtime() -> None:
-    from validate_model.loaders.trial.cpu_kernels import stand_in_for_metal_kernels
+    from validate_model.loaders.trial.cpu_kernels import (
+        stand_in_for_metal_kernels,
+        use_cpu_without_a_device,
+    )
 
+    use_cpu_without_a_device()
     stand_in_for_metal_kernels()
     quick_import.import_runtime()
     from validate_model.loaders.trial import dry_run, meaning, tokenizer  # noqa: F401

@@ -3,15 +3,15 @@
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx.utils import tree_flatten
-from mlx_lm.utils import load_adapters
 
 from validate_model.loaders.trial.backends import backend_for
 from validate_model.loaders.trial.dry_run import never_computing
 from validate_model.loaders.trial.failures import describe
 from validate_model.loaders.trial.loading import load, load_real, stand_ins
 from validate_model.loaders.trial.patching import patched
-from validate_model.schema.evidence import AdapterFacts, Job
+from validate_model.schema.evidence import AdapterFacts, Job, Shape
 from validate_model.schema.header import Tensor
 
 _SAMPLED_MODULES = 8
@@ -29,15 +29,28 @@ def examine(job: Job, folder: str | None, tensors: dict[str, Tensor]) -> Adapter
                 modules[path] = (outputs, inputs * 32 // getattr(module, "bits", 32))
         if folder is None:
             return AdapterFacts(modules)
-        failure = None
+        failure, install = None, nn.Module.load_weights
+        parameters: dict[str, Shape] = {}
+
+        def note_and_install(module: Any, given: Any, strict: bool = True) -> Any:
+            # A load that is not strict takes any shape, so the model's own are noted first.
+            parameters.update(_shapes(model))
+            return install(module, given, strict)
+
         try:
-            with patched(mx, "load", lambda *_, **__: stand_ins(tensors)):
-                load_adapters(model, folder)
+            with (
+                patched(mx, "load", lambda *_, **__: stand_ins(tensors)),
+                patched(nn.Module, "load_weights", note_and_install),
+            ):
+                backend.apply_adapter(model, folder)
             backend.logits(model, [1, 2, 3], backend.new_cache(model))
         except Exception as error:
-            failure = describe(error, "convert")
-    parameters = {name: tuple(array.shape) for name, array in tree_flatten(model.parameters())}
-    return AdapterFacts(modules, parameters, failure)
+            failure = describe(error, "trace" if parameters else "convert")
+    return AdapterFacts(modules, parameters or _shapes(model), failure)
+
+
+def _shapes(model: Any) -> dict[str, Shape]:
+    return {name: tuple(array.shape) for name, array in tree_flatten(model.parameters())}
 
 
 def retained(

@@ -32,6 +32,9 @@ class MlxLm:
         stop_ids = utils.load_config(self.folder).get("eos_token_id")
         return utils.load_tokenizer(self.folder, extra, eos_token_ids=stop_ids)
 
+    def apply_adapter(self, model: Any, folder: str) -> Any:
+        return utils.load_adapters(model, folder)
+
     def new_cache(self, model: Any) -> list[Any]:
         return list(make_prompt_cache(model))
 

@@ -59,6 +59,16 @@ def _traced_kernel(*, output_shapes: Any, output_dtypes: Any, **_: Any) -> list[
     return list(map(mx.zeros, output_shapes, output_dtypes))
 
 
+def use_cpu_without_a_device() -> None:
+    """``mx.metal.is_available()`` is true even where a sandbox or a VM denies the device."""
+    if mx.metal.is_available():
+        try:
+            mx.eval(mx.ones(1) + 1)
+        except RuntimeError:
+            mx.set_default_device(mx.cpu)
+            mx.metal.is_available = lambda: False
+
+
 def stand_in_for_metal_kernels() -> None:
     """A custom kernel is told its output shapes, so it can be traced without Metal.
 

@@ -4,7 +4,7 @@ import signal
 import time
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 from tqdm import tqdm
 
 from validate_model.loaders.trial import channel
@@ -19,13 +19,24 @@ class _Heartbeat(tqdm):  # type: ignore[misc]
 
     def update(self, n: float | None = 1) -> None:
         super().update(n)
+        self._tell(n)
+
+    def _tell(self, n: float | None) -> None:
         if n and time.monotonic() - self._told > 0.25:
             self._told = time.monotonic()
             total = f" of {self.total / 1e6:,.0f}" if self.total else ""
             channel.progress(f"downloading {self.desc}: {self.n / 1e6:,.0f}{total} MB")
 
+    # With this method, Xet reports the bytes that arrive, and not only those that it writes.
+    def update_transfer(self, n: float | None = 1) -> None:
+        self._tell(n)
+
+    def set_transfer_postfix_str(self, *_: Any, **__: Any) -> None:
+        pass
+
 
 def fetch(repo: str, names: list[str], settings: dict[str, Any]) -> None:
+    constants.DOWNLOAD_CHUNK_SIZE = 2**16  # by default, progress shows only every 10 MiB
     # The library removes its partial file only as it unwinds, and never resumes one.
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -1,5 +1,6 @@
 """Load stand-in weights, then trace a prefill and one cached token. Nothing is computed."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -105,7 +106,7 @@ def _trace(result: Attempt, backend: MlxLm, model: Any, recorder: Recorder) -> A
         entry.state  # noqa: B018  (generation reads it after the prefill)
     windowed = tuple(any(map(caches.window_of, caches.leaves([entry]))) for entry in cache)
     behaviour = Behaviour(
-        fingerprint=hash((recorder.fingerprint, windowed, *sorted(windows))),
+        fingerprint=f"{recorder.digest.hexdigest()} {windowed} {sorted(windows)}",
         constants=frozenset(recorder.constants),
         epsilons=frozenset(recorder.epsilons),
         activations=frozenset(recorder.activations),
@@ -122,6 +123,24 @@ def _trace(result: Attempt, backend: MlxLm, model: Any, recorder: Recorder) -> A
         caches=tuple(map(caches.cost_of, caches.leaves(cache))),
         behaviour=replace(behaviour, ropes=uses),
     )
+
+
+def drops_no_scales(job: Job) -> bool:
+    """Whether FP8 scales, under either usual name, are left over beside every projection."""
+    with never_computing(), tracing_metal_kernels():
+        model = load(backend_for(job), None).model
+        plain = {name: mx.zeros(a.shape, a.dtype) for name, a in tree_flatten(model.parameters())}
+        packed = [n for n, a in plain.items() if re.search(r"\.\d+\..*weight$", n) and a.ndim == 2]
+        for suffix in ("_scale_inv", "_scale"):
+            weights = dict(plain)
+            for name in packed:
+                weights[name] = mx.zeros(plain[name].shape, mx.uint8)
+                weights[name + suffix] = mx.ones([-(-n // 128) for n in plain[name].shape])
+            left = load(backend_for(job), weights).mismatches
+            extra = sum(m.kind == "unexpected" and m.name.endswith(suffix) for m in left)
+            if not packed or extra < len(packed):
+                return False
+    return True
 
 
 def refusal_of(settings: dict[str, Any]) -> str | None:

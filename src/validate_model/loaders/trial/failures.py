@@ -3,6 +3,7 @@
 import linecache
 import re
 import traceback
+from types import ModuleType
 from typing import Any
 
 from validate_model.schema.errors import CannotCheck, one_line
@@ -21,8 +22,7 @@ _IMPORTING = ("_get_classes", "get_model_and_args")
 
 def describe(error: BaseException, phase: Phase, model: Any = None) -> Failure:
     """Raises ``CannotCheck`` where the fault is this machine's, not the model's."""
-    if isinstance(error, CannotCheck):
-        raise error
+    raise_if_ours(error)
     # MLX follows a wrong argument with every signature of the function.
     message = one_line(str(error).partition(". The following argument types")[0], 400)
     if isinstance(error, MemoryError) or _THIS_MACHINE.search(message):
@@ -47,6 +47,21 @@ def describe(error: BaseException, phase: Phase, model: Any = None) -> Failure:
     in_config_class = any("/configuration_" in frame.f_code.co_filename for frame, _ in frames)
     kind = type(error).__name__
     return Failure(phase, kind, message, module, tuple(dict.fromkeys(words)), in_config_class)
+
+
+def raise_if_ours(error: BaseException) -> None:
+    """A name or an argument that we use, and that this release of the runtime lacks."""
+    if isinstance(error, CannotCheck):
+        raise error
+    *_, (frame, _line) = (None, 0), *traceback.walk_tb(error.__traceback__)
+    if frame is None or not frame.f_globals["__name__"].startswith(str(__package__)):
+        return
+    lacks_name = isinstance(error, AttributeError) and isinstance(error.obj, ModuleType)
+    of_a_function = isinstance(error, TypeError) and re.match(
+        r"\S+\(\) (got|takes|missing)", str(error)
+    )
+    if lacks_name or of_a_function or isinstance(error, ImportError):
+        raise CannotCheck(f"this release of the runtime is not supported ({one_line(error)})")
 
 
 def _import_failure(error: BaseException, message: str) -> tuple[Phase, str]:

@@ -13,7 +13,7 @@ from validate_model.loaders.trial.backends import backend_for
 from validate_model.loaders.trial.cpu_kernels import cpu_kernels
 from validate_model.loaders.trial.dry_run import never_computing
 from validate_model.loaders.trial.failures import describe
-from validate_model.loaders.trial.layers import watching_layers
+from validate_model.loaders.trial.layers import watching_layers, weights_by_layer
 from validate_model.loaders.trial.loading import dtype_name, load_real
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import ForwardFacts, Job, LayerOutput
@@ -24,6 +24,8 @@ class _Graph:
     layers: dict[str, list[mx.array]]
     logits: mx.array
     image_logits: list[mx.array]
+    # Weights to read before each layer's work is given to the GPU, and before the logits'.
+    reads: dict[str, list[mx.array]]
 
 
 def device() -> str:
@@ -38,7 +40,7 @@ def run(job: Job, files: list[str], ids: list[int], keep_logprobs: bool) -> Forw
         graph = _build(job, files, ids)
         # Only the graph holds the weights now, and it lets go of each one once it is used.
         gc.collect()
-        layers = _compute_layers(graph.layers)
+        layers = _compute_layers(graph.layers, graph.reads)
         channel.progress("forward pass: logits")
         facts = _judge(graph, ids, keep_logprobs)
         sampled = facts.finite and not facts.constant
@@ -55,19 +57,29 @@ def run(job: Job, files: list[str], ids: list[int], keep_logprobs: bool) -> Forw
 def _build(job: Job, files: list[str], ids: list[int]) -> _Graph:
     backend = backend_for(job)
     with never_computing(), cpu_kernels():
-        model = load_real(backend, files)
+        with mx.stream(mx.cpu):  # so that reading and converting a weight is no work for the GPU
+            model = load_real(backend, files)
         cache = backend.new_cache(model)
         with watching_layers(model) as log:
             image_logits = backend.image_logits(model, 2)
             parts = [backend.logits(model, part, cache)[0] for part in (ids[:-1], ids[-1:])]
-    return _Graph(log.outputs, mx.concatenate(parts), image_logits)
+    reads = weights_by_layer(model, list(log.outputs)) if _on_gpu() else {}
+    return _Graph(log.outputs, mx.concatenate(parts), image_logits, reads)
 
 
-def _compute_layers(pending: dict[str, list[mx.array]]) -> tuple[LayerOutput, ...]:
+def _on_gpu() -> bool:
+    """A GPU that waits for a slow disk trips its own timeout (ml-explore/mlx#3803)."""
+    return bool(mx.default_device() != mx.cpu)
+
+
+def _compute_layers(
+    pending: dict[str, list[mx.array]], reads: dict[str, list[mx.array]]
+) -> tuple[LayerOutput, ...]:
     """A layer's prefill and cached step run together, so its weights are read once."""
     done: list[LayerOutput] = []
     names, started = list(pending), time.monotonic()
     for name in names:
+        mx.eval(reads.pop(name, []))
         outputs = [output for output in pending.pop(name) if output.size]
         peaks = [mx.abs(output).max().astype(mx.float32) for output in outputs]
         mx.eval(peaks)
@@ -81,6 +93,7 @@ def _compute_layers(pending: dict[str, list[mx.array]]) -> tuple[LayerOutput, ..
 
 
 def _judge(graph: _Graph, ids: list[int], keep_logprobs: bool) -> ForwardFacts:
+    mx.eval(graph.reads)
     mx.eval(graph.logits, graph.image_logits)
     logits, *images = (np.array(a.astype(mx.float32)) for a in (graph.logits, *graph.image_logits))
     facts = ForwardFacts(device(), vocabulary=logits.shape[-1])

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from validate_model.loaders.trial.patching import patched
 
@@ -61,3 +62,16 @@ def watching_layers(model: Any) -> Iterator[LayerLog]:
         for kind, call in [(kind, kind.__call__) for kind in classes]:
             stack.enter_context(patched(kind, "__call__", watcher(call)))
         yield log
+
+
+def weights_by_layer(model: Any, layers: list[str]) -> dict[str, list[mx.array]]:
+    """Those outside any layer go with the first, but for the output head, which comes last."""
+    groups: dict[str, list[mx.array]] = {}
+    for name, array in tree_flatten(model.parameters()):
+        if match := _LAYER.search(name):
+            layer = name[: match.end()]
+        else:
+            layer = "lm_head" if "lm_head" in name or not layers else layers[0]
+        if layer in (*layers, "lm_head"):
+            groups.setdefault(layer, []).append(array)
+    return groups

@@ -13,7 +13,6 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
-from mlx_lm.utils import load_adapters
 
 from validate_model.loaders.trial.backends import MlxLm
 from validate_model.loaders.trial.failures import describe
@@ -106,7 +105,7 @@ def load_real(backend: MlxLm, files: list[str]) -> Any:
     if loaded.failure or any(mismatch.kind != "dtype" for mismatch in loaded.mismatches):
         raise CannotCheck(f"the weights load otherwise than their headers: {loaded.failure}")
     if backend.job.adapter:
-        load_adapters(loaded.model, backend.job.adapter).eval()
+        backend.apply_adapter(loaded.model, backend.job.adapter).eval()
     return loaded.model
 
 

@@ -26,12 +26,29 @@ def read(config: dict[str, Any]) -> Meaning | None:
     try:
         whole = _parsed(config)
         text = whole.get_text_config(decoder=True)
+        if text is not whole and _is_flat(config, whole, text):
+            own = {key: value for key, value in config.items() if key != "model_type"}
+            whole = text = type(text).from_dict(copy.deepcopy(untagged(own)))
         values = _values(text)
     except Exception:
         return None
     if text is not whole and "tie_word_embeddings" in vars(whole):
         values["tie_word_embeddings"] = bool(whole.tie_word_embeddings)
     return Meaning(values, *_about(text.__class__))
+
+
+def _is_flat(config: dict[str, Any], whole: Any, text: Any) -> bool:
+    """The file holds a text model's keys at its top, and the wrapper class passed over them."""
+    sections = [name for name, value in vars(whole).items() if value is text]
+    if not sections or any(
+        isinstance(config.get(name), dict) for name in (*sections, "llm_config")
+    ):
+        return False
+    return "hidden_size" in config and _values(text) == _values(type(text)())
+
+
+def knows(model_type: Any) -> bool:
+    return isinstance(model_type, str) and model_type in CONFIG_MAPPING
 
 
 def refusal(config: dict[str, Any]) -> str:

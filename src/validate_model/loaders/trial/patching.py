@@ -4,11 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from validate_model.schema.errors import CannotCheck
+
 
 @contextmanager
 def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
     """Unlike ``unittest.mock``, this costs no import of asyncio at start-up."""
     inherited = name not in vars(owner)
+    if not hasattr(owner, name):
+        raise CannotCheck(f"this release of the runtime has no `{name}`; upgrade validate-model")
     original = getattr(owner, name)
     setattr(owner, name, replacement)
     try:

@@ -1,8 +1,11 @@
 """Record the operations and constants of a lazy pass, by standing in front of MLX's functions."""
 
+import functools
+import hashlib
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib.machinery import SourceFileLoader
 from typing import Any
 
 import mlx.core as mx
@@ -15,19 +18,20 @@ _TAKE_CONSTANTS = {
     *(f"__{side}{operator}__" for side in ("", "r", "i") for operator in ("add", "mul", "truediv")),
     *("clip", "minimum", "maximum", "scaled_dot_product_attention", "power", "__rpow__"),
 }
+_CACHED_FUNCTION = type(functools.cache(int))
 _EPSILON_POSITION = {"rms_norm": 2, "layer_norm": 3}
 
 
 class Recorder:
     def __init__(self) -> None:
-        self.fingerprint = 0
+        self.digest = hashlib.blake2b(digest_size=16)
         self.constants: set[float] = set()
         self.epsilons: set[float] = set()
         self.activations: set[str] = set()
 
     def note(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         values = (*args, *kwargs.values())
-        self.fingerprint = hash((self.fingerprint, name, *map(self._summary, values)))
+        self.digest.update(repr((name, *map(self._summary, values))).encode())
         if name in _TAKE_CONSTANTS:
             self.constants.update(value for value in values if isinstance(value, int | float))
         if name in _EPSILON_POSITION:
@@ -52,7 +56,9 @@ class Recorder:
             return tuple(map(self._summary, value))
         if isinstance(value, slice):
             return self._summary((value.start, value.stop, value.step))
-        return value if isinstance(value, int | float | str) else None
+        if isinstance(value, int | float):
+            return float(value)
+        return value if isinstance(value, str) else None
 
 
 # A model module may keep a function that it took while recording, so wrappers look here.
@@ -79,9 +85,29 @@ _WRAPPERS = [
 ]
 
 
+def _forget_cached_results() -> None:
+    """A cached function makes its calls only once, which would set the first model apart."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("mlx_lm.models", "mlx_vlm.models")):
+            for value in list(vars(module).values()):
+                if isinstance(value, _CACHED_FUNCTION):
+                    value.cache_clear()
+
+
 @contextmanager
 def recording() -> Iterator[Recorder]:
+    execute = SourceFileLoader.exec_module
+
+    def import_unrecorded(loader: Any, module: Any) -> None:
+        _active.append(Recorder())  # a module is imported once, so its calls are no model's
+        try:
+            execute(loader, module)
+        finally:
+            _active.pop()
+
+    _forget_cached_results()
     with ExitStack() as stack:
+        stack.enter_context(patched(SourceFileLoader, "exec_module", import_unrecorded))
         for owner, name, wrapper in _WRAPPERS:
             stack.enter_context(patched(owner, name, wrapper))
         _active.append(Recorder())

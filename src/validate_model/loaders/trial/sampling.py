@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm import sample_utils
 
+from validate_model.loaders.trial.failures import raise_if_ours
 from validate_model.loaders.trial.patching import patched
 from validate_model.schema.errors import one_line
 
@@ -57,5 +58,6 @@ def _fault(settings: dict[str, Any], ids: list[int], logits: mx.array) -> str | 
             if not mx.isfinite(mx.max(drawn_from[-1])).item():
                 return "masks every token"
     except Exception as error:
+        raise_if_ours(error)
         return f"raises {type(error).__name__}: {one_line(error)}"
     return "makes the least likely token the most likely" if chosen.get("temp", 1) < 0 else None

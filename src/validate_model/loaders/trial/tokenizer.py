@@ -67,7 +67,9 @@ def _facts(tokenizer: Any) -> TokenizerFacts:
         special_ids={
             name: getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")
         },
-        stop_ids=frozenset(i for i in tokenizer.eos_token_ids if isinstance(i, int)),
+        stop_ids=frozenset(
+            int(i) for i in tokenizer.eos_token_ids if isinstance(i, int | float) and i % 1 == 0
+        ),
         round_trips=tuple(_round_trip(tokenizer, *sample) for sample in _SAMPLES.items()),
         sentence_ids=tuple(tokenizer.encode(SENTENCE)),
         passage_ids=tuple(tokenizer.encode(PASSAGE)),
@@ -148,6 +150,7 @@ def chat(folder: str) -> ChatFacts:
     markers = dict.fromkeys(_MARKER.findall(opening[:20_000] + "".join(endings)))
     return ChatFacts(
         later_failure=failure,
+        has_byte_order_mark="\ufeff" in opening,
         keeps_user_text=_QUESTION in opening,
         keeps_later_turns=later[1] is None or (_ANSWER in later[1] and _FOLLOW_UP in later[1]),
         closes_turn=bool(endings and endings[0].strip()),

@@ -67,6 +67,10 @@ class MlxVlm(MlxLm):
         template = render if tokenizer.chat_template else None
         return TokenizerWrapper(tokenizer, detokenizer, stop_ids, chat_template=template)
 
+    def apply_adapter(self, model: Any, folder: str) -> Any:
+        with contextlib.redirect_stdout(None):
+            return utils.apply_lora_layers(model, folder)
+
     def new_cache(self, model: Any) -> list[Any]:
         if not hasattr(model, "language_model"):
             raise CannotCheck(

@@ -1,0 +1,63 @@
+"""The time and memory that a child process has really used."""
+
+import contextlib
+import ctypes
+import sys
+
+POLL_SECONDS = 0.25
+# Time in which the child was kept from running counts for this much, so that a deadline still ends.
+_STARVED_SHARE = 0.1
+
+
+class Deadline:
+    """Counts the child's own work and waiting, not a busy or suspended machine."""
+
+    def __init__(self, pid: int, seconds: float) -> None:
+        self._pid, self._left = pid, seconds
+        self._half, self._computed = seconds / 2, 0.0
+        self._cpu: float | None = None
+
+    @property
+    def was_computing(self) -> bool:
+        return self._computed >= self._half
+
+    def has_passed(self) -> bool:
+        """Call once after each poll."""
+        import psutil
+
+        spent = POLL_SECONDS
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(self._pid)
+            cpu = sum(process.cpu_times()[:2])
+            used = min(cpu - (cpu if self._cpu is None else self._cpu), POLL_SECONDS)
+            self._cpu, self._computed = cpu, self._computed + used
+            # macOS calls every live process running, so there one that is idle counts as starved.
+            if process.status() != psutil.STATUS_SLEEPING:
+                spent = max(used, POLL_SECONDS * _STARVED_SHARE)
+        self._left -= spent
+        return self._left <= 0
+
+
+class _Usage(ctypes.Structure):
+    """``rusage_info_v0`` of macOS's <sys/resource.h>."""
+
+    _fields_ = (
+        ("uuid", ctypes.c_uint8 * 16),
+        ("times_wakeups_pageins_wired_resident", ctypes.c_uint64 * 7),
+        ("phys_footprint", ctypes.c_uint64),
+        ("start_and_exit", ctypes.c_uint64 * 2),
+    )
+
+
+def footprint(pid: int) -> int:
+    """On macOS, resident memory leaves out what is compressed and what the GPU holds."""
+    import psutil
+
+    if sys.platform == "darwin":
+        usage = _Usage()
+        if ctypes.CDLL(None).proc_pid_rusage(pid, 0, ctypes.byref(usage)) == 0:
+            return int(usage.phys_footprint)
+    try:
+        return int(psutil.Process(pid).memory_info().rss)
+    except psutil.Error:
+        return 0

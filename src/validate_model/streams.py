@@ -1,0 +1,28 @@
+"""Standard streams that may be closed, or lose their reader, with no effect on the verdict."""
+
+import errno
+import io
+import os
+import sys
+from typing import Any
+
+
+class _Forgiving(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EBADF, errno.EIO):  # EIO: a lost terminal
+                raise
+            return len(data)
+
+
+def outlive_closed_streams() -> None:
+    # A closed descriptor would be given to the next file or socket that is opened.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(spare)
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        raw = io.BufferedWriter(_Forgiving(descriptor, "w", closefd=False))
+        encoding = getattr(getattr(sys, name), "encoding", None)
+        setattr(sys, name, io.TextIOWrapper(raw, encoding, "backslashreplace", line_buffering=True))
