@@ -11,7 +11,8 @@ import numpy as np
 from benchmarks.reference_models import real_outcome, save_reference, variants, write_older_layout
 from fixtures.architectures import shared_architectures
 from fixtures.findings import notable, outcome
-from validate_model import repair, validate, validate_many
+from validate_model import validate, validate_many
+from validate_model.api import repairing
 from validate_model.schema.options import Options
 
 
@@ -70,7 +71,7 @@ def score_repairs(references):
     mendable = {r.folder.name.removesuffix("-v4") for r in references if r.truth == "fine"}
     counts, unmended, still_wrong = Counter(), [], []
     for reference in (r for r in references if r.truth != "fine"):
-        for change in repair.plan(
+        for change in repairing.plan(
             str(reference.folder), Options(runtimes=("mlx-lm",)), lambda _: None
         ):
             change.apply()

@@ -8,7 +8,8 @@ import pytest
 from fixtures.faults import BROKEN
 from fixtures.legal import flat_wrapper
 from fixtures.repos import INDEX, build, really_crashes
-from validate_model import repair, validate
+from validate_model import validate
+from validate_model.api import repairing
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.options import Options
 
@@ -16,7 +17,7 @@ FAULTS = {fixture.name: fixture for fixture in BROKEN}
 
 
 def plan(repo):
-    return repair.plan(str(repo.path), Options(), lambda _: None)
+    return repairing.plan(str(repo.path), Options(), lambda _: None)
 
 
 def fix(repo):

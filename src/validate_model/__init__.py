@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from validate_model import schema
-    from validate_model.api import validate
-    from validate_model.publishing import publish
+    from validate_model.api.publishing import publish
+    from validate_model.api.sweep import validate_many
+    from validate_model.api.validation import validate
     from validate_model.schema.errors import PublishError, UsageError, ValidationFailed
     from validate_model.schema.results import Finding, Result
-    from validate_model.sweep import validate_many
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,9 +31,9 @@ _HOMES = {
     "Result": "schema.results",
     "UsageError": "schema.errors",
     "ValidationFailed": "schema.errors",
-    "publish": "publishing",
-    "validate": "api",
-    "validate_many": "sweep",
+    "publish": "api.publishing",
+    "validate": "api.validation",
+    "validate_many": "api.sweep",
 }
 
 

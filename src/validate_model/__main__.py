@@ -6,8 +6,8 @@ import os
 import signal
 import sys
 
+from validate_model.cli.streams import outlive_closed_streams
 from validate_model.schema.errors import CannotCheck, UsageError
-from validate_model.streams import outlive_closed_streams
 
 _NO_LOCAL_CHECK = ("-h", "--help", "--version", "--explain", "--scheduler")
 
@@ -23,7 +23,7 @@ def main() -> None:
     outlive_closed_streams()
     try:
         _warm_up(sys.argv[1:])
-        from validate_model.cli import app
+        from validate_model.cli.options import app
 
         app(prog_name="validate-model")
     except KeyboardInterrupt:
@@ -42,7 +42,7 @@ def main() -> None:
 def _warm_up(arguments: list[str]) -> None:
     """The worker's imports are the longest wait, so they begin before the options are parsed."""
     if arguments and not any(argument.startswith(_NO_LOCAL_CHECK) for argument in arguments):
-        from validate_model.loaders.worker import warm_up
+        from validate_model.runtimes.process import warm_up
 
         warm_up()
 

@@ -39,7 +39,7 @@ def _setting(config: pytest.Config, name: str) -> Any:
 
 
 def _options(config: pytest.Config) -> dict[str, Any]:
-    from validate_model import settings
+    from validate_model.api import settings
 
     # Not the root folder, which pytest may take from a target's path.
     stored = settings.load(config.invocation_params.dir)
@@ -54,7 +54,7 @@ def _options(config: pytest.Config) -> dict[str, Any]:
 def _checked(target: Any, options: dict[str, Any]) -> Result:
     """Fails the test with the findings, and no traceback, unless the model passes."""
     __tracebackhide__ = True
-    from validate_model.api import validate
+    from validate_model.api.validation import validate
     from validate_model.reports import text
 
     result = validate(target, **options)
@@ -80,7 +80,7 @@ class ModelTest(pytest.Item):
 
 class Models(pytest.Collector):
     def collect(self) -> Iterator[ModelTest]:
-        from validate_model.api import make_options
+        from validate_model.api.validation import make_options
         from validate_model.runtimes.registry import expanded
         from validate_model.schema.errors import UsageError
 
@@ -137,7 +137,7 @@ def validate_model(request: pytest.FixtureRequest) -> Callable[..., Result]:
 
     def run(target: Any, *, check: bool = True, **given: Any) -> Result:
         __tracebackhide__ = True
-        from validate_model.api import validate
+        from validate_model.api.validation import validate
 
         options = _options(request.config) | _marked(request.node) | given
         return _checked(target, options) if check else validate(target, **options)

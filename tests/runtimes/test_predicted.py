@@ -10,8 +10,8 @@ from fixtures.repos import build
 from fixtures.sparse import build_sparse
 from fixtures.vision import build_vision
 from validate_model import validate
-from validate_model.explain import explain
-from validate_model.rules.catalog import RULES
+from validate_model.api.explain import explain
+from validate_model.rules import RULES
 from validate_model.runtimes.registry import nearest_tables, profiles, resolve
 
 PREDICTED = ["mlx-swift", "mistral.rs", "airllm"]

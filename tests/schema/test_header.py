@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from validate_model.loaders.folder import read_header
-from validate_model.schema.header import DTYPE_BITS, MLX_DTYPES
+from validate_model.schema.header import DTYPE_BITS
+from validate_model.worker.protocol import MLX_DTYPES
 
 
 def file_of(header, size):

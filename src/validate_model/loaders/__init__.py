@@ -1,1 +1,1 @@
-"""All input, and all contact with MLX."""
+"""All that yields or stores a snapshot: folders, the Hub, downloads and uploads."""

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -14,11 +15,11 @@ from validate_model.loaders.folder import too_large
 from validate_model.loaders.hub_cache import cached_snapshot, is_damaged, is_whole, read_cached
 from validate_model.loaders.hub_http import HubClient, Unreachable, endpoint
 from validate_model.loaders.targets import HubRepo
-from validate_model.loaders.worker import Progress
 from validate_model.schema import limits
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.header import PREFIX_BYTES, Defect, Header, header_length, parse_header
 from validate_model.schema.json_text import read_object
+from validate_model.schema.options import Progress
 from validate_model.schema.snapshot import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -79,9 +80,8 @@ def read_repo(
                 progress(f"reading files: {count} of {len(wanted)}")
         finally:
             reader.client.give_up()
-    snapshot.headers = dict(sorted(snapshot.headers.items()))
-    snapshot.contents = dict(sorted(snapshot.contents.items()))
-    return snapshot
+    headers, contents = sorted(snapshot.headers.items()), sorted(snapshot.contents.items())
+    return replace(snapshot, headers=dict(headers), contents=dict(contents))
 
 
 class _Reader:

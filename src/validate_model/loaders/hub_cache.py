@@ -2,7 +2,10 @@
 
 import hashlib
 import re
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import get_token
 from huggingface_hub.errors import CachedRepoTreeNotFoundError
@@ -10,7 +13,6 @@ from huggingface_hub.errors import CachedRepoTreeNotFoundError
 from validate_model.loaders.folder import read_folder
 from validate_model.loaders.hub_http import cache_folder, endpoint
 from validate_model.loaders.targets import HubRepo
-from validate_model.loaders.worker import Progress, Worker
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.snapshot import (
     CONFIG,
@@ -35,7 +37,10 @@ def cached_folder(repo: HubRepo, snapshot: Snapshot, names: list[str]) -> Path |
 
 
 def download(
-    repo: HubRepo, snapshot: Snapshot, names: list[str], worker: Worker, progress: Progress
+    repo: HubRepo,
+    snapshot: Snapshot,
+    names: list[str],
+    fetch: Callable[[str, list[str], dict[str, Any], float], None],
 ) -> Path:
     settings = {
         "revision": snapshot.revision,
@@ -43,12 +48,7 @@ def download(
         "cache_dir": cache_folder(),
         "token": get_token() or False,
     }
-    arguments = ("download.fetch", repo.id, names, settings)
-    try:
-        worker.call(*arguments, seconds=_DOWNLOAD_SILENCE_SECONDS, memory=None, progress=progress)
-    except CannotCheck as error:
-        reason = str(error).partition(" (--timeout")[0]
-        raise CannotCheck(f"the download stopped: {reason}; try again later") from None
+    fetch(repo.id, names, settings, _DOWNLOAD_SILENCE_SECONDS)
     if folder := cached_folder(repo, snapshot, names):
         # A download by commit leaves no note of the branch, without which it is lost offline.
         if repo.revision != snapshot.revision and stays_inside(repo.revision):
@@ -102,8 +102,7 @@ def read_cached(
     suspect = [*snapshot.contents, *(n for n, header in snapshot.headers.items() if header.defect)]
     if any(is_damaged(folder / file) for file in suspect):
         raise damaged_copy(repo)
-    snapshot.caveat = f"the cached copy was checked, which may be out of date: {why}"
-    return snapshot
+    return replace(snapshot, caveat=f"the cached copy was checked, which may be out of date: {why}")
 
 
 def _has_all(repo: HubRepo, commit: str, snapshot: Snapshot) -> bool:

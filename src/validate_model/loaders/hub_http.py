@@ -16,7 +16,8 @@ from huggingface_hub import constants, get_session
 from huggingface_hub.utils import get_token_to_send, parse_ratelimit_headers
 
 from validate_model import __version__
-from validate_model.schema.errors import CannotCheck, one_line
+from validate_model.schema.errors import CannotCheck
+from validate_model.worker.protocol import one_line
 
 SILENCE_SECONDS = 10.0
 PATIENCE_SECONDS = 30.0

@@ -7,10 +7,10 @@ from typing import BinaryIO
 
 import numpy as np
 
-from validate_model.loaders.worker import Progress
 from validate_model.schema.errors import CannotCheck
-from validate_model.schema.evidence import TensorFault
-from validate_model.schema.header import Header, Tensor
+from validate_model.schema.header import Header, TensorFault
+from validate_model.schema.options import Progress
+from validate_model.worker.protocol import Tensor
 
 _CHUNK_BYTES = 2**20
 _BLOCK_BYTES = 256

@@ -7,6 +7,8 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from validate_model.schema.errors import CannotCheck
+from validate_model.schema.options import Depth
+from validate_model.schema.snapshot import Snapshot
 
 _REPO_ID = re.compile(r"(?!.*(?:--|\.\.))(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
@@ -19,6 +21,17 @@ class HubRepo:
     # What a sweep has learnt already: the revision's commit, or why the Hub did not answer.
     commit: str | None = None
     unreachable: str | None = None
+
+
+@dataclass(frozen=True)
+class Target:
+    """``model_name`` is what the model is called, however the target was spelt."""
+
+    location: Path | HubRepo
+    snapshot: Snapshot
+    depth: Depth
+    model_name: str = ""
+    is_adapter: bool = False
 
 
 def locate(target: str) -> Path | HubRepo:

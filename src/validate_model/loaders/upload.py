@@ -3,7 +3,7 @@
 import contextlib
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import httpx2
@@ -23,12 +23,10 @@ from pathspec import GitIgnoreSpec
 from validate_model.loaders.hub import list_tree, resolve_commit
 from validate_model.loaders.hub_cache import content_hash
 from validate_model.loaders.hub_http import HubClient, endpoint
-from validate_model.loaders.replacing import replaced_files
 from validate_model.loaders.targets import HubRepo
-from validate_model.loaders.worker import Progress
-from validate_model.runtimes.profile import Files
 from validate_model.schema import limits
 from validate_model.schema.errors import CannotCheck
+from validate_model.schema.options import Progress
 from validate_model.schema.snapshot import GITIGNORE
 
 _SILENCE_SECONDS = 45.0
@@ -78,12 +76,12 @@ def upload(
     repo_id: str,
     private: bool | None,
     message: str,
-    readers: list[Files],
+    replaced: Callable[[set[str]], list[str]],
     progress: Progress,
 ) -> tuple[str, str]:
     """One commit, so that an interrupted upload leaves the repo as it was.
 
-    Returns the repo's full id, and the commit's hash.
+    ``replaced`` says which of the repo's files must go. Returns the repo's full id, and the commit.
     """
     api = HfApi(endpoint=endpoint())
     with _bounded_silence():
@@ -99,7 +97,7 @@ def upload(
         older = set(api.list_repo_files(repo_id))
         if GITIGNORE in older and GITIGNORE not in names:
             _refuse_what_the_repo_ignores(repo_id, names)
-        stale = replaced_files(older, names, readers)
+        stale = replaced(older)
         for name in stale:
             progress(
                 f"note: deleting {name} from {repo_id}, as it would be loaded with the new files"

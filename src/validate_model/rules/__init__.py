@@ -1,1 +1,13 @@
-"""Pure functions from evidence to findings, one file per subject."""
+"""Every rule, by subject. Names are part of the public contract: add, and never rename."""
+
+import importlib
+
+from validate_model.rules.rule import RULES
+
+__all__ = ["RULES"]
+
+# The order is that of the reference page, and of the findings about one fact.
+_SUBJECTS = """json_files config config_keys files architecture shapes tensors quantization misreads
+    stored_values numerics tokenizer special_tokens chat adapters conversion vision publishing"""
+for _subject in _SUBJECTS.split():
+    importlib.import_module(f"{__name__}.{_subject}")

@@ -1,187 +1,151 @@
-"""Findings about a LoRA adapter, in mlx-lm's layout or PEFT's."""
+"""A LoRA adapter, in the layout of mlx-lm, mlx-vlm or PEFT."""
 
-import re
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
-from validate_model.rules import catalog
-from validate_model.rules.phrasing import listed, tensors_named
-from validate_model.schema.evidence import AdapterFacts, TensorFault
-from validate_model.schema.header import Tensor
-from validate_model.schema.problems import value_at
-from validate_model.schema.results import Effect, Finding
-from validate_model.schema.snapshot import ADAPTER_CONFIG
+from validate_model.analysis.adapter_layouts import idle_keys, is_for_vlm, needed_shapes
+from validate_model.analysis.facts import AdapterTrial, PeftLayout, Scan
+from validate_model.rules.rule import Claim, Rule
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.phrasing import listed, tensors_named
+from validate_model.schema.problems import dotted, value_at
+from validate_model.schema.snapshot import ADAPTER_CONFIG, MLX_ADAPTER, PEFT_ADAPTER
+from validate_model.worker.protocol import Shape
 
-MLX_WEIGHTS = "adapters.safetensors"
-PEFT_WEIGHTS = "adapter_model.safetensors"
-_PEFT_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
-
-
-def is_peft(settings: dict[str, Any], files: list[str]) -> bool:
-    stated = "peft_type" in settings or "target_modules" in settings or PEFT_WEIGHTS in files
-    return stated and not ("lora_parameters" in settings and MLX_WEIGHTS in files)
-
-
-def is_for_vlm(settings: dict[str, Any]) -> bool:
-    """mlx-vlm writes the rank at the top level, or else adapts "-1" layers by their full paths."""
-    keys = str(value_at(settings, ("lora_parameters", "keys")))
-    older = "rank" in settings and "lora_parameters" not in settings
-    return older or (settings.get("num_layers") == -1 and "language_model." in keys)
+ADAPTER_LAYOUT = Rule(
+    "adapter-layout",
+    "error",
+    "crash",
+    "The adapter's files or settings are not in the layout that the runtime loads.",
+    "Fuse the adapter with the library that trained it, and convert the result.",
+)
 
 
-def peft_layout(runtime: str) -> Finding:
-    return catalog.ADAPTER_LAYOUT(
-        f"the adapter is in PEFT's layout, but {runtime} loads `{MLX_WEIGHTS}` with `lora_a` and "
-        "`lora_b` tensors, and needs `num_layers` and `lora_parameters` in the config",
-        "Merge it with PEFT's `merge_and_unload()`, then run `mlx_lm.convert` on the result.",
-        file=ADAPTER_CONFIG,
-        subject="peft_type",
-        runtime=runtime,
+@ADAPTER_LAYOUT.check
+def _(_: PeftLayout, runtime: Runtime) -> Iterator[Claim]:
+    message = (
+        f"the adapter is in PEFT's layout, but {runtime.name} loads `{MLX_ADAPTER}` with `lora_a` "
+        "and `lora_b` tensors, and needs `num_layers` and `lora_parameters` in the config"
     )
+    fix = "Merge it with PEFT's `merge_and_unload()`, then run `mlx_lm.convert` on the result."
+    yield Claim(message, fix, ADAPTER_CONFIG, "peft_type")
 
 
-def peft_findings(
-    settings: dict[str, Any], tensors: dict[str, Tensor], facts: AdapterFacts, base: str
-) -> Iterator[Finding]:
-    # `sanitize` may change how a path starts, but not what follows the layer's number.
-    modules = {_tail(path): widths for path, widths in facts.modules.items()}
-    expected: dict[str, tuple[int, ...]] = {}
-    strays = []
-    for name, tensor in tensors.items():
-        if (match := _PEFT_NAME.fullmatch(name)) and len(tensor.shape) == 2:
-            if (widths := modules.get(_tail(match[1]))) is None:
-                strays.append(name)
-                continue
-            is_down = match[2] == "A"
-            stated = None if settings.get("rank_pattern") else settings.get("r")
-            rank = stated if isinstance(stated, int) else tensor.shape[0 if is_down else 1]
-            expected[name] = (rank, widths[1]) if is_down else (widths[0], rank)
-    yield from _shape_findings(expected, tensors, base, ("r", settings.get("r")), PEFT_WEIGHTS)
-    if strays:
-        message = f"{tensors_named(strays)} match no module of {base}, such as `{strays[0]}`"
-        yield catalog.ADAPTER_UNUSED(message, file=PEFT_WEIGHTS, subject=strays[0])
-
-
-def mlx_findings(
-    settings: dict[str, Any], tensors: dict[str, Tensor], facts: AdapterFacts, base: str
-) -> Iterator[Finding]:
-    failure = facts.failure
-    if failure and failure.phase != "trace" and "incompatible tensors" not in failure.message:
-        named = re.search(r"'(\w+)'\W*(Found.*)?$", failure.message)
-        message = f"the adapter's config is not what the runtime needs: {failure}"
+@ADAPTER_LAYOUT.superseding("adapter-mismatch", "adapter-unused")
+def _(trial: AdapterTrial) -> Iterator[Claim]:
+    if (failure := trial.facts.failure) and trial.facts.refuses_settings:
         fix = "Give `num_layers`, and `lora_parameters` with `rank`, `scale` and `dropout`."
-        if is_for_vlm(settings) and "num_layers" not in settings:
+        if is_for_vlm(trial.settings) and "num_layers" not in trial.settings:
             fix = "The adapter is in mlx-vlm's layout: load it with mlx-vlm (`--runtime mlx-vlm`)."
-        yield catalog.ADAPTER_LAYOUT(message, fix, file=ADAPTER_CONFIG, subject=named and named[1])
+        message = f"the adapter's config is not what the runtime needs: {failure}"
+        yield Claim(message, fix, ADAPTER_CONFIG, failure.named_key)
+
+
+ADAPTER_MISMATCH = Rule(
+    "adapter-mismatch",
+    "error",
+    "crash",
+    "The adapter's tensors do not fit the base model, or its stated rank.",
+    "Use the base model that the adapter was trained on (`--base`).",
+)
+
+
+@ADAPTER_MISMATCH.check
+def _(trial: AdapterTrial) -> Iterator[Claim]:
+    needed, failure, is_peft = needed_shapes(trial), trial.facts.failure, trial.file == PEFT_ADAPTER
+    wrong = {n: shape for n, shape in needed.items() if shape and shape != trial.tensors[n].shape}
+    strays = [name for name, shape in needed.items() if shape is None]
+    if wrong:
+        yield replace(_misshapen(trial, wrong), general=is_peft)
+    elif is_peft or idle_keys(trial):
         return
-    keys = value_at(settings, ("lora_parameters", "keys"))
-    idle = (
-        [key for key in keys if not any(f".{path}".endswith(f".{key}") for path in facts.modules)]
-        if isinstance(keys, list)
-        else []
-    )
-    strays = [name for name in tensors if name not in facts.parameters]
-    expected = {name: facts.parameters[name] for name in tensors if name in facts.parameters}
-    path = ("lora_parameters", "rank") if "lora_parameters" in settings else ("rank",)
-    rank = (".".join(path), value_at(settings, path))
-    misfits = list(_shape_findings(expected, tensors, base, rank, MLX_WEIGHTS))
-    yield from misfits
-    if value_at(settings, ("lora_parameters", "scale")) == 0:
-        message, key = (
-            "`lora_parameters.scale` is 0, so the adapter does nothing",
-            "lora_parameters.scale",
-        )
-        yield catalog.ADAPTER_UNUSED(
-            message, "Restore the scale that it was trained with.", file=ADAPTER_CONFIG, subject=key
-        )
-    if idle:
-        message = (
-            f"`lora_parameters.keys` has {listed(map(str, idle))}, which match no module of {base}"
-        )
-        effect: Effect | None = "crash" if failure else None
-        yield catalog.ADAPTER_UNUSED(
-            message, file=ADAPTER_CONFIG, subject="lora_parameters.keys", effect=effect
-        )
-    elif strays and not misfits:
+    elif strays:
         message = (
             f"{len(strays):,} tensors, such as `{strays[0]}`, are for no module that the config "
-            "adapts in "
-            f"{base}: the adapter is for another depth or architecture, or `num_layers` or `keys` "
-            "is wrong"
+            f"adapts in {trial.base}: the adapter is for another depth or architecture, or "
+            "`num_layers` or `keys` is wrong"
         )
-        yield catalog.ADAPTER_MISMATCH(
-            message,
-            file=MLX_WEIGHTS,
-            subject=strays[0],
-            effect="crash" if failure else "wrong-output",
+        yield Claim(
+            message, None, trial.file, strays[0], effect=None if failure else "wrong-output"
         )
-    elif failure and not misfits:
-        yield catalog.ADAPTER_MISMATCH(
-            f"the runtime refuses the adapter: {failure}", file=MLX_WEIGHTS
-        )
-    elif not failure and (
-        empty := [
-            n
-            for n in facts.parameters
-            if n.endswith((".lora_a", ".lora_b", ".A", ".B")) and n not in tensors
-        ]
-    ):
+    elif failure:
+        yield Claim(f"the runtime refuses the adapter: {failure}", file=trial.file)
+
+
+def _misshapen(trial: AdapterTrial, wrong: dict[str, Shape]) -> Claim:
+    pairs = {
+        (needed, held)
+        for name, shape in wrong.items()
+        for needed, held in zip(shape, trial.tensors[name].shape, strict=False)
+        if needed != held
+    }
+    path = ("lora_parameters", "rank") if "lora_parameters" in trial.settings else ("rank",)
+    path = ("r",) if trial.file == PEFT_ADAPTER else path
+    key, stated = dotted(path), value_at(trial.settings, path)
+    if len(pairs) == 1 and min(pairs)[0] == stated:
+        message = f"`{key}` is {stated}, but the adapter's tensors have rank {min(pairs)[1]}"
+        return Claim(message, f"Set `{key}` to {min(pairs)[1]}.", ADAPTER_CONFIG, key)
+    first, *others = wrong
+    message = (
+        f"the adapter was made for a model of another width: `{first}` is "
+        f"{list(trial.tensors[first].shape)}, but {trial.base} needs {list(wrong[first])}"
+    )
+    return Claim(
+        message + f"; likewise {len(others):,} more tensors" * bool(others), None, trial.file, first
+    )
+
+
+ADAPTER_UNUSED = Rule(
+    "adapter-unused",
+    "error",
+    "wrong-output",
+    "Part of the adapter matches no module, or has no weights, and so does nothing.",
+    "Correct the keys to name modules of the base model.",
+)
+
+
+@ADAPTER_UNUSED.check
+def _(trial: AdapterTrial) -> Iterator[Claim]:
+    strays = [name for name, shape in needed_shapes(trial).items() if shape is None]
+    if trial.file == PEFT_ADAPTER:
+        if strays:
+            message = (
+                f"{tensors_named(strays)} match no module of {trial.base}, such as `{strays[0]}`"
+            )
+            yield Claim(message, None, trial.file, strays[0], general=True)
+        return
+    if value_at(trial.settings, ("lora_parameters", "scale")) == 0:
+        key, fix = "lora_parameters.scale", "Restore the scale that it was trained with."
+        yield Claim(f"`{key}` is 0, so the adapter does nothing", fix, ADAPTER_CONFIG, key)
+    adapted = (n for n in trial.facts.parameters if n.endswith((".lora_a", ".lora_b", ".A", ".B")))
+    empty = [name for name in adapted if name not in trial.tensors]
+    if idle := idle_keys(trial):
         message = (
-            "the config adapts "
-            f"{tensors_named(n.rpartition('.')[0] + '.weight' for n in empty)}, for which "
-            "the adapter has no weights"
+            f"`lora_parameters.keys` has {listed(idle)}, which match no module of {trial.base}"
         )
-        fix = "Check `num_layers` and `keys`, and that this is the base that it was trained on."
-        yield catalog.ADAPTER_UNUSED(
+        yield Claim(
             message,
-            fix,
-            file=MLX_WEIGHTS,
-            subject=empty[0],
-            severity="warning" if tensors else "error",
+            None,
+            ADAPTER_CONFIG,
+            "lora_parameters.keys",
+            effect="crash" if trial.facts.failure else None,
+        )
+    elif empty and not (strays or trial.facts.failure):
+        modules = tensors_named(name.rpartition(".")[0] + ".weight" for name in empty)
+        message = f"the config adapts {modules}, for which the adapter has no weights"
+        fix = "Check `num_layers` and `keys`, and that this is the base that it was trained on."
+        yield Claim(
+            message, fix, trial.file, empty[0], severity="warning" if trial.tensors else "error"
         )
 
 
-def untrained_findings(faults: list[TensorFault], tensors: dict[str, Tensor]) -> Iterator[Finding]:
-    zero = {fault.name for fault in faults if fault.kind == "zero"}
+@ADAPTER_UNUSED.check
+def _(scan: Scan) -> Iterator[Claim]:
+    zero = {fault.name for fault in scan.faults if fault.kind == "zero"}
+    tensors = scan.headers[MLX_ADAPTER].tensors if scan.of_adapter else {}
     ups = [name for name in tensors if name.endswith((".lora_b", ".B"))]
     if ups and zero.issuperset(ups):
         message = "every `lora_b` is zero, as before training, so the adapter does nothing"
-        yield catalog.ADAPTER_UNUSED(
-            message, "Use the weights saved after training.", file=MLX_WEIGHTS, subject=ups[0]
+        yield Claim(
+            message, "Use the weights saved after training.", MLX_ADAPTER, ups[0], general=True
         )
-
-
-def _tail(path: str) -> str:
-    match = re.search(r"\.\d+\..*", path)
-    return match.group() if match else path.rpartition(".")[2]
-
-
-def _shape_findings(
-    expected: dict[str, tuple[int, ...]],
-    tensors: dict[str, Tensor],
-    base: str,
-    rank: tuple[str, Any],
-    file: str,
-) -> Iterator[Finding]:
-    wrong = [name for name, shape in expected.items() if shape != tensors[name].shape]
-    if not wrong:
-        return
-    pairs = {
-        (needed, held)
-        for name in wrong
-        for needed, held in zip(expected[name], tensors[name].shape, strict=False)
-        if needed != held
-    }
-    key, stated = rank
-    if len(pairs) == 1 and min(pairs)[0] == stated:
-        message = f"`{key}` is {stated}, but the adapter's tensors have rank {min(pairs)[1]}"
-        yield catalog.ADAPTER_MISMATCH(
-            message, f"Set `{key}` to {min(pairs)[1]}.", file=ADAPTER_CONFIG, subject=key
-        )
-        return
-    message = (
-        f"the adapter was made for a model of another width: `{wrong[0]}` is "
-        f"{list(tensors[wrong[0]].shape)}, but {base} needs {list(expected[wrong[0]])}"
-        + (f"; likewise {len(wrong) - 1:,} more tensors" if wrong[1:] else "")
-    )
-    yield catalog.ADAPTER_MISMATCH(message, file=file, subject=wrong[0])

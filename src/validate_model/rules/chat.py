@@ -1,163 +1,246 @@
-"""Findings about the chat template, stop ids and sampling settings."""
+"""The chat template, where a turn stops, and the sampling settings."""
 
 import difflib
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
-from validate_model.rules import catalog
-from validate_model.schema.evidence import ChatFacts, TokenizerFacts
-from validate_model.schema.json_text import LFS_POINTER
+from validate_model.analysis.facts import Staged, Tokenizer, UnusableTemplate
+from validate_model.loaders.targets import Target
+from validate_model.rules.rule import Claim, Rule
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.edits import StripByteOrderMark
 from validate_model.schema.problems import shown
-from validate_model.schema.results import Effect, Finding
 from validate_model.schema.snapshot import (
     CHAT_TEMPLATE,
     GENERATION_CONFIG,
     TOKENIZER_CONFIG,
-    Snapshot,
+    template_file,
 )
+from validate_model.worker.protocol import ChatFacts, SamplingFault, TokenizerFacts
 
 _TUNED = re.compile(r"(?<![a-z])(instruct|chat(?![-_ ]?templ)|it$|it(?=-))(?![a-z])")
 _ROLE = re.compile(r"<\|(system|user|assistant|prompter|model|human|bot)\|>", re.IGNORECASE)
 _SUBJECT = "chat_template"
 
 
-def template_file(snapshot: Snapshot) -> str:
-    return CHAT_TEMPLATE if CHAT_TEMPLATE in snapshot.sizes else TOKENIZER_CONFIG
-
-
 def _last_part(name: str) -> str:
     return name.partition("@")[0].rstrip("/").rpartition("/")[2]
 
 
-def weighed_by_name(finding: Finding, target: str) -> Finding:
-    """Base models often ship the template of their tuned sibling, but not its stop ids."""
-    name = _last_part(target).lower()
-    if finding.rule != catalog.STOP_TOKEN.name or _TUNED.search(name):
-        return finding
-    if re.search(r"[-_](base|pt|pretrain)\b", name):
-        return finding.model_copy(update={"severity": "info", "effect": "none"})
-    if re.search(r"-\d[\d.]*[bm]\b", name):  # a real model's name, which does not say "instruct"
-        message = f"{finding.message}. That matters only if the model is tuned for chat"
-        return finding.model_copy(update={"severity": "warning", "message": message})
-    return finding
+TEMPLATE_BROKEN = Rule(
+    "template-broken",
+    "error",
+    "crash",
+    "The chat template fails to render, never ends, or holds a byte order mark.",
+    "Mend the template, or copy it from the original model.",
+    in_chat=True,
+)
 
 
-def unusable_template(snapshot: Snapshot) -> Finding | None:
-    name = CHAT_TEMPLATE
-    if (data := snapshot.contents.get(name)) is None:
-        return None
-    if data.startswith(LFS_POINTER):
-        message = f"`{name}` is a Git LFS pointer, whose text would be every prompt"
-        return catalog.LFS_POINTER(message, file=name, subject=name, effect="wrong-output")
-    return (
-        None
-        if data.strip()
-        else catalog.TEMPLATE_BROKEN(f"`{name}` is empty", file=name, subject=_SUBJECT)
-    )
+@TEMPLATE_BROKEN.check
+def _(template: UnusableTemplate, target: Target) -> Iterator[Claim]:
+    file = template_file(target.snapshot)
+    if template.kind == "empty":
+        yield Claim(f"`{file}` is empty", None, file, _SUBJECT, general=True)
+    elif template.kind == "endless":
+        message = f"the chat template does not finish rendering one message: {template.reason}"
+        yield Claim(message, None, file, _SUBJECT)
 
 
-def missing_template(snapshot: Snapshot, names: list[str], runtime: str) -> Iterator[Finding]:
-    if "chat_template.json" in snapshot.sizes:
-        message = (
-            f"the chat template is only in `chat_template.json`, which {runtime} does not read"
-        )
-        yield catalog.TEMPLATE_MISSING(message, file="chat_template.json", subject=_SUBJECT)
-        return
-    for name in map(_last_part, names):
-        if _TUNED.search(name.lower()) and "base" not in name.lower():
-            message = f"`{name}` is named as tuned for chat, but has no chat template"
-            yield catalog.TEMPLATE_MISSING(message, file=TOKENIZER_CONFIG, subject=_SUBJECT)
-            return
-
-
-def chat_findings(chat: ChatFacts, facts: TokenizerFacts, file: str) -> Iterator[Finding]:
+@TEMPLATE_BROKEN.check
+def _(chat: ChatFacts, target: Target) -> Iterator[Claim]:
+    file = template_file(target.snapshot)
     if chat.failure:
-        message = f"the chat template fails on a single user message: {chat.failure}"
-        yield catalog.TEMPLATE_BROKEN(message, file=file, subject=_SUBJECT)
-        return
+        yield Claim(
+            f"the chat template fails on a single user message: {chat.failure}",
+            None,
+            file,
+            _SUBJECT,
+        )
     if chat.has_byte_order_mark:
-        yield catalog.TEMPLATE_BROKEN(
+        message = (
             "the chat template holds a byte order mark (BOM), which puts junk tokens in every "
-            "prompt",
-            "Save it as UTF-8 without one; `--fix` does so."
-            if file == CHAT_TEMPLATE
-            else "Delete the `\\ufeff` from the template.",
-            file=file,
-            subject=_SUBJECT,
+            "prompt"
+        )
+        claim = Claim(
+            message,
+            "Delete the `\\ufeff` from the template.",
+            file,
+            _SUBJECT,
             effect="wrong-output",
         )
+        fix = "Save it as UTF-8 without one; `--fix` does so."
+        yield (
+            replace(claim, fix=fix, edits=(StripByteOrderMark(file),))
+            if file == CHAT_TEMPLATE
+            else claim
+        )
+    if chat.later_failure and chat.keeps_user_text:
+        yield Claim(
+            f"the chat template fails from the second turn on: {chat.later_failure}",
+            None,
+            file,
+            _SUBJECT,
+        )
+
+
+TEMPLATE_DROPS_TEXT = Rule(
+    "template-drops-text",
+    "error",
+    "wrong-output",
+    "The rendered prompt does not contain the user's message.",
+    "Make the template write `message['content']`.",
+    in_chat=True,
+)
+
+
+@TEMPLATE_DROPS_TEXT.check
+def _(chat: ChatFacts, target: Target) -> Iterator[Claim]:
+    file = template_file(target.snapshot)
     if not chat.keeps_user_text:
         message = "the chat template drops the user's text from the prompt"
-        effect: Effect | None = None if chat.ids else "crash"
-        yield catalog.TEMPLATE_DROPS_TEXT(message, file=file, subject=_SUBJECT, effect=effect)
-    elif chat.later_failure:
-        message = f"the chat template fails from the second turn on: {chat.later_failure}"
-        yield catalog.TEMPLATE_BROKEN(message, file=file, subject=_SUBJECT)
-    elif not chat.keeps_later_turns:
+        yield Claim(message, None, file, _SUBJECT, effect=None if chat.ids else "crash")
+    elif not (chat.keeps_later_turns or chat.later_failure):
         message = "from the second turn on, the chat template drops the user's or the model's text"
-        yield catalog.TEMPLATE_DROPS_TEXT(message, file=file, subject=_SUBJECT, severity="warning")
-    bos = facts.special_ids["bos"]
-    if bos is not None and chat.ids[:2] == (bos, bos):
-        yield catalog.BOS_TOKEN("the chat template writes BOS twice", file=file, subject=_SUBJECT)
+        yield Claim(message, None, file, _SUBJECT, severity="warning")
+
+
+TEMPLATE_TOKEN = Rule(
+    "template-token",
+    "error",
+    "wrong-output",
+    "The chat template misspells a special token, so the model sees plain text there.",
+    "Correct the spelling in the template.",
+    in_chat=True,
+)
+
+
+def _misspelt(chat: ChatFacts, facts: TokenizerFacts) -> tuple[str, str] | None:
     tokens = [text for text, _ in facts.added.values()]
-    for marker in chat.split_markers:
-        if close := difflib.get_close_matches(marker, tokens, 1, cutoff=0.85):
-            message = f"the chat template writes `{marker}`, which is no token; `{close[0]}` is"
-            fix = f"Write `{close[0]}` in the template."
-            yield catalog.TEMPLATE_TOKEN(message, fix, file=file, subject=marker)
-            return
+    close = ((m, difflib.get_close_matches(m, tokens, 1, cutoff=0.85)) for m in chat.split_markers)
+    return next(((marker, matches[0]) for marker, matches in close if matches), None)
+
+
+@TEMPLATE_TOKEN.superseding("stop-token")
+def _(chat: ChatFacts, tokenizer: Tokenizer, target: Target) -> Iterator[Claim]:
+    if misspelt := _misspelt(chat, tokenizer.facts):
+        marker, token = misspelt
+        message = f"the chat template writes `{marker}`, which is no token; `{token}` is"
+        yield Claim(
+            message, f"Write `{token}` in the template.", template_file(target.snapshot), marker
+        )
+
+
+@TEMPLATE_TOKEN.check
+def _(chat: ChatFacts, tokenizer: Tokenizer, target: Target) -> Iterator[Claim]:
     # Some templates mark roles in plain text, and their models were trained on just that.
     foreign = [m for m in chat.split_markers if m.startswith("<|") and not _ROLE.fullmatch(m)]
-    if foreign and any(text.startswith("<|") for text in tokens):
+    has_such = any(text.startswith("<|") for text, _ in tokenizer.facts.added.values())
+    if foreign and has_such and not _misspelt(chat, tokenizer.facts):
         message = f"the chat template writes `{foreign[0]}`, which is no token of this tokenizer"
-        yield catalog.TEMPLATE_TOKEN(
-            message,
-            "Use the model's own template.",
-            file=file,
-            subject=foreign[0],
-            severity="warning",
-        )
-    if chat.turn_end is not None and facts.stop_ids.isdisjoint(chat.turn_end):
-        yield _stop_finding(chat, facts, file)
+        file = template_file(target.snapshot)
+        yield Claim(message, "Use the model's own template.", file, foreign[0], severity="warning")
 
 
-def _stop_finding(chat: ChatFacts, facts: TokenizerFacts, file: str) -> Finding:
+TEMPLATE_MISSING = Rule(
+    "template-missing",
+    "warning",
+    "wrong-output",
+    "A model named as tuned for chat has no chat template that the runtime reads.",
+    "Add the template as `chat_template.jinja`.",
+)
+
+
+@TEMPLATE_MISSING.check
+def _(
+    template: UnusableTemplate, target: Target, staged: Staged, runtime: Runtime
+) -> Iterator[Claim]:
+    if template.kind != "absent":
+        return
+    names = map(_last_part, (target.model_name, str(staged.job.config.get("_name_or_path", ""))))
+    tuned = [name for name in names if _TUNED.search(name.lower()) and "base" not in name.lower()]
+    if (file := "chat_template.json") in target.snapshot.sizes:
+        message = f"the chat template is only in `{file}`, which {runtime.name} does not read"
+        yield Claim(message, None, file, _SUBJECT)
+    elif tuned:
+        message = f"`{tuned[0]}` is named as tuned for chat, but has no chat template"
+        yield Claim(message, None, TOKENIZER_CONFIG, _SUBJECT)
+
+
+STOP_TOKEN = Rule(
+    "stop-token",
+    "error",
+    "wrong-output",
+    "The token that ends a turn is not among the stop ids, so generation runs on.",
+    "Add its id to `eos_token_id` in `generation_config.json`.",
+    in_chat=True,
+)
+
+
+@STOP_TOKEN.superseding("special-token")
+def _(chat: ChatFacts, tokenizer: Tokenizer, target: Target) -> Iterator[Claim]:
+    if chat.turn_end is None or not tokenizer.facts.stop_ids.isdisjoint(chat.turn_end):
+        return
+    claim = _runs_on(chat, tokenizer.facts, template_file(target.snapshot))
+    # Base models often ship the template of their tuned sibling, but not its stop ids.
+    name = _last_part(target.model_name).lower()
+    if _TUNED.search(name):
+        yield claim
+    elif re.search(r"[-_](base|pt|pretrain)\b", name):
+        yield replace(claim, severity="info")
+    elif re.search(r"-\d[\d.]*[bm]\b", name):  # a real model's name, which does not say "instruct"
+        message = f"{claim.message}. That matters only if the model is tuned for chat"
+        yield replace(claim, severity="warning", message=message)
+    else:
+        yield claim
+
+
+def _runs_on(chat: ChatFacts, facts: TokenizerFacts, file: str) -> Claim:
     stops = f"the stop ids are {sorted(facts.stop_ids)} (`eos_token_id`)"
     end = next((token for token in chat.turn_end or () if token in facts.added), None)
+    fix = "End each assistant turn in the template with the EOS token."
     if not chat.closes_turn:
         message = f"the chat template does not close an assistant's turn with a stop token; {stops}"
-        fix = "End each assistant turn in the template with the EOS token."
-        return catalog.STOP_TOKEN(
-            message,
-            fix,
-            file=file,
-            subject=_SUBJECT,
-            severity="warning" if end is None else "error",
-        )
+        return Claim(message, fix, file, _SUBJECT, severity="warning" if end is None else "error")
     if end is None:
-        return catalog.STOP_TOKEN(
+        message = (
             f"the chat template ends a turn with {shown(chat.turn_end_text)}, which holds no stop "
-            f"token; {stops}",
-            "End each assistant turn in the template with the EOS token.",
-            file=file,
-            subject=_SUBJECT,
-            severity="error" if chat.split_markers else "warning",
+            f"token; {stops}"
         )
-    return catalog.STOP_TOKEN(
+        return Claim(
+            message, fix, file, _SUBJECT, severity="error" if chat.split_markers else "warning"
+        )
+    message = (
         f"the chat template ends a turn with `{facts.added[end][0]}` (id {end}), but {stops}, so "
-        "generation runs on past the answer",
+        "generation runs on past the answer"
+    )
+    return Claim(
+        message,
         f"Add {end} to `eos_token_id` in `{GENERATION_CONFIG}`.",
-        file=GENERATION_CONFIG,
-        subject="eos_token_id",
+        GENERATION_CONFIG,
+        "eos_token_id",
     )
 
 
-def sampling_findings(faults: dict[str, str], settings: dict[str, object]) -> Iterator[Finding]:
-    for key, fault in faults.items():
-        value = f" = {shown(settings[key])}" if key in settings else ""
-        yield catalog.GENERATION_SETTING(
-            f"sampling with `{key}`{value} {fault}",
-            file=GENERATION_CONFIG,
-            subject=key,
-            effect="crash" if fault.startswith("raises") else "wrong-output",
-        )
+GENERATION_SETTING = Rule(
+    "generation-setting",
+    "error",
+    "crash",
+    "A setting in `generation_config.json` crashes mlx-lm's sampler, or masks every token.",
+    "Correct or remove the setting.",
+)
+
+
+@GENERATION_SETTING.check
+def _(fault: SamplingFault, target: Target) -> Iterator[Claim]:
+    settings = target.snapshot.json(GENERATION_CONFIG)
+    value = f" = {shown(settings[fault.setting])}" if fault.setting in settings else ""
+    message = f"sampling with `{fault.setting}`{value} {fault.outcome}"
+    yield Claim(
+        message,
+        None,
+        GENERATION_CONFIG,
+        fault.setting,
+        effect="crash" if fault.crashes else "wrong-output",
+    )

@@ -1,106 +1,124 @@
-"""Findings about JSON files and the values in the config."""
+"""The config's presence, types and values."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import get_args
+from collections.abc import Iterator
+from dataclasses import replace
 
-from validate_model.rules import catalog
-from validate_model.runtimes.profile import Profile
+from validate_model.analysis.facts import NoConfig
+from validate_model.analysis.suspect_values import BadValue
+from validate_model.analysis.weight_files import WeightFiles, usual_float
+from validate_model.loaders.targets import Target
+from validate_model.rules.common import PASS_RULES
+from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import profiles
-from validate_model.schema.config import ModelConfig
-from validate_model.schema.header import MLX_DTYPES, Tensor
-from validate_model.schema.problems import Dialect, Problem
-from validate_model.schema.results import Finding
-from validate_model.schema.snapshot import CONFIG, GENERATION_CONFIG
+from validate_model.schema.config_reading import ParsedConfig
+from validate_model.schema.phrasing import listed
+from validate_model.schema.problems import Problem
+from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG, MLX_ADAPTER, PEFT_ADAPTER
+from validate_model.worker.protocol import MLX_DTYPES
 
-# Wrong on the face of it; a trial decides whether the runtime really fails on it.
-SUSPECT_KINDS = ("type", "quoted", "value")
-_DIALECT_FIXES = {
-    "bom": "Save it as UTF-8 without a byte order mark; `--fix` does so.",
-    "encoding": "Save it as UTF-8.",
-    "comment": "Remove the comments.",
-    "trailing-comma": "Remove the comma before the closing bracket.",
-    "python-literal": "Write `true`, `false` and `null`, and use double quotes.",
-    "non-finite": "Remove the key if its value is the default, or give a large finite number.",
-}
+CONFIG_MISSING = Rule(
+    "config-missing",
+    "error",
+    "crash",
+    "The repo has no `config.json` at its top level.",
+    "Add the model's `config.json`, or name the subfolder that holds it.",
+)
 
 
-def text_findings(
-    file: str, problems: Iterable[Problem], chosen: list[Profile]
-) -> Iterator[Finding]:
-    """What is wrong with a JSON file as text."""
-    for problem in problems:
-        message = f"`{file}` {problem.message}"
-        if problem.kind == "syntax":
-            rule = catalog.LFS_POINTER if "LFS pointer" in message else catalog.JSON_INVALID
-            yield rule(message, file=file, line=problem.line, subject=file)
-        elif problem.kind == "duplicate":
-            yield catalog.DUPLICATE_KEY(problem.message, file=file, subject=problem.subject)
-        elif problem.kind in get_args(Dialect):
-            yield from _dialect(file, problem, chosen)
+@CONFIG_MISSING.check
+def _(_: NoConfig, target: Target) -> Iterator[Claim]:
+    names = target.snapshot.sizes
+    if stored := {MLX_ADAPTER, PEFT_ADAPTER} & names.keys():
+        message = f"the folder holds an adapter's `{min(stored)}`, but no `{ADAPTER_CONFIG}`"
+        fix = f"Add the `{ADAPTER_CONFIG}` that training wrote beside it."
+        yield Claim(message, fix, ADAPTER_CONFIG, ADAPTER_CONFIG)
+        return
+    deeper = [name for name in names if name.endswith(f"/{CONFIG}")]
+    hint = f"; there is {listed(deeper)}" if deeper else ""
+    if any(name.endswith(".gguf") for name in names):
+        hint += "; it holds GGUF files, which are for llama.cpp"
+    yield Claim(f"the repo has no `{CONFIG}`{hint}", None, CONFIG, CONFIG)
 
 
-def _dialect(file: str, problem: Problem, chosen: list[Profile]) -> Iterator[Finding]:
-    refusing = [p.name for p in profiles().values() if problem.kind not in p.json_accepts]
-    message = f"`{file}` {problem.message}" + (
-        f"; refused by {', '.join(refusing)}" * bool(refusing)
-    )
-    finding = catalog.JSON_DIALECT(
-        message, _DIALECT_FIXES[problem.kind], file=file, line=problem.line, subject=file
-    )
-    affected = dict.fromkeys(profile.name for profile in chosen if profile.name in refusing)
-    if len(refusing) == len(profiles()):
-        yield finding
-    elif affected:
-        yield from (finding.model_copy(update={"runtime": name}) for name in affected)
+def _about(problem: Problem, more: str = "") -> Claim:
+    return Claim(problem.message + more, problem.fix, CONFIG, problem.subject)
+
+
+CONFIG_TYPE = Rule(
+    "config-type",
+    "error",
+    "crash",
+    "A config value has the wrong type, such as a number in quotes.",
+    "Write the value with the type given.",
+)
+
+
+@CONFIG_TYPE.check
+def _(bad: BadValue) -> Iterator[Claim]:
+    if (problem := bad.problem).kind not in ("type", "quoted"):
+        return
+    everywhere = f"; {', '.join(profiles())} all fail on a string where they use a number"
+    more = everywhere * (problem.kind == "quoted")
+    if bad.tolerated and problem.plain_value is False:
+        yield replace(
+            _about(problem, f"{more}. To Python, that string is true"), effect="wrong-output"
+        )
+    elif bad.tolerated:
+        yield replace(_about(problem, more), severity="warning", effect="none")
     else:
-        yield finding.model_copy(update={"severity": "info", "effect": "none"})
+        yield _about(problem, more)
 
 
-def generation_config_findings(
-    data: bytes, problems: Iterable[Problem], chosen: list[Profile]
-) -> Iterator[Finding]:
-    """mlx-lm 0.32.2 passes over this file when its text is not JSON, and so loses the stop ids."""
-    decodes = data.decode(errors="replace").encode() == data
-    for finding in text_findings(GENERATION_CONFIG, problems, chosen):
-        if finding.severity == "error" and decodes and "not a JSON object" not in finding.message:
-            message = f"{finding.message}. The file is skipped in silence, and its stop ids with it"
-            update = {"severity": "warning", "effect": "wrong-output", "message": message}
-            finding = finding.model_copy(update=update)
-        yield finding
+CONFIG_VALUE = Rule(
+    "config-value",
+    "error",
+    "crash",
+    "Config values contradict each other, or one is impossible.",
+    "Copy the values from the config that the model was trained with.",
+)
 
 
-def value_finding(problem: Problem, *, tolerated: bool = False) -> Finding:
-    """``tolerated`` says that the runtime was seen to load and trace the model all the same."""
-    rule = {"value": catalog.CONFIG_VALUE, "limit": catalog.CONFIG_LIMIT}.get(problem.kind)
-    message = problem.message
-    if problem.kind == "quoted":
-        message += f"; {', '.join(profiles())} all fail on a string where they use a number"
-    finding = (rule or catalog.CONFIG_TYPE)(
-        message, problem.fix, file=CONFIG, subject=problem.subject
-    )
-    if tolerated and problem.plain_value is False:
-        message = f"{message}. To Python, that string is true"
-        return finding.model_copy(update={"effect": "wrong-output", "message": message})
-    if tolerated:
-        effect = "wrong-output" if problem.kind == "value" else "none"
-        return finding.model_copy(update={"severity": "warning", "effect": effect})
-    return finding
+@CONFIG_VALUE.check
+def _(bad: BadValue) -> Iterator[Claim]:
+    if bad.problem.kind == "value" and not bad.non_finite_layer:
+        claim = _about(bad.problem)
+        yield replace(claim, severity="warning", effect="wrong-output") if bad.tolerated else claim
 
 
-def declared_dtype(config: ModelConfig, tensors: dict[str, Tensor]) -> Iterator[Finding]:
-    stored = usual_float(tensors)
-    if stored and isinstance(config.dtype, str) and config.dtype != MLX_DTYPES[stored]:
+@CONFIG_VALUE.superseding(*PASS_RULES)
+def _(bad: BadValue) -> Iterator[Claim]:
+    if bad.non_finite_layer:
+        more = f"; the pass goes non-finite in `{bad.non_finite_layer}`"
+        yield replace(_about(bad.problem, more), effect="wrong-output")
+
+
+CONFIG_LIMIT = Rule(
+    "config-limit",
+    "error",
+    "crash",
+    "A size in the config is beyond any real model, so no model is built from it.",
+    "Set it to the size that the weights have.",
+)
+
+
+@CONFIG_LIMIT.check
+def _(config: ParsedConfig) -> Iterator[Claim]:
+    return (_about(problem) for problem in config.problems if problem.kind == "limit")
+
+
+DECLARED_DTYPE = Rule(
+    "declared-dtype",
+    "info",
+    "none",
+    "The config declares another dtype than the weights have. MLX goes by the weights.",
+    "Nothing is needed; correct `dtype` if other tools rely on it.",
+)
+
+
+@DECLARED_DTYPE.check
+def _(files: WeightFiles, parsed: ParsedConfig) -> Iterator[Claim]:
+    config, stored = parsed.config, usual_float(files.tensors or {})
+    if config and stored and isinstance(config.dtype, str) and config.dtype != MLX_DTYPES[stored]:
         key = config.source_of("dtype")
         message = f"`{key}` is {config.dtype}, but the weights are {MLX_DTYPES[stored]}"
-        yield catalog.DECLARED_DTYPE(message, file=CONFIG, subject=key)
-
-
-def usual_float(tensors: dict[str, Tensor]) -> str | None:
-    """The float type of the embedding and the norms, or of most bytes in an unquantized model."""
-    sizes: Counter[str] = Counter()
-    for name, tensor in tensors.items():
-        if tensor.dtype in ("BF16", "F16", "F32"):
-            packing = name.endswith((".scales", ".biases"))
-            sizes[tensor.dtype] += 1 if packing else 1 + tensor.end - tensor.start
-    return sizes.most_common(1)[0][0] if sizes else None
+        yield Claim(message, None, CONFIG, key, general=True)

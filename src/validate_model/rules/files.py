@@ -1,109 +1,49 @@
-"""Which weight files a runtime opens, and what is wrong with them."""
+"""The weight files and their index."""
 
 import glob
-import re
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
 
-from validate_model.rules import catalog
-from validate_model.rules.phrasing import listed
-from validate_model.runtimes.profile import Profile
-from validate_model.schema.header import MLX_DTYPES, Header, Tensor
-from validate_model.schema.json_text import read_object
-from validate_model.schema.results import Finding
-from validate_model.schema.snapshot import INDEX, Snapshot, matches_any, stays_inside
+from validate_model.analysis.facts import NoAdapterWeights
+from validate_model.analysis.loading import LostShardsUnneeded
+from validate_model.analysis.predicted_facts import PredictedInputs
+from validate_model.analysis.weight_files import (
+    LostShards,
+    Unreadable,
+    WeightFile,
+    WeightFiles,
+    refused_by_mlx,
+)
+from validate_model.loaders.targets import Target
+from validate_model.rules.common import defect_claims
+from validate_model.rules.rule import Claim, Rule
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.edits import Edit, RebuildIndex
+from validate_model.schema.options import Options
+from validate_model.schema.phrasing import listed
+from validate_model.schema.snapshot import INDEX, is_small_file, matches_any, stays_inside
 
-_SHARD = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)")
 _OTHER_FORMATS = (".bin", ".gguf", ".pt", ".pth", ".npz", ".ckpt", ".h5", ".msgpack", ".onnx")
-_DEFECT_RULES = {
-    "lfs-pointer": catalog.LFS_POINTER,
-    "truncated": catalog.FILE_TRUNCATED,
-    "corrupt": catalog.HEADER_CORRUPT,
-    "irregular": catalog.HEADER_IRREGULAR,
-}
 
 
-@dataclass
-class WeightFiles:
-    """``tensors`` is None when the files are too broken to map. ``lost`` are absent shards."""
-
-    names: list[str] = field(default_factory=list)
-    tensors: dict[str, Tensor] | None = None
-    lost: Finding | None = None
-    findings: list[Finding] = field(default_factory=list)
-
-
-def weight_map(snapshot: Snapshot) -> dict[str, str] | None:
-    """None where there is no index; empty where it cannot be read."""
-    if INDEX not in snapshot.sizes:
-        return None
-    document = read_object(snapshot.contents.get(INDEX, b""))
-    entries = (document.value or {}).get("weight_map")
-    readable = isinstance(entries, dict) and all(isinstance(v, str) for v in entries.values())
-    return dict(entries) if readable and entries else {}
+WEIGHTS_MISSING = Rule(
+    "weights-missing",
+    "error",
+    "crash",
+    "There is no weight file that the runtime would open: none at all, or only other formats or "
+    "names.",
+    "Add the weights as `model.safetensors` or `model-00001-of-0000N.safetensors`.",
+)
 
 
-def opened_by(profile: Profile, snapshot: Snapshot, index: dict[str, str] | None) -> list[str]:
-    policy = profile.files
-    indexed = sorted(set((index or {}).values()) & snapshot.sizes.keys())
-    if indexed and policy.index != "ignored":
-        return indexed
-    return policy.opened(snapshot.sizes)
-
-
-def examine(profile: Profile, snapshot: Snapshot, index: dict[str, str] | None) -> WeightFiles:
-    files = WeightFiles(opened_by(profile, snapshot, index))
-    if not files.names:
-        if not any(matches_any(name, profile.files.pickles) for name in snapshot.sizes):
-            files.findings.append(_nothing_to_open(profile, snapshot, index))
-        return files
-    files.findings += [f for name in files.names for f in defects(name, snapshot, profile)]
-    if any(finding.severity == "error" for finding in files.findings):
-        return files
-    headers = {name: snapshot.headers.get(name, Header()) for name in files.names}
-    if leftovers := _leftovers(headers, index):
-        files.names = [name for name in files.names if name not in leftovers]
-        files.findings.append(_leftover_finding(profile, leftovers, files.names))
-    files.tensors = {k: t for name in files.names for k, t in headers[name].tensors.items()}
-    files.lost = _lost_shards(files.names, files.tensors, snapshot, index)
-    if index is not None:
-        files.findings += _index_findings(profile, index, files, headers)
-    return files
-
-
-def glob_findings(
-    profile: Profile, folder: Path, index: dict[str, str] | None
-) -> Iterator[Finding]:
-    policy = profile.files
-    if not policy.globs_path or (index and policy.index != "ignored"):
+@WEIGHTS_MISSING.check
+def _(files: WeightFiles, target: Target, runtime: Runtime) -> Iterator[Claim]:
+    names, policy = target.snapshot.sizes, runtime.profile.files
+    if files.names or any(matches_any(name, policy.pickles) for name in names):
         return
-    if str(folder) not in glob.glob(str(folder)):  # noqa: PTH207  (the runtime's own call)
-        part = next(part for part in reversed(folder.parts) if "[" in part)
-        own = part == folder.name
-        yield catalog.WEIGHTS_MISSING(
-            f"{profile.name} reads the brackets in the folder name `{part}` as a glob pattern, and "
-            "so finds no weights" + ("" if own else " when it is given the full path"),
-            f"Rename `{part}` to a name without brackets.",
-            subject=part,
-            runtime=profile.name,
-            severity="error" if own else "warning",
-        )
-
-
-def unopened_defects(snapshot: Snapshot, opened: set[str]) -> Iterator[Finding]:
-    for name, header in snapshot.headers.items():
-        if name not in opened and header.defect:
-            message = f"`{name}`, which is not loaded, {header.defect.message}"
-            rule = _DEFECT_RULES[header.defect.kind]
-            yield rule(message, file=name, subject=name, severity="info", effect="none")
-
-
-def _nothing_to_open(profile: Profile, snapshot: Snapshot, index: dict[str, str] | None) -> Finding:
-    wanted = f"{profile.name} opens {listed(profile.files.weights)}"
-    misnamed = [name for name in snapshot.sizes if name.endswith(".safetensors")]
-    others = [name for name in snapshot.sizes if name.endswith(_OTHER_FORMATS)]
+    misnamed = [name for name in names if name.endswith(".safetensors")]
+    others = [name for name in names if name.endswith(_OTHER_FORMATS)]
     if misnamed:
         fix = (
             "Put the weights beside `config.json`, named `model.safetensors` or "
@@ -114,125 +54,223 @@ def _nothing_to_open(profile: Profile, snapshot: Snapshot, index: dict[str, str]
     elif others:
         fix = "Load the model in transformers, and save it with `save_pretrained` as safetensors."
     else:
-        named = f"; the index names {listed(index.values())}" if index else ""
-        return catalog.WEIGHTS_MISSING(
-            f"the repo has no weight files{named}", subject="*.safetensors"
-        )
-    found = misnamed or others
-    message = f"{wanted}, but the repo has only {listed(found)}"
-    return catalog.WEIGHTS_MISSING(
-        message, fix, file=found[0], subject=found[0], runtime=profile.name
-    )
-
-
-def unreadable_finding(name: str, reason: str) -> Finding:
-    return catalog.FILE_UNREADABLE(f"`{name}` {reason}", file=name, subject=name)
-
-
-def defects(name: str, snapshot: Snapshot, profile: Profile) -> Iterator[Finding]:
-    if name in snapshot.unreadable:
-        yield unreadable_finding(name, snapshot.unreadable[name])
-    header = snapshot.headers.get(name, Header())
-    if header.defect:
-        rule = _DEFECT_RULES[header.defect.kind]
-        finding = rule(f"`{name}` {header.defect.message}", file=name, subject=name)
-        if header.loadable and not profile.files.read_by_mlx:
-            update = {"severity": "error", "effect": "crash", "runtime": profile.name}
-            finding = finding.model_copy(update=update)
-        yield finding
-    refused = [key for key, tensor in header.tensors.items() if tensor.dtype not in MLX_DTYPES]
-    if refused and profile.files.read_by_mlx:
-        dtype = header.tensors[refused[0]].dtype
-        message = f"MLX cannot open `{name}`, for the dtype {dtype} of {listed(refused, 2)}"
-        yield catalog.DTYPE_UNSUPPORTED(
-            message, file=name, subject=refused[0], runtime=profile.name
-        )
-
-
-def _series(name: str) -> str:
-    shard = _SHARD.fullmatch(name)
-    return shard[1] + shard[3] if shard else name
-
-
-def _gaps(names: list[str]) -> list[str]:
-    """The names missing from each ``-0000i-of-0000n`` series."""
-    numbers: dict[tuple[str, str, int, int], set[int]] = defaultdict(set)
-    for shard in filter(None, map(_SHARD.fullmatch, names)):
-        numbers[shard[1], shard[3], int(shard[4]), len(shard[2])].add(int(shard[2]))
-    return [
-        f"{head}{number:0{digits}d}{tail}"
-        for (head, tail, count, digits), present in numbers.items()
-        for number in range(0 if 0 in present else 1, count + (0 not in present))
-        if number not in present
-    ]
-
-
-def _leftovers(headers: dict[str, Header], index: dict[str, str] | None) -> list[str]:
-    """Files of an earlier save: those outside the best series that repeat its tensors."""
-    groups: dict[str, list[str]] = defaultdict(list)
-    for name in headers:
-        groups[_series(name)].append(name)
-    indexed = set((index or {}).values())
-
-    def merit(names: list[str]) -> tuple[bool, bool, int, int, int]:
-        count = sum(len(headers[name].tensors) for name in names)
-        return not _gaps(names), indexed >= set(names), count, len(names), -len(names[0])
-
-    best = max(groups.values(), key=merit)
-    held = {key for name in best for key in headers[name].tensors}
-    others = [name for names in groups.values() if names is not best for name in names]
-    return [name for name in others if not held.isdisjoint(headers[name].tensors)]
-
-
-def _leftover_finding(profile: Profile, leftovers: list[str], kept: list[str]) -> Finding:
-    return catalog.LEFTOVER_WEIGHTS(
-        f"the tensors in {listed(leftovers)} are also in {listed(kept, 2)}; {profile.name} opens "
-        "them all, and the order of the directory decides which copy it uses",
-        f"Delete whichever is left from an earlier save: it looks to be {listed(leftovers)}.",
-        file=leftovers[0],
-        subject=leftovers[0],
-        runtime=profile.name,
-    )
-
-
-def _lost_shards(
-    names: list[str], tensors: dict[str, Tensor], snapshot: Snapshot, index: dict[str, str] | None
-) -> Finding | None:
-    lost = [name for name in _gaps(names) if name not in snapshot.sizes]
-    # An index that names none of the files is that of another save, and tells of no loss.
-    if index and not set(names).isdisjoint(index.values()):
-        absent = (file for key, file in index.items() if key not in tensors)
-        lost += [file for file in absent if file not in snapshot.sizes and stays_inside(file)]
-    if not lost:
-        return None
-    return catalog.SHARD_MISSING(f"the repo lacks {listed(lost)}", file=lost[0], subject=lost[0])
-
-
-def _index_findings(
-    profile: Profile, index: dict[str, str], files: WeightFiles, headers: dict[str, Header]
-) -> Iterator[Finding]:
-    if outside := [file for file in index.values() if not stays_inside(file)]:
-        message = f"the index names {listed(outside)}, outside the repo"
-        yield catalog.INDEX_UNSAFE(message, file=INDEX, subject=outside[0])
+        named = f"; the index names {listed(files.index.values())}" if files.index else ""
+        yield Claim(f"the repo has no weight files{named}", subject="*.safetensors", general=True)
         return
-    actual = {key: name for name in files.names for key in headers[name].tensors}
+    found = misnamed or others
+    message = (
+        f"{runtime.name} opens {listed(policy.weights)}, but the repo has only {listed(found)}"
+    )
+    yield Claim(message, fix, found[0], found[0])
+
+
+@WEIGHTS_MISSING.check
+def _(files: WeightFiles, target: Target, runtime: Runtime, options: Options) -> Iterator[Claim]:
+    folder, policy = target.location, runtime.profile.files
+    globs = policy.globs_path and not (files.index and policy.index != "ignored")
+    if not (globs and files.names and isinstance(folder, Path)) or options.pre_publish:
+        return
+    part = next((part for part in reversed(folder.parts) if "[" in part), None)
+    if part and str(folder) not in glob.glob(str(folder)):  # noqa: PTH207  (as the runtime does)
+        own = part == folder.name
+        message = (
+            f"{runtime.name} reads the brackets in the folder name `{part}` as a glob pattern, and "
+            "so finds no weights"
+        )
+        yield Claim(
+            message + ("" if own else " when it is given the full path"),
+            f"Rename `{part}` to a name without brackets.",
+            subject=part,
+            severity="error" if own else "warning",
+        )
+
+
+@WEIGHTS_MISSING.check
+def _(absent: NoAdapterWeights) -> Iterator[Claim]:
+    yield Claim(f"the adapter has no `{absent.file}`", "Add it.", subject=absent.file, general=True)
+
+
+SHARD_MISSING = Rule(
+    "shard-missing",
+    "error",
+    "crash",
+    "One of the weight shards is not in the repo.",
+    "Upload or download the missing shard again.",
+)
+
+
+@SHARD_MISSING.check
+def _(lost: LostShards, runtime: Runtime, unneeded: LostShardsUnneeded | None) -> Iterator[Claim]:
+    claim = Claim(f"the repo lacks {listed(lost.names)}", None, lost.names[0], lost.names[0])
+    message = f"{claim.message}; {runtime.name} needs none of its tensors"
+    harmless = replace(claim, message=message, severity="warning", effect="none")
+    yield harmless if unneeded else replace(claim, general=True)
+
+
+FILE_TRUNCATED = Rule(
+    "file-truncated",
+    "error",
+    "crash",
+    "A weight file is empty, or shorter than its header says.",
+    "Download or write the file again.",
+)
+
+
+@FILE_TRUNCATED.check
+def _(file: WeightFile) -> Iterator[Claim]:
+    return defect_claims(file, "truncated")
+
+
+FILE_UNREADABLE = Rule(
+    "file-unreadable",
+    "error",
+    "crash",
+    "A file is a dangling or looping symlink, a FIFO, a folder, or far too large.",
+    "Replace it with the real file.",
+)
+
+
+@FILE_UNREADABLE.check
+def _(file: Unreadable) -> Iterator[Claim]:
+    claim = Claim(f"`{file.name}` {file.reason}", None, file.name, file.name, general=True)
+    yield replace(claim, severity="warning", effect="wrong-output") if file.passed_over else claim
+
+
+@FILE_UNREADABLE.check
+def _(_: PredictedInputs, target: Target, runtime: Runtime) -> Iterator[Claim]:
+    for name, reason in target.snapshot.unreadable.items():
+        if not runtime.profile.files.skips_unreadable and is_small_file(name, with_code=False):
+            yield Claim(f"`{name}` {reason}", None, name, name)
+
+
+HEADER_CORRUPT = Rule(
+    "header-corrupt",
+    "error",
+    "crash",
+    "A `.safetensors` file does not start with a valid header.",
+    "Download or write the file again.",
+)
+
+
+@HEADER_CORRUPT.check
+def _(file: WeightFile) -> Iterator[Claim]:
+    return defect_claims(file, "corrupt")
+
+
+HEADER_IRREGULAR = Rule(
+    "header-irregular",
+    "warning",
+    "none",
+    "A `.safetensors` file has gaps, overlaps, trailing bytes or a repeated name. MLX reads it, "
+    "but the format forbids it and the safetensors library refuses it.",
+    "Write the file again with `mx.save_safetensors` or the safetensors library.",
+)
+
+
+@HEADER_IRREGULAR.check
+def _(file: WeightFile, runtime: Runtime | None) -> Iterator[Claim]:
+    refused = file.opened and runtime and not runtime.profile.files.read_by_mlx
+    for claim in defect_claims(file, "irregular"):
+        yield replace(claim, severity="error", effect="crash", general=False) if refused else claim
+
+
+DTYPE_UNSUPPORTED = Rule(
+    "dtype-unsupported",
+    "error",
+    "crash",
+    "MLX refuses a whole file for one tensor of a dtype that it lacks.",
+    "Cast the tensor to float32 or bfloat16, and save the file again.",
+)
+
+
+@DTYPE_UNSUPPORTED.check
+def _(file: WeightFile, runtime: Runtime) -> Iterator[Claim]:
+    if file.opened and runtime.profile.files.read_by_mlx and (names := refused_by_mlx(file.header)):
+        dtype = file.header.tensors[names[0]].dtype
+        message = f"MLX cannot open `{file.name}`, for the dtype {dtype} of {listed(names, 2)}"
+        yield Claim(message, None, file.name, names[0])
+
+
+LEFTOVER_WEIGHTS = Rule(
+    "leftover-weights",
+    "error",
+    "wrong-output",
+    "Several weight files hold the same tensors. All are opened, and the order of the directory "
+    "decides which copy is used.",
+    "Delete the files left from the earlier save.",
+)
+
+
+@LEFTOVER_WEIGHTS.check
+def _(files: WeightFiles, runtime: Runtime) -> Iterator[Claim]:
+    if leftovers := files.leftovers:
+        message = (
+            f"the tensors in {listed(leftovers)} are also in {listed(files.names, 2)}; "
+            f"{runtime.name} opens them all, and the order of the directory decides which copy it "
+            "uses"
+        )
+        fix = f"Delete whichever is left from an earlier save: it looks to be {listed(leftovers)}."
+        yield Claim(message, fix, leftovers[0], leftovers[0])
+
+
+def _rebuilding(files: WeightFiles) -> tuple[Edit, ...]:
+    """While a shard is lost or left over, the old index is the only record of what belongs."""
+    return (
+        () if files.lost or files.leftovers or not files.tensors else (RebuildIndex(files.names),)
+    )
+
+
+INDEX_STALE = Rule(
+    "index-stale",
+    "warning",
+    "none",
+    "`model.safetensors.index.json` does not describe the weight files. That is harmless where "
+    "the index is ignored, as in mlx-lm, and fatal where it is trusted.",
+    "Rebuild the index with `--fix`.",
+)
+
+
+@INDEX_STALE.check
+def _(files: WeightFiles, target: Target, runtime: Runtime) -> Iterator[Claim]:
+    if (index := files.index) is None or files.tensors is None:
+        return
+    headers = target.snapshot.headers
+    actual = {key: name for name in files.names if name in headers for key in headers[name].tensors}
     wrong = [key for key, file in actual.items() if index.get(key) != file]
     phantom = [] if files.lost else [key for key in index if key not in actual]
-    if not (wrong or phantom):
-        return
     absent = sorted(set(index.values()) - set(files.names))
+    # An index may list further files that this runtime does not open, such as a draft head.
+    if not (wrong or (phantom and not absent)):
+        return
     if not index:
         message = "has no readable `weight_map`"
-    elif absent and wrong:
+    elif absent:
         message = f"names {listed(absent, 2)}, but the weights are in {listed(files.names, 2)}"
     elif wrong:
         message = f"omits or misplaces {listed(wrong, 2)}"
-    elif absent:
-        return  # it lists further files that this runtime does not open, such as a draft head
     else:
         message = f"lists {listed(phantom, 2)}, which no file holds"
-    finding = catalog.INDEX_STALE(f"`{INDEX}` {message}", file=INDEX, subject=INDEX)
-    if profile.files.index == "trusted" and (absent or not index):
-        update = {"severity": "error", "effect": "crash", "runtime": profile.name}
-        finding = finding.model_copy(update=update)
-    yield finding
+    claim = Claim(f"`{INDEX}` {message}", None, INDEX, INDEX, edits=_rebuilding(files))
+    fatal = runtime.profile.files.index == "trusted" and (absent or not index)
+    yield (
+        replace(claim, severity="error", effect="crash") if fatal else replace(claim, general=True)
+    )
+
+
+INDEX_UNSAFE = Rule(
+    "index-unsafe",
+    "error",
+    "none",
+    "The index names a path outside the repo. That path is not opened.",
+    "Rebuild the index with `--fix`.",
+)
+
+
+@INDEX_UNSAFE.superseding("index-stale")
+def _(files: WeightFiles) -> Iterator[Claim]:
+    outside = [
+        file for file in dict.fromkeys((files.index or {}).values()) if not stays_inside(file)
+    ]
+    if outside and files.tensors is not None:
+        message = f"the index names {listed(outside)}, outside the repo"
+        yield Claim(message, None, INDEX, outside[0], edits=_rebuilding(files), general=True)

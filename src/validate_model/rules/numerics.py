@@ -1,89 +1,162 @@
-"""Findings about the computed pass, and about what the model needs in memory."""
+"""The computed pass, and what the model needs in memory. Only the gravest symptom is reported."""
 
 import math
 from collections.abc import Iterator
 
-from validate_model.rules import catalog
-from validate_model.rules.phrasing import tensors_named
-from validate_model.schema.evidence import Attempt, ForwardFacts
-from validate_model.schema.results import Effect, Finding, Severity
+from validate_model.analysis.facts import Footprint, Pass
+from validate_model.analysis.predicted_facts import HalfPrecisionPass
+from validate_model.analysis.second_traces import Promotion
+from validate_model.rules.common import PASS_RULES
+from validate_model.rules.rule import Claim, Rule
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.options import Options
+from validate_model.schema.phrasing import tensors_named
 from validate_model.schema.sizes import FLOAT16_MAX, size_in_words
+from validate_model.worker.protocol import ForwardFacts, LayerOutput
 
 # Both thresholds come from measurements, which docs/benchmarks.md gives.
 _NEAR_FLOAT16_MAX = 0.75 * FLOAT16_MAX
 _SHARE_OF_CHANCE = 0.6
 # Smaller models are test fixtures, which nobody expects to know English.
 _SMALLEST_TRAINED_MODEL = 10_000_000
+_DEFAULT_CONTEXT = 4096
 
 
-def first_non_finite(facts: ForwardFacts) -> str | None:
-    broken = next((layer.name for layer in facts.layers if not math.isfinite(layer.peak)), None)
-    return broken or (None if facts.finite else "lm_head")
+def _float16_peak(facts: ForwardFacts) -> LayerOutput | None:
+    halves = (x for x in facts.layers if x.dtype == "float16" and math.isfinite(x.peak))
+    return max(halves, key=lambda layer: layer.peak, default=None)
 
 
-def pass_findings(facts: ForwardFacts, parameters: int) -> Iterator[Finding]:
-    """The gravest symptom alone: the others follow from it."""
-    halves = [
-        layer for layer in facts.layers if layer.dtype == "float16" and math.isfinite(layer.peak)
-    ]
-    peak = max(halves, key=lambda layer: layer.peak, default=None)
-    if broken := first_non_finite(facts):
+ACTIVATIONS_NON_FINITE = Rule(
+    "activations-non-finite",
+    "error",
+    "wrong-output",
+    "The forward pass reaches NaN or infinity.",
+    "In float16, convert the original again with `--dtype bfloat16`; else inspect that layer's "
+    "weights.",
+    shared=True,
+)
+
+
+@ACTIVATIONS_NON_FINITE.superseding(*PASS_RULES[1:])
+def _(computed: Pass) -> Iterator[Claim]:
+    if broken := computed.first_non_finite:
         message = f"the pass first goes non-finite (NaN or infinity) in `{broken}`"
-        if peak:
+        if _float16_peak(computed.facts):
             message += f"; the model computes in float16, whose limit is {FLOAT16_MAX:,.0f}"
-        yield catalog.ACTIVATIONS_NON_FINITE(message, subject=broken)
-    elif facts.constant:
+        yield Claim(message, subject=broken)
+
+
+LOGITS_CONSTANT = Rule(
+    "logits-constant",
+    "error",
+    "wrong-output",
+    "The logits do not depend on the input, so one token repeats: often `!!!!`.",
+    "Restore the final norm, the embedding and `lm_head` from the original checkpoint.",
+    shared=True,
+)
+
+
+@LOGITS_CONSTANT.superseding(*PASS_RULES[2:])
+def _(computed: Pass) -> Iterator[Claim]:
+    if computed.facts.constant:
         message = "the logits are constant whatever the input, so one token repeats, such as `!!!!`"
-        yield catalog.LOGITS_CONSTANT(message, subject="logits")
-    elif facts.image_effect == 0:
-        yield catalog.IMAGE_IGNORED(
-            "two different images give the same logits", subject="vision_config"
-        )
-    elif peak and peak.peak > _NEAR_FLOAT16_MAX:
-        message = f"`{peak.name}` reaches {peak.peak:,.0f}, and float16 ends at {FLOAT16_MAX:,.0f}"
-        yield catalog.FLOAT16_RANGE(message, subject=peak.name)
-    elif facts.loss is not None and facts.loss > _SHARE_OF_CHANCE * math.log(facts.vocabulary):
+        yield Claim(message, subject="logits")
+
+
+FLOAT16_RANGE = Rule(
+    "float16-range",
+    "warning",
+    "wrong-output",
+    "Activations of a float16 model come near 65,504, its limit, so other prompts may overflow.",
+    "Convert the original again with `--dtype bfloat16`.",
+)
+
+
+@FLOAT16_RANGE.superseding("loss-near-chance")
+def _(computed: Pass) -> Iterator[Claim]:
+    if (layer := _float16_peak(computed.facts)) and layer.peak > _NEAR_FLOAT16_MAX:
         message = (
-            f"the loss on a plain English sentence is {facts.loss:.1f}, where chance is "
-            f"{math.log(facts.vocabulary):.1f} and a sound model scores about 3"
+            f"`{layer.name}` reaches {layer.peak:,.0f}, and float16 ends at {FLOAT16_MAX:,.0f}"
         )
-        severity: Severity = "warning" if parameters >= _SMALLEST_TRAINED_MODEL else "info"
-        effect: Effect | None = "wrong-output" if severity == "warning" else "none"
-        yield catalog.LOSS_NEAR_CHANCE(message, subject="loss", severity=severity, effect=effect)
+        yield Claim(message, subject=layer.name)
 
 
-def overflow_findings(facts: ForwardFacts, runtime: str) -> Iterator[Finding]:
-    """For a runtime that computes in float16, whatever the weights are stored as."""
-    if layer := next((x for x in facts.layers if FLOAT16_MAX < x.peak < math.inf), None):
-        yield catalog.FLOAT16_RANGE(
-            f"`{layer.name}` reaches {layer.peak:,.0f}, but {runtime} computes in float16, which "
-            f"ends at {FLOAT16_MAX:,.0f}",
-            "Use mlx-lm, which computes in the weights' own dtype.",
-            subject=layer.name,
-            severity="error",
+@FLOAT16_RANGE.check
+def _(computed: HalfPrecisionPass, runtime: Runtime) -> Iterator[Claim]:
+    if layer := next((x for x in computed.facts.layers if FLOAT16_MAX < x.peak < math.inf), None):
+        message = (
+            f"`{layer.name}` reaches {layer.peak:,.0f}, but {runtime.name} computes in float16, "
+            f"which ends at {FLOAT16_MAX:,.0f}"
         )
+        fix = "Use mlx-lm, which computes in the weights' own dtype."
+        yield Claim(message, fix, subject=layer.name, severity="error", independent=True)
 
 
-def promotion_finding(layer: str, odd: dict[str, str], usual: str) -> Finding:
-    """``odd`` maps the tensors of another float type to that type."""
-    first = next(iter(odd))
-    return catalog.DTYPE_PROMOTION(
-        f"the model is {usual}, but {tensors_named(odd)} are stored as {odd[first]}, so it "
-        f"computes in float32 from `{layer}` on",
-        f"Cast those tensors to {usual}.",
-        subject=first,
+LOSS_NEAR_CHANCE = Rule(
+    "loss-near-chance",
+    "warning",
+    "wrong-output",
+    "The model predicts a plain English sentence hardly better than chance. Wrong head counts, "
+    "norms shifted twice, a foreign tokenizer and too few bits all keep every shape.",
+    "Check the head counts, the norms and the tokenizer against the original; `--against` "
+    "compares the two.",
+    shared=True,
+    vague=True,
+)
+
+
+@LOSS_NEAR_CHANCE.check
+def _(computed: Pass) -> Iterator[Claim]:
+    loss = computed.facts.loss
+    if loss is not None and loss > _SHARE_OF_CHANCE * (
+        chance := math.log(computed.facts.vocabulary)
+    ):
+        message = (
+            f"the loss on a plain English sentence is {loss:.1f}, where chance is {chance:.1f} and "
+            "a sound model scores about 3"
+        )
+        trained = computed.parameters >= _SMALLEST_TRAINED_MODEL
+        yield Claim(message, subject="loss", severity="warning" if trained else "info")
+
+
+DTYPE_PROMOTION = Rule(
+    "dtype-promotion",
+    "warning",
+    "none",
+    "A few tensors of another float type make MLX compute in float32, which is slower and "
+    "doubles the cache.",
+    "Cast those tensors to the dtype of the rest.",
+)
+
+
+@DTYPE_PROMOTION.check
+def _(promotion: Promotion) -> Iterator[Claim]:
+    first, dtype = next(iter(promotion.odd.items()))
+    message = (
+        f"the model is {promotion.usual}, but {tensors_named(promotion.odd)} are stored as "
+        f"{dtype}, so it computes in float32 from `{promotion.layer}` on"
     )
+    yield Claim(message, f"Cast those tensors to {promotion.usual}.", subject=first)
 
 
-def cache_bytes(attempt: Attempt, tokens: int) -> int:
-    return sum(c.fixed + c.per_token * min(tokens, c.window or tokens) for c in attempt.caches)
+MEMORY_LIMIT = Rule(
+    "memory-limit",
+    "error",
+    "crash",
+    "Weights and cache need more than `--max-memory`.",
+    "Quantize further, shorten the context, or use a machine with more memory.",
+    shared=True,
+)
 
 
-def memory_findings(attempt: Attempt, limit: int, tokens: int) -> Iterator[Finding]:
-    cache = cache_bytes(attempt, tokens)
-    if attempt.weight_bytes + cache > limit:
+@MEMORY_LIMIT.check
+def _(footprint: Footprint, options: Options) -> Iterator[Claim]:
+    built, tokens = footprint.attempt, options.context_length or _DEFAULT_CONTEXT
+    cache = sum(c.fixed + c.per_token * min(tokens, c.window or tokens) for c in built.caches)
+    if (limit := options.max_memory) and built.weight_bytes + cache > limit:
         message = (
-            f"the weights take {size_in_words(attempt.weight_bytes)} and the cache for {tokens:,} "
+            f"the weights take {size_in_words(built.weight_bytes)} and the cache for {tokens:,} "
             f"tokens {size_in_words(cache)}, more than the {size_in_words(limit)} of memory allowed"
         )
-        yield catalog.MEMORY_LIMIT(message, subject="--max-memory")
+        yield Claim(message, subject="--max-memory")

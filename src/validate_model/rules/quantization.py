@@ -1,104 +1,188 @@
-"""Quantization formats that a runtime lacks, and blocks that no longer describe the weights."""
+"""Quantization blocks, packed tensors, and other libraries' formats."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from validate_model.rules import catalog
-from validate_model.rules.phrasing import listed
-from validate_model.schema.config import ModelConfig
-from validate_model.schema.evidence import Attempt
-from validate_model.schema.header import Tensor
-from validate_model.schema.problems import shown
-from validate_model.schema.quantization import MlxQuantization
-from validate_model.schema.results import Finding
+from validate_model.analysis.causes import Cause
+from validate_model.analysis.facts import Built, RefusedQuantization
+from validate_model.analysis.foreign_formats import ForeignFormat, declared_method
+from validate_model.analysis.known_issues import MetIssue
+from validate_model.analysis.loading import Unexplained
+from validate_model.analysis.mismatch_groups import MismatchGroup
+from validate_model.analysis.predicted_facts import PredictedPacking
+from validate_model.rules.common import (
+    cause_claim,
+    group_claim,
+    issue_claims,
+    likewise,
+    wrong_shape,
+)
+from validate_model.rules.predicted_packing import packing_refusal
+from validate_model.rules.rule import MISFITS, Claim, Rule
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.config_reading import ParsedConfig
+from validate_model.schema.phrasing import listed
+from validate_model.schema.problems import REMOVE, dotted, shown, value_at
 from validate_model.schema.snapshot import CONFIG
 
-_TELLTALES = {
-    "bitsandbytes": (".absmax", ".quant_map", ".SCB", "bitsandbytes__nf4", "bitsandbytes__fp4"),
-    "gptq": (".g_idx",),
-    "awq": (".qweight",),
-    "compressed-tensors": (".weight_packed",),
-    "fp8": (".weight_scale_inv", ".weight_scale"),
-}
+QUANTIZATION_MISMATCH = Rule(
+    "quantization-mismatch",
+    "error",
+    "crash",
+    "The MLX `quantization` block and the packed tensors disagree, or MLX refuses the settings.",
+    "Convert the model again with `mlx_lm.convert -q`.",
+)
 
 
-def declared_method(config: ModelConfig) -> str | None:
-    block = config.quantization_config or config.text.quantization_config
-    return None if block is None else getattr(block, "quant_method", None)
-
-
-def foreign_format(
-    config: ModelConfig, tensors: dict[str, Tensor] | None
-) -> tuple[str, str] | None:
-    """The name of another library's format, and a tensor that shows it, if there are weights."""
-    declared = declared_method(config)
-    if tensors is None:
-        return (declared, "") if declared and not config.quantization else None
-    for method, endings in _TELLTALES.items():
-        if name := next((name for name in tensors if name.endswith(endings)), None):
-            return declared or method, name
-    eight_bit = (name for name, t in tensors.items() if t.dtype in ("F8_E4M3", "I8", "U8"))
-    name = next(eight_bit, None) if declared and not config.quantization else None
-    return (declared, name) if declared and name else None
-
-
-def foreign_finding(
-    config: ModelConfig, found: tuple[str, str], runtime: str, detail: str = ""
-) -> Finding:
-    method, tensor = found
-    block = config.quantization_config or config.text.quantization_config
-    variant = f" ({shown(kind)})" if (kind := getattr(block, "format", None)) else ""
-    example = f", as `{tensor}` shows" if tensor else ""
-    return catalog.QUANTIZATION_FOREIGN(
-        f"the weights are quantized with {method}{variant}{example}, which {runtime} cannot load"
-        + (f": {detail}" if detail else ""),
-        file=CONFIG if block else None,
-        subject="quantization_config" if block else tensor,
-        runtime=runtime,
-    )
-
-
-def stale_block(
-    config: ModelConfig, attempt: Attempt, tensors: dict[str, Tensor]
-) -> Iterator[Finding]:
-    block, actual = config.quantization, attempt.quantized
-    key = "quantization" if block else "quantization_config"
-
-    def stale(message: str, fix: str) -> Finding:
-        return catalog.QUANTIZATION_STALE(message, fix, file=CONFIG, subject=key)
-
-    if not actual:
-        plain = all(
-            tensor.dtype not in ("F8_E4M3", "I8", "U8", "U32") for tensor in tensors.values()
+@QUANTIZATION_MISMATCH.check
+def _(cause: Cause) -> Iterator[Claim]:
+    if cause.candidate.kind != "quantization":
+        return
+    changes, actual = cause.candidate.changes, cause.after.quantized
+    first, *others = changes
+    if len(first) == 1 and changes[first] is REMOVE:
+        keys = listed(path[0] for path in changes)
+        message = (
+            f"the config has {keys}, but the weights are not quantized, and loading fails on that"
         )
+        fix = f"Remove {keys}."
+    elif len(first) == 1:
+        stated = cause.config.get("quantization")
+        state = (
+            "the config has no `quantization` block"
+            if stated is None
+            else f"`quantization` is {shown(stated)}"
+        )
+        message = f"the weights are quantized for MLX, but {state}"
+        fix = f'Set "quantization": {shown(next(iter(actual.values()), changes[first]))}.'
+    else:
+        layer = first[1]
+        truth = f"is packed as {shown(actual[layer])}" if layer in actual else "is not quantized"
+        more = f"; likewise for {len(others)} more layers" if others else ""
+        message = (
+            f"`quantization` sets `{layer}` to {shown(value_at(cause.config, first))}, but that "
+            f"layer {truth}{more}"
+        )
+        fix = f"Set `{dotted(first)}` to {shown(actual.get(layer, False))}, or remove it."
+    yield cause_claim(cause, message, fix)
+
+
+@QUANTIZATION_MISMATCH.check
+def _(group: MismatchGroup) -> Iterator[Claim]:
+    if group.kind != "quantization":
+        return
+    first = group.members[0]
+    complaint = {
+        "missing": f"`{first.name}` is missing from a quantized layer",
+        "unexpected": f"`{first.name}` belongs to no layer that is quantized that way",
+        "dtype": (
+            f"`{first.name}` of a quantized layer is {first.dtype}, not "
+            f"{first.packed_as or 'a float type'}"
+        ),
+        "packing": (
+            f"`{first.name}` {list(first.found)} and its `scales` fit no quantization that MLX has "
+            f"({first.refusal})"
+        ),
+        "shape": wrong_shape(first)
+        + ": it is packed, but has no `scales`" * (first.dtype == "uint32"),
+    }[first.kind]
+    silent = first.kind == "dtype" and not group.crashes
+    yield group_claim(group, complaint + likewise(group), effect="wrong-output" if silent else None)
+
+
+@QUANTIZATION_MISMATCH.check
+def _(refused: RefusedQuantization) -> Iterator[Claim]:
+    message = f"MLX refuses the `quantization` settings {shown(refused.settings)}: {refused.reason}"
+    yield Claim(message, None, CONFIG, "quantization")
+
+
+@QUANTIZATION_MISMATCH.superseding(MISFITS, "tensor-unexpected", "tensor-missing", "flag-mismatch")
+def _(packing: PredictedPacking) -> Iterator[Claim]:
+    if refusal := packing_refusal(packing):
+        yield Claim(*refusal, CONFIG, packing.config.facts.quantization.block or "quantization")
+
+
+QUANTIZATION_STALE = Rule(
+    "quantization-stale",
+    "warning",
+    "none",
+    "The quantization block does not describe the weights. mlx-lm infers the settings from "
+    "shapes and loads the model; runtimes that trust the block do not.",
+    "Correct or remove the block.",
+)
+
+
+@QUANTIZATION_STALE.check
+def _(built: Built, parsed: ParsedConfig) -> Iterator[Claim]:
+    if (config := parsed.config) is None:
+        return
+    block, actual = config.quantization, built.attempt.quantized
+    key = "quantization" if block else "quantization_config"
+    if not actual:
+        plain = all(t.dtype not in ("F8_E4M3", "I8", "U8", "U32") for t in built.tensors.values())
         if plain and (block or declared_method(config)):
-            yield stale(f"the config has `{key}`, but no layer is quantized", f"Remove `{key}`.")
+            yield Claim(
+                f"the config has `{key}`, but no layer is quantized",
+                f"Remove `{key}`.",
+                CONFIG,
+                key,
+            )
     elif block:
-        if unknown := misplaced_overrides(block, actual):
+        stated = {
+            "group_size": block.group_size,
+            "bits": block.bits,
+            "mode": block.mode or "affine",
+        }
+        overrides = block.overrides
+        rest = [settings for path, settings in actual.items() if path not in overrides]
+        unknown = [
+            p for p, value in overrides.items() if isinstance(value, dict) and p not in actual
+        ]
+        # Entries name no layer, while some layer goes without the entry that it needs.
+        if unknown and any(settings != stated for settings in rest):
             message = (
                 f"`quantization` has settings for {listed(unknown)}, but no layer has that path"
             )
-            yield stale(message, "Key each entry by the layer's path after `sanitize`.")
-        elif (rest := _others(block, actual)) and _settings(block) not in rest:
-            message = (
-                f"`quantization` says {shown(_settings(block))}, but the weights are packed as"
+            yield Claim(
+                message, "Key each entry by the layer's path after `sanitize`.", CONFIG, key
             )
-            yield stale(f"{message} {shown(rest[0])}", f"Set `quantization` to {shown(rest[0])}.")
+        elif rest and stated not in rest:
+            message = (
+                f"`quantization` says {shown(stated)}, but the weights are packed as "
+                f"{shown(rest[0])}"
+            )
+            yield Claim(message, f"Set `quantization` to {shown(rest[0])}.", CONFIG, key)
 
 
-def misplaced_overrides(block: MlxQuantization, actual: dict[str, dict[str, Any]]) -> list[str]:
-    """Entries that name no layer, while some layer goes without the entry that it needs."""
-    needed = any(settings != _settings(block) for settings in _others(block, actual))
-    unknown = [
-        p for p, value in block.overrides.items() if isinstance(value, dict) and p not in actual
-    ]
-    return unknown if needed else []
+QUANTIZATION_FOREIGN = Rule(
+    "quantization-foreign",
+    "error",
+    "crash",
+    "The weights are quantized in a format that the runtime cannot read.",
+    "Start from the unquantized model, and run `mlx_lm.convert -q` on it.",
+)
 
 
-def _settings(block: MlxQuantization) -> dict[str, Any]:
-    return {"group_size": block.group_size, "bits": block.bits, "mode": block.mode or "affine"}
+@QUANTIZATION_FOREIGN.check
+def _(foreign: ForeignFormat, parsed: ParsedConfig, runtime: Runtime) -> Iterator[Claim]:
+    config = parsed.config
+    block = config and (config.quantization_config or config.text.quantization_config)
+    variant = f" ({shown(kind)})" if (kind := getattr(block, "format", None)) else ""
+    example = f", as `{foreign.tensor}` shows" if foreign.tensor else ""
+    message = (
+        f"the weights are quantized with {foreign.method}{variant}{example}, which {runtime.name} "
+        "cannot load"
+    )
+    place = (CONFIG, "quantization_config") if block else (None, foreign.tensor)
+    yield Claim(message + (f": {foreign.refusal}" if foreign.refusal else ""), None, *place)
 
 
-def _others(block: MlxQuantization, actual: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
-    overrides = block.overrides
-    return [settings for path, settings in actual.items() if path not in overrides]
+@QUANTIZATION_FOREIGN.check
+def _(unexplained: Unexplained, runtime: Runtime) -> Iterator[Claim]:
+    if unexplained.failure.required_keys == ("quant_method",):
+        message = f"`quantization_config` names no `quant_method`, so {runtime.name} cannot load it"
+        yield Claim(message, None, CONFIG, "quantization_config")
+
+
+@QUANTIZATION_FOREIGN.check
+def _(met: MetIssue, runtime: Runtime) -> Iterator[Claim]:
+    return issue_claims(met, runtime, QUANTIZATION_FOREIGN)

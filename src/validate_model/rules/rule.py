@@ -1,45 +1,88 @@
-"""One definition per rule feeds its findings, ``--explain`` and the reference page."""
+"""A rule: its name, its text, and the checks that find it, each with any repair."""
 
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
-from validate_model.schema.results import Effect, Finding, Severity, encodable
+from validate_model.schema.edits import Edit
+from validate_model.schema.results import Effect, Severity
 
-RULES: dict[str, "Rule"] = {}
+Test = TypeVar("Test", bound=Callable[..., Iterable["Claim"]])
+# Among the names that a check supersedes: whatever says that tensors do not fit the config.
+MISFITS = "misfits"
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What a check says. Where it gives no fix, severity or effect, the rule's own stand."""
+
+    message: str
+    fix: str | None = None
+    file: str | None = None
+    subject: str | None = None
+    line: int | None = None
+    severity: Severity | None = None
+    effect: Effect | None = None
+    edits: tuple[Edit, ...] = ()
+    # A claim is about the runtime whose evidence it rests on, unless one of these says otherwise.
+    general: bool = False
+    runtime: str | None = None
+    # For a predicted runtime that opens the same files: whether it holds there too, and the kinds
+    # of mismatch behind it, which each runtime takes in its own way.
+    shared: bool | None = None
+    misfit: frozenset[str] = frozenset()
+    # It has a cause of its own, so nothing supersedes it.
+    independent: bool = False
 
 
 @dataclass(frozen=True)
 class Rule:
-    """``severity``, ``effect`` and ``fix`` are the usual ones; a finding may know better."""
+    """``shared`` findings hold for any runtime; ``in_chat`` ones for any that renders a chat."""
 
     name: str
     severity: Severity
     effect: Effect
     summary: str
     fix: str
+    shared: bool = False
+    in_chat: bool = False
+    # A symptom, which any error found before it explains.
+    vague: bool = False
 
     def __post_init__(self) -> None:
         RULES[self.name] = self
 
-    def __call__(
-        self,
-        message: str,
-        fix: str | None = None,
-        *,
-        file: str | None = None,
-        subject: str | None = None,
-        line: int | None = None,
-        runtime: str | None = None,
-        severity: Severity | None = None,
-        effect: Effect | None = None,
-    ) -> Finding:
-        return Finding(
-            rule=self.name,
-            severity=severity or self.severity,
-            effect=effect or self.effect,
-            runtime=runtime,
-            file=file and encodable(file),
-            line=line,
-            subject=subject and encodable(subject[:300]),
-            message=encodable(message[:1500]),
-            fix=encodable((fix or self.fix)[:1500]),
-        )
+    def check(self, test: Test) -> Test:
+        """``test`` runs on each fact of its first parameter's type.
+
+        Its other parameters are looked up in the evidence by their types. If one is absent, and
+        not optional, it does not run.
+        """
+        return self.superseding()(test)
+
+    def superseding(self, *rules: str) -> Callable[[Test], Test]:
+        """A check whose claims leave out those of ``rules``, as mere consequences."""
+
+        def register(test: Test) -> Test:
+            fact, *others = (p.annotation for p in inspect.signature(test).parameters.values())
+            CHECKS[fact].append(Check(self, test, tuple(others), rules))
+            return test
+
+        return register
+
+
+class Check(NamedTuple):
+    rule: Rule
+    test: Callable[..., Iterable[Claim]]
+    needs: tuple[Any, ...]
+    supersedes: tuple[str, ...]
+
+
+RULES: dict[str, Rule] = {}
+CHECKS: defaultdict[type, list[Check]] = defaultdict(list)
+
+
+def offered(fix: str, *, certain: bool) -> str:
+    return fix.removesuffix(".") + "; `--fix` does so." if certain else fix

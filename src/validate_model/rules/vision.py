@@ -1,95 +1,201 @@
-"""Findings about a vision tower, its processor and its image tokens."""
+"""A vision tower, its processor and its image tokens."""
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
-from validate_model.rules import catalog
-from validate_model.rules.phrasing import listed
-from validate_model.schema.evidence import Attempt, TokenizerFacts
-from validate_model.schema.header import Tensor
-from validate_model.schema.results import Finding
-from validate_model.schema.snapshot import CONFIG, Snapshot
+from validate_model.analysis.causes import Load
+from validate_model.analysis.facts import DisabledTowers, ImageTrace, Pass, Tokenizer
+from validate_model.analysis.mismatch_groups import MismatchGroup
+from validate_model.analysis.predicted_facts import PredictedInputs
+from validate_model.analysis.typed_decoding import Decoder
+from validate_model.analysis.weight_files import WeightFiles
+from validate_model.loaders.targets import Target
+from validate_model.rules.common import group_claim, members
+from validate_model.rules.rule import Claim, Rule
+from validate_model.runtimes.registry import Runtime, nearest_tables
+from validate_model.schema.config_reading import ParsedConfig
+from validate_model.schema.json_text import read_object
+from validate_model.schema.phrasing import listed
+from validate_model.schema.problems import dotted, shown
+from validate_model.schema.snapshot import CONFIG, PREPROCESSOR, Snapshot
 
-PREPROCESSOR = "preprocessor_config.json"
 _TOWER = re.compile(r"vis(ion|ual)|image_|vit|vpm|multi_modal|mm_projector|connector|patch_emb")
-_TOKEN_KEYS = ("image_token_id", "image_token_index")
 
 
-def lacks_processor(snapshot: Snapshot) -> bool:
+def _lacks_processor(snapshot: Snapshot) -> bool:
     return PREPROCESSOR not in snapshot.sizes and "processor_config.json" not in snapshot.sizes
 
 
-def static_findings(snapshot: Snapshot, tensors: dict[str, Tensor]) -> Iterator[Finding]:
-    """What the names alone show, for when mlx-vlm is not there to be run."""
-    if not any(map(_TOWER.search, tensors)):
-        yield from disabled_findings(("vision_tower",))
-    elif lacks_processor(snapshot):
-        yield _no_processor()
+def _unrun_tower(files: WeightFiles, config: ParsedConfig, runtime: Runtime) -> bool | None:
+    """Whether the names show a tower, for when the runtime is not there to be run."""
+    unrun = runtime.obstacle and config.has_tower and files.tensors and not files.lost
+    return any(map(_TOWER.search, files.tensors or ())) if unrun else None
 
 
-def disabled_findings(modules: tuple[str, ...]) -> Iterator[Finding]:
-    message = f"the config has `vision_config`, but the weights hold nothing for {listed(modules)}"
-    if any(map(_TOWER.search, modules)):
-        yield catalog.TOWER_MISSING(
-            f"{message}, so any image fails", file=CONFIG, subject="vision_config"
+PROCESSOR_BROKEN = Rule(
+    "processor-broken",
+    "error",
+    "crash",
+    "The image processor is missing, or fails to load.",
+    "Copy `preprocessor_config.json` and `processor_config.json` from the original model.",
+    shared=True,
+)
+
+_NO_PROCESSOR = f"the repo has no `{PREPROCESSOR}`, so images"
+
+
+@PROCESSOR_BROKEN.check
+def _(
+    files: WeightFiles, config: ParsedConfig, runtime: Runtime, target: Target
+) -> Iterator[Claim]:
+    if _unrun_tower(files, config, runtime) and _lacks_processor(target.snapshot):
+        yield Claim(f"{_NO_PROCESSOR} cannot be prepared", None, PREPROCESSOR, PREPROCESSOR)
+
+
+# The tokenizer is loaded through the processor, so it failed for the same reason.
+@PROCESSOR_BROKEN.superseding("tokenizer-broken")
+def _(trace: ImageTrace, target: Target) -> Iterator[Claim]:
+    failure = trace.attempt.failure
+    if (
+        failure
+        and failure.phase == "processor"
+        and not failure.needs_repo_code
+        and _lacks_processor(target.snapshot)
+    ):
+        yield Claim(
+            f"{_NO_PROCESSOR} cannot be prepared: {failure}", None, PREPROCESSOR, PREPROCESSOR
+        )
+
+
+@PROCESSOR_BROKEN.check
+def _(trace: ImageTrace, target: Target, tokenizer: Tokenizer | None) -> Iterator[Claim]:
+    failure, lacking = trace.attempt.failure, _lacks_processor(target.snapshot)
+    if failure and failure.phase == "processor":
+        if tokenizer and not (lacking or failure.needs_repo_code):
+            yield Claim(
+                f"the processor fails on one image: {failure}", None, PREPROCESSOR, PREPROCESSOR
+            )
+    elif lacking and not (failure or trace.token_key):
+        message = f"{_NO_PROCESSOR} are prepared with default settings"
+        yield Claim(
+            message, None, PREPROCESSOR, PREPROCESSOR, severity="warning", effect="wrong-output"
+        )
+
+
+@PROCESSOR_BROKEN.check
+def _(
+    inputs: PredictedInputs, parsed: ParsedConfig, target: Target, runtime: Runtime
+) -> Iterator[Claim]:
+    config, snapshot = inputs.config, target.snapshot
+    if (policy := config.facts.processor) is None or not parsed.has_tower:
+        return
+    tables = nearest_tables(runtime)[1]
+    file = next((file for file in policy.files if file in snapshot.sizes), policy.files[0])
+    settings = read_object(snapshot.contents.get(file, b"")).value
+    declared = (settings or {}).get("processor_class")
+    struct = tables.processors.get(policy.classes.get(config.architecture, str(declared)))
+    if settings is None:
+        subject, complaint = file, "is absent or unreadable"
+    elif not isinstance(declared, str):
+        subject, complaint = "processor_class", "has no `processor_class`"
+    elif struct is None:
+        subject, complaint = "processor_class", f"names {shown(declared)}, which it does not have"
+    elif (decoded := Decoder(tables, config.facts).decode(settings, (struct,))).clean:
+        return
+    else:
+        keys = [dotted(path) for path in (*decoded.missing, *decoded.mistyped)]
+        subject, complaint = keys[0], f"lacks {listed(keys, 8)}, or has another type there"
+    message = f"{runtime.name} takes the image processor from `{file}`, which {complaint}"
+    # An architecture with a second struct falls back to a loader for its text model.
+    falls_back = len(tables.architectures[config.architecture]) > 1
+    message += "; it then loads for text only" * falls_back
+    fix = f"Complete `{file}` from the original model's processor files."
+    yield Claim(message, fix, file, subject, severity="warning" if falls_back else None)
+
+
+TOWER_MISSING = Rule(
+    "tower-missing",
+    "error",
+    "crash",
+    "The config promises a vision tower that the weights lack.",
+    "Convert the original with `mlx_vlm.convert`, or remove `vision_config` for a text-only model.",
+    shared=True,
+)
+
+
+@TOWER_MISSING.check
+def switched_off(disabled: DisabledTowers) -> Iterator[Claim]:
+    lacking = f"the weights hold nothing for {listed(disabled.modules)}"
+    if any(map(_TOWER.search, disabled.modules)):
+        yield Claim(
+            f"the config has `vision_config`, but {lacking}, so any image fails",
+            None,
+            CONFIG,
+            "vision_config",
         )
     else:
-        message = f"the weights hold nothing for {listed(modules)}, which is switched off"
-        yield catalog.TOWER_MISSING(message, subject=modules[0], severity="warning")
-
-
-def _no_processor(detail: str = "") -> Finding:
-    message = f"the repo has no `{PREPROCESSOR}`, so images cannot be prepared{detail}"
-    return catalog.PROCESSOR_BROKEN(message, file=PREPROCESSOR, subject=PREPROCESSOR)
-
-
-def image_findings(
-    seen: Attempt, config: dict[str, Any], tokenizer: TokenizerFacts | None, snapshot: Snapshot
-) -> Iterator[Finding]:
-    failure = seen.failure
-    key = next((key for key in _TOKEN_KEYS if isinstance(config.get(key), int)), None)
-    if failure and failure.phase == "processor":
-        if "trust_remote_code" in failure.message:
-            yield catalog.REPO_CODE(
-                "the processor is code in the repo, which was not run", subject="auto_map"
-            )
-        elif lacks_processor(snapshot):
-            yield _no_processor(f": {failure}")
-        else:
-            message = f"the processor fails on one image: {failure}"
-            yield catalog.PROCESSOR_BROKEN(message, file=PREPROCESSOR, subject=PREPROCESSOR)
-    elif key and seen.image_prompt and config[key] not in seen.image_prompt:
-        added = tokenizer.added if tokenizer else {}
-        marks = [i for i in seen.image_prompt if re.search("im(a)?g", added.get(i, ("",))[0], re.I)]
-        actual = max(marks, key=marks.count, default=None)
-        marked = (
-            f"with id {actual} (`{added[actual][0]}`)" if actual is not None else "with no such id"
+        yield Claim(
+            f"{lacking}, which is switched off", subject=disabled.modules[0], severity="warning"
         )
-        yield catalog.IMAGE_TOKENS(
-            f"`{key}` is {config[key]}, but the processor and chat template mark an image {marked}",
-            f"Set `{key}` to {actual}."
-            if actual is not None
-            else "Make the chat template write the image token.",
-            file=CONFIG,
-            subject=key,
-            effect="crash" if failure else "wrong-output",
+
+
+@TOWER_MISSING.check
+def _(files: WeightFiles, config: ParsedConfig, runtime: Runtime) -> Iterator[Claim]:
+    if _unrun_tower(files, config, runtime) is False:
+        yield from switched_off(DisabledTowers(("vision_tower",)))
+
+
+@TOWER_MISSING.check
+def _(group: MismatchGroup) -> Iterator[Claim]:
+    if group.kind == "tower" and len(group.members) > 4:
+        yield group_claim(group, f"no weight file holds {members(group)}")
+
+
+IMAGE_TOKENS = Rule(
+    "image-tokens",
+    "error",
+    "crash",
+    "The prompt's image tokens and the tower's features differ in id or count.",
+    "Make the config and the processor agree, as in the original model.",
+)
+
+
+@IMAGE_TOKENS.check
+def _(trace: ImageTrace, load: Load, tokenizer: Tokenizer | None) -> Iterator[Claim]:
+    failure, prompt = trace.attempt.failure, trace.attempt.image_prompt
+    if key := trace.token_key:
+        added = tokenizer.facts.added if tokenizer else {}
+        marks = [i for i in prompt if re.search("im(a)?g", added.get(i, ("",))[0], re.I)]
+        marked, fix = "with no such id", "Make the chat template write the image token."
+        if marks:
+            actual = max(marks, key=marks.count)
+            marked, fix = f"with id {actual} (`{added[actual][0]}`)", f"Set `{key}` to {actual}."
+        message = (
+            f"`{key}` is {load.job.config[key]}, but the processor and chat template mark an image "
+            f"{marked}"
         )
-    elif failure:
+        yield Claim(
+            message, fix, CONFIG, key, effect="crash" if failure else "wrong-output", shared=True
+        )
+    elif failure and failure.phase != "processor":
         place = f" in `{failure.module}`" if failure.module else ""
-        yield catalog.IMAGE_TOKENS(
-            f"what the processor makes of an image does not fit the tower{place}: {failure}",
-            f"Make the patch, merge and image sizes in `{PREPROCESSOR}` agree with "
-            "`vision_config`.",
-            file=PREPROCESSOR,
-            subject=PREPROCESSOR,
+        message = f"what the processor makes of an image does not fit the tower{place}: {failure}"
+        fix = (
+            f"Make the patch, merge and image sizes in `{PREPROCESSOR}` agree with `vision_config`."
         )
-    elif lacks_processor(snapshot):
-        message = f"the repo has no `{PREPROCESSOR}`, so images are prepared with default settings"
-        yield catalog.PROCESSOR_BROKEN(
-            message,
-            file=PREPROCESSOR,
-            subject=PREPROCESSOR,
-            severity="warning",
-            effect="wrong-output",
-        )
+        yield Claim(message, fix, PREPROCESSOR, PREPROCESSOR)
+
+
+IMAGE_IGNORED = Rule(
+    "image-ignored",
+    "error",
+    "wrong-output",
+    "Two different images give the same logits.",
+    "Check the image token id, the projector and the cross-attention gates.",
+)
+
+
+@IMAGE_IGNORED.superseding("float16-range", "loss-near-chance")
+def _(computed: Pass) -> Iterator[Claim]:
+    if computed.facts.image_effect == 0:
+        yield Claim("two different images give the same logits", subject="vision_config")

@@ -1,1 +1,1 @@
-"""One profile per runtime: data, by version."""
+"""The runtimes: their profiles, their environments, and the client of the worker."""

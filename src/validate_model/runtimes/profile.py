@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from validate_model.schema.problems import Dialect
 from validate_model.schema.results import Effect, Severity
 from validate_model.schema.snapshot import matches_any
+from validate_model.worker.protocol import Task
 
 RopeOutcome = Literal["ignored", "error", "abort"]
 
@@ -183,12 +184,25 @@ class Prediction(Data):
     processor: Processor | None = None
 
 
+class Execution(Data):
+    """``backends`` names the worker's module for each task; ``extra`` is ours that installs it."""
+
+    backends: dict[Task, str]
+    extra: str | None = None
+    # The kinds of repo for which it is the runtime that is chosen when none is named.
+    default_for: tuple[str, ...] = ()
+    sees_images: bool = False
+    # Settings on which its tokenizer loader fails, and no other runtime's.
+    own_tokenizer_settings: tuple[str, ...] = ()
+
+
 class Profile(Data):
     name: str
     json_accepts: tuple[Dialect, ...] = ()
     files: Files
     quant_methods: tuple[str, ...] = ()
     issues: tuple[Issue, ...] = ()
+    execution: Execution | None = None
     prediction: Prediction | None = None
 
     @property

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from validate_model.runtimes.profile import Profile, Tables
+from validate_model.runtimes.process import OURS, Environment
+from validate_model.runtimes.profile import Execution, Profile, Tables
 from validate_model.schema.errors import UsageError
 
 DATA = Path(__file__).parent / "data"
@@ -25,15 +26,28 @@ class Runtime:
     version: str | None
     obstacle: str | None = None
     one_of_several: bool = False
+    environment: Environment = OURS
 
     @property
     def name(self) -> str:
         return self.profile.name
 
     @property
+    def execution(self) -> Execution:
+        assert self.profile.execution is not None
+        return self.profile.execution
+
+    @property
     def label(self) -> str:
         """What findings carry: the name, and the version too where several are checked at once."""
         return f"{self.name}@{self.version}" if self.one_of_several else self.name
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The runtimes that a verdict is given for."""
+
+    runtimes: tuple[Runtime, ...]
 
 
 @functools.cache
@@ -68,7 +82,8 @@ def resolve(spec: str) -> Runtime:
         return Runtime(profile, wanted or max(_table_files(profile.name), key=Version))
     version = installed_version(profile.name)
     if version is None:
-        extra = "pip install 'validate-model[vlm]'" if profile.name == "mlx-vlm" else "reinstall it"
+        extra = profile.execution and profile.execution.extra
+        extra = f"pip install 'validate-model[{extra}]'" if extra else "reinstall it"
         return Runtime(profile, None, f"{profile.name} is not installed: {extra}")
     if wanted not in ("", version):
         advice = f"install {profile.name}=={wanted} to check that version"
@@ -81,9 +96,10 @@ def expanded(specs: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def select(specs: Iterable[str], *, has_vision: bool) -> list[Runtime]:
-    """With no ``specs``, the executed runtime that suits the model."""
-    chosen = map(resolve, expanded(specs) or ["mlx-vlm" if has_vision else "mlx-lm"])
+def select(specs: Iterable[str], kind: str = "text") -> list[Runtime]:
+    """With no ``specs``, the executed runtime that suits this kind of repo."""
+    usual = [p.name for p in profiles().values() if p.execution and kind in p.execution.default_for]
+    chosen = map(resolve, expanded(specs) or usual)
     distinct = {(runtime.name, runtime.version): runtime for runtime in chosen}
     names = [name for name, _ in distinct]
     return [

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 __all__ = ["ConfigError", "ModelConfig", "Report", "parse_config"]
 
-# The child process shares this package's plain dataclasses, and has no use for Pydantic.
+# The command starts its worker before it imports Pydantic.
 _HOMES = {
     "ConfigError": "errors",
     "ModelConfig": "config",

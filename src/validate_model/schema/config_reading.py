@@ -19,12 +19,25 @@ from validate_model.schema.problems import KeyPath, Problem, dotted, shown, valu
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedConfig:
     """``raw`` is what a runtime sees; ``config`` is its meaning, less what made no sense."""
 
     raw: dict[str, Any] | None
     config: ModelConfig | None
     problems: tuple[Problem, ...]
+
+    @property
+    def usable(self) -> bool:
+        return self.config is not None and all(p.kind != "limit" for p in self.problems)
+
+    @property
+    def has_tower(self) -> bool:
+        if (config := self.config) is None:
+            return False
+        towers = (getattr(config, name, None) for name in ("mm_vision_tower", "visual"))
+        return any(
+            t is not None for t in ((config.thinker_config or config).vision_config, *towers)
+        )
 
 
 def parse_config(source: Mapping[str, Any] | str | bytes | os.PathLike[str]) -> ModelConfig:
@@ -39,10 +52,10 @@ def parse_config(source: Mapping[str, Any] | str | bytes | os.PathLike[str]) -> 
     return reading.config
 
 
-def read_config(data: bytes) -> Reading:
+def read_config(data: bytes) -> ParsedConfig:
     document = read_object(data)
     if document.value is None:
-        return Reading(None, None, document.problems)
+        return ParsedConfig(None, None, document.problems)
     sources: Sources = {}
     plain = {key: untagged(value) for key, value in document.value.items()}
     normal = normalise(plain, sources)
@@ -55,9 +68,15 @@ def read_config(data: bytes) -> Reading:
             for error in invalid.errors(include_url=False):
                 path = _existing(normal, error["loc"])
                 expected = error["msg"] if error["type"] == "expected" else "an object"
-                problems.append(_set_aside(normal, path, source_path(sources, path), expected))
+                takes = error.get("ctx", {}).get("takes", ())
+                origin = source_path(sources, path)
+                problems.append(_set_aside(normal, path, origin, expected, takes))
     config._remember(sources)
-    return Reading(document.value, config, (*problems, *cross_check(config)))
+    return ParsedConfig(document.value, config, (*problems, *cross_check(config)))
+
+
+def parsed(values: dict[str, Any]) -> ModelConfig:
+    return read_config(json.dumps(values).encode()).config or ModelConfig()
 
 
 def _as_bytes(source: Any) -> bytes:
@@ -89,7 +108,9 @@ def _existing(document: Any, location: tuple[int | str, ...]) -> KeyPath:
     return tuple(path)
 
 
-def _set_aside(normal: dict[str, Any], path: KeyPath, origin: KeyPath, expected: str) -> Problem:
+def _set_aside(
+    normal: dict[str, Any], path: KeyPath, origin: KeyPath, expected: str, takes: tuple[type, ...]
+) -> Problem:
     """Put the plain meaning in place of a value of the wrong type, or else take it out."""
     if not path:
         normal.clear()
@@ -98,14 +119,8 @@ def _set_aside(normal: dict[str, Any], path: KeyPath, origin: KeyPath, expected:
     value = parent.pop(path[-1], None)
     name = dotted(origin)
     plain = plain_meaning(value)
-    wanted = {"an integer": int, "a number": int | float, "true or": bool}
-    fits = any(
-        expected.startswith(words)
-        and isinstance(plain, kind)
-        and (kind is bool) == (type(plain) is bool)
-        for words, kind in wanted.items()
-    )
-    if expected.startswith("an integer or a list") and isinstance(value, list):
+    fits = type(plain) in takes
+    if takes == (int, list) and isinstance(value, list):
         plain = [item if type(item) is int else plain_meaning(item) for item in value]
         fits = all(type(item) is int for item in plain) and str not in map(type, value)
     if not fits:

@@ -10,10 +10,6 @@ if TYPE_CHECKING:
     from validate_model.schema.results import Result
 
 
-def one_line(error: BaseException | str, limit: int | None = 200) -> str:
-    return " ".join(str(error).split())[:limit]
-
-
 class UsageError(ValueError):
     """An option or argument makes no sense."""
 

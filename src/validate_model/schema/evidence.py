@@ -1,202 +1,42 @@
-"""What the child process is asked, and what it saw. Plain data, with no judgement in it."""
+"""All that is known of one target: frozen facts, in the order that they were found."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
-from validate_model.schema.header import Tensor
-
-Shape = tuple[int, ...]
-Phase = Literal[
-    "unsupported", "dependency", "build", "convert", "trace", "tokenizer", "processor", "image"
-]
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Job:
-    """One load of a model. Without ``tensors`` it is built from the config alone."""
+class About(NamedTuple):
+    """A fact, and the label of the runtime that it is about; None for the target itself."""
 
-    folder: str
-    runtime: str
-    config: dict[str, Any]
-    tensors: dict[str, Tensor] | None
-    trust_remote_code: bool = False
-    adapter: str | None = None
-    with_images: bool = False
+    runtime: str | None
+    fact: object
 
 
 @dataclass(frozen=True)
-class Failure:
-    """An exception from the runtime. ``words`` are the names in the lines that raised it."""
+class Evidence:
+    """Facts are found by their type, among those about ``runtime`` and about the target."""
 
-    phase: Phase
-    kind: str
-    message: str
-    module: str | None = None
-    words: tuple[str, ...] = ()
-    in_config_class: bool = False
+    entries: tuple[About, ...] = ()
+    runtime: str | None = None
 
-    def __str__(self) -> str:
-        return f"{self.kind}: {self.message}"
+    def about(self, runtime: str | None) -> "Evidence":
+        return replace(self, runtime=runtime)
 
+    def plus(self, *facts: object) -> "Evidence":
+        new = (fact if isinstance(fact, About) else About(self.runtime, fact) for fact in facts)
+        return replace(self, entries=(*self.entries, *new))
 
-class Mismatch(NamedTuple):
-    name: str
-    kind: Literal["missing", "unexpected", "shape", "dtype", "packing"]
-    expected: Shape = ()
-    found: Shape = ()
-    detail: str = ""
+    def all(self, kind: type[T]) -> list[T]:
+        scopes = (None, self.runtime)
+        return [fact for owner, fact in self.entries if owner in scopes and isinstance(fact, kind)]
 
+    def of_any_runtime(self, kind: type[T]) -> list[T]:
+        return [fact for _, fact in self.entries if isinstance(fact, kind)]
 
-class Rotation(NamedTuple):
-    """Radians per position for each pair, and the factor on the rotated values."""
+    def get(self, kind: type[T]) -> T | None:
+        """The latest, where a later stage knows better than an earlier one."""
+        return next(reversed(self.all(kind)), None)
 
-    frequencies: tuple[float, ...]
-    amplitude: float | None = 1.0
-
-
-class RopeUse(NamedTuple):
-    """``width`` is that of the rotated array; ``far`` is measured at ``far_position``."""
-
-    layer: int | None
-    width: int
-    near: Rotation
-    far: Rotation | None
-    far_position: int
-
-
-@dataclass(frozen=True)
-class Behaviour:
-    """What the built model does. Equal fingerprints mean the same operations and constants."""
-
-    fingerprint: str
-    constants: frozenset[float]
-    epsilons: frozenset[float]
-    activations: frozenset[str]
-    windows: frozenset[int]
-    windowed_layers: tuple[bool, ...]
-    ropes: tuple[RopeUse, ...]
-
-
-class CacheCost(NamedTuple):
-    per_token: int
-    fixed: int
-    window: int | None
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """A dry load and trace. ``settings`` are the values in the runtime's own config classes."""
-
-    failure: Failure | None = None
-    mismatches: tuple[Mismatch, ...] = ()
-    settings: dict[str, Any] = field(default_factory=dict)
-    # Those that the model's source text reads, on any path.
-    settings_read: frozenset[str] = frozenset()
-    quantized: dict[str, dict[str, Any]] = field(default_factory=dict)
-    parameters: int = 0
-    weight_bytes: int = 0
-    vocabulary: int | None = None
-    has_head: bool = False
-    layer_dtypes: dict[str, str] = field(default_factory=dict)
-    caches: tuple[CacheCost, ...] = ()
-    behaviour: Behaviour | None = None
-    disabled_modules: tuple[str, ...] = ()
-    image_prompt: tuple[int, ...] = ()
-    # Stored tensors with no parameter of their name, and parameters that `sanitize` computed.
-    unused: tuple[str, ...] = ()
-    converted: tuple[str, ...] = ()
-
-    @property
-    def clean(self) -> bool:
-        return self.failure is None and not self.mismatches
-
-
-@dataclass(frozen=True)
-class Meaning:
-    """transformers' reading of a text config. ``used`` are the keys that its model code reads."""
-
-    values: dict[str, Any]
-    defaults: dict[str, Any]
-    used: frozenset[str]
-
-
-class RoundTrip(NamedTuple):
-    topic: str
-    text: str
-    decoded: str
-    streamed: str
-    has_unknown: bool
-
-
-@dataclass(frozen=True)
-class ChatFacts:
-    """``turn_end`` holds the ids that close an assistant's turn, or else open the next."""
-
-    failure: Failure | None = None
-    later_failure: Failure | None = None
-    keeps_user_text: bool = True
-    keeps_later_turns: bool = True
-    closes_turn: bool = True
-    has_byte_order_mark: bool = False
-    ids: tuple[int, ...] = ()
-    turn_end: tuple[int, ...] | None = None
-    turn_end_text: str = ""
-    split_markers: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class TokenizerFacts:
-    """``added`` maps an id to its text and whether it is special."""
-
-    failure: Failure | None = None
-    class_name: str = ""
-    size: int = 0
-    highest_ordinary_id: int = 0
-    added: dict[int, tuple[str, bool]] = field(default_factory=dict)
-    special_ids: dict[str, int | None] = field(default_factory=dict)
-    stop_ids: frozenset[int] = frozenset()
-    round_trips: tuple[RoundTrip, ...] = ()
-    file_round_trips: bool | None = None
-    file_adds_bos: bool = False
-    sentence_ids: tuple[int, ...] = ()
-    passage_ids: tuple[int, ...] = ()
-    has_template: bool = False
-
-
-class LayerOutput(NamedTuple):
-    name: str
-    peak: float
-    dtype: str
-
-
-@dataclass(frozen=True)
-class ForwardFacts:
-    """``logprobs`` is a NumPy array, kept only for comparing two models."""
-
-    device: str
-    failure: Failure | None = None
-    layers: tuple[LayerOutput, ...] = ()
-    finite: bool = True
-    constant: bool = False
-    loss: float | None = None
-    vocabulary: int = 0
-    image_effect: float | None = None
-    sampling_faults: dict[str, str] = field(default_factory=dict)
-    logprobs: Any = None
-
-
-class TensorFault(NamedTuple):
-    file: str
-    name: str
-    kind: Literal["nan", "infinity", "zero", "zero-tail", "zero-run"]
-    amount: int = 0
-    offset: int = 0
-
-
-@dataclass(frozen=True)
-class AdapterFacts:
-    """``modules`` has the base's output and input widths; ``parameters`` include the LoRA ones."""
-
-    modules: dict[str, tuple[int, int]]
-    parameters: dict[str, Shape] = field(default_factory=dict)
-    failure: Failure | None = None
+    def __getitem__(self, kind: type[T]) -> T:
+        return self.all(kind)[-1]

@@ -27,25 +27,29 @@ class AnyOf:
         return {"anyOf": handler(schema)["oneOf"]}
 
 
-def expects(description: str) -> WrapValidator:
+def expects(description: str, *takes: type) -> WrapValidator:
+    """``takes`` are the types that a value in quotes, or written as 8.0, may stand for."""
+
     def check(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         try:
             return handler(value)
         except ValidationError:
-            raise PydanticCustomError("expected", description) from None
+            raise PydanticCustomError("expected", description, {"takes": takes}) from None
 
     return WrapValidator(check)
 
 
-Integer = Annotated[int | None, expects("an integer")]
-Number = Annotated[int | float | None, expects("a number")]
-Flag = Annotated[bool | None, expects("true or false")]
+Integer = Annotated[int | None, expects("an integer", int)]
+Number = Annotated[int | float | None, expects("a number", int, float)]
+Flag = Annotated[bool | None, expects("true or false", bool)]
 Text = Annotated[str | None, expects("a string")]
 Texts = Annotated[list[str] | None, expects("a list of strings")]
-Numbers = Annotated[int | float | list[int | float] | None, expects("a number or a list of them")]
-Integers = Annotated[int | list[int] | None, expects("an integer or a list of them")]
+Numbers = Annotated[
+    int | float | list[int | float] | None, expects("a number or a list of them", int, float)
+]
+Integers = Annotated[int | list[int] | None, expects("an integer or a list of them", int, list)]
 # Per layer in a list, or per stage or component in nested lists and objects.
 Size = Annotated[
     int | list[int | list[int] | None] | dict[str, int] | None,
-    expects("an integer or a list of them"),
+    expects("an integer or a list of them", int, list),
 ]

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from validate_model.schema import limits
 from validate_model.schema.json_text import LFS_POINTER
 from validate_model.schema.problems import shown
+from validate_model.worker.protocol import Tensor
 
 PREFIX_BYTES = 8
 _NAMES_BY_BITS = {
@@ -20,31 +21,18 @@ _NAMES_BY_BITS = {
     64: "U64 I64 F64 C64",
 }
 DTYPE_BITS = {name: bits for bits, names in _NAMES_BY_BITS.items() for name in names.split()}
-# What mx.load of MLX 0.32.5 makes of each dtype. Any other makes it refuse the whole file.
-MLX_DTYPES = {
-    "BOOL": "bool_",
-    "BF16": "bfloat16",
-    "F16": "float16",
-    "F32": "float32",
-    "C64": "complex64",
-    "F8_E4M3": "uint8",
-    "F8_E8M0": "uint8",
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-}
 FLOAT_DTYPES = ("BF16", "F16", "F32")
 
 # `irregular` breaks the format, but MLX reads such a file all the same.
 DefectKind = Literal["lfs-pointer", "truncated", "corrupt", "irregular"]
 
 
-class Tensor(NamedTuple):
-    """``start`` and ``end`` count from the beginning of the file."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    start: int = 0
-    end: int = 0
+class TensorFault(NamedTuple):
+    file: str
+    name: str
+    kind: Literal["nan", "infinity", "zero", "zero-tail", "zero-run"]
+    amount: int = 0
+    offset: int = 0
 
 
 class Defect(NamedTuple):

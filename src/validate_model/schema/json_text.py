@@ -53,7 +53,7 @@ class _Object(dict[str, Any]):
 def read_object(data: bytes) -> Document:
     """Parse a file that should hold one JSON object. Never raises."""
     if data.startswith(LFS_POINTER):
-        return _broken("is a Git LFS pointer, not JSON")
+        return _broken("is a Git LFS pointer, not JSON", holds="lfs-pointer")
     if data.count(b",") > limits.JSON_VALUES or data.count(b"{") > limits.JSON_OBJECTS:
         return _broken("holds millions of entries, more than any real one")
     try:
@@ -71,13 +71,13 @@ def read_object(data: bytes) -> Document:
         value = _plain(value, (), 0, problems)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
-        return _broken(f"is not valid JSON at {place}: {error.msg}", error.lineno)
+        return _broken(f"is not valid JSON at {place}: {error.msg}", line=error.lineno)
     except RecursionError:
         return _broken(f"nests deeper than {limits.JSON_DEPTH} levels")
     except ValueError:
         return _broken("holds a number with hundreds of digits")
     if not isinstance(value, dict):
-        return _broken(f"holds {shown(value, 40)}, not a JSON object")
+        return _broken(f"holds {shown(value, 40)}, not a JSON object", holds="other-json")
     return Document(value, text, tuple(problems))
 
 
@@ -92,8 +92,8 @@ def untagged(value: Any) -> Any:
     return {key: untagged(item) for key, item in value.items()}
 
 
-def _broken(message: str, line: int | None = None) -> Document:
-    return Document(None, problems=(Problem("syntax", message, line=line),))
+def _broken(message: str, **details: Any) -> Document:
+    return Document(None, problems=(Problem("syntax", message, **details),))
 
 
 def _refuse(constant: str) -> None:

@@ -1,9 +1,11 @@
 """What a caller asks of one validation."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 Depth = Literal["config", "headers", "weights"]
+Progress = Callable[[str], None]
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,10 @@ ProblemKind = (
 )
 
 
+# Wrong on the face of it; a trial decides whether the runtime really fails on it.
+SUSPECT = ("type", "quoted", "value")
+
+
 @dataclass(frozen=True)
 class Problem:
     kind: ProblemKind
@@ -23,6 +27,8 @@ class Problem:
     line: int | None = None
     fix: str | None = None
     plain_value: Any = None
+    # For a syntax problem: what the file holds in place of a JSON object, where that is known.
+    holds: Literal["lfs-pointer", "other-json"] | None = None
 
     @property
     def subject(self) -> str | None:

@@ -2,7 +2,6 @@
 
 import math
 
-from validate_model.schema.evidence import Rotation
 from validate_model.schema.rope import (
     BaseRope,
     DynamicRope,
@@ -13,6 +12,7 @@ from validate_model.schema.rope import (
     ProportionalRope,
     YarnRope,
 )
+from validate_model.worker.protocol import Rotation
 
 
 def intended_rotation(rope: BaseRope, width: int, length: int, context: float) -> Rotation | None:

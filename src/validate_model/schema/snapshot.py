@@ -4,9 +4,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from validate_model.schema import limits
 from validate_model.schema.header import Header
+from validate_model.schema.json_text import read_object
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -15,8 +17,11 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 INDEX = "model.safetensors.index.json"
-MODEL_CARD = "README.md"
+README = "README.md"
 GITIGNORE = ".gitignore"
+PREPROCESSOR = "preprocessor_config.json"
+MLX_ADAPTER = "adapters.safetensors"
+PEFT_ADAPTER = "adapter_model.safetensors"
 
 # Everything that a runtime opens, other than weights and code.
 _SMALL_FILES = (
@@ -42,7 +47,7 @@ _SMALL_FILES = (
 )
 
 
-@dataclass
+@dataclass(frozen=True)
 class Snapshot:
     """``sizes`` lists every file; ``folder`` is set once the weights are on disk."""
 
@@ -55,10 +60,22 @@ class Snapshot:
     headers: dict[str, Header] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def has_code(self) -> bool:
+        return any(name.endswith(".py") for name in self.contents)
+
+    def json(self, name: str) -> dict[str, Any]:
+        """A small file's object; empty where it is absent or broken."""
+        return read_object(self.contents.get(name, b"")).value or {}
+
 
 def is_small_file(name: str, *, with_code: bool) -> bool:
     patterns = (*_SMALL_FILES, "*.py") if with_code else _SMALL_FILES
     return any(matches(name, pattern) for pattern in patterns)
+
+
+def template_file(snapshot: Snapshot) -> str:
+    return CHAT_TEMPLATE if CHAT_TEMPLATE in snapshot.sizes else TOKENIZER_CONFIG
 
 
 def holds_adapter(names: Collection[str]) -> bool:

@@ -1,0 +1,1 @@
+"""From a worker's raw facts to evidence: searches, comparisons and predictions. No findings."""

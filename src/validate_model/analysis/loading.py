@@ -1,0 +1,167 @@
+"""Load a model on stand-in weights, and trace a failure to its causes."""
+
+import re
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
+
+from validate_model.analysis.cause_search import diagnose
+from validate_model.analysis.causes import Load
+from validate_model.analysis.foreign_formats import foreign_format
+from validate_model.analysis.mismatch_groups import mismatch_groups
+from validate_model.analysis.safe_edits import is_certain
+from validate_model.analysis.suspect_values import Confirmed, Explained, suspects_in
+from validate_model.analysis.trials import Trials
+from validate_model.loaders.targets import Target
+from validate_model.runtimes.registry import Runtime, runtime_with
+from validate_model.schema.config import ModelConfig
+from validate_model.schema.problems import value_at
+from validate_model.worker.protocol import Attempt, Failure, Job
+
+_LORA = re.compile(r"\.lora_(A|B|a|b|embedding_[AB]|magnitude_vector)\b")
+
+
+@dataclass(frozen=True)
+class WrongType:
+    """``model_type`` should be ``right``: by its spelling, or else by ``class_name``."""
+
+    stated: str
+    right: str
+    class_name: str | None
+    loads: bool
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """``elsewhere`` is another installed runtime that has the architecture."""
+
+    job: Job
+    failure: Failure
+    elsewhere: str | None
+
+
+@dataclass(frozen=True)
+class UnmergedLora:
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Unexplained:
+    """A failure that no edit mends."""
+
+    job: Job
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class LostShardsUnneeded:
+    """The model loads whole without them."""
+
+
+@dataclass(frozen=True)
+class LoadSearch:
+    trials: Trials
+    target: Target
+    runtime: Runtime
+    config: ModelConfig
+
+    def load(self, stated: Job, *, lost_shards: bool) -> Generator[object, None, Load]:
+        """Yields each cause. Returns what the runtime does once they are all mended."""
+        first = self.trials.worker.dry_run(stated)
+        works = first.clean and (stated.tensors is not None or self.target.depth == "config")
+        load = yield from self._with_right_type(Load(stated, stated, first, works))
+        if whole := self._single_cause(load, lost_shards):
+            yield whole
+            return replace(load, works=False)
+        if load.attempt.clean:
+            yield from [LostShardsUnneeded()] * lost_shards
+            return load
+        if lost_shards and not load.unsupported:
+            # Whatever else is wrong with the config needs no weights to show.
+            rest = yield from self.load(replace(load.job, tensors=None), lost_shards=False)
+            return replace(rest, stated=stated)
+        return (yield from self._diagnosed(load))
+
+    def _with_right_type(self, load: Load) -> Generator[WrongType, None, Load]:
+        built, config = load.attempt, load.job.config
+        stated, classes = config.get("model_type"), config.get("architectures")
+        if not isinstance(stated, str):
+            return load
+        name = next(iter(classes), None) if isinstance(classes, list) else None
+        unsupported = built.failure is not None and built.failure.phase == "unsupported"
+        others = [stated.strip().lower()] if unsupported else []
+        # A type that the runtime lacks may simply be newer than the class named beside it.
+        usual_name = f"{stated.replace('_', '')}forcausallm"
+        if isinstance(name, str) and not unsupported and name.lower() not in ("", usual_name):
+            implied = self.trials.transformers.types_of(name)
+            others = [] if stated in implied else implied[:1]
+        for other in (other for other in others if other != stated):
+            job = replace(load.job, config=config | {"model_type": other})
+            after = self.trials.worker.dry_run(job)
+            if after.clean and (not built.clean or after.behaviour != built.behaviour):
+                yield WrongType(stated, other, None if unsupported else name, built.clean)
+                return load if built.clean else replace(load, job=job, attempt=after)
+        return load
+
+    def _single_cause(self, load: Load, lost_shards: bool) -> object | None:
+        """A cause that spoils the whole load, so that nothing is learnt by looking further."""
+        job, attempt, failure = load.job, load.attempt, load.attempt.failure
+        if failure and load.unsupported:
+            kind = self.config.model_type
+            if kind is None and job.config.get("model_type") is not None:
+                return None  # it is no string, which the config's own check says
+            return Unsupported(job, failure, kind and runtime_with(kind, besides=self.runtime.name))
+        foreign = foreign_format(self.config, job.tensors)
+        if foreign and job.tensors is None and self._is_sure_to_fail(foreign.method, job, attempt):
+            return foreign
+        if attempt.clean or lost_shards or (failure and failure.phase == "build" and not foreign):
+            return None
+        if foreign and (
+            not failure or failure.phase != "build" or "quant" in " ".join(failure.words)
+        ):
+            return replace(foreign, refusal=failure.message if failure else "")
+        lora = tuple(name for name in job.tensors or () if _LORA.search(name))
+        return UnmergedLora(lora) if lora else None
+
+    def _is_sure_to_fail(self, method: str, job: Job, attempt: Attempt) -> bool:
+        """Judged with no tensors to look at."""
+        if method not in self.runtime.profile.quant_methods:
+            return True
+        if self.target.depth != "config" or not attempt.clean:
+            return False
+        reordered = value_at(job.config, ("quantization_config", "desc_act")) is True
+        return reordered or (method == "fp8" and self.trials.worker.drops_no_fp8_scales(job))
+
+    def _diagnosed(self, load: Load) -> Generator[object, None, Load]:
+        transformers, config = self.trials.transformers, load.job.config
+        meaning = usual = transformers.meaning(config)
+        if meaning is None:  # transformers refuses this config, but knows its type's usual values
+            usual = transformers.meaning({"model_type": config.get("model_type")})
+            usual = usual and replace(usual, values={})
+        found = diagnose(self.trials.worker.dry_run, load.job, load.attempt, usual)
+        altered = any(cause.candidate.kind == "refused" for cause in found.causes)
+        later_configs = [*(cause.config for cause in found.causes[1:]), found.job.config]
+        for cause, later in zip(found.causes, later_configs, strict=False):
+            remaining = suspects_in(later)
+            mended = tuple(p for p in suspects_in(cause.config) if p not in remaining)
+            if mended and cause.candidate.kind in ("refused", "retyped"):
+                yield Confirmed(mended)  # the config's own finding says it best
+                altered |= any(problem.kind == "value" for problem in mended)
+            else:
+                yield Explained(mended)
+                yield replace(cause, certain=is_certain(self.trials, cause, found, meaning))
+        yield from self._residue(load.stated, found.job, found.attempt)
+        # Only dtypes differ, which the loader does not check.
+        runs = bool(found.attempt.mismatches and found.attempt.behaviour and not found.causes)
+        works = runs and found.attempt.failure is None
+        return Load(load.stated, found.job, found.attempt, works, altered)
+
+    def _residue(self, stated: Job, job: Job, attempt: Attempt) -> Iterator[object]:
+        if attempt.clean:
+            return
+        subjects = {problem.subject for problem in suspects_in(job.config)}
+        left = tuple(p for p in suspects_in(stated.config) if p.subject in subjects)
+        yield Confirmed(left)
+        if attempt.mismatches:
+            yield from mismatch_groups(attempt, self.target.snapshot.headers)
+        elif attempt.failure and not left:
+            yield Unexplained(job, attempt.failure)

@@ -1,0 +1,109 @@
+"""Decide which edits are safe enough for ``--fix``."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from validate_model.analysis.causes import Cause, Diagnosis
+from validate_model.analysis.key_names import is_rope_key
+from validate_model.analysis.trials import Trials
+from validate_model.schema.config_reading import parsed
+from validate_model.schema.problems import KeyPath, changed, value_at
+from validate_model.schema.rope import BaseRope
+from validate_model.schema.rotary import intended_rotation
+from validate_model.worker.protocol import Meaning
+
+Changes = dict[KeyPath, Any]
+
+
+def is_certain(trials: Trials, cause: Cause, found: Diagnosis, meaning: Meaning | None) -> bool:
+    """Only edits that write out what the config means; a stated value is never overruled."""
+    candidate = cause.candidate
+    fills_gap = all(value_at(cause.config, path) is None for path in candidate.changes)
+    respells = candidate.kind in ("missing-key", "retyped")
+    if not (respells or (candidate.kind in ("size", "flag") and fills_gap)):
+        return False
+    # A repair that leaves the model broken may be part of the wrong explanation.
+    if not found.attempt.clean:
+        return False
+    # transformers has a default even for a lost head count, and it fits more shapes than it should.
+    heads = (path for path in candidate.changes if re.search("heads?$", path[-1]) and fills_gap)
+    if not all(_is_settled(trials, path, found) for path in (*candidate.guessed, *heads)):
+        return False
+    return keeps_meaning(trials, meaning, cause.config, candidate.changes)
+
+
+def _is_settled(trials: Trials, path: KeyPath, found: Diagnosis) -> bool:
+    """A guess stands if the weights allow no other value, or if the value has no effect."""
+    value = value_at(found.job.config, path)
+    if not isinstance(value, int):
+        return False
+    for other in (
+        [not value] if isinstance(value, bool) else {value + 1, value * 2, value // 2} - {value}
+    ):
+        after = trials.worker.dry_run(
+            replace(found.job, config=changed(found.job.config, {path: other}))
+        )
+        if after.clean and after.behaviour != found.attempt.behaviour:
+            return False
+    return True
+
+
+def keeps_meaning(
+    trials: Trials, meaning: Meaning | None, config: dict[str, Any], changes: Changes
+) -> bool:
+    """A repair is certain only if transformers reads the config as it did before."""
+    if any(_loses(config, path, value) for path, value in changes.items()):
+        return False
+    after = trials.transformers.meaning(changed(config, changes))
+    if meaning is None or after is None:
+        return False
+    if "rope_parameters" in meaning.used and _ropes(meaning) != _ropes(after):
+        return False
+    stated = {key: value for key, value in meaning.values.items() if value is not None}
+    read = (key for key in stated if key in meaning.used and not is_rope_key(key))
+    return all(stated[key] == after.values.get(key) for key in read)
+
+
+def stated_values(document: dict[str, Any], key: str) -> list[Any]:
+    """Each value that the author gave the language model under this key, at any depth."""
+    found = [document[key]] if document.get(key) is not None else []
+    for name, value in document.items():
+        if isinstance(value, dict) and not re.search("vis|audio", name):
+            found += stated_values(value, key)
+    return found
+
+
+def _loses(config: dict[str, Any], path: KeyPath, new: Any) -> bool:
+    """Whether a value of the author's would give way to one that the file nowhere gives."""
+    old = value_at(config, path)
+    if isinstance(old, dict) and isinstance(new, dict):
+        return any(_loses(config, (*path, key), new.get(key)) for key in old)
+    if isinstance(old, int | float) and not isinstance(old, bool):
+        return old != new and new not in stated_values(config, path[-1])
+    if isinstance(new, dict) and "rope_theta" in new and old is None:
+        return _loses(config, (*path, "rope_theta"), new["rope_theta"])
+    if old is None and path[-1] == "rope_theta":
+        bases = stated_values(config, "rope_theta")
+        return bool(bases) and new not in bases
+    return old is not None and new is None
+
+
+def _ropes(meaning: Meaning) -> list[object]:
+    """Each rope by what it does, since yarn with a factor of 1 is plain rope."""
+    found: list[object] = []
+    config = parsed(meaning.values)
+    context = stated if isinstance(stated := config.max_position_embeddings, int) else 1
+    for _, rope in config._ropes():
+        rotations = [
+            intended_rotation(rope, 2 * _pairs(rope), length, context) for length in (1, 2**25)
+        ]
+        values = [f"{n:.9g}" for r in rotations if r for n in (*r.frequencies, r.amplitude)]
+        found.append(
+            (values or rope.model_dump(), rope.partial_rotary_factor or 1, rope.mrope_section)
+        )
+    return found
+
+
+def _pairs(rope: BaseRope) -> int:
+    return len(factors) if isinstance(factors := getattr(rope, "long_factor", None), list) else 32

@@ -1,0 +1,1 @@
+"""The functions that every front end calls."""

@@ -1,0 +1,106 @@
+"""Check a folder, upload it only on a pass, and verify what the Hub then holds."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from validate_model.analysis.replaced_files import replaced_files
+from validate_model.api.validation import Name, check, make_options
+from validate_model.loaders.folder import list_files
+from validate_model.loaders.targets import HubRepo, locate, names_repo
+from validate_model.runtimes.registry import profiles
+from validate_model.schema.errors import CannotCheck, PublishError, UsageError, ValidationFailed
+from validate_model.schema.options import Options, Progress
+from validate_model.schema.phrasing import listed
+from validate_model.schema.results import Result, unchecked
+from validate_model.worker.protocol import one_line
+
+
+def publish(
+    folder: Name,
+    repo_id: str,
+    *,
+    private: bool | None = None,
+    commit_message: str | None = None,
+    progress: Callable[[str], None] | None = None,
+    **options: Any,
+) -> Result:
+    """Returns the result for the new commit. ``options`` are those of ``validate``.
+
+    Raises ``ValidationFailed``, having written nothing to the Hub, unless the folder passes; and
+    ``PublishError`` if the upload fails or the new commit is not what was sent.
+    """
+    told = progress or (lambda _: None)
+    return check_and_upload(
+        os.fspath(folder), repo_id, make_options(**options), private, commit_message, told
+    )
+
+
+def check_and_upload(
+    folder: str,
+    repo_id: str,
+    options: Options,
+    private: bool | None,
+    message: str | None,
+    progress: Progress,
+) -> Result:
+    from validate_model.loaders import upload
+
+    path = locate(folder) if Path(folder).expanduser().is_dir() else None
+    if path is None or isinstance(path, HubRepo):
+        raise UsageError(f"{folder} is not a local folder, so it cannot be published")
+    if not names_repo(repo_id):
+        raise UsageError(f"{repo_id!r} is not a Hub id like org/name")
+    if options.depth == "config":
+        raise UsageError("publishing needs --depth headers or weights")
+    try:
+        names = upload.sent_files(path, sorted(list_files(path)))
+    except (CannotCheck, OSError) as obstacle:
+        raise ValidationFailed(unchecked(folder, str(obstacle))) from None
+    checked = _stamps(path, names)
+    local = check(folder, replace(options, pre_publish=True, published_as=repo_id), progress)
+    local.raise_for_errors()
+    if _stamps(path, names) != checked:
+        raise PublishError("the folder changed while it was checked; nothing was uploaded", local)
+    progress(f"uploading {len(names)} files to {repo_id}")
+    try:
+        readers = [profiles()[runtime.name].files for runtime in local.runtimes]
+        message = message or "Upload model"
+        repo_id, commit = upload.upload(
+            path,
+            names,
+            repo_id,
+            private,
+            message,
+            lambda older: replaced_files(older, names, readers),
+            progress,
+        )
+    except CannotCheck as obstacle:
+        raise PublishError(f"nothing was committed to {repo_id}: {obstacle}", local) from None
+    except Exception as error:
+        reason = one_line(error, 300)
+        advice = "check the network and that HF_TOKEN may write there, then run again to resume"
+        raise PublishError(f"the upload to {repo_id} failed ({reason}); {advice}", local) from None
+    done = f"{repo_id} was uploaded as {commit[:8]}, but"
+    try:
+        if differing := upload.differing_files(path, names, repo_id, commit):
+            raise PublishError(
+                f"{done} does not hold {listed(differing)} as sent; upload again", local
+            )
+    except (CannotCheck, OSError) as obstacle:
+        raise PublishError(f"{done} could not be verified: {obstacle}", local) from None
+    again = replace(options, depth="headers", pre_publish=False, against=None, adapter=None)
+    remote = check(f"{repo_id}@{commit}", again, progress)
+    if remote.verdict not in ("pass", "warn"):
+        raise PublishError(f"{done} its verdict on the Hub is {remote.verdict}", remote)
+    # What only the local check could see, such as the model card's gaps, still holds.
+    findings = tuple(dict.fromkeys((*local.findings, *remote.findings)))
+    verdict = "warn" if "warn" in (local.verdict, remote.verdict) else "pass"
+    return remote.model_copy(update={"findings": findings, "verdict": verdict})
+
+
+def _stamps(folder: Path, names: list[str]) -> list[tuple[int, int]]:
+    present = (path.stat() for name in names if (path := folder / name).exists())
+    return [(status.st_size, status.st_mtime_ns) for status in present]

@@ -1,0 +1,194 @@
+"""What the command does once its options are parsed."""
+
+import contextlib
+import importlib
+import itertools
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from validate_model.api import settings, sweep
+from validate_model.api.validation import make_options
+from validate_model.reports.progress import showing_progress
+from validate_model.reports.wording import printable
+from validate_model.schema.errors import CannotCheck, PublishError, UsageError, ValidationFailed
+from validate_model.schema.options import Options, Progress
+from validate_model.schema.results import Result
+
+
+@dataclass(frozen=True)
+class Targets:
+    targets: list[str]
+    author: str | None
+    limit: int | None
+    from_file: Path | None
+    jobs: int | None
+    cache: bool
+    scheduler: str | None
+
+
+@dataclass(frozen=True)
+class Actions:
+    diff: bool
+    fix: bool
+    publish: str | None
+    private: bool
+
+
+@dataclass(frozen=True)
+class Output:
+    format: str
+    file: Path | None
+    verbose: bool
+
+
+def options_with_settings(
+    *, strict: bool | None, ignore: list[str] | None, **given: Any
+) -> Options:
+    stored = settings.load(Path.cwd())
+    ignored = (*stored.ignore, *(ignore or ()))
+    return make_options(strict=stored.strict if strict is None else strict, ignore=ignored, **given)
+
+
+def run(selection: Targets, options: Options, actions: Actions, output: Output) -> int:
+    """Returns the exit code."""
+    if output.file and (output.file.is_dir() or not output.file.parent.is_dir()):
+        raise UsageError(f"--output: cannot write a file at {output.file}")
+    # An unset shell variable gives an empty value, which must not switch the option off.
+    named = {"publish": actions.publish, "author": selection.author}
+    if empty := [name for name, value in named.items() if value == ""]:
+        raise UsageError(f"--{empty[0]} was given an empty value")
+    targets = _targets(selection)
+    if actions.publish and len(targets) != 1:
+        raise UsageError("--publish takes exactly one folder")
+    complete = _repair(targets, options, actions, output) if actions.diff or actions.fix else True
+    with showing_progress() as progress:
+        if actions.publish:
+            result, complete = _publish(targets[0], actions, options, progress)
+            results = [result]
+        else:
+            cache = selection.cache and bool(
+                selection.author or selection.from_file or selection.scheduler
+            )
+            with sweep.cluster(selection.scheduler) as executor:
+                results = sweep.check_many(
+                    targets, options, executor, selection.jobs, cache, progress
+                )
+    _write(results, output)
+    verdicts = {result.verdict for result in results}
+    return 1 if "fail" in verdicts else 2 if "incomplete" in verdicts or not complete else 0
+
+
+def _say(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
+def _targets(selection: Targets) -> list[str]:
+    if selection.limit is not None and selection.limit < 1:
+        raise UsageError("--limit must be at least 1")
+    swept: list[str] = []
+    if selection.from_file:
+        swept += _listed(selection.from_file)
+    if selection.author:
+        from validate_model.loaders.hub import list_models
+        from validate_model.loaders.hub_http import waiting_out_rate_limits
+
+        with waiting_out_rate_limits(_say):
+            swept += itertools.islice(list_models(selection.author), selection.limit)
+    if not (targets := selection.targets + swept[: selection.limit]):
+        raise UsageError(
+            f"{selection.author or selection.from_file} lists no models, so nothing was checked"
+        )
+    return targets
+
+
+def _listed(path: Path) -> list[str]:
+    try:
+        data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"--from-file: cannot read {path}: {error}") from None
+    lines = (line.strip() for line in text.splitlines())
+    return [_target_in(line) for line in lines if line and not line.startswith("#")]
+
+
+def _target_in(line: str) -> str:
+    """A path that exists is taken whole; ``#2`` is part of a name, and never a comment."""
+    cuts = [match.start() for match in re.finditer(r"\s+#(?!\d)", line)]
+    readings = [line, *(line[:cut] for cut in reversed(cuts))]
+    for reading in tuple(readings):
+        with contextlib.suppress(ValueError):  # quoted or escaped, as for a shell
+            if len(words := shlex.split(reading)) == 1:
+                readings += words
+    exists = (name for name in readings if os.path.lexists(os.path.expanduser(name)))  # noqa: PTH111
+    return next(exists, readings[-1])
+
+
+def _repair(targets: list[str], options: Options, actions: Actions, output: Output) -> bool:
+    from validate_model.api import repairing
+
+    # A report for machines keeps stdout to itself.
+    stream = sys.stdout if output.format == "text" or output.file else sys.stderr
+    complete = True
+    for target in targets:
+        try:
+            with showing_progress() as progress:
+                repairs = repairing.plan(target, options, progress)
+            for change in repairs:
+                if actions.diff:
+                    stream.write(repairing.diff(change))
+                if actions.fix:
+                    change.apply()
+                    _say(f"fixed {change.path}")
+            if not repairs:
+                _say(f"{target}: nothing that can be repaired safely")
+        except CannotCheck as obstacle:
+            _say(f"{target}: not repaired: {obstacle}")
+            complete = False
+    return complete
+
+
+def _publish(
+    folder: str, actions: Actions, options: Options, progress: Progress
+) -> tuple[Result, bool]:
+    from validate_model.api.publishing import check_and_upload
+
+    try:
+        result = check_and_upload(
+            folder, str(actions.publish), options, actions.private or None, None, progress
+        )
+    except ValidationFailed as refusal:
+        _say("not published: nothing was written to the Hub")
+        return refusal.result, True
+    except PublishError as error:
+        _say(f"validate-model: {error}")
+        return error.result, False
+    _say(f"published and verified {result.target}")
+    return result, True
+
+
+def _write(results: Sequence[Result], output: Output) -> None:
+    name = "json_report" if output.format == "json" else output.format
+    render = importlib.import_module(f"validate_model.reports.{name}").render
+    styling = {}
+    if output.format == "text" and not output.file:
+        styling["colour"] = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    report = render(results, verbose=output.verbose, **styling)
+    if output.format == "github" and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
+        from validate_model.reports import markdown
+
+        with Path(summary).open("a", encoding="utf-8") as file:
+            file.write(markdown.render(results, verbose=output.verbose))
+    try:
+        if output.file:
+            output.file.write_text(report, encoding="utf-8")
+            return
+    except OSError as error:
+        sys.stdout.write(report)  # the work is not lost
+        raise UsageError(f"--output: cannot write {output.file}: {error.strerror}") from None
+    sys.stdout.write(report)

@@ -1,0 +1,203 @@
+"""The command's options. Imports wait until they are needed, so that ``--help`` is instant."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from validate_model import __version__
+from validate_model.schema.errors import UsageError
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+class Depth(StrEnum):
+    config = "config"
+    headers = "headers"
+    weights = "weights"
+
+
+class Format(StrEnum):
+    text = "text"
+    json = "json"
+    markdown = "markdown"
+    github = "github"
+    junit = "junit"
+    html = "html"
+
+
+def _option(panel: str, name: str, about: str, metavar: str | None = None, *short: str) -> Any:
+    return typer.Option(
+        name, *short, help=about, metavar=metavar, rich_help_panel=panel, show_default=False
+    )
+
+
+_CHECK, _REPORT, _COMPARE, _ACT, _SWEEP = (
+    "Checking",
+    "Report",
+    "Adapters and conversions",
+    "Repair and publish",
+    "Sweeps",
+)
+
+
+@app.command()
+def command(
+    targets: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="TARGET...",
+            help="A model folder, a config.json, org/name, org/name@revision or a URL.",
+        ),
+    ] = None,
+    depth: Annotated[
+        Depth | None,
+        _option(
+            _CHECK, "--depth", "How far to go. Default: weights if they are on disk, else headers."
+        ),
+    ] = None,
+    runtime: Annotated[
+        list[str] | None,
+        _option(
+            _CHECK,
+            "--runtime",
+            "mlx-lm, mlx-vlm, mlx-swift, mistral.rs, airllm or all. Repeatable.",
+            "NAME[@VERSION]",
+        ),
+    ] = None,
+    strict: Annotated[
+        bool | None, _option(_CHECK, "--strict/--no-strict", "Warnings fail too.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, _option(_CHECK, "--ignore", "Drop a rule. Repeatable.", "RULE")
+    ] = None,
+    max_memory: Annotated[
+        str | None,
+        _option(_CHECK, "--max-memory", "Fail if weights and cache need more, as in 16GB.", "SIZE"),
+    ] = None,
+    context_length: Annotated[
+        int | None,
+        _option(
+            _CHECK, "--context-length", "Tokens of cache for --max-memory. Default: 4096.", "N"
+        ),
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, _option(_CHECK, "--trust-remote-code", "Run Python code from the repo.")
+    ] = False,
+    timeout: Annotated[
+        float | None, _option(_CHECK, "--timeout", "The deadline for each dry run.", "SECONDS")
+    ] = None,
+    report_format: Annotated[Format, _option(_REPORT, "--format", "Default: text.")] = Format.text,
+    output: Annotated[
+        Path | None, _option(_REPORT, "--output", "Write the report here.", "FILE", "-o")
+    ] = None,
+    verbose: Annotated[
+        bool, _option(_REPORT, "--verbose", "Show info findings too.", None, "-v")
+    ] = False,
+    explain: Annotated[
+        str | None,
+        _option(
+            _REPORT,
+            "--explain",
+            "Explain a rule, or a runtime's error message; - reads stdin.",
+            "TEXT",
+        ),
+    ] = None,
+    base: Annotated[
+        str | None, _option(_COMPARE, "--base", "The base model of an adapter.", "MODEL")
+    ] = None,
+    against: Annotated[
+        str | None,
+        _option(_COMPARE, "--against", "Compare with the model that this was made from.", "SOURCE"),
+    ] = None,
+    adapter: Annotated[
+        str | None,
+        _option(
+            _COMPARE,
+            "--adapter",
+            "With --against: the adapter that was fused in. Alone: one to check on the target.",
+            "FOLDER",
+        ),
+    ] = None,
+    diff: Annotated[
+        bool, _option(_ACT, "--diff", "Show the safe repairs to a local folder.")
+    ] = False,
+    fix: Annotated[bool, _option(_ACT, "--fix", "Apply them, and check again.")] = False,
+    pre_publish: Annotated[
+        bool,
+        _option(
+            _ACT, "--pre-publish", "Check what an upload would send, with the publishing rules."
+        ),
+    ] = False,
+    publish: Annotated[
+        str | None, _option(_ACT, "--publish", "Check, upload on a pass, and verify.", "REPO")
+    ] = None,
+    private: Annotated[bool, _option(_ACT, "--private", "Create the repo as private.")] = False,
+    author: Annotated[
+        str | None, _option(_SWEEP, "--author", "Every model of a Hub user or organisation.", "ORG")
+    ] = None,
+    limit: Annotated[
+        int | None, _option(_SWEEP, "--limit", "At most so many of them.", "N")
+    ] = None,
+    from_file: Annotated[
+        Path | None, _option(_SWEEP, "--from-file", "Targets, one a line.", "LIST")
+    ] = None,
+    jobs: Annotated[int | None, _option(_SWEEP, "--jobs", "Targets at a time.", "N", "-j")] = None,
+    no_cache: Annotated[
+        bool, _option(_SWEEP, "--no-cache", "Neither read nor write cached results.")
+    ] = False,
+    scheduler: Annotated[
+        str | None, _option(_SWEEP, "--scheduler", "Run on this Dask cluster.", "ADDRESS")
+    ] = None,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Will this model load and compute the right thing on Apple silicon? If not, why not?
+
+    Exit 0: passed or warned. 1: a target failed. 2: something could not be checked.
+    """
+    if version:
+        print(f"validate-model {__version__}")
+        return
+    if explain is not None:
+        from validate_model.api.explain import explain as explanation
+
+        print(
+            explanation(
+                sys.stdin.buffer.read().decode(errors="replace") if explain == "-" else explain
+            ),
+            end="",
+        )
+        return
+    if not (targets or author or from_file):
+        raise UsageError("name a model to check, as in `validate-model org/name`; see --help")
+    from validate_model.cli import commands
+
+    options = commands.options_with_settings(
+        depth=depth and depth.value,
+        runtimes=runtime,
+        strict=strict,
+        ignore=ignore,
+        trust_remote_code=trust_remote_code,
+        against=against,
+        adapter=adapter,
+        base=base,
+        max_memory=max_memory,
+        context_length=context_length,
+        pre_publish=pre_publish,
+        timeout=timeout,
+    )
+    selection = commands.Targets(
+        targets or [], author, limit, from_file, jobs, not no_cache, scheduler
+    )
+    actions = commands.Actions(diff, fix, publish, private)
+    raise typer.Exit(
+        commands.run(
+            selection, options, actions, commands.Output(report_format.value, output, verbose)
+        )
+    )

@@ -1,1 +1,0 @@
-"""Gather the evidence, stage by stage, and hand it to the rules."""

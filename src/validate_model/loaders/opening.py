@@ -1,0 +1,62 @@
+"""Read a target's snapshot, and settle how deep to go."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from validate_model.loaders.folder import read_folder, read_lone_config
+from validate_model.loaders.targets import HubRepo, Target, locate
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.options import Options, Progress
+from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG, Snapshot, holds_adapter, matches
+
+_WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".npz", ".pt", ".pth")
+
+
+def open_target(
+    target: str, options: Options, progress: Progress, pinned: HubRepo | None = None
+) -> Target:
+    location = pinned or locate(target)
+    if isinstance(location, Path) and not location.is_dir():
+        if location.name == ADAPTER_CONFIG:
+            return open_target(str(location.parent), options, progress)
+        if location.suffix in _WEIGHT_SUFFIXES:
+            raise CannotCheck(f"{target} is a weight file; name the folder that holds it")
+        if options.depth in (None, "config") and not options.pre_publish:
+            return Target(location, read_lone_config(target, location), "config")
+        if location.name != CONFIG:
+            raise CannotCheck(
+                f"{target} is a lone config, so it can be checked at --depth config only"
+            )
+        location = location.parent
+    reading = {"with_code": options.trust_remote_code, "with_headers": options.depth != "config"}
+    if isinstance(location, HubRepo):
+        from validate_model.loaders import hub, hub_cache
+
+        snapshot = hub.read_repo(target, location, progress=progress, **reading)
+        weights = [name for name in snapshot.sizes if matches(name, "model*.safetensors")]
+        weights = weights or [name for name in snapshot.sizes if matches(name, "*.safetensors")]
+        if weights and snapshot.folder is None:
+            snapshot = replace(
+                snapshot, folder=hub_cache.cached_folder(location, snapshot, weights)
+            )
+    else:
+        snapshot = read_folder(target, location, select=_selector(location, options), **reading)
+    depth = options.depth or ("weights" if snapshot.folder or options.against else "headers")
+    name = options.published_as or _model_name(location, snapshot)
+    return Target(location, snapshot, depth, name, holds_adapter(snapshot.sizes))
+
+
+def _model_name(location: Path | HubRepo, snapshot: Snapshot) -> str:
+    if isinstance(location, HubRepo):
+        return location.id
+    # In the Hub cache, the folder is models--org--name/snapshots/commit.
+    return location.parents[1].name.rpartition("--")[2] if snapshot.revision else location.name
+
+
+def _selector(folder: Path, options: Options) -> Callable[[list[str]], list[str]]:
+    if not options.pre_publish:
+        return list
+    from validate_model.loaders.upload import sent_files
+
+    return lambda names: sent_files(folder, names)

@@ -1,0 +1,1 @@
+"""The stages, and the run that takes a target through them."""

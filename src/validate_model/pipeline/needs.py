@@ -1,0 +1,107 @@
+"""When each stage applies, and what it needs of the evidence so far."""
+
+from validate_model.analysis.causes import Load
+from validate_model.analysis.facts import OnDisk, Staged, Tokenizer, UnusableTemplate
+from validate_model.loaders.targets import Target
+from validate_model.rules.judging import errors_in
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.config_reading import ParsedConfig
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.json_text import read_object
+from validate_model.schema.options import Options
+from validate_model.schema.snapshot import ADAPTER_CONFIG
+from validate_model.worker.protocol import TokenizerFacts
+
+
+def is_adapter(evidence: Evidence) -> bool:
+    return evidence[Target].is_adapter
+
+
+def is_model(evidence: Evidence) -> bool:
+    return not is_adapter(evidence)
+
+
+def has_adapter_attached(evidence: Evidence) -> bool:
+    return bool(evidence[Options].adapter) and not evidence[Options].against
+
+
+def usable_config(evidence: Evidence) -> bool:
+    return evidence[ParsedConfig].usable and not evidence[Runtime].obstacle
+
+
+def is_predicted(evidence: Evidence) -> bool:
+    return (
+        is_model(evidence)
+        and usable_config(evidence)
+        and bool(evidence[Runtime].profile.prediction)
+    )
+
+
+def is_executed(evidence: Evidence) -> bool:
+    return is_model(evidence) and not is_predicted(evidence)
+
+
+def has_images(evidence: Evidence) -> bool:
+    if evidence.get(Staged) is None or evidence[Target].depth == "config":
+        return False
+    return evidence[ParsedConfig].has_tower and evidence[Runtime].execution.sees_images
+
+
+def adapter_settings(evidence: Evidence) -> bool:
+    return (
+        read_object(evidence[Target].snapshot.contents.get(ADAPTER_CONFIG, b"")).value is not None
+    )
+
+
+def tensors(evidence: Evidence) -> bool:
+    staged = evidence.get(Staged)
+    return staged is not None and staged.job.tensors is not None
+
+
+def trace_or_no_tensors(evidence: Evidence) -> bool:
+    if (load := evidence.get(Load)) is None:
+        return evidence.get(Staged) is not None and not tensors(evidence)
+    failure = load.attempt.failure
+    return load.attempt.behaviour is not None or (failure is not None and failure.phase == "trace")
+
+
+def unaltered_model(evidence: Evidence) -> bool:
+    load = evidence.get(Load)
+    return load is not None and load.attempt.clean and not load.altered
+
+
+def supported_model(evidence: Evidence) -> bool:
+    load = evidence.get(Load)
+    return evidence.get(Staged) is not None and not (load and load.unsupported)
+
+
+def working_model(evidence: Evidence) -> bool:
+    if (load := evidence.get(Load)) is None or not load.works:
+        return False
+    if evidence[Target].snapshot.folder:
+        return True
+    # There is no reason to download a model that is known to fail.
+    crashes = {finding.rule for finding in errors_in(evidence) if finding.effect == "crash"}
+    return crashes <= set(evidence[Options].ignore)
+
+
+def weights_on_disk(evidence: Evidence) -> bool:
+    return evidence.get(OnDisk) is not None
+
+
+def own_tokenizer(evidence: Evidence) -> TokenizerFacts | None:
+    """None also where it is another model's, which every further finding would only repeat."""
+    tokenizer = evidence.get(Tokenizer)
+    return None if tokenizer is None or tokenizer.is_foreign else tokenizer.facts
+
+
+def logits_and_tokens(evidence: Evidence) -> bool:
+    load = evidence.get(Load)
+    return bool(own_tokenizer(evidence) and load and load.attempt.vocabulary)
+
+
+def model_and_prompt(evidence: Evidence) -> bool:
+    """An image's prompt goes through the chat template too."""
+    load, template = evidence.get(Load), evidence.get(UnusableTemplate)
+    no_prompt = template is not None and template.kind in ("empty", "endless")
+    return bool(load and load.attempt.clean and load.job.tensors is not None and not no_prompt)

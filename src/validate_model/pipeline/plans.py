@@ -1,0 +1,60 @@
+"""The one list of stages, in the order in which they are reported."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from validate_model.pipeline import needs
+from validate_model.pipeline.session import Plan
+from validate_model.pipeline.stages import (
+    adapters,
+    config,
+    conversion,
+    files,
+    model,
+    prediction,
+    publishing,
+    text,
+    vision,
+    weights,
+)
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.options import Depth, Options
+
+
+def _executed(
+    name: str, run: Any, depth: Depth, needed: Callable[[Evidence], object], **how: Any
+) -> Plan:
+    return replace(Plan(name, run, "runtime", depth, needed, needs.is_executed), **how)
+
+
+PLANS = (
+    Plan("config", config.read, "target"),
+    Plan("files", files.find, "files", "headers", applies=needs.is_model),
+    Plan("files", files.find_unopened, "target", "headers", applies=needs.is_model, reported=False),
+    Plan("files", files.note_lost, "runtime", reported=False),
+    _executed("staging", model.stage, "config", needs.usable_config, reported=False),
+    _executed("mapping", model.load, "headers", needs.tensors),
+    _executed("trace", model.trace, "config", needs.trace_or_no_tensors),
+    _executed("meaning", model.find_misreads, "config", needs.unaltered_model),
+    _executed("memory", model.measure, "config", needs.unaltered_model, reported=False),
+    _executed("tokenizer", text.tokenize, "headers", needs.supported_model),
+    _executed("scan", weights.scan, "weights", needs.weights_on_disk, after=("forward",)),
+    _executed("forward", weights.forward, "weights", needs.working_model, after=("vision",)),
+    _executed("generation", text.sample, "headers", needs.logits_and_tokens),
+    _executed("vision", vision.see, "headers", needs.model_and_prompt, applies=needs.has_images),
+    Plan("prediction", prediction.predict, "runtime", applies=needs.is_predicted, reported=False),
+    Plan("config", config.settle_suspects, "target", applies=needs.is_model, reported=False),
+    Plan(
+        "adapter",
+        adapters.on_its_base,
+        "target",
+        "headers",
+        needs.adapter_settings,
+        needs.is_adapter,
+        blocked="the config cannot be used",
+    ),
+    Plan("adapter", adapters.on_the_target, "target", applies=needs.has_adapter_attached),
+    Plan("against", conversion.compare, "target", applies=lambda e: e[Options].against),
+    Plan("publishing", publishing.inspect, "target", applies=lambda e: e[Options].pre_publish),
+)

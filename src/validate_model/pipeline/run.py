@@ -1,0 +1,136 @@
+"""From a target to its evidence, and from that to its result."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from validate_model.analysis.facts import OnDisk
+from validate_model.loaders.opening import open_target
+from validate_model.loaders.targets import HubRepo, Target
+from validate_model.pipeline.plans import PLANS
+from validate_model.pipeline.scans import Scans
+from validate_model.pipeline.session import Session
+from validate_model.rules.judging import judge
+from validate_model.runtimes.process import OURS
+from validate_model.runtimes.registry import Runtime, Selection
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.json_edit import key_lines
+from validate_model.schema.json_text import read_object
+from validate_model.schema.options import Options, Progress
+from validate_model.schema.problems import KeyPath
+from validate_model.schema.results import (
+    Finding,
+    Measurements,
+    Result,
+    RuntimeVerdict,
+    Stage,
+    encodable,
+    verdict_of,
+)
+from validate_model.schema.secrets import redacted
+from validate_model.schema.snapshot import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER_CONFIG,
+    Snapshot,
+)
+
+_SEVERITIES = ("error", "warning", "info")
+_SETTINGS_FILES = (CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, ADAPTER_CONFIG)
+
+
+@contextmanager
+def examined(
+    target: str, options: Options, progress: Progress, pinned: HubRepo | None = None
+) -> Iterator[Evidence]:
+    with ExitStack() as cleanup:
+        session = Session(PLANS, options, progress, cleanup, cleanup.enter_context(Scans(progress)))
+        session.process(OURS)  # its imports overlap with the reading of the target
+        evidence = session.examine(open_target(target, options, progress, pinned), options)
+        _blame_no_damaged_copy(evidence)
+        yield evidence
+
+
+def _blame_no_damaged_copy(evidence: Evidence) -> None:
+    """Hashing takes as long as the scan, so it waits until the weights are under suspicion."""
+    target, on_disk = evidence[Target], evidence.of_any_runtime(OnDisk)
+    folder = on_disk[0].folder if on_disk else target.snapshot.folder
+    if not (isinstance(target.location, HubRepo) and folder and target.depth == "weights"):
+        return
+    from validate_model.loaders.hub_cache import damaged_copy, is_damaged
+
+    files = (None, *target.snapshot.headers)
+    suspected = any(f.severity != "info" and f.file in files for f, _ in judge(evidence))
+    suspected |= any(s.missed and not s.blocked for s in evidence.of_any_runtime(Stage))
+    if suspected and any(is_damaged(folder / name) for name in target.snapshot.headers):
+        raise damaged_copy(target.location)
+
+
+def result_of(evidence: Evidence) -> Result:
+    target, options = evidence[Target], evidence[Options]
+    kept = dict.fromkeys(f for f, _ in judge(evidence) if f.rule not in options.ignore)
+    findings = sorted(_located(kept, target.snapshot), key=lambda f: _SEVERITIES.index(f.severity))
+    stages = _stages(evidence)
+    measured: dict[str, Any] = {}
+    for figures in evidence.of_any_runtime(Measurements):  # the first runtime's stand
+        measured = {name: getattr(figures, name) for name in figures.model_fields_set} | measured
+    return Result(
+        target=encodable(target.snapshot.name),
+        revision=target.snapshot.revision,
+        verdict=verdict_of(findings, stages, strict=options.strict),
+        depth=target.depth,
+        runtimes=tuple(
+            _runtime_verdict(r, findings, stages, options) for r in evidence[Selection].runtimes
+        ),
+        stages=tuple(stages),
+        findings=tuple(findings),
+        measurements=Measurements(**measured),
+    )
+
+
+def _stages(evidence: Evidence) -> list[Stage]:
+    names = [plan.name for plan in PLANS]
+    stages = dict.fromkeys(
+        stage.model_copy(update={"reason": stage.reason and redacted(stage.reason)})
+        for stage in evidence.of_any_runtime(Stage)
+    )
+    # `divergence` is the part of `against` that needs the weights.
+    return sorted(
+        stages, key=lambda stage: names.index(stage.name if stage.name in names else "against")
+    )
+
+
+def _located(findings: Iterable[Finding], snapshot: Snapshot) -> Iterator[Finding]:
+    @functools.cache
+    def lines_of(file: str) -> Callable[[KeyPath], int | None]:
+        document = read_object(snapshot.contents.get(file, b""))
+        return key_lines(document.text if document.value else "{}")
+
+    for finding in findings:
+        if finding.line or not finding.subject or finding.file not in _SETTINGS_FILES:
+            yield finding
+            continue
+        first, _, rest = finding.subject.partition(".")
+        # A layer's path in a quantization block is one key, dots and all.
+        path = (first, rest) if first == "quantization" else tuple(finding.subject.split("."))
+        yield finding.model_copy(update={"line": lines_of(finding.file)(path)})
+
+
+def _runtime_verdict(
+    runtime: Runtime, findings: list[Finding], stages: list[Stage], options: Options
+) -> RuntimeVerdict:
+    own = [f for f in findings if f.runtime in (None, runtime.label) and f.severity != "info"]
+    stages = [stage for stage in stages if stage.runtime in (None, runtime.label)]
+    verdict = verdict_of(own, stages, strict=options.strict)
+    missed = sorted((stage for stage in stages if stage.missed), key=lambda stage: stage.blocked)
+    reasons = [s.reason for s in missed] if verdict == "incomplete" else [f.message for f in own]
+    notes = [stage.reason for stage in stages if stage.status == "ran"]
+    return RuntimeVerdict(
+        name=runtime.name,
+        version=runtime.version,
+        basis=runtime.profile.basis,
+        verdict=verdict,
+        reason=next(filter(None, [*reasons, *notes]), None),
+    )

@@ -1,0 +1,185 @@
+"""Take a target through the stages, and account for each one that does not run."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple, get_args
+
+from validate_model.analysis.trials import Trials
+from validate_model.loaders.opening import open_target
+from validate_model.loaders.targets import HubRepo, Target
+from validate_model.pipeline.scans import Scans
+from validate_model.runtimes.client import Transformers, Worker
+from validate_model.runtimes.process import OURS, Environment, Process, borrowed
+from validate_model.runtimes.registry import Runtime, Selection
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.options import Depth, Options, Progress
+from validate_model.schema.results import Stage, encodable
+
+_DEPTHS = get_args(Depth)
+
+
+class Note(NamedTuple):
+    """A remark on a stage that ran."""
+
+    text: str
+
+
+def _always(_: Evidence) -> bool:
+    return True
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One stage. Where it ``applies`` but lacks what it ``needs``, it is reported as missed."""
+
+    name: str
+    run: Callable[["Session", Evidence], Iterator[object]]
+    # `files` runs for each runtime too, but is reported once.
+    scope: Literal["target", "files", "runtime"]
+    depth: Depth = "config"
+    needs: Callable[[Evidence], object] = _always
+    applies: Callable[[Evidence], object] = _always
+    # Stages that are reported later, but run first.
+    after: tuple[str, ...] = ()
+    # False for one that only adds to the others, and has no entry of its own in the report.
+    reported: bool = True
+    blocked: str = "blocked by an error in the model"
+
+
+@dataclass(frozen=True)
+class Session:
+    """What the stages work with, for the length of one check."""
+
+    plans: Sequence[Plan]
+    options: Options
+    progress: Progress
+    cleanup: ExitStack
+    scans: Scans
+    _processes: dict[Environment, Process] = field(default_factory=dict)
+
+    def process(self, environment: Environment) -> Process:
+        if environment not in self._processes:
+            self._processes[environment] = self.cleanup.enter_context(borrowed(environment))
+        return self._processes[environment]
+
+    @property
+    def transformers(self) -> Transformers:
+        return Transformers(self.process(OURS), self.progress, self.options.timeout)
+
+    def trials(self, evidence: Evidence) -> Trials:
+        process = self.process(evidence[Runtime].environment)
+        if evidence[Target].snapshot.has_code and self.options.trust_remote_code:
+            self.cleanup.callback(process.retire)  # a repo's code may change the runtime for good
+        return Trials(Worker(process, self.progress, self.options.timeout), self.transformers)
+
+    def on_disk(self, target: Target, names: Sequence[str]) -> Path:
+        """The folder that holds these files, which are downloaded if need be."""
+        if target.snapshot.folder:
+            return target.snapshot.folder
+        if not isinstance(target.location, HubRepo):
+            raise CannotCheck("a lone config has no weights")
+        from validate_model.loaders import hub_cache
+
+        # The small files come too, so that the cache holds a model that loads offline.
+        wanted = [*target.snapshot.contents, *names]
+        folder = hub_cache.cached_folder(target.location, target.snapshot, wanted)
+        return folder or hub_cache.download(
+            target.location, target.snapshot, wanted, self.transformers.download
+        )
+
+    def open_related(self, name: str, role: str, depth: Depth | None) -> Target:
+        """A second repo, such as a base or a source."""
+        options = Options(depth=depth, trust_remote_code=self.options.trust_remote_code)
+        try:
+            return open_target(name, options, self.progress)
+        except CannotCheck as obstacle:
+            raise CannotCheck(f"{role}: {obstacle}") from None
+
+    def examine(self, target: Target, options: Options) -> Evidence:
+        evidence = Evidence().plus(options, target)
+        for scope, group in itertools.groupby(self.plans, lambda plan: plan.scope):
+            plans = list(group)
+            if scope == "target":
+                evidence = self._run(plans, evidence.about(None))
+                continue
+            runtimes = evidence[Selection].runtimes
+            # Predictions build on the executed runs, so those come first.
+            for runtime in sorted(runtimes, key=lambda r: scope == "runtime" and r.profile.basis):
+                evidence = self._run(plans, evidence.about(runtime.label).plus(runtime))
+        return evidence.about(None)
+
+    def execute(self, evidence: Evidence) -> Evidence:
+        """The stages of the one runtime that the evidence is about."""
+        return self._run([plan for plan in self.plans if plan.scope == "runtime"], evidence)
+
+    def _run(self, plans: list[Plan], evidence: Evidence) -> Evidence:
+        skipped = []
+        for plan in _in_running_order(plans):
+            if not plan.applies(evidence):
+                continue
+            if _is_wanted(plan, evidence) and plan.needs(evidence):
+                evidence = evidence.plus(*self._facts(plan, evidence))
+            elif plan.reported:
+                skipped.append(plan)
+        runtime = evidence.get(Runtime)
+        missed = (s.reason for s in evidence.all(Stage) if s.missed and s.runtime and not s.blocked)
+        obstacle = (runtime and runtime.obstacle) or next(missed, None)
+        for plan in sorted(skipped, key=plans.index):
+            wanted = _is_wanted(plan, evidence)
+            reason = obstacle or plan.blocked if wanted else f"needs --depth {plan.depth}"
+            owner = evidence.runtime if plan.scope == "runtime" else None
+            entry = skip(plan.name, reason, owner, missed=wanted, blocked=obstacle is None)
+            evidence = evidence.plus(entry)
+        return evidence
+
+    def _facts(self, plan: Plan, evidence: Evidence) -> Iterator[object]:
+        owner, note = evidence.runtime if plan.scope == "runtime" else None, None
+        if plan.reported:
+            self.progress(plan.name)
+        try:
+            for fact in plan.run(self, evidence):
+                if isinstance(fact, Note):
+                    note = fact.text
+                else:
+                    yield fact
+        except CannotCheck as obstacle:
+            yield skip(plan.name, str(obstacle), owner)
+        else:
+            if plan.reported:
+                yield Stage(name=plan.name, status="ran", reason=note, runtime=owner)
+
+
+def skip(
+    name: str,
+    reason: str,
+    runtime: str | None = None,
+    *,
+    missed: bool = True,
+    blocked: bool = False,
+) -> Stage:
+    return Stage(
+        name=name,
+        status="skipped",
+        reason=encodable(reason),
+        runtime=runtime,
+        missed=missed,
+        blocked=missed and blocked,
+    )
+
+
+def _is_wanted(plan: Plan, evidence: Evidence) -> bool:
+    return _DEPTHS.index(plan.depth) <= _DEPTHS.index(evidence[Target].depth)
+
+
+def _in_running_order(plans: list[Plan]) -> list[Plan]:
+    def with_earlier(plan: Plan) -> list[Plan]:
+        return [
+            *(p for first in plans if first.name in plan.after for p in with_earlier(first)),
+            plan,
+        ]
+
+    return list(dict.fromkeys(p for plan in plans for p in with_earlier(plan)))

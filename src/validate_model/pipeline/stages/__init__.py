@@ -1,0 +1,1 @@
+"""Each stage takes the evidence so far, and yields more."""

@@ -1,0 +1,151 @@
+"""Check an adapter on its base model."""
+
+import json
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from validate_model.analysis.adapter_layouts import is_peft
+from validate_model.analysis.causes import Load
+from validate_model.analysis.facts import (
+    AdapterTrial,
+    BaseModel,
+    NoAdapterWeights,
+    PeftLayout,
+    Scan,
+)
+from validate_model.analysis.loading import Unexplained
+from validate_model.analysis.weight_files import describe_file, opens
+from validate_model.loaders.staging import staged
+from validate_model.loaders.targets import Target
+from validate_model.pipeline.session import Session, skip
+from validate_model.pipeline.stages import config, weights
+from validate_model.rules.judging import errors_in
+from validate_model.runtimes.registry import Runtime, Selection
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.evidence import About, Evidence
+from validate_model.schema.json_text import read_object
+from validate_model.schema.options import Options
+from validate_model.schema.results import Measurements, Stage
+from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG, MLX_ADAPTER, PEFT_ADAPTER
+
+
+def on_its_base(session: Session, evidence: Evidence) -> Iterator[object]:
+    adapter, options = evidence[Target], evidence[Options]
+    loaders = []
+    for runtime in evidence[Selection].runtimes:
+        if runtime.profile.execution and not runtime.obstacle:
+            loaders.append(runtime)
+            yield from _layout(adapter, runtime.label)
+        else:
+            reason = runtime.obstacle or "adapters are checked for mlx-lm and mlx-vlm only"
+            yield skip("adapter", reason, runtime.label)
+    if not loaders:
+        return
+    name = _base_name(adapter, options)
+    try:
+        base = session.open_related(name, "the base model", options.depth)
+    except CannotCheck as obstacle:
+        raise CannotCheck(f"{obstacle}; --base names another") from None
+    examined = examine_related(session, replace(base, depth="headers"), loaders)
+    depth = base.depth if adapter.snapshot.folder or options.depth else "headers"
+    yield replace(adapter, depth=depth)
+    yield BaseModel(examined)
+    yield from (s for s in examined.of_any_runtime(Stage) if s.status == "ran" or s.missed)
+    yield from examined.of_any_runtime(Measurements)
+    for runtime in loaders:
+        run = examined.about(runtime.label)
+        folder = yield from fit(session, adapter, run, on_weights=depth == "weights")
+        if folder:
+            yield from (About(runtime.label, fact) for fact in _run(session, adapter, run, folder))
+
+
+def examine_related(session: Session, model: Target, runtimes: Sequence[Runtime]) -> Evidence:
+    """A base or a source, on the runtimes that the target itself is checked for."""
+    options = Options(runtimes=tuple(runtime.label for runtime in runtimes))
+    return session.examine(replace(model, is_adapter=False), options)
+
+
+def on_the_target(session: Session, evidence: Evidence) -> Iterator[object]:
+    runs = [evidence.about(r.label) for r in evidence[Selection].runtimes if r.profile.execution]
+    if not runs:
+        raise CannotCheck("adapters are checked for mlx-lm and mlx-vlm only")
+    for run in runs:
+        yield from attach(session, str(evidence[Options].adapter), run, on_weights=False)
+
+
+def attach(
+    session: Session, name: str, base: Evidence, *, on_weights: bool
+) -> Generator[object, None, Path | None]:
+    adapter = session.open_related(name, "the adapter", "headers")
+    if ADAPTER_CONFIG not in adapter.snapshot.sizes:
+        raise CannotCheck(f"{name} has no `{ADAPTER_CONFIG}`, so it is no adapter")
+    yield from config.flaws_in(adapter.snapshot, ADAPTER_CONFIG, (base[Runtime],))
+    if read_object(adapter.snapshot.contents.get(ADAPTER_CONFIG, b"")).value is None:
+        return None
+    yield from _layout(adapter, base.runtime)
+    return (yield from fit(session, adapter, base, on_weights=on_weights))
+
+
+def _layout(adapter: Target, runtime: str | None) -> Iterator[About]:
+    if is_peft(adapter.snapshot.json(ADAPTER_CONFIG), adapter.snapshot.sizes):
+        yield About(runtime, PeftLayout())
+
+
+def fit(
+    session: Session, adapter: Target, base: Evidence, *, on_weights: bool
+) -> Generator[About, None, Path | None]:
+    """Returns a folder with the adapter's real weights, if they are wanted and it fits."""
+    snapshot, runtime, load = adapter.snapshot, base[Runtime], base.get(Load)
+    settings, base_name = snapshot.json(ADAPTER_CONFIG), base[Target].snapshot.name
+    file = PEFT_ADAPTER if is_peft(settings, snapshot.sizes) else MLX_ADAPTER
+    if file not in snapshot.sizes:
+        yield About(runtime.label, NoAdapterWeights(file))
+        return None
+    yield About(runtime.label, describe_file(snapshot, file))
+    if not opens(runtime.profile, snapshot, file):
+        return None
+    if load is None or not load.attempt.clean or load.job.tensors is None:
+        raise CannotCheck(f"the base model {base_name} does not load in {runtime.name}")
+    folder = None
+    if file == MLX_ADAPTER:
+        files = {ADAPTER_CONFIG: json.dumps(settings).encode(), file: b""}
+        folder = session.cleanup.enter_context(staged(files))
+    tensors = snapshot.headers[file].tensors
+    facts = session.trials(base).worker.adapter(load.job, str(folder) if folder else None, tensors)
+    trial = AdapterTrial(settings, file, tensors, facts, base_name)
+    yield About(runtime.label, trial)
+    if folder is None or not on_weights or errors_in(Evidence().plus(trial)):
+        return None
+    (folder / file).unlink()
+    (folder / file).symlink_to(session.on_disk(adapter, [file]) / file)
+    return folder
+
+
+def _base_name(adapter: Target, options: Options) -> str:
+    settings, folder = adapter.snapshot.json(ADAPTER_CONFIG), adapter.location
+    name = options.base or settings.get("model") or settings.get("base_model_name_or_path")
+    if not isinstance(name, str):
+        raise CannotCheck(f"`{ADAPTER_CONFIG}` names no base model; give one with --base")
+    if options.base or options.published_as or not isinstance(folder, Path):
+        return name
+    # Training records a path relative to where it ran, which is most often beside the adapter.
+    places = (Path(name), folder / name, folder.parent / name)
+    return str(next((path for path in places if (path / CONFIG).exists()), name))
+
+
+def _run(session: Session, adapter: Target, base: Evidence, folder: Path) -> Iterator[object]:
+    headers = {MLX_ADAPTER: adapter.snapshot.headers[MLX_ADAPTER]}
+    scan = Scan(session.scans.faults(folder, headers), headers, of_adapter=True)
+    yield from (scan, Stage(name="scan", status="ran"))
+    if not base[Load].works or errors_in(Evidence().plus(scan)):
+        return
+    try:
+        for fact in weights.forward(session, base, str(folder)):
+            if isinstance(fact, Unexplained):
+                raise CannotCheck("the base model fails in the forward pass; check it by itself")
+            yield fact
+    except CannotCheck as obstacle:
+        yield skip("forward", str(obstacle), base.runtime)
+    else:
+        yield Stage(name="forward", status="ran", runtime=base.runtime)

@@ -1,0 +1,80 @@
+"""Read the config, and in the end settle which of its odd values matter."""
+
+from collections.abc import Iterator
+
+from validate_model.analysis.adapter_layouts import is_for_vlm
+from validate_model.analysis.causes import Load
+from validate_model.analysis.facts import JsonFlaw, NoConfig, Pass
+from validate_model.analysis.predicted_facts import Borrowed
+from validate_model.analysis.suspect_values import BadValue, open_suspects
+from validate_model.analysis.weight_files import Unreadable
+from validate_model.loaders.targets import Target
+from validate_model.pipeline.session import Note, Session
+from validate_model.runtimes.registry import Runtime, Selection, select
+from validate_model.schema.config_reading import ParsedConfig, read_config
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.json_text import read_object
+from validate_model.schema.options import Options
+from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Snapshot
+
+
+def read(session: Session, evidence: Evidence) -> Iterator[object]:
+    target, asked = evidence[Target], evidence[Options].runtimes
+    snapshot = target.snapshot
+    if snapshot.caveat:
+        yield Note(snapshot.caveat)
+    if target.is_adapter:
+        runtimes = tuple(
+            select(asked, "vision" if is_for_vlm(snapshot.json(ADAPTER_CONFIG)) else "text")
+        )
+        yield Selection(runtimes)
+        yield from flaws_in(snapshot, ADAPTER_CONFIG, runtimes)
+        return
+    config = (
+        read_config(snapshot.contents[CONFIG])
+        if CONFIG in snapshot.contents
+        else ParsedConfig(None, None, ())
+    )
+    runtimes = tuple(select(asked, "vision" if config.has_tower else "text"))
+    yield Selection(runtimes)
+    yield from flaws_in(snapshot, CONFIG, runtimes)
+    if CONFIG not in snapshot.contents and CONFIG not in snapshot.unreadable:
+        yield NoConfig()
+    yield config
+    if GENERATION_CONFIG in snapshot.contents and target.depth != "config":
+        # mlx-lm 0.32.2 passes over this file when its text is not JSON, and so loses the stop ids.
+        data = snapshot.contents[GENERATION_CONFIG]
+        decodes = data.decode(errors="replace").encode() == data
+        for problem in read_object(data).problems:
+            yield JsonFlaw(
+                GENERATION_CONFIG, problem, runtimes, decodes and problem.holds != "other-json"
+            )
+
+
+def flaws_in(snapshot: Snapshot, name: str, readers: tuple[Runtime, ...]) -> Iterator[object]:
+    if name in snapshot.unreadable:
+        yield Unreadable(name, snapshot.unreadable[name])
+    elif name in snapshot.contents:
+        yield from (
+            JsonFlaw(name, p, readers) for p in read_object(snapshot.contents[name]).problems
+        )
+
+
+def runs_in(evidence: Evidence) -> list[Evidence]:
+    """The evidence of each runtime, and of each run that a prediction rests on."""
+    own = [evidence.about(runtime.label) for runtime in evidence[Selection].runtimes]
+    return own + [borrowed.run for borrowed in evidence.of_any_runtime(Borrowed)]
+
+
+def settle_suspects(session: Session, evidence: Evidence) -> Iterator[BadValue]:
+    """A value that looks wrong is a crash unless a runtime was seen to cope with it."""
+    runs = runs_in(evidence)
+    coped = any(load.attempt.clean for run in runs if (load := run.get(Load)))
+    layers = (computed.first_non_finite for run in runs for computed in run.all(Pass))
+    layer = next(filter(None, layers), None)
+    for problem, confirmed in open_suspects(runs, evidence[ParsedConfig]).items():
+        if layer and problem.kind == "value":
+            yield BadValue(problem, non_finite_layer=layer)
+            layer = None
+        else:
+            yield BadValue(problem, tolerated=coped and not confirmed)

@@ -1,0 +1,110 @@
+"""``--against``: the same text through a model and its source, one after the other."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from validate_model.analysis.causes import Load
+from validate_model.analysis.facts import Comparison, Drift, Tokenizer
+from validate_model.loaders.staging import staged
+from validate_model.loaders.targets import Target
+from validate_model.pipeline import needs
+from validate_model.pipeline.session import Session, skip
+from validate_model.pipeline.stages import adapters, weights
+from validate_model.runtimes.registry import Runtime, Selection
+from validate_model.schema.config_reading import parsed
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.evidence import About, Evidence
+from validate_model.schema.options import Options
+from validate_model.schema.results import Measurements
+from validate_model.worker.protocol import Job
+
+
+def compare(session: Session, evidence: Evidence) -> Iterator[object]:
+    options, depth = evidence[Options], evidence[Target].depth
+    if evidence[Target].is_adapter:
+        raise CannotCheck("--against takes a fused model, with the adapter as --adapter")
+    runs = (evidence.about(runtime.label) for runtime in evidence[Selection].runtimes)
+    ours = next((run for run in runs if run.get(Load)), None)
+    if ours is None or not ours[Load].works:
+        raise CannotCheck("the model does not load, so it cannot be compared")
+    name, runtime = str(options.against), ours[Runtime]
+    source = session.open_related(name, "the source", "config" if depth == "config" else "headers")
+    theirs = adapters.examine_related(session, source, [runtime])
+    theirs = theirs.about(theirs[Selection].runtimes[0].label)
+    original = theirs.get(Load)
+    if (
+        original is None
+        or not original.attempt.clean
+        or original.job.tensors != original.stated.tensors
+        or (original.job.tensors is None and depth != "config")
+    ):
+        raise CannotCheck(f"the source {name} does not load in {runtime.name}; check it by itself")
+    here, there = _aspects(session, ours), _aspects(session, theirs)
+    for aspect in sorted(here.keys() & there.keys()):
+        if here[aspect] != there[aspect]:
+            yield Drift(aspect, here[aspect], there[aspect], name)
+    adapter = None
+    if options.adapter:
+        adapter = yield from adapters.attach(
+            session, options.adapter, theirs, on_weights=depth == "weights"
+        )
+    if depth != "weights":
+        yield skip("divergence", "needs --depth weights", missed=False)
+    elif needs.own_tokenizer(theirs) is None or (options.adapter and adapter is None):
+        raise CannotCheck("the source's tokenizer or adapter does not load")
+    else:
+        yield from _compare_outputs(session, ours, theirs, adapter)
+
+
+def _compare_outputs(
+    session: Session, ours: Evidence, theirs: Evidence, adapter: Path | None
+) -> Iterator[object]:
+    import numpy as np
+
+    name, ids = theirs[Target].snapshot.name, list(theirs[Tokenizer].facts.passage_ids)
+    if max(ids) >= (ours[Load].attempt.vocabulary or 0):
+        raise CannotCheck(f"{name} has another vocabulary, so the outputs cannot be compared")
+    # The source is run as its config means it, with any misread mended.
+    stated, meant = (
+        ours[Load].stated,
+        replace(theirs[Load].job, adapter=str(adapter) if adapter else None),
+    )
+    converted, source = (
+        _logprobs(session, ours, stated, ids),
+        _logprobs(session, theirs, meant, ids),
+    )
+    kept = None
+    if adapter:
+        paths = weights.weight_paths(session, theirs), weights.weight_paths(session, ours)
+        kept = session.trials(ours).worker.adapter_retained(meant, paths[0], stated, paths[1])
+    width = min(source.shape[-1], converted.shape[-1])
+    source, converted = source[:, :width], converted[:, :width]
+    kl = max(float((np.exp(source) * (source - converted)).sum(axis=-1).mean()), 0.0)
+    agreement = float((source.argmax(-1) == converted.argmax(-1)).mean())
+    yield About(ours.runtime, Comparison(name, kl, agreement, kept))
+    yield Measurements(kl_divergence=kl, top1_agreement=agreement, adapter_retained=kept)
+
+
+def _logprobs(session: Session, run: Evidence, job: Job, ids: list[int]) -> Any:
+    from safetensors.numpy import load_file
+
+    file = session.cleanup.enter_context(staged({})) / "logprobs.safetensors"
+    weights.compute(session, run, job, ids, str(file))
+    if not file.exists():
+        raise CannotCheck(f"{run[Target].snapshot.name} gives no finite logits to compare")
+    return load_file(file)["logprobs"]
+
+
+def _aspects(session: Session, run: Evidence) -> dict[str, Any]:
+    stated = run[Load].stated.config
+    meaning = session.transformers.meaning(stated)
+    config = parsed(meaning.values if meaning else stated).text
+    aspects = {"rope_parameters": config.model_dump(exclude_none=True).get("rope_parameters")}
+    if facts := needs.own_tokenizer(run):
+        chat = run[Tokenizer].chat
+        aspects["tokenizer"] = (facts.passage_ids, facts.highest_ordinary_id, facts.round_trips)
+        aspects["eos_token_id"] = sorted(facts.stop_ids)
+        aspects["chat_template"] = chat and (chat.ids, chat.turn_end)
+    return aspects

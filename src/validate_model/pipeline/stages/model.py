@@ -1,0 +1,97 @@
+"""The stages that build the model on stand-in weights."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+
+from validate_model.analysis import second_traces
+from validate_model.analysis.causes import Load
+from validate_model.analysis.facts import Built, Footprint, ModelFile, RefusedQuantization, Staged
+from validate_model.analysis.loading import LoadSearch
+from validate_model.analysis.misreads import MisreadSearch
+from validate_model.analysis.weight_files import WeightFiles
+from validate_model.loaders.staging import staged
+from validate_model.loaders.targets import Target
+from validate_model.pipeline.session import Session
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.config_reading import ParsedConfig
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.options import Options
+from validate_model.schema.results import Measurements
+from validate_model.schema.snapshot import GENERATION_CONFIG
+from validate_model.worker.protocol import Job
+
+
+def stage(session: Session, evidence: Evidence) -> Iterator[Staged]:
+    target, files = evidence[Target], evidence.get(WeightFiles) or WeightFiles()
+    snapshot, contents = target.snapshot, dict(target.snapshot.contents)
+    if GENERATION_CONFIG in contents:
+        contents[GENERATION_CONFIG] = json.dumps(snapshot.json(GENERATION_CONFIG)).encode()
+    folder = session.cleanup.enter_context(staged(contents))
+    if target.depth == "weights" and snapshot.folder and files.tensors is not None:
+        session.scans.start(snapshot.folder, {name: snapshot.headers[name] for name in files.names})
+    backend, config = evidence[Runtime].execution.backends["generate"], evidence[ParsedConfig].raw
+    yield Staged(
+        Job(str(folder), backend, config or {}, files.tensors, session.options.trust_remote_code)
+    )
+
+
+def load(session: Session, evidence: Evidence) -> Iterator[object]:
+    target, job, config = evidence[Target], evidence[Staged].job, evidence[ParsedConfig].config
+    assert config is not None
+    yield from _refuse_unrun_code(target, job)
+    trials, files = session.trials(evidence), evidence.get(WeightFiles)
+    search = LoadSearch(trials, target, evidence[Runtime], config)
+    loaded = yield from search.load(job, lost_shards=bool(files and files.lost))
+    yield loaded
+    if not loaded.attempt.clean:
+        return
+    if loaded.job.tensors is not None:
+        yield from [Built(loaded.attempt, loaded.job.tensors)] * loaded.works
+    elif config.quantization is not None:
+        settings = config.quantization.model_dump(
+            include={"group_size", "bits", "mode"}, exclude_none=True
+        )
+        if refusal := trials.worker.refusal_to_quantize(settings):
+            yield RefusedQuantization(settings, refusal)
+
+
+def _refuse_unrun_code(target: Target, job: Job) -> Iterator[ModelFile]:
+    if (name := job.config.get("model_file")) is None:
+        return
+    if isinstance(name, str) and job.trust_remote_code:
+        if name in target.snapshot.contents:
+            return
+        if target.depth == "config":
+            raise CannotCheck("the model is code in the repo, which --depth config does not fetch")
+    yield ModelFile(name, exists=isinstance(name, str) and not job.trust_remote_code)
+    raise CannotCheck("the model is code in the repo, which runs only with --trust-remote-code")
+
+
+def trace(session: Session, evidence: Evidence) -> Iterator[object]:
+    """With weights, the load has traced already. Without, the model is built from its config."""
+    if (loaded := evidence.get(Load)) is None:
+        yield from load(session, evidence)
+    elif loaded.attempt.clean:
+        worker, headers = session.trials(evidence).worker, evidence[Target].snapshot.headers
+        formats = {headers[name].metadata.get("format") for name in evidence[WeightFiles].names}
+        yield from second_traces.promotion(worker, loaded)
+        yield from second_traces.second_conversion(worker, loaded, written_by_mlx="mlx" in formats)
+        yield from second_traces.discarded_biases(worker, loaded)
+
+
+def find_misreads(session: Session, evidence: Evidence) -> Iterator[object]:
+    search = MisreadSearch(session.trials(evidence), evidence[Load])
+    yield from search.misreads()
+    yield replace(evidence[Load], job=search.job)
+
+
+def measure(session: Session, evidence: Evidence) -> Iterator[object]:
+    built = evidence[Load].attempt
+    if evidence[Load].job.tensors is not None:
+        yield Footprint(built)
+        per_token = sum(cache.per_token for cache in built.caches)
+        yield Measurements(weight_bytes=built.weight_bytes, kv_bytes_per_token=per_token)
+    elif evidence[Options].max_memory and evidence[Target].depth == "config":
+        raise CannotCheck("--max-memory needs --depth headers, for the stored dtypes")

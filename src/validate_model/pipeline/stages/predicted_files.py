@@ -1,0 +1,121 @@
+"""What a predicted runtime makes of the files: its profile, on top of an executed run."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from typing import Any
+
+from validate_model.analysis.causes import Load
+from validate_model.analysis.facts import Pass, Staged, TokenizerFailure
+from validate_model.analysis.predicted_config import DecodedConfig, NotKnown
+from validate_model.analysis.predicted_facts import (
+    Borrowed,
+    HalfPrecisionPass,
+    PredictedInputs,
+    PredictedLayout,
+    PredictedPacking,
+    PredictedStops,
+)
+from validate_model.analysis.weight_files import WeightFiles
+from validate_model.loaders.targets import Target
+from validate_model.pipeline import needs
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stages import config as config_stage
+from validate_model.rules.predicted_packing import packing_refusal
+from validate_model.runtimes.registry import Runtime, Selection, select
+from validate_model.schema.config_reading import ParsedConfig
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.options import Options
+from validate_model.schema.results import Measurements, Stage
+from validate_model.schema.snapshot import CONFIG, matches_any
+from validate_model.worker.protocol import MLX_DTYPES
+
+
+def outcomes(
+    session: Session, evidence: Evidence, config: DecodedConfig
+) -> Generator[object, None, Evidence | None]:
+    """Returns the executed run, if there was one."""
+    profile, names, files = (
+        evidence[Runtime].profile,
+        evidence[Target].snapshot.sizes,
+        evidence[WeightFiles],
+    )
+    for name in (name for name in profile.files.read_instead_of_config if name in names):
+        yield NotKnown(
+            f"{profile.name} reads `{name}` in place of `{CONFIG}`, and what it makes of that is "
+            "not known"
+        )
+    yield PredictedInputs(config)
+    if (tensors := files.tensors) is None:
+        pickled = not files.names and any(
+            matches_any(name, profile.files.pickles) for name in names
+        )
+        yield NotKnown(
+            "pickled weights are never opened here"
+            if pickled
+            else "blocked by an error in the model"
+        )
+        return None
+    if any(tensor.dtype not in MLX_DTYPES for tensor in tensors.values()):
+        raise CannotCheck(f"whether {profile.name} loads dtypes that MLX lacks is not known")
+    run, is_asked_for = _executed_run(session, evidence, config.raw)
+    if not files.lost:
+        load, unknown = run.get(Load), config.facts.tensors.not_known
+        yield (packing := PredictedPacking(config, tensors, load.attempt.quantized if load else {}))
+        yield PredictedLayout(config, tensors)
+        if unknown and any(unknown in name for name in tensors) and not packing_refusal(packing):
+            yield NotKnown(
+                f"whether {profile.name} reads `{unknown}` tensors for this architecture is not "
+                "known"
+            )
+        yield Borrowed(run, config, "misfits")
+    yield Borrowed(run, config, "shared")
+    if (tokenizer := needs.own_tokenizer(run)) and config.facts.tokenizer.looks_up_stop_ids:
+        yield PredictedStops(config, tokenizer)
+    if (computed := run.get(Pass)) and config.facts.computes_in_float16:
+        yield HalfPrecisionPass(computed.facts)
+    yield from _gaps(run)
+    if not is_asked_for:
+        yield Borrowed(run, config, "general")
+        yield from run.all(Measurements)
+        yield from (
+            s.model_copy(update={"runtime": evidence.runtime}) for s in _stages(run) if not s.missed
+        )
+    return run
+
+
+def _executed_run(
+    session: Session, evidence: Evidence, raw: dict[str, Any]
+) -> tuple[Evidence, bool]:
+    """One on the very files that the predicted runtime opens, and whether it is reported itself."""
+    config, files = evidence[ParsedConfig], evidence[WeightFiles]
+    (reference,) = select((), "vision" if config.has_tower else "text")
+    if reference.obstacle:
+        raise CannotCheck(reference.obstacle)
+    for run in config_stage.runs_in(evidence):
+        staged = run.get(Staged)
+        if (
+            staged
+            and run[Runtime] == reference
+            and (run[WeightFiles].names, staged.job.config) == (files.names, raw)
+        ):
+            return run, run.entries == evidence.entries
+    shared = (evidence[Options], evidence[Target], evidence[Selection], replace(config, raw=raw))
+    return session.execute(
+        Evidence().plus(*shared).about(reference.label).plus(reference, files)
+    ), False
+
+
+def _stages(run: Evidence) -> list[Stage]:
+    used = ("mapping", "tokenizer", "scan", "forward")
+    return [stage for stage in run.all(Stage) if stage.runtime and stage.name in used]
+
+
+def _gaps(run: Evidence) -> Iterator[NotKnown]:
+    name, load = run[Runtime].name, run.get(Load)
+    for failed in (failed for failed in run.all(TokenizerFailure) if failed.own_setting):
+        yield NotKnown(f"{name} fails on `{failed.key}`, so no tokenizer was tried")
+    for stage in (stage for stage in _stages(run) if stage.missed):
+        yield NotKnown(f"{name} could not supply the {stage.name} evidence: {stage.reason}")
+    if load and load.attempt.failure:
+        yield NotKnown(f"{name} cannot build this model, so whether the tensors fit is not known")

@@ -1,0 +1,201 @@
+"""Predict a runtime that cannot run here, starting from what it makes of the config."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from packaging.version import Version
+
+from validate_model.analysis import predicted_config
+from validate_model.analysis.causes import Cause
+from validate_model.analysis.foreign_formats import ForeignFormat, declared_method, foreign_format
+from validate_model.analysis.ignored_keys import IgnoredKey
+from validate_model.analysis.key_names import text_section
+from validate_model.analysis.known_issues import MetIssue, met_issues
+from validate_model.analysis.predicted_config import DecodedConfig, NotKnown
+from validate_model.analysis.predicted_facts import (
+    Borrowed,
+    NoArchitecture,
+    NotInTables,
+    PredictedPacking,
+)
+from validate_model.analysis.suspect_values import open_suspects
+from validate_model.analysis.typed_decoding import Decoder
+from validate_model.analysis.weight_files import WeightFiles
+from validate_model.loaders.targets import Target
+from validate_model.pipeline.session import Session, skip
+from validate_model.pipeline.stages import config as config_stage
+from validate_model.pipeline.stages import predicted_files
+from validate_model.runtimes.registry import Runtime, nearest_tables
+from validate_model.schema.config_reading import ParsedConfig, parsed
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.header import FLOAT_DTYPES
+from validate_model.schema.problems import dotted, shown
+from validate_model.schema.results import Stage
+from validate_model.worker.protocol import Tensor
+
+
+def predict(session: Session, evidence: Evidence) -> Iterator[object]:
+    runtime, facts = evidence[Runtime], []
+    try:
+        for fact in _outcomes(session, evidence):
+            facts.append(fact)  # those before an obstacle are kept
+    except CannotCheck as obstacle:
+        facts.append(skip("prediction", str(obstacle), runtime.label))
+    # Faults of the repo itself come before the runtime's.
+    facts.sort(key=lambda fact: not (isinstance(fact, Borrowed) and fact.part == "general"))
+    yield from (fact for fact in facts if not isinstance(fact, NotKnown))
+    notes = [
+        f.issue.fix for f in facts if isinstance(f, MetIssue) and f.issue.rule == "runtime-usage"
+    ]
+    if Version(version := nearest_tables(runtime)[0]) != Version(str(runtime.version)):
+        notes.append(
+            f"There are no tables for {runtime.version}: its known issues were applied, with the "
+            f"tables of {version}."
+        )
+    yield Stage(
+        name="prediction", status="ran", runtime=runtime.label, reason=" ".join(notes) or None
+    )
+    for fact in facts:
+        if isinstance(fact, NotKnown):
+            yield skip("prediction", fact.reason, runtime.label, blocked=True)
+
+
+def _outcomes(session: Session, evidence: Evidence) -> Iterator[object]:
+    runtime, config = evidence[Runtime], evidence[ParsedConfig]
+    facts, files = runtime.profile.prediction, evidence.get(WeightFiles) or WeightFiles()
+    assert facts is not None and config.raw is not None and config.config is not None
+    architecture = stated = config.raw.get(facts.dispatch)
+    if facts.dispatch == "architectures":
+        architecture = stated[0] if isinstance(stated, list) and len(stated) == 1 else None
+    if not isinstance(architecture, str):
+        yield NoArchitecture(facts.dispatch, stated)
+        return
+    foreign, declared = foreign_format(config.config, files.tensors), declared_method(config.config)
+    # A runtime that reads `quantization_config` goes by its word, whatever the tensors are.
+    if not foreign and declared and facts.quantization.block == "quantization_config":
+        foreign = ForeignFormat(declared)
+    names = [
+        *files.names,
+        *(n for n in evidence[Target].snapshot.sizes if not n.endswith(".safetensors")),
+    ]
+    issues = list(
+        met_issues(
+            runtime,
+            config,
+            architecture,
+            foreign.method if foreign else None,
+            names,
+            files.tensors or {},
+        )
+    )
+    yield from issues
+    if any(met.issue.severity == "error" for met in issues):
+        return
+    version, tables = nearest_tables(runtime)
+    if architecture in tables.architectures or "*" in tables.architectures:
+        yield from _of_architecture(
+            session, evidence, _decoded(session, evidence, architecture), foreign
+        )
+    elif Version(str(runtime.version)) > Version(version):
+        yield NotKnown(
+            f"{runtime.name} {version} does not support the architecture {shown(architecture)}; "
+            f"whether {runtime.version} does is not known"
+        )
+    else:
+        yield NotInTables(facts.dispatch, architecture, version)
+
+
+def _decoded(session: Session, evidence: Evidence, architecture: str) -> DecodedConfig:
+    runtime, config = evidence[Runtime], evidence[ParsedConfig]
+    facts, tables = runtime.profile.prediction, nearest_tables(runtime)[1]
+    assert facts is not None and config.raw is not None and config.config is not None
+    rope = tuple(support for support in facts.rope if support.holds_for(str(runtime.version)))
+    facts = facts.model_copy(update={"rope": rope})
+    structs = tables.architectures.get(architecture) or tables.architectures["*"]
+    decoded = Decoder(tables, facts).decode(config.raw, structs)
+    # The config with which an executed runtime builds the model that this one would.
+    raw = {key: value for key, value in config.raw.items() if key != "model_file"}
+    kinds = session.transformers.types_of(architecture) if facts.dispatch == "architectures" else []
+    if kinds and raw.get("model_type") not in kinds:
+        raw["model_type"] = next((k for k in kinds if architecture.lower().startswith(k)), kinds[0])
+    meaning = session.transformers.meaning(raw)
+    meant = parsed(meaning.values) if meaning else config.config.text
+    suspects = open_suspects(config_stage.runs_in(evidence), config)
+    bad = frozenset(
+        p.subject for p, confirmed in suspects.items() if confirmed and p.kind != "value"
+    )
+    return DecodedConfig(
+        runtime.name, facts, architecture, raw, text_section(raw), decoded, meant, meaning, bad
+    )
+
+
+def _of_architecture(
+    session: Session, evidence: Evidence, config: DecodedConfig, foreign: ForeignFormat | None
+) -> Iterator[object]:
+    runtime, tensors = evidence[Runtime], (evidence.get(WeightFiles) or WeightFiles()).tensors
+    one_class = "*" in nearest_tables(runtime)[1].architectures
+    understood = config.decoded.complete and (
+        one_class or not config.section or config.section in config.decoded.fields
+    )
+    if not understood:
+        yield NotKnown(
+            f"how {runtime.name} decodes the config of {config.architecture} is not known in full"
+        )
+    yield config
+    if (
+        config.decoded.clean
+        and config.facts.reads_config_with_transformers
+        and config.meaning is None
+    ):
+        if "AutoConfig" in str(config.raw.get("auto_map")):
+            yield NotKnown(
+                f"{runtime.name} reads the config with the repo's code, which is not run"
+            )
+        else:
+            yield session.transformers.refusal(config.raw)
+    elif config.decoded.clean and understood:
+        yield from predicted_config.rope_outcomes(config)
+    if foreign and (refusal := _foreign_outcome(runtime, config, foreign, tensors or {})):
+        yield refusal
+        return
+    like_llama = (
+        config.meaning
+        and config.architecture in ("llama", "mistral")
+        and not config.meant.tie_word_embeddings
+    )
+    if one_class and not tensors and not like_llama:
+        yield NotKnown(
+            f"{runtime.name} runs only Llama's layout, which the tensor names would show"
+        )
+    runs = config_stage.runs_in(evidence)
+    if evidence[Target].depth == "config":
+        yield PredictedPacking(config, None, {})
+    elif run := (yield from predicted_files.outcomes(session, evidence, config)):
+        runs.append(run)
+    # A value that the weights contradict does no harm where it is not read.
+    contradicted = {
+        dotted(p)
+        for run in runs
+        for c in run.all(Cause)
+        if c.misfit
+        for p in list(c.candidate.changes)[:1]
+    }
+    for unread in predicted_config.unread_keys(config) if understood else ():
+        if (
+            unread.subject if isinstance(unread, IgnoredKey) else dotted(unread.path)
+        ) not in contradicted:
+            yield unread
+
+
+def _foreign_outcome(
+    runtime: Runtime, config: DecodedConfig, foreign: ForeignFormat, tensors: dict[str, Tensor]
+) -> ForeignFormat | NotKnown | None:
+    policy, head = config.facts.quantization, tensors.get("lm_head.weight")
+    if foreign.method in policy.needs_tied_head and head and head.dtype in FLOAT_DTYPES:
+        return replace(foreign, refusal="`lm_head` is not quantized")
+    if foreign.method in policy.not_known:
+        return NotKnown(
+            f"whether {runtime.name} loads this {foreign.method} checkpoint is not known"
+        )
+    return None if foreign.method in runtime.profile.quant_methods else foreign

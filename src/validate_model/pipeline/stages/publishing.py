@@ -1,0 +1,77 @@
+"""Look at what an upload would send: secrets, clutter and the model card."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from validate_model.analysis.facts import Card, Secret, Upload
+from validate_model.analysis.weight_files import Unreadable, WeightFile
+from validate_model.loaders.folder import list_files
+from validate_model.loaders.targets import Target
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stages.config import runs_in
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.secrets import first_secret, holds_credentials
+from validate_model.schema.snapshot import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    README,
+    Snapshot,
+    is_loaded,
+    matches,
+)
+
+_CHUNK_BYTES = 2**22
+_OVERLAP_BYTES = 256
+_WEIGHTS = (".gguf", ".npz", ".onnx")
+
+
+def inspect(session: Session, evidence: Evidence) -> Iterator[object]:
+    folder, snapshot = evidence[Target].location, evidence[Target].snapshot
+    if not isinstance(folder, Path):
+        raise CannotCheck("--pre-publish needs a local folder")
+    names = tuple(name for name, size in snapshot.sizes.items() if size is not None)
+    for name in names:
+        if holds_credentials(name):
+            yield Secret(name)
+        elif found := first_secret(_chunks(snapshot, folder, name)):
+            yield Secret(name, *found)
+    seen = {file.name for run in runs_in(evidence) for file in run.all(Unreadable)}
+    yield from (
+        Unreadable(n, why) for n, why in snapshot.unreadable.items() if n not in (*seen, *names)
+    )
+    is_adapter = ADAPTER_CONFIG in names
+    opened = {file.name for file in evidence.of_any_runtime(WeightFile) if file.opened}
+    unloaded = [n for n in names if matches(n, "*.safetensors") and n not in opened]
+    omitted = sorted(n for n in list_files(folder) if is_loaded(n) and n not in snapshot.sizes)
+    yield Upload(names, tuple(omitted), tuple(unloaded if opened and not is_adapter else ()))
+    converted = any(header.metadata.get("format") == "mlx" for header in snapshot.headers.values())
+    derived = is_adapter or converted or bool(snapshot.json(CONFIG).get("quantization"))
+    yield _card(folder / README, derived) if README in names else Card(None)
+
+
+def _card(path: Path, derived: bool) -> Card:
+    from validate_model.loaders.upload import card_metadata
+
+    try:
+        return Card(card_metadata(path.read_bytes().decode("utf-8-sig", errors="replace")), derived)
+    except ValueError as error:
+        return Card(None, unreadable=str(error))
+
+
+def _chunks(snapshot: Snapshot, folder: Path, name: str) -> Iterator[tuple[int, bytes]]:
+    """All of a file but its tensors."""
+    if name.endswith(".safetensors"):
+        header = snapshot.headers.get(name)
+        yield 1, repr(header and header.metadata).encode()
+    elif not name.endswith(_WEIGHTS):
+        line, carried = 1, b""
+        with (folder / name).open("rb") as file:
+            while fresh := file.read(_CHUNK_BYTES):
+                # Without its zero bytes, UTF-16 text reads as ASCII.
+                chunk = carried + (
+                    fresh.replace(b"\0", b"") if fresh[:2] in (b"\xff\xfe", b"\xfe\xff") else fresh
+                )
+                yield line, chunk
+                carried = chunk[-_OVERLAP_BYTES:]
+                line += chunk.count(b"\n") - carried.count(b"\n")

@@ -1,0 +1,131 @@
+"""The stages of text: the tokenizer, the chat template and the sampling settings."""
+
+import json
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+from validate_model.analysis.causes import Load
+from validate_model.analysis.facts import (
+    EmptyTokenizer,
+    JsonFlaw,
+    Pass,
+    Staged,
+    Tokenizer,
+    TokenizerFailure,
+    UnusableTemplate,
+)
+from validate_model.analysis.suspect_values import Confirmed, open_suspects
+from validate_model.analysis.tokenizer_files import culprit, flawed_files, is_empty, vocabulary_file
+from validate_model.analysis.weight_files import Unreadable
+from validate_model.loaders.targets import Target
+from validate_model.pipeline.session import Session
+from validate_model.runtimes.client import Worker
+from validate_model.runtimes.process import Runaway
+from validate_model.runtimes.registry import Runtime, Selection
+from validate_model.schema.config_reading import ParsedConfig
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.json_text import LFS_POINTER
+from validate_model.schema.snapshot import CHAT_TEMPLATE, INDEX, Snapshot, is_small_file
+from validate_model.worker.protocol import ChatFacts, Failure, Job, SamplingFault, TokenizerFacts
+
+
+def tokenize(session: Session, evidence: Evidence) -> Iterator[object]:
+    load, config = evidence.get(Load), evidence[ParsedConfig].config
+    job = load.job if load else evidence[Staged].job
+    facts = yield from _load(session, evidence, job)
+    if facts is None:
+        return
+    chat = yield from _render(
+        session.trials(evidence).worker, job, facts, evidence[Target].snapshot
+    )
+    rows = (load and load.attempt.vocabulary) or (config and config.text.vocab_size)
+    rows = rows if isinstance(rows, int) and rows > 0 else None
+    yield Tokenizer(facts, chat, rows)
+    if chat and rows:
+        yield chat
+
+
+def _load(
+    session: Session, evidence: Evidence, job: Job
+) -> Generator[object, None, TokenizerFacts | None]:
+    worker, snapshot = session.trials(evidence).worker, evidence[Target].snapshot
+    facts = worker.tokenizer(job)
+    works = facts.failure is None and not is_empty(facts)
+    unreadable = [
+        n for n in snapshot.unreadable if is_small_file(n, with_code=False) and n != INDEX
+    ]
+    yield from (Unreadable(name, snapshot.unreadable[name], works) for name in unreadable)
+    if works:
+        return facts
+    flawed = dict(flawed_files(snapshot))
+    readers = (evidence[Runtime], *evidence[Selection].runtimes)
+    for name, document in flawed.items():
+        yield from (JsonFlaw(name, problem, readers) for problem in document.problems)
+        if document.value is not None:  # in standard JSON, it gets another try
+            Path(job.folder, name).write_text(json.dumps(document.value))
+    if any(document.value is not None for document in flawed.values()):
+        facts = worker.tokenizer(job)
+    explained = bool(unreadable or flawed)
+    if facts.failure:
+        yield from _failure(session, evidence, job, facts.failure, explained=explained)
+    elif not is_empty(facts):
+        return facts
+    elif not explained:
+        yield EmptyTokenizer(facts)
+    return None
+
+
+def _failure(
+    session: Session, evidence: Evidence, job: Job, failure: Failure, *, explained: bool
+) -> Iterator[object]:
+    trials, snapshot, load = session.trials(evidence), evidence[Target].snapshot, evidence.get(Load)
+    suspects = open_suspects([evidence], evidence[ParsedConfig])
+    # Without the repo's class, transformers reads an unknown type with its bare base class.
+    unrun_class = "AutoConfig" in str(job.config.get("auto_map")) and not job.trust_remote_code
+    if (
+        failure.in_config_class
+        and unrun_class
+        and not trials.transformers.knows(job.config.get("model_type"))
+    ):
+        yield TokenizerFailure(failure, "config-code")
+    elif failure.in_config_class and suspects:
+        yield Confirmed(tuple(suspects))
+    elif explained or (failure.in_config_class and not (load and load.attempt.clean)):
+        return
+    elif failure.needs_repo_code or failure.in_config_class:
+        yield TokenizerFailure(
+            failure, "tokenizer-code" if failure.needs_repo_code else "config-value"
+        )
+    else:
+        file, key = (
+            culprit(trials.worker, job, snapshot) if vocabulary_file(snapshot) else (None, None)
+        )
+        own = key in evidence[Runtime].execution.own_tokenizer_settings
+        yield TokenizerFailure(failure, "files", file, key, own)
+
+
+def _render(
+    worker: Worker, job: Job, facts: TokenizerFacts, snapshot: Snapshot
+) -> Generator[UnusableTemplate, None, ChatFacts | None]:
+    template = snapshot.contents.get(CHAT_TEMPLATE)
+    if template is not None and template.startswith(LFS_POINTER):
+        yield UnusableTemplate("lfs-pointer")
+    elif template is not None and not template.strip():
+        yield UnusableTemplate("empty")
+    elif not facts.has_template:
+        yield UnusableTemplate("absent")
+    else:
+        try:
+            return worker.chat(job)
+        except Runaway as runaway:
+            yield UnusableTemplate("endless", str(runaway))
+    return None
+
+
+def sample(session: Session, evidence: Evidence) -> Iterator[SamplingFault]:
+    """With the real logits where the pass has run, and else with made-up ones."""
+    if computed := evidence.get(Pass):
+        yield from computed.facts.sampling_faults
+    elif vocabulary := (load := evidence[Load]).attempt.vocabulary:
+        ids = [token % vocabulary for token in evidence[Tokenizer].facts.sentence_ids]
+        yield from session.trials(evidence).worker.sampling(load.job, ids, vocabulary)

@@ -1,0 +1,27 @@
+"""An image through the processor and the traced model."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from validate_model.analysis.causes import Load
+from validate_model.analysis.facts import DisabledTowers, ImageTrace
+from validate_model.pipeline.session import Session
+from validate_model.schema.evidence import Evidence
+
+
+def see(session: Session, evidence: Evidence) -> Iterator[object]:
+    load = evidence[Load]
+    if load.attempt.disabled_modules:
+        yield DisabledTowers(load.attempt.disabled_modules)
+        return
+    seen = session.trials(evidence).worker.dry_run(replace(load.job, with_images=True))
+    keys = (
+        k
+        for k in ("image_token_id", "image_token_index")
+        if isinstance(load.job.config.get(k), int)
+    )
+    key = next(keys, None)
+    absent = key and seen.image_prompt and load.job.config[key] not in seen.image_prompt
+    yield ImageTrace(seen, key if absent else None)
+    if not (seen.failure or absent):
+        yield replace(load, stated=replace(load.stated, with_images=True))

@@ -1,0 +1,90 @@
+"""The stages that read the real weights: the forward pass, and the scan of every value."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from validate_model.analysis.causes import Load
+from validate_model.analysis.facts import OnDisk, Pass, Scan, UntiedHead
+from validate_model.analysis.loading import Unexplained
+from validate_model.analysis.weight_files import WeightFiles
+from validate_model.loaders.targets import Target
+from validate_model.pipeline import needs
+from validate_model.pipeline.session import Session
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.header import Header
+from validate_model.schema.results import LayerRange, Measurements
+from validate_model.worker.protocol import ForwardFacts, Job
+
+_CPU_SECONDS_PER_TOKEN_AND_BILLION = 0.7  # MLX 0.32.5 on x86-64, in 16 bits
+_MOST_TOKENS = 32  # the sentence takes about 20, but far more in a vocabulary of bytes
+_FALLBACK_IDS = [5, 6, 7, 8]
+
+
+def weight_paths(session: Session, evidence: Evidence) -> list[str]:
+    names = evidence[WeightFiles].names
+    folder = session.on_disk(evidence[Target], names)
+    return [str(folder / name) for name in names]
+
+
+def _cpu_seconds(evidence: Evidence, ids: list[int]) -> float:
+    return evidence[Load].attempt.parameters / 1e9 * len(ids) * _CPU_SECONDS_PER_TOKEN_AND_BILLION
+
+
+def compute(
+    session: Session, evidence: Evidence, job: Job, ids: list[int], logprobs_file: str | None = None
+) -> ForwardFacts:
+    paths, seconds = weight_paths(session, evidence), _cpu_seconds(evidence, ids)
+    return session.trials(evidence).worker.forward(job, paths, ids, seconds, logprobs_file)
+
+
+def forward(session: Session, evidence: Evidence, adapter: str | None = None) -> Iterator[object]:
+    load, tokenizer = evidence[Load], needs.own_tokenizer(evidence)
+    tokens = list(tokenizer.sentence_ids[:_MOST_TOKENS]) if tokenizer else []
+    is_text = bool(tokens) and max(tokens) < (load.attempt.vocabulary or 0)
+    ids = tokens if is_text else _FALLBACK_IDS
+    minutes = _cpu_seconds(evidence, ids) / 60
+    if minutes >= 2 and session.trials(evidence).worker.device().startswith("cpu"):
+        session.progress(
+            f"note: there is no Metal here, so the forward pass may take {minutes:.0f} minutes on "
+            "the CPU; --depth headers leaves it out"
+        )
+    yield OnDisk(session.on_disk(evidence[Target], evidence[WeightFiles].names))
+    facts = compute(session, evidence, replace(load.stated, adapter=adapter), ids)
+    if facts.failure:
+        yield Unexplained(load.stated, facts.failure)
+        return
+    facts = facts if is_text else replace(facts, loss=None)
+    yield Pass(facts, load.attempt.parameters)
+    layers = tuple(
+        LayerRange(name=name, peak=peak if math.isfinite(peak) else None, dtype=dtype)
+        for name, peak, dtype in facts.layers
+    )
+    chance = None if facts.loss is None else math.log(facts.vocabulary)
+    yield Measurements(device=facts.device, loss=facts.loss, chance_loss=chance, layers=layers)
+
+
+def scan(session: Session, evidence: Evidence) -> Iterator[object]:
+    folder, load, tokenizer = evidence[OnDisk].folder, evidence[Load], needs.own_tokenizer(evidence)
+    headers = {
+        name: evidence[Target].snapshot.headers[name] for name in evidence[WeightFiles].names
+    }
+    tokens = tokenizer.highest_ordinary_id + 1 if tokenizer else None
+    yield Scan(session.scans.faults(folder, headers), headers, load.attempt.vocabulary, tokens)
+    tied = load.attempt.settings.get("tie_word_embeddings") is True and not load.attempt.has_head
+    if tied and load.job.config == load.stated.config:
+        yield from _untied_head(folder, headers)
+
+
+def _untied_head(folder: Path, headers: dict[str, Header]) -> Iterator[UntiedHead]:
+    """transformers 5 keeps a stored head that differs from the embedding, even if told to tie."""
+    from validate_model.loaders.scan import digest
+
+    stored = {
+        name: (folder / file, t) for file, h in headers.items() for name, t in h.tensors.items()
+    }
+    if head := next((name for name in stored if name.endswith("lm_head.weight")), None):
+        alike = [n for n, (_, t) in stored.items() if t[:2] == stored[head][1][:2] and n != head]
+        if len(alike) == 1 and digest(*stored[head]) != digest(*stored[alike[0]]):
+            yield UntiedHead(head, alike[0])

@@ -1,0 +1,1 @@
+"""Apply the edits that findings propose."""

@@ -1,0 +1,54 @@
+"""Replace one small file of a local folder, and lose nothing of it."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from validate_model.schema.errors import CannotCheck
+
+
+@dataclass(frozen=True)
+class Repair:
+    path: Path
+    before: bytes
+    after: bytes
+
+    def apply(self) -> None:
+        """Atomic, and a symlink is replaced rather than written through."""
+        if any(
+            (parent / "blobs").is_dir() and parent.name.startswith("models--")
+            for parent in self.path.parent.resolve().parents
+        ):
+            raise CannotCheck(
+                f"{self.path.parent} is in the Hub cache, which must stay as it was downloaded; "
+                "copy it with `cp -RL`, and fix the copy"
+            )
+        try:
+            if self.path.read_bytes() != self.before:
+                raise CannotCheck(f"{self.path} changed while it was being checked; run again")
+            handle, name = tempfile.mkstemp(dir=self.path.parent, prefix=f".{self.path.name}.")
+            try:
+                with os.fdopen(handle, "wb") as file:
+                    _copy_attributes(self.path, name)
+                    file.write(self.after)
+                    file.truncate()
+                    file.flush()
+                    os.fsync(handle)
+                Path(name).replace(self.path)
+            finally:
+                Path(name).unlink(missing_ok=True)
+        except OSError as error:
+            raise CannotCheck(f"cannot write {self.path}: {error.strerror}") from None
+
+
+def _copy_attributes(source: Path, draft: str) -> None:
+    if sys.platform == "darwin":  # Python has no call there for extended attributes and ACLs
+        subprocess.run(["/bin/cp", "-p", source, draft], check=False, capture_output=True)
+    owner, held = source.lstat(), Path(draft).stat()
+    if (owner.st_uid, owner.st_gid) != (held.st_uid, held.st_gid):
+        os.chown(draft, owner.st_uid, owner.st_gid)
+    shutil.copystat(source, draft)

@@ -1,0 +1,62 @@
+"""The contents of a repo's small files, after edits."""
+
+import codecs
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from validate_model.schema.edits import Edit, RebuildIndex, StripByteOrderMark
+from validate_model.schema.json_edit import with_value
+from validate_model.schema.json_text import read_object, untagged
+from validate_model.schema.problems import KeyPath, changed
+from validate_model.schema.snapshot import Snapshot
+
+
+def edited_files(snapshot: Snapshot, edits: Sequence[Edit]) -> dict[str, bytes]:
+    contents = dict(snapshot.contents)
+    for edit in edits:
+        data = contents[edit.file]
+        if isinstance(edit, StripByteOrderMark):
+            contents[edit.file] = data.removeprefix(codecs.BOM_UTF8)
+        elif isinstance(edit, RebuildIndex):
+            contents[edit.file] = _rebuilt_index(snapshot, edit.shards, data)
+        else:
+            contents[edit.file] = _with_keys(data, edit.changes) or data
+    return {name: data for name, data in contents.items() if data != snapshot.contents[name]}
+
+
+def _with_keys(data: bytes, changes: Mapping[KeyPath, Any]) -> bytes | None:
+    """None where editing around comments, or in another encoding, could lose something."""
+    document = read_object(data)
+    if not document.value or any(
+        p.kind not in ("non-finite", "duplicate", "bom") for p in document.problems
+    ):
+        return None
+    text = data.decode()
+    for path, value in changes.items():
+        text = with_value(text, path, _tagged(value))
+    return text.encode()
+
+
+def _tagged(value: object) -> object:
+    """Infinity as transformers 5 writes it, which keeps the file standard JSON."""
+    return json.loads(json.dumps(untagged(value)), parse_constant=lambda name: {"__float__": name})
+
+
+def _rebuilt_index(snapshot: Snapshot, shards: Sequence[str], data: bytes) -> bytes:
+    headers, index = snapshot.headers, read_object(data).value or {}
+    stated = index["weight_map"] if isinstance(index.get("weight_map"), dict) else {}
+    # The index may also list files that this runtime does not open, such as a draft head.
+    homes = {
+        k: n
+        for k, n in stated.items()
+        if isinstance(n, str) and n in headers and k in headers[n].tensors
+    }
+    homes |= {key: name for name in shards for key in headers[name].tensors}
+    weight_map = {key: homes[key] for key in (*stated, *sorted(homes)) if key in homes}
+    tensors = (headers[name].tensors[key] for key, name in weight_map.items())
+    size = sum(tensor.end - tensor.start for tensor in tensors)
+    changes = {("metadata", "total_size"): size, ("weight_map",): weight_map}
+    return (
+        _with_keys(data, changes) or json.dumps(changed(index, changes), indent=2).encode() + b"\n"
+    )

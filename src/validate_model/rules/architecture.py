@@ -1,0 +1,187 @@
+"""Whether the runtime has a model for this repo at all."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from validate_model.analysis.facts import ImageTrace, ModelFile, Staged, Tokenizer, TokenizerFailure
+from validate_model.analysis.known_issues import MetIssue
+from validate_model.analysis.loading import Unexplained, Unsupported, WrongType
+from validate_model.analysis.predicted_facts import NoArchitecture, NotInTables
+from validate_model.rules.common import issue_claims
+from validate_model.rules.rule import Claim, Rule
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.phrasing import listed
+from validate_model.schema.problems import shown
+from validate_model.schema.snapshot import CONFIG, TOKENIZER_CONFIG
+
+MODEL_TYPE_MISSING = Rule(
+    "model-type-missing",
+    "error",
+    "crash",
+    "The config has no `model_type`, by which the MLX runtimes choose the model's class.",
+    "Add `model_type`, as in the config of the model that this one was made from.",
+)
+
+
+@MODEL_TYPE_MISSING.check
+def _(unsupported: Unsupported, runtime: Runtime) -> Iterator[Claim]:
+    if unsupported.job.config.get("model_type") is None:
+        message = f"the config has no `model_type`, by which {runtime.name} chooses the model"
+        yield Claim(message, None, CONFIG, "model_type")
+
+
+@MODEL_TYPE_MISSING.check
+def _(absent: NoArchitecture, runtime: Runtime) -> Iterator[Claim]:
+    if absent.key == "model_type":
+        yield Claim(
+            f"the config has no `model_type`, which {runtime.name} needs", None, CONFIG, absent.key
+        )
+
+
+MODEL_TYPE_MISMATCH = Rule(
+    "model-type-mismatch",
+    "error",
+    "crash",
+    "`model_type` is misspelt, or names another architecture than `architectures` does.",
+    "Set `model_type` to that of the model that this one was made from.",
+)
+
+
+@MODEL_TYPE_MISMATCH.check
+def _(wrong: WrongType) -> Iterator[Claim]:
+    outcome = "computes otherwise" if wrong.loads else "does not load"
+    shown_by = f", not that of {wrong.class_name} (`architectures`)" if wrong.class_name else ""
+    message = f"`model_type` is {shown(wrong.stated)}{shown_by}; as such the model {outcome}"
+    claim = Claim(message, f"Set `model_type` to {shown(wrong.right)}.", CONFIG, "model_type")
+    yield replace(claim, severity="warning", effect="wrong-output") if wrong.loads else claim
+
+
+UNSUPPORTED_ARCHITECTURE = Rule(
+    "unsupported-architecture",
+    "error",
+    "crash",
+    "The runtime has no model for this architecture.",
+    "Upgrade the runtime, or try mlx-lm or mlx-vlm, which have the most architectures.",
+)
+
+
+@UNSUPPORTED_ARCHITECTURE.check
+def _(unsupported: Unsupported, runtime: Runtime) -> Iterator[Claim]:
+    config, failure, name = unsupported.job.config, unsupported.failure, runtime.name
+    if config.get("model_type") is None:
+        return
+    kind = shown(config["model_type"])
+    if failure.phase == "dependency":
+        message = f"{name} cannot load `model_type` {kind} as installed: {failure.message}"
+        fix = f"Install the package that {name} asks for when it loads this model."
+    else:
+        message = f"{name} does not support the architecture {kind} (`model_type`)"
+        fix = f"Upgrade {name} if the architecture is new; it runs generative models only."
+        if elsewhere := unsupported.elsewhere:
+            fix = f"Use {elsewhere}, which has this architecture (`--runtime {elsewhere}`)."
+        elif "auto_map" in config:
+            message += "; the repo's own code (`auto_map`) is for transformers, and of no use to it"
+    yield Claim(message, fix, CONFIG, "model_type")
+
+
+@UNSUPPORTED_ARCHITECTURE.check
+def _(absent: NotInTables, runtime: Runtime) -> Iterator[Claim]:
+    message = (
+        f"{runtime.name} {absent.version} does not support the architecture "
+        f"{shown(absent.architecture)}"
+    )
+    yield Claim(message, None, CONFIG, absent.key)
+
+
+REPO_CODE = Rule(
+    "repo-code",
+    "error",
+    "crash",
+    "Loading needs Python code from the repo, which neither the runtime nor this tool runs "
+    "unless asked.",
+    "Read the code; if you trust it, pass `--trust-remote-code` here and to the runtime.",
+)
+
+
+@REPO_CODE.check
+def _(code: ModelFile) -> Iterator[Claim]:
+    if code.exists:
+        message = (
+            f"the model is code in the repo (`model_file` is {shown(code.name)}), which was not run"
+        )
+        yield Claim(message, None, CONFIG, "model_file")
+    else:
+        message = f"`model_file` is {shown(code.name)}, which is no Python file beside the config"
+        yield Claim(message, "Add the file, or remove the key.", CONFIG, "model_file")
+
+
+@REPO_CODE.check
+def _(failed: TokenizerFailure, staged: Staged) -> Iterator[Claim]:
+    if failed.kind == "config-code":
+        kind = shown(staged.job.config.get("model_type"))
+        message = (
+            f"transformers lacks the type {kind}, so the tokenizer loads only with the config "
+            "class in the repo (`auto_map`), which was not run"
+        )
+        yield Claim(message, None, CONFIG, "auto_map")
+    elif failed.kind == "tokenizer-code":
+        message = "the tokenizer or its config is code in the repo (`auto_map`), which was not run"
+        yield Claim(message, None, TOKENIZER_CONFIG, "auto_map")
+
+
+@REPO_CODE.check
+def _(trace: ImageTrace, tokenizer: Tokenizer) -> Iterator[Claim]:
+    failure = trace.attempt.failure
+    if failure and failure.phase == "processor" and failure.needs_repo_code:
+        yield Claim("the processor is code in the repo, which was not run", subject="auto_map")
+
+
+RUNTIME_FAILURE = Rule(
+    "runtime-failure",
+    "error",
+    "crash",
+    "The runtime raises an error that no single key or tensor was found to explain.",
+    "Compare the config with that of a working model of this architecture.",
+)
+
+
+@RUNTIME_FAILURE.check
+def _(unexplained: Unexplained, runtime: Runtime) -> Iterator[Claim]:
+    config, failure = unexplained.job.config, unexplained.failure
+    if failure.required_keys or failure.lost_tensor:
+        return
+    section = config.get("text_config") or config
+    keys = [word for word in failure.words if isinstance(section, dict) and word in section]
+    when = "at the first token" if failure.phase == "trace" else "to load"
+    place = f", in `{failure.module}`" if failure.module else ""
+    hint = f". The failing code reads {listed(keys)}" if keys else ""
+    message = f"{runtime.name} fails {when}{place}: {failure}{hint}"
+    yield Claim(message, None, CONFIG if keys else None, keys[0] if keys else failure.module)
+
+
+KNOWN_ISSUE = Rule(
+    "known-issue",
+    "error",
+    "crash",
+    "This version of the runtime has a published fault that this model meets.",
+    "Upgrade the runtime.",
+)
+
+
+@KNOWN_ISSUE.check
+def _(met: MetIssue, runtime: Runtime) -> Iterator[Claim]:
+    return issue_claims(met, runtime, KNOWN_ISSUE)
+
+
+RUNTIME_USAGE = Rule(
+    "runtime-usage",
+    "info",
+    "none",
+    "The runtime needs to be called in a way that its own examples do not show.",
+    "Call it as shown.",
+)
+
+
+@RUNTIME_USAGE.check
+def _(met: MetIssue, runtime: Runtime) -> Iterator[Claim]:
+    return issue_claims(met, runtime, RUNTIME_USAGE)

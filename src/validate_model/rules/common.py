@@ -1,0 +1,85 @@
+"""Wording that several rules share."""
+
+from collections.abc import Iterator
+
+from validate_model.analysis.causes import Cause
+from validate_model.analysis.known_issues import MetIssue
+from validate_model.analysis.mismatch_groups import MismatchGroup
+from validate_model.analysis.weight_files import WeightFile
+from validate_model.rules.rule import Claim, Rule, offered
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.edits import SetKeys
+from validate_model.schema.header import DefectKind
+from validate_model.schema.phrasing import tensors_named
+from validate_model.schema.problems import dotted
+from validate_model.schema.results import Effect, Severity
+from validate_model.schema.snapshot import CONFIG
+from validate_model.worker.protocol import Mismatch
+
+# Whatever the forward pass shows.
+PASS_RULES = (
+    "activations-non-finite",
+    "logits-constant",
+    "image-ignored",
+    "float16-range",
+    "loss-near-chance",
+)
+
+
+def defect_claims(file: WeightFile, kind: DefectKind) -> Iterator[Claim]:
+    if (defect := file.header.defect) and defect.kind == kind:
+        message = f"`{file.name}`{'' if file.opened else ', which is not loaded,'} {defect.message}"
+        severity: Severity | None = None if file.opened else "info"
+        yield Claim(message, None, file.name, file.name, severity=severity, general=True)
+
+
+def cause_claim(cause: Cause, message: str, fix: str, subject: str | None = None) -> Claim:
+    """About the first key that the cause changes, or else a ``subject`` in the weights."""
+    changes = cause.candidate.changes
+    return Claim(
+        message,
+        offered(fix, certain=cause.certain),
+        CONFIG if changes else None,
+        subject or dotted(next(iter(changes))),
+        edits=(SetKeys(changes),) * cause.certain,
+        misfit=cause.misfit,
+    )
+
+
+def group_claim(
+    group: MismatchGroup, message: str, fix: str | None = None, effect: Effect | None = None
+) -> Claim:
+    return Claim(
+        message, fix, group.file, group.members[0].name, effect=effect, misfit=group.misfit
+    )
+
+
+def wrong_shape(mismatch: Mismatch) -> str:
+    return (
+        f"`{mismatch.name}` is {list(mismatch.found)}, but the model needs "
+        f"{list(mismatch.expected)}"
+    )
+
+
+def likewise(group: MismatchGroup) -> str:
+    names = tensors_named(mismatch.name for mismatch in group.members)
+    return f"; {len(group.members):,} tensors differ: {names}" if group.members[1:] else ""
+
+
+def members(group: MismatchGroup) -> str:
+    example = f", such as `{group.members[0].name}`" if len(group.members) > 2 else ""
+    return tensors_named(mismatch.name for mismatch in group.members) + example
+
+
+def issue_claims(met: MetIssue, runtime: Runtime, rule: Rule) -> Iterator[Claim]:
+    if (issue := met.issue).rule == rule.name:
+        error = f', "{issue.messages[0].replace(".*", " ... ")}"' if issue.messages else ""
+        of_config = issue.architectures or issue.where or issue.quant_method or issue.dialects
+        yield Claim(
+            f"{runtime.name} {runtime.version}{error}: {issue.cause} ({issue.source})",
+            issue.fix,
+            met.file or (CONFIG if of_config else None),
+            issue.subject or met.file or met.tensor or None,
+            severity=issue.severity,
+            effect=issue.effect,
+        )

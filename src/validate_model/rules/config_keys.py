@@ -1,0 +1,138 @@
+"""Config keys that a runtime needs, or fails on."""
+
+import contextlib
+from collections.abc import Iterator
+
+from validate_model.analysis.causes import Cause
+from validate_model.analysis.facts import TokenizerFailure
+from validate_model.analysis.key_names import lookup
+from validate_model.analysis.loading import Unexplained
+from validate_model.analysis.predicted_config import DecodedConfig, RefusedScaling
+from validate_model.analysis.predicted_facts import NoArchitecture
+from validate_model.rules.common import cause_claim
+from validate_model.rules.rule import Claim, Rule
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.phrasing import listed, settings_text
+from validate_model.schema.problems import REMOVE, dotted, shown, value_at
+from validate_model.schema.snapshot import CONFIG
+from validate_model.worker.protocol import Refusal
+
+CONFIG_KEY_MISSING = Rule(
+    "config-key-missing",
+    "error",
+    "crash",
+    "The runtime requires a key that the config lacks, or reads it from another place. "
+    "transformers often has a default for it.",
+    "Add the key where the runtime reads it.",
+)
+
+
+@CONFIG_KEY_MISSING.check
+def _(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
+    if (candidate := cause.candidate).kind == "missing-key":
+        keys = listed(map(dotted, candidate.changes))
+        message = f"{runtime.name} needs {keys}, which the config lacks or has elsewhere"
+        caveat = ", if that is how the model was trained" * bool(candidate.guessed)
+        yield cause_claim(cause, message, f"Add {settings_text(candidate.changes)}{caveat}.")
+
+
+@CONFIG_KEY_MISSING.check
+def _(unexplained: Unexplained, runtime: Runtime) -> Iterator[Claim]:
+    if (keys := unexplained.failure.required_keys) not in ((), ("quant_method",)):
+        message = f"{runtime.name} needs {listed(keys, 8)}, which the config does not have"
+        yield Claim(message, None, CONFIG, keys[0])
+
+
+@CONFIG_KEY_MISSING.check
+def _(absent: NoArchitecture, runtime: Runtime) -> Iterator[Claim]:
+    if absent.key == "architectures":
+        message = (
+            f"{runtime.name} chooses its loader by `architectures`, which is "
+            f"{shown(absent.stated)} and not one name"
+        )
+        fix = 'Name the model\'s class, as in "architectures": ["LlamaForCausalLM"].'
+        yield Claim(message, fix, CONFIG, absent.key)
+
+
+@CONFIG_KEY_MISSING.check
+def _(config: DecodedConfig) -> Iterator[Claim]:
+    missing, meant = config.decoded.missing, {}
+    if not missing or dotted(missing[0]) in config.known_bad:
+        return
+    for path in missing:
+        with contextlib.suppress(KeyError):
+            if config.meaning and (value := lookup(path[-1], config.meaning.values)) is not None:
+                meant[path] = value
+    message = (
+        f"{config.runtime} requires {listed(map(dotted, missing), 8)}, which the config lacks or "
+        "has elsewhere"
+    )
+    fix = f"Add {settings_text(meant)}." if len(meant) == len(missing) else None
+    yield Claim(message, fix, CONFIG, dotted(missing[0]))
+
+
+CONFIG_KEY_REFUSED = Rule(
+    "config-key-refused",
+    "error",
+    "crash",
+    "The runtime fails on a config value, while building the model or at the first token.",
+    "Change the value to one that the runtime accepts.",
+)
+
+
+@CONFIG_KEY_REFUSED.check
+def _(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
+    if cause.candidate.kind not in ("refused", "retyped"):
+        return
+    path, value = next(iter(cause.candidate.changes.items()))
+    key, failure = dotted(path), cause.before.failure
+    when = "at the first token" if failure and failure.phase == "trace" else "to load"
+    if cause.candidate.kind == "retyped":
+        fix = f"Write `{key}` as {shown(value)}."
+    else:
+        remedy = "without it" if value is REMOVE else f"with {shown(value)}"
+        fix = f"Correct `{key}`. The model runs {remedy}, but check that this is what was meant."
+    message = (
+        f"`{key}` is {shown(value_at(cause.config, path))}, on which {runtime.name} fails {when}"
+    )
+    yield cause_claim(cause, message + (f": {failure}" if failure else ""), fix)
+
+
+@CONFIG_KEY_REFUSED.check
+def _(failed: TokenizerFailure) -> Iterator[Claim]:
+    if failed.kind == "config-value":
+        message = (
+            f"transformers refuses the config as it loads the tokenizer: {failed.failure.message}"
+        )
+        yield Claim(message, None, CONFIG, failed.failure.named_key)
+
+
+@CONFIG_KEY_REFUSED.check
+def _(config: DecodedConfig) -> Iterator[Claim]:
+    for path, wanted in list(config.decoded.mistyped.items())[:8]:
+        if (key := dotted(path)) not in config.known_bad:
+            message = (
+                f"`{key}` is {shown(value_at(config.raw, path))}, but {config.runtime} decodes it "
+                f"as {wanted}"
+            )
+            yield Claim(message, None, CONFIG, key)
+
+
+@CONFIG_KEY_REFUSED.check
+def _(refusal: Refusal, runtime: Runtime) -> Iterator[Claim]:
+    message = (
+        f"{runtime.name} reads the config with transformers, which refuses it: {refusal.reason}"
+    )
+    yield Claim(message, None, CONFIG, refusal.key)
+
+
+@CONFIG_KEY_REFUSED.check
+def _(refused: RefusedScaling, runtime: Runtime) -> Iterator[Claim]:
+    spellings = listed(refused.support.spellings)
+    complaint = f"is of the kind `{refused.kind}`" if refused.kind else f"has no {spellings}"
+    complaint = f"lacks {listed(refused.lacking)}" if refused.lacking else complaint
+    how = "aborts the whole process" if refused.aborts else "fails to load"
+    fix = f"{runtime.name} applies {listed(refused.support.applied, 9)} here, named by {spellings}."
+    yield Claim(
+        f"`{refused.key}` {complaint}, on which {runtime.name} {how}", fix, CONFIG, refused.key
+    )

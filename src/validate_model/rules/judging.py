@@ -1,0 +1,140 @@
+"""From evidence to findings: run every check, and leave out what is superseded."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple, get_args
+
+from validate_model.analysis.facts import BaseModel
+from validate_model.analysis.predicted_facts import Borrowed
+from validate_model.analysis.weight_files import WeightFile, WeightFiles
+from validate_model.rules.rule import CHECKS, MISFITS, Check, Claim
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.edits import Edit
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.results import Finding, encodable
+from validate_model.schema.secrets import redacted
+from validate_model.schema.snapshot import CONFIG
+
+
+class Judged(NamedTuple):
+    finding: Finding
+    edits: tuple[Edit, ...]
+
+
+class _Made(NamedTuple):
+    check: Check
+    claim: Claim
+    runtime: str | None
+    borrowed: bool = False
+
+    @property
+    def severity(self) -> str:
+        return self.claim.severity or self.check.rule.severity
+
+
+def judge(evidence: Evidence) -> list[Judged]:
+    return [Judged(_finding(made), made.claim.edits) for made in _standing(evidence)]
+
+
+def errors_in(evidence: Evidence) -> list[Finding]:
+    return [finding for finding, _ in judge(evidence) if finding.severity == "error"]
+
+
+def _standing(evidence: Evidence) -> list[_Made]:
+    claims = list(_claims(evidence))
+    superseding = [made for made in claims if made.check.supersedes]
+    own = {(made.check.rule, made.runtime) for made in claims if not made.borrowed}
+    standing = []
+    with_errors: set[str | None] = set()
+    for made in claims:
+        rule = made.check.rule
+        names = {rule.name, MISFITS} if made.claim.misfit else {rule.name}
+        superseded = any(
+            names & set(other.check.supersedes)
+            and (None in (made.runtime, other.runtime) or made.runtime == other.runtime)
+            for other in superseding
+        )
+        explained = rule.vague and not made.borrowed and {None, made.runtime} & with_errors
+        repeated = made.borrowed and rule.shared and (rule, made.runtime) in own and made.runtime
+        if made.claim.independent or not (superseded or explained or repeated):
+            standing.append(made)
+        if made.severity == "error":
+            with_errors.add(made.runtime)
+    return standing
+
+
+def _claims(evidence: Evidence) -> Iterator[_Made]:
+    for runtime, fact in evidence.entries:
+        view = evidence.about(runtime)
+        if isinstance(fact, Borrowed):
+            yield from _borrowed(fact, view[Runtime])
+        elif isinstance(fact, BaseModel):
+            for made in _standing(fact.evidence):
+                message = f"in the base model: {made.claim.message}"
+                yield made._replace(claim=replace(made.claim, message=message, file=None, edits=()))
+        for check in CHECKS.get(type(fact), ()):
+            needed = [
+                (view.get((get_args(kind) or [kind])[0]), get_args(kind)) for kind in check.needs
+            ]
+            if all(found is not None or optional for found, optional in needed):
+                for claim in check.test(fact, *(found for found, _ in needed)):
+                    yield _Made(check, claim, None if claim.general else claim.runtime or runtime)
+
+
+def _borrowed(borrowed: Borrowed, predicted: Runtime) -> Iterator[_Made]:
+    """The run's evidence is judged as if the predicted runtime had given it."""
+    run, facts = borrowed.run, borrowed.config.facts
+    # Which files it opens, and what is wrong with them, the predicted runtime has said itself.
+    entries = tuple(
+        entry
+        for entry in run.entries
+        if entry.runtime in (None, run.runtime)
+        and not isinstance(entry.fact, WeightFiles | WeightFile)
+    )
+    for made in _standing(Evidence(entries, run.runtime).plus(predicted)):
+        claim, rule = made.claim, made.check.rule
+        shared = rule.shared or (rule.in_chat and facts.tokenizer.renders_chat)
+        carried = made._replace(runtime=predicted.label, borrowed=True)
+        if made.runtime != run.runtime:
+            if borrowed.part == "general" and made.runtime in (None, predicted.label):
+                yield made._replace(borrowed=True)
+        elif borrowed.part == "misfits" and claim.misfit:
+            yield from (carried._replace(claim=taken) for taken in _as_taken(claim, borrowed))
+        elif borrowed.part == "shared" and (shared if claim.shared is None else claim.shared):
+            yield carried
+
+
+def _as_taken(claim: Claim, borrowed: Borrowed) -> Iterator[Claim]:
+    """What tensors that do not fit lead to in the predicted runtime, if to anything."""
+    policy, kinds = borrowed.config.facts.tensors, claim.misfit
+    key = (claim.subject or "").removeprefix("text_config.")
+    optional = claim.file == CONFIG and (key == "head_dim" or key.endswith("_bias"))
+    if optional and key not in borrowed.config.fields and "unexpected" not in kinds:
+        return
+    by_kind = {"missing": policy.missing, "unexpected": policy.unexpected, "dtype": policy.dtype}
+    effects = {by_kind.get(kind) or policy.sizes.get(key, "crash") for kind in kinds}
+    # Tensors that a right config would use are not harmless to pass over.
+    if kinds == {"unexpected"} and effects == {"none"} and claim.file == CONFIG:
+        effects = {"wrong-output"}
+    if effects - {"none"}:
+        yield replace(claim, effect="crash" if "crash" in effects else "wrong-output")
+
+
+def _finding(made: _Made) -> Finding:
+    claim, rule = made.claim, made.check.rule
+
+    def quoted(text: str, limit: int = 1500) -> str:
+        """Any rule may quote a value from the repo, and that value may be a secret."""
+        return encodable(redacted(text)[:limit])
+
+    return Finding(
+        rule=rule.name,
+        severity=claim.severity or rule.severity,
+        effect="none" if made.severity == "info" else claim.effect or rule.effect,
+        runtime=made.runtime,
+        file=claim.file and quoted(claim.file),
+        line=claim.line,
+        subject=claim.subject and quoted(claim.subject, 300),
+        message=quoted(claim.message),
+        fix=quoted(claim.fix or rule.fix),
+    )

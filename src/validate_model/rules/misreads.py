@@ -1,0 +1,119 @@
+"""The model loads, but not as its config means it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from validate_model.analysis.ignored_keys import IgnoredKey, OtherDefault
+from validate_model.analysis.misreads import RopeMisread
+from validate_model.analysis.predicted_config import DecodedConfig, LostRope
+from validate_model.analysis.predicted_facts import PredictedLayout
+from validate_model.rules.rule import MISFITS, Claim, Rule, offered
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.edits import SetKeys
+from validate_model.schema.phrasing import listed, settings_text
+from validate_model.schema.problems import dotted, shown, value_at
+from validate_model.schema.snapshot import CONFIG
+
+ROPE_MISREAD = Rule(
+    "rope-misread",
+    "error",
+    "wrong-output",
+    "The built model rotates positions otherwise than the config means: the base or scaling is "
+    "lost, ignored or applied differently.",
+    "Write the settings where the runtime reads them, as `--fix` does where that is certain. If "
+    "it reads them nowhere, use transformers.",
+)
+
+
+@ROPE_MISREAD.check
+def _(misread: RopeMisread, runtime: Runtime) -> Iterator[Claim]:
+    differs, cure = misread.difference, misread.cure
+    fix = f"No edit to the repo mends this in {runtime.name}; transformers applies it."
+    if cure:
+        fix = offered(f"Write {settings_text(cure, 300)}.", certain=misread.certain)
+        if misread.remains and not misread.remains.limited:
+            fix += " A difference remains that no edit mends."
+    yield Claim(
+        f"`{misread.subject}`: {differs.meant}, but {runtime.name} {differs.used}",
+        fix,
+        CONFIG,
+        misread.subject,
+        severity="error" if misread.confirmed and not differs.limited else "warning",
+        edits=(SetKeys(cure),) if cure and misread.certain else (),
+    )
+
+
+@ROPE_MISREAD.check
+def _(lost: LostRope, config: DecodedConfig) -> Iterator[Claim]:
+    if lost.bases:
+        (meant, used), path = lost.bases, (*config.section, "rope_theta")
+        also = f", and ignores `{lost.scaling}` scaling too" if lost.scaling else ""
+        message = (
+            f"`rope_theta`: base {meant:,.10g} is meant, but {config.runtime} uses "
+            f"{used:,.10g}{also}"
+        )
+        unread = f"No edit to the repo mends this: {config.runtime} never reads it."
+        fix = f"Write {settings_text({path: meant})}." if "rope_theta" in config.fields else unread
+        yield Claim(message, fix, CONFIG, dotted(path))
+    else:
+        older = value_at(config.raw, (*config.section, "rope_scaling"))
+        key = config.name("rope_scaling" if older else "rope_parameters")
+        past = " past the trained length" if lost.scaling == "dynamic" else ""
+        message = (
+            f"`{key}`: `{lost.scaling}` scaling is meant{past}, but {config.runtime} applies none"
+        )
+        yield Claim(message, None, CONFIG, key, severity="warning" if past else "error")
+
+
+KEY_IGNORED = Rule(
+    "key-ignored",
+    "error",
+    "wrong-output",
+    "A key changes the maths in transformers, but has no effect on the built model.",
+    "No edit to the repo mends this; transformers reads the key.",
+)
+
+
+@KEY_IGNORED.check
+def _(ignored: IgnoredKey, runtime: Runtime) -> Iterator[Claim]:
+    key = ignored.key
+    message = (
+        f"`{ignored.subject}` is {shown(key.meant)}, but {runtime.name} ignores it and uses "
+        f"{key.in_use}{key.condition}"
+    )
+    yield Claim(
+        message, None, CONFIG, ignored.subject, severity=key.severity, effect=ignored.effect
+    )
+
+
+DEFAULT_DIFFERS = Rule(
+    "default-differs",
+    "error",
+    "wrong-output",
+    "A key is absent, and the runtime's default for it is not that of transformers.",
+    "Write the key out with transformers' value.",
+)
+
+
+@DEFAULT_DIFFERS.check
+def other_default(default: OtherDefault, runtime: Runtime) -> Iterator[Claim]:
+    key, changes = dotted(default.path), {default.path: default.meant}
+    loss = f", and discards the trained {listed(default.dropped)}" if default.dropped else ""
+    yield Claim(
+        f"`{key}` is absent: transformers reads {shown(default.meant)}, but {runtime.name} uses "
+        f"{shown(default.used)}{loss}",
+        offered(f"Add {settings_text(changes)}.", certain=default.certain),
+        CONFIG,
+        key,
+        severity="error" if default.certain and not default.slight else "warning",
+        edits=(SetKeys(changes),) * default.certain,
+    )
+
+
+@DEFAULT_DIFFERS.superseding(MISFITS)
+def _(layout: PredictedLayout, runtime: Runtime) -> Iterator[Claim]:
+    config, head = layout.config, layout.head
+    drops = head and config.architecture not in config.facts.tensors.keeps_head
+    if head and drops and layout.ties == (None, True) and config.meant.tie_word_embeddings is False:
+        default = OtherDefault(("tie_word_embeddings",), False, True, (head,))
+        yield from (replace(claim, severity="error") for claim in other_default(default, runtime))

@@ -1,0 +1,107 @@
+"""Why a predicted runtime would refuse MLX's quantization, and the way round it."""
+
+import re
+from typing import Any, TypeGuard
+
+from validate_model.analysis.predicted_config import DecodedConfig
+from validate_model.analysis.predicted_facts import PredictedPacking
+from validate_model.schema.phrasing import listed, tensors_named
+from validate_model.schema.problems import shown
+from validate_model.worker.protocol import Tensor
+
+_MLX_SETTINGS = ("group_size", "bits", "mode")
+_NO_LAYERS = (*_MLX_SETTINGS, "quant_method", "linear_class", "quantization_mode")
+
+
+def packing_refusal(packing: PredictedPacking) -> tuple[str, str | None] | None:
+    config, tensors = packing.config, packing.tensors
+    key, name = config.facts.quantization.block, config.runtime
+    block = config.raw.get(key or "")
+    if key and _is_mlx_block(block, key):
+        return _of_block(config, block) or _of_tensors(config, block, tensors or {}, packing.actual)
+    if not _is_packed(config.raw, tensors):
+        return None
+    if key is None:
+        return f"{name} cannot load MLX-quantized weights", "Use the unquantized model."
+    return (
+        f"{name} reads the quantization settings from `{key}` alone, which lacks them",
+        f"Add `{key}`.",
+    )
+
+
+def _is_mlx_block(block: Any, key: str) -> TypeGuard[dict[str, Any]]:
+    return isinstance(block, dict) and (
+        key == "quantization" or block.get("quant_method") in (None, "afq")
+    )
+
+
+def _is_packed(raw: dict[str, Any], tensors: dict[str, Tensor] | None) -> bool:
+    if tensors:
+        endings = {name.rpartition(".")[2] for name in tensors}
+        return "scales" in endings and "qweight" not in endings
+    keys = ("quantization", "quantization_config")
+    return any(_is_mlx_block(raw.get(key), key) and "bits" in raw[key] for key in keys)
+
+
+def _settings(block: dict[str, Any]) -> dict[str, Any]:
+    return {"mode": "affine"} | {key: block[key] for key in _MLX_SETTINGS if key in block}
+
+
+def _of_block(config: DecodedConfig, block: dict[str, Any]) -> tuple[str, str | None] | None:
+    policy, name, settings = config.facts.quantization, config.runtime, _settings(block)
+    if (
+        "group_size" not in settings
+        or (policy.group_sizes and settings["group_size"] not in policy.group_sizes)
+        or settings.get("bits") not in policy.bits
+        or settings["mode"] not in policy.modes
+    ):
+        sizes = f" in groups of {listed(map(str, policy.group_sizes))}" * bool(policy.group_sizes)
+        return (
+            f"{name} does not support the quantization {shown(settings)}",
+            f"It has the modes {listed(policy.modes)}, with {listed(map(str, policy.bits), 9)} "
+            f"bits{sizes}.",
+        )
+    for path, own in block.items():
+        if path in _NO_LAYERS or isinstance(own, bool):
+            continue
+        whole = isinstance(own, dict) and {"group_size", "bits"} <= own.keys()
+        if policy.per_layer and not whole:
+            return (
+                f"{name} takes `{path}` in `{policy.block}` for a layer's path, and cannot decode "
+                "its value",
+                "Give it its own `group_size` and `bits`, or remove it.",
+            )
+        # A router is read apart from the other layers.
+        is_linear = re.search(r"(_proj|lm_head|embed_tokens)$", path)
+        if not policy.per_layer and whole and is_linear and _settings(own) != settings:
+            return _other_packing(name, path, _settings(own), settings)
+    return None
+
+
+def _of_tensors(
+    config: DecodedConfig,
+    block: dict[str, Any],
+    tensors: dict[str, Tensor],
+    actual: dict[str, dict[str, Any]],
+) -> tuple[str, str | None] | None:
+    policy, name = config.facts.quantization, config.runtime
+    layers = "_proj|embed_tokens" + "|lm_head" * (config.architecture not in policy.plain_head)
+    plain = [
+        key
+        for key, t in tensors.items()
+        if re.fullmatch(rf"(?!.*(vis|audio)).*({layers})\.weight", key) and t.dtype != "U32"
+    ]
+    if plain and not policy.plain_layers:
+        return f"{name} needs every layer quantized, but {tensors_named(plain)} are not", None
+    for path, found in actual.items():
+        own = block.get(path) if policy.per_layer else None
+        used = _settings(own if isinstance(own, dict) else block)
+        if used != found:
+            return _other_packing(name, path, found, used)
+    return None
+
+
+def _other_packing(
+    runtime: str, path: str, found: dict[str, Any], used: dict[str, Any]
+) -> tuple[str, None]:
+    return f"`{path}` is packed as {shown(found)}, but {runtime} unpacks it as {shown(used)}", None

@@ -1,0 +1,228 @@
+"""Tensors that are misnamed, misplaced, absent or dropped."""
+
+from collections.abc import Iterator
+
+from validate_model.analysis.causes import Cause
+from validate_model.analysis.facts import Scan, UntiedHead
+from validate_model.analysis.loading import Unexplained, UnmergedLora
+from validate_model.analysis.mismatch_groups import MismatchGroup
+from validate_model.analysis.predicted_facts import PredictedLayout
+from validate_model.analysis.second_traces import DiscardedBiases, SecondConversion
+from validate_model.rules.common import cause_claim, group_claim, likewise, members, wrong_shape
+from validate_model.rules.rule import MISFITS, Claim, Rule
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.phrasing import listed, tensors_named
+from validate_model.schema.snapshot import CONFIG
+
+TENSOR_PREFIX = Rule(
+    "tensor-prefix",
+    "error",
+    "crash",
+    "Tensor names carry, or lack, a prefix: one added by a wrapper or by `torch.compile`, say.",
+    "Rename the tensors, or save the unwrapped model.",
+)
+
+
+@TENSOR_PREFIX.check
+def _(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
+    if cause.candidate.kind != "renamed":
+        return
+    (old, new), name = cause.candidate.rename, runtime.name
+    if example := cause.candidate.names:
+        message = (
+            f"tensor names lack the level `{new}`: {name} expects `{example[1]}` for `{example[0]}`"
+        )
+        fix = f"Add `{new}` to those names."
+    elif not old:
+        message = f"tensor names lack the prefix `{new}` that {name} expects"
+        fix = f"Add `{new}` to the tensor names."
+    elif new:
+        message = f"tensor names have `{old}` where {name} expects `{new}`"
+        fix = f"Replace `{old}` with `{new}` in the tensor names."
+    else:
+        message = f"tensor names carry the prefix `{old}`, which {name} does not expect"
+        fix = f"Strip `{old}` from the tensor names, and save the weights again."
+    yield cause_claim(cause, message, fix, old or new)
+
+
+TENSOR_MISSING = Rule(
+    "tensor-missing",
+    "error",
+    "crash",
+    "The model has parameters that no weight file holds.",
+    "Save or convert the model again from a complete checkpoint.",
+)
+
+
+@TENSOR_MISSING.check
+def _(group: MismatchGroup) -> Iterator[Claim]:
+    if group.kind == "missing" or (group.kind == "tower" and len(group.members) <= 4):
+        yield group_claim(group, f"no weight file holds {members(group)}")
+
+
+@TENSOR_MISSING.check
+def _(unexplained: Unexplained) -> Iterator[Claim]:
+    if name := unexplained.failure.lost_tensor:
+        yield Claim(f"no weight file holds `{name}`", subject=name, misfit=frozenset({"missing"}))
+
+
+@TENSOR_MISSING.superseding(MISFITS)
+def _(layout: PredictedLayout) -> Iterator[Claim]:
+    absent = [name for name in layout.config.facts.tensors.required if name not in layout.tensors]
+    if absent and not layout.strays:
+        message = f"{layout.config.runtime} needs {listed(absent)}, which no weight file holds"
+        fix = "Store those tensors under these names, a tied head as a copy; or use mlx-lm."
+        yield Claim(message, fix, subject=absent[0])
+
+
+TENSOR_UNEXPECTED = Rule(
+    "tensor-unexpected",
+    "error",
+    "crash",
+    "The weights hold tensors that the model has no place for.",
+    "Remove the tensors, or correct the config that should declare them.",
+)
+
+
+@TENSOR_UNEXPECTED.check
+def _(group: MismatchGroup) -> Iterator[Claim]:
+    if group.kind == "unexpected":
+        yield group_claim(group, f"the model has no place for {members(group)}")
+
+
+@TENSOR_UNEXPECTED.superseding(MISFITS)
+def _(layout: PredictedLayout) -> Iterator[Claim]:
+    if strays := layout.strays:
+        message = (
+            f"{layout.config.runtime} has one Llama class for every repo, with no place for "
+            f"{tensors_named(strays)}"
+        )
+        yield Claim(message, "Use mlx-lm for this model.", subject=strays[0])
+
+
+TENSOR_LAYOUT = Rule(
+    "tensor-layout",
+    "error",
+    "crash",
+    "Tensors are transposed, or fused or split another way than the runtime expects.",
+    "Convert the model again from the original checkpoint, once.",
+)
+
+
+@TENSOR_LAYOUT.check
+def _(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
+    if cause.candidate.kind == "transposed":
+        names = cause.candidate.names
+        message = (
+            f"the experts are stored transposed: {runtime.name} reads {tensors_named(names)} with "
+            "the last two axes the other way round"
+        )
+        yield cause_claim(cause, message, "Swap the last two axes of those tensors.", names[0])
+
+
+@TENSOR_LAYOUT.check
+def _(group: MismatchGroup) -> Iterator[Claim]:
+    first = group.members[0]
+    if group.kind == "transposed":
+        yield group_claim(group, f"{wrong_shape(first)}: it is transposed{likewise(group)}")
+    elif group.kind == "rearranged":
+        held, lacking = (
+            tensors_named(m.name for m in side) for side in (group.members, group.lacking)
+        )
+        message = (
+            f"the weights hold {held} where the model has {lacking}: they are named, fused or "
+            f"split another way, as `{first.name}` against `{group.lacking[0].name}`"
+        )
+        yield group_claim(group, message)
+
+
+TENSOR_DTYPE = Rule(
+    "tensor-dtype",
+    "error",
+    "wrong-output",
+    "A tensor holds integers where the model needs floats. The loader checks no dtypes.",
+    "Dequantize or cast the tensor, and save it again.",
+)
+
+
+@TENSOR_DTYPE.check
+def _(group: MismatchGroup) -> Iterator[Claim]:
+    if group.kind == "dtype":
+        first = group.members[0]
+        message = f"`{first.name}` is {first.dtype}, not a float type{likewise(group)}"
+        yield group_claim(group, message, effect="crash" if group.crashes else None)
+
+
+LORA_UNMERGED = Rule(
+    "lora-unmerged",
+    "error",
+    "crash",
+    "The weights still hold LoRA tensors.",
+    "Merge the adapter (`merge_and_unload()` in PEFT, or `mlx_lm.fuse`), and save again.",
+    shared=True,
+)
+
+
+@LORA_UNMERGED.check
+def _(lora: UnmergedLora) -> Iterator[Claim]:
+    message = (
+        f"the weights hold {len(lora.names):,} unmerged LoRA tensors, such as `{lora.names[0]}`"
+    )
+    yield Claim(message, subject=lora.names[0])
+
+
+TENSOR_DISCARDED = Rule(
+    "tensor-discarded",
+    "warning",
+    "wrong-output",
+    "The runtime drops the trained biases by which the model chooses its experts.",
+    "No edit to the repo mends this; transformers reads them.",
+)
+
+
+@TENSOR_DISCARDED.check
+def _(biases: DiscardedBiases, runtime: Runtime, scan: Scan | None) -> Iterator[Claim]:
+    zero = {fault.name for fault in scan.faults if fault.kind == "zero"} if scan else set()
+    if not zero.issuperset(biases.names):
+        message = (
+            f"{runtime.name} discards {listed(biases.names, 2)}, and so may choose other experts"
+        )
+        yield Claim(message, subject=biases.names[0])
+
+
+HEAD_DISCARDED = Rule(
+    "head-discarded",
+    "error",
+    "wrong-output",
+    "The config ties the embeddings, but the weights hold a different, trained `lm_head`, which "
+    "is dropped.",
+    "Set `tie_word_embeddings` to false.",
+)
+
+
+@HEAD_DISCARDED.superseding("loss-near-chance")
+def _(untied: UntiedHead, runtime: Runtime) -> Iterator[Claim]:
+    message = (
+        f"`tie_word_embeddings` is true, but `{untied.head}` differs from `{untied.embedding}`: "
+        f"transformers uses the stored head, and {runtime.name} discards it"
+    )
+    yield Claim(message, None, CONFIG, "tie_word_embeddings")
+
+
+CONVERTED_TWICE = Rule(
+    "converted-twice",
+    "error",
+    "wrong-output",
+    "Tensors that the model does not use make the runtime's `sanitize` convert weights that are "
+    "already converted.",
+    "Remove the leftover tensors.",
+)
+
+
+@CONVERTED_TWICE.check
+def _(again: SecondConversion, runtime: Runtime) -> Iterator[Claim]:
+    message = (
+        f"the leftover {listed(again.leftovers, 2)} make {runtime.name} convert "
+        f"{listed(again.converted, 2)} a second time"
+    )
+    yield Claim(message, subject=again.leftovers[0])

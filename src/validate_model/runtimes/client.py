@@ -1,0 +1,127 @@
+"""One typed method for each thing that a worker can be asked."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from validate_model.runtimes.process import Process, Silent
+from validate_model.schema import limits
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.json_text import untagged
+from validate_model.schema.options import Progress
+from validate_model.worker.protocol import (
+    AdapterFacts,
+    Attempt,
+    ChatFacts,
+    ForwardFacts,
+    Job,
+    Meaning,
+    Refusal,
+    SamplingFault,
+    Tensor,
+    TokenizerFacts,
+)
+from validate_model.worker.protocol.codec import decoder
+
+T = TypeVar("T")
+_decoder: Callable[[Any], Callable[[Any], Any]] = decoder
+
+
+@dataclass(frozen=True)
+class Client:
+    process: Process
+    progress: Progress
+    timeout: float | None = None
+
+    def _ask(
+        self, answer: type[T], name: str, *arguments: Any, seconds: float = limits.TRIAL_SECONDS
+    ) -> T:
+        bounds = (self.timeout or seconds, limits.TRIAL_MEMORY_BYTES)
+        value: T = _decoder(answer)(self.process.call(name, arguments, *bounds, self.progress))
+        return value
+
+    def _ask_optional(self, answer: type[T], name: str, *arguments: Any) -> T | None:
+        value = self._ask(object, name, *arguments)
+        return None if value is None else _decoder(answer)(value)
+
+    def _compute(self, name: str, *arguments: Any, seconds: float = 0) -> Any:
+        """Real weights take any amount of memory, and far longer."""
+        seconds = max(self.timeout or 0, limits.LAYER_SECONDS, seconds)
+        return self.process.call(name, arguments, seconds, None, self.progress)
+
+
+class Transformers(Client):
+    """What a config means, which is always asked of our own environment."""
+
+    def meaning(self, config: dict[str, Any]) -> Meaning | None:
+        return self._ask_optional(Meaning, "backends.transformers_config.read", untagged(config))
+
+    def refusal(self, config: dict[str, Any]) -> Refusal:
+        return self._ask(Refusal, "backends.transformers_config.refusal", untagged(config))
+
+    def knows(self, model_type: object) -> bool:
+        return self._ask(bool, "backends.transformers_config.knows", model_type)
+
+    def types_of(self, architecture: str) -> list[str]:
+        return self._ask(list[str], "backends.transformers_config.types_of", architecture)
+
+    def download(
+        self, repo: str, names: list[str], settings: dict[str, Any], seconds: float
+    ) -> None:
+        try:
+            arguments = (repo, names, settings)
+            self.process.call("probes.download.fetch", arguments, seconds, None, self.progress)
+        except CannotCheck as error:
+            reason = f"no answer within {seconds:.0f} s" if isinstance(error, Silent) else error
+            raise CannotCheck(f"the download stopped: {reason}; try again later") from None
+
+
+class Worker(Client):
+    """What an executed runtime does."""
+
+    def dry_run(self, job: Job) -> Attempt:
+        seconds = limits.TRIAL_SECONDS + len(job.tensors or ()) / 1000
+        return self._ask(Attempt, "probes.dry_run.attempt", job, seconds=seconds)
+
+    def drops_no_fp8_scales(self, job: Job) -> bool:
+        return self._ask(bool, "probes.dry_run.drops_no_scales", job)
+
+    def refusal_to_quantize(self, settings: dict[str, Any]) -> str | None:
+        return self._ask_optional(str, "probes.dry_run.refusal_of", settings)
+
+    def tokenizer(self, job: Job) -> TokenizerFacts:
+        return self._ask(TokenizerFacts, "probes.tokenizer.examine", replace(job, tensors=None))
+
+    def chat(self, job: Job) -> ChatFacts:
+        """With the tokenizer that was loaded last."""
+        return self._ask(
+            ChatFacts, "probes.tokenizer.chat", job.folder, seconds=limits.TEMPLATE_SECONDS
+        )
+
+    def sampling(self, job: Job, ids: list[int], vocabulary: int) -> tuple[SamplingFault, ...]:
+        name = "probes.sampling.faults_without_weights"
+        return self._ask(
+            tuple[SamplingFault, ...], name, replace(job, tensors=None), ids, vocabulary
+        )
+
+    def device(self) -> str:
+        return self._ask(str, "probes.forward.device")
+
+    def forward(
+        self, job: Job, files: list[str], ids: list[int], seconds: float, logprobs_file: str | None
+    ) -> ForwardFacts:
+        answer = self._compute(
+            "probes.forward.run", job, files, ids, logprobs_file, seconds=seconds
+        )
+        facts: ForwardFacts = decoder(ForwardFacts)(answer)
+        return facts
+
+    def adapter(self, job: Job, folder: str | None, tensors: dict[str, Tensor]) -> AdapterFacts:
+        return self._ask(AdapterFacts, "probes.adapters.examine", job, folder, tensors)
+
+    def adapter_retained(
+        self, source: Job, source_files: list[str], fused: Job, fused_files: list[str]
+    ) -> float | None:
+        models = (source, source_files, fused, fused_files)
+        kept: float | None = self._compute("probes.adapters.retained", *models)
+        return kept

@@ -1,0 +1,230 @@
+"""A worker's process, and the pool of them. Model code may print, exit, abort or never return."""
+
+import atexit
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from validate_model.runtimes.process_use import POLL_SECONDS, Deadline, footprint
+from validate_model.schema import limits
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.options import Progress
+from validate_model.worker.protocol import Greeting
+from validate_model.worker.protocol.codec import decoder, encode
+
+_PROGRAM = Path(__file__).parents[1] / "worker" / "__main__.py"
+_TARGETS_PER_PROCESS = 250  # libraries keep caches that only a new process empties
+_VARIABLES = {
+    "TOKENIZERS_PARALLELISM": "false",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLXLM_USE_MODELSCOPE": "False",
+    "PYTHONUTF8": "1",
+    "PYTHONHASHSEED": "0",  # some runtimes print sets in their errors
+}
+
+
+class Environment(NamedTuple):
+    """An interpreter, and the runtime that a worker imports there as it starts."""
+
+    python: str = sys.executable
+    distribution: str = "mlx-lm"
+    backend: str = "mlx_lm"
+
+
+OURS = Environment()
+
+
+class Silent(CannotCheck):
+    """A call passed its deadline, and the process was ended."""
+
+
+class Runaway(Silent):
+    """It was computing all that time, or passed its memory bound."""
+
+
+class _Answered(Exception):
+    """The worker reported an obstacle, and is ready for the next call."""
+
+
+class Process:
+    """Starts at once, so that its imports overlap with whatever the parent reads."""
+
+    def __init__(self, environment: Environment) -> None:
+        self.environment = environment
+        self.targets_served = 0
+        self.retired = False
+        self._start()
+
+    def _start(self) -> None:
+        ours, theirs = socket.socketpair()
+        python, distribution, backend = self.environment
+        with theirs:
+            self._process = subprocess.Popen(
+                [python, _PROGRAM, str(theirs.fileno()), str(os.getpid()), distribution, backend],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=None if os.environ.get("VALIDATE_MODEL_DEBUG") else subprocess.DEVNULL,
+                env=os.environ | _VARIABLES,
+                start_new_session=True,
+            )
+        self._connection = Connection(ours.detach())
+        self._greeting: Greeting | None = None
+        self._ready = False
+
+    def greeting(self) -> Greeting:
+        with self._talking():
+            if self._greeting is None:
+                self._greeting = decoder(Greeting)(self._answer(limits.STARTUP_SECONDS))
+            assert self._greeting is not None
+            return self._greeting
+
+    def call(
+        self,
+        name: str,
+        arguments: tuple[Any, ...],
+        seconds: float,
+        memory: int | None,
+        progress: Progress,
+    ) -> Any:
+        """Run a function of the worker. ``seconds`` bounds each silence."""
+        if self._ready and self._process.poll() is not None:
+            self.stop()
+        self.greeting()
+        with self._talking():
+            if not self._ready:
+                self._answer(limits.STARTUP_SECONDS)
+                self._ready = True
+            self._connection.send_bytes(encode([name, arguments]))
+            return self._answer(seconds, memory, progress)
+
+    @contextlib.contextmanager
+    def _talking(self) -> Iterator[None]:
+        if self.retired:
+            raise CannotCheck("the check was interrupted")
+        if self._connection.closed:
+            self._start()
+        try:
+            yield
+        except _Answered as obstacle:
+            if not self._ready:
+                self.stop()
+            raise CannotCheck(str(obstacle)) from None
+        except (EOFError, OSError):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(1)
+            self.stop()
+            raise CannotCheck(f"the runtime's process {_fate(self._process.returncode)}") from None
+        except BaseException:
+            self.stop()  # or its answer would be taken for that of the next call
+            raise
+
+    def _answer(
+        self, seconds: float, memory: int | None = None, progress: Progress | None = None
+    ) -> Any:
+        clock = Deadline(self._process.pid, seconds)
+        while True:
+            if self._connection.poll(POLL_SECONDS):
+                kind, value = json.loads(self._connection.recv_bytes())
+                if kind == "ok":
+                    return value
+                if kind == "error":
+                    raise _Answered(value)
+                clock = Deadline(self._process.pid, seconds)
+                if progress:
+                    progress(value)
+            elif clock.has_passed():
+                kind = Runaway if clock.was_computing else Silent
+                raise kind(f"no answer within {seconds:.0f} s (--timeout allows longer)")
+            elif memory and footprint(self._process.pid) > memory:
+                raise Runaway(f"it took more than {memory / 2**30:.0f} GiB with no weights loaded")
+
+    def stop(self) -> None:
+        """The next call starts a new process."""
+        self._kill()
+        self._connection.close()
+
+    def _kill(self) -> None:
+        # SIGTERM first, so that a download can remove its partial file.
+        for sent, patience in ((signal.SIGTERM, 1), (signal.SIGKILL, None)):
+            if self._process.poll() is None:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self._process.pid, sent)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._process.wait(patience)
+
+    def retire(self) -> None:
+        self.retired = True
+        self._kill()
+
+    @property
+    def has_died(self) -> bool:
+        return self._process.poll() is not None
+
+
+def _fate(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "was killed, most often for want of memory; free some and try again"
+    cause = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+    return f"{cause}; set VALIDATE_MODEL_DEBUG=1 to see its output"
+
+
+_lock = threading.Lock()
+_idle: defaultdict[Environment, list[Process]] = defaultdict(list)
+_all: set[Process] = set()
+
+
+def warm_up(environment: Environment = OURS) -> None:
+    with borrowed(environment):
+        pass
+
+
+@contextlib.contextmanager
+def borrowed(environment: Environment) -> Iterator[Process]:
+    """One process serves many targets, but one at a time."""
+    with _lock:
+        process = _idle[environment].pop() if _idle[environment] else Process(environment)
+        _all.add(process)
+    if process.has_died:
+        process.stop()
+    try:
+        yield process
+    finally:
+        process.targets_served += 1
+        if process.targets_served >= _TARGETS_PER_PROCESS:
+            process.retire()
+        with _lock:
+            if process.retired:
+                _all.discard(process)
+            else:
+                _idle[environment].append(process)
+
+
+@atexit.register
+def stop_all() -> None:
+    with _lock:
+        for process in _all:
+            process.retire()
+        _all.clear()
+        _idle.clear()
+
+
+def _forget() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _all.clear()
+    _idle.clear()
+
+
+os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,40 @@
+"""mlx-lm."""
+
+import functools
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm import sample_utils, utils
+from mlx_lm.models.cache import make_prompt_cache
+
+from . import Generator, Text
+
+
+class Backend(Generator):
+    samplers = sample_utils
+
+    def load(self) -> Any:
+        trusted = self.job.trust_remote_code
+        return utils.load_model(self.folder, lazy=True, trust_remote_code=trusted)[0]
+
+    def load_text(self) -> Text:
+        # Left unset, transformers would prompt about a repo's code.
+        extra = {"trust_remote_code": self.job.trust_remote_code}
+        stop_ids = utils.load_config(self.folder).get("eos_token_id")
+        wrapper = utils.load_tokenizer(self.folder, extra, eos_token_ids=stop_ids)
+        render = functools.partial(wrapper.apply_chat_template, tokenize=False)
+        return Text(
+            wrapper._tokenizer,
+            wrapper.eos_token_ids,
+            lambda: wrapper.detokenizer,
+            render if wrapper.has_chat_template else None,
+        )
+
+    def apply_adapter(self, model: Any, folder: str) -> Any:
+        return utils.load_adapters(model, folder)
+
+    def new_cache(self, model: Any) -> list[Any]:
+        return list(make_prompt_cache(model))
+
+    def logits(self, model: Any, ids: list[int], cache: list[Any]) -> mx.array:
+        return model(mx.array([ids]), cache=cache)

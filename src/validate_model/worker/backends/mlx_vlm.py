@@ -1,0 +1,128 @@
+"""mlx-vlm: its own loader and processor, with generated images in the pass."""
+
+import contextlib
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx_vlm import prompt_utils, sample_utils, utils
+from mlx_vlm.models.cache import make_prompt_cache
+from mlx_vlm.tokenizer_utils import load_tokenizer
+from PIL import Image
+
+from ..compat import hooks
+from ..protocol import Obstacle
+from . import Generator, ProcessorFailed, Text
+
+_IMAGE_SIDE = 112
+
+
+class Backend(Generator):
+    samplers = sample_utils
+
+    def load(self) -> Any:
+        with hooks.vlm_loader(utils, has_weights=self.job.tensors is not None) as disabled:
+            trusted = self.job.trust_remote_code
+            model = utils.load_model(self.folder, lazy=True, trust_remote_code=trusted)
+        self.disabled_modules = tuple(disabled)
+        return model
+
+    def _processor(self) -> Any:
+        # Given no options at all, mlx-vlm 0.8.6 trusts a repo's code here.
+        options = {"trust_remote_code": self.job.trust_remote_code}
+        config = utils.load_config(self.folder)
+        with contextlib.suppress(ValueError):
+            utils.get_model_and_args(config)  # importing it registers its torch-free processor
+        stop_ids = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
+        processor = utils.load_processor(self.folder, True, eos_token_ids=stop_ids, **options)
+        if (own := utils.load_image_processor(self.folder, **options)) is not None:
+            processor.image_processor = own
+        return processor
+
+    def load_text(self) -> Text:
+        processor = self._processor()
+        tokenizer = getattr(processor, "tokenizer", processor)
+        tokenizer.chat_template = (
+            getattr(processor, "chat_template", None) or tokenizer.chat_template
+        )
+        stop_ids = getattr(getattr(tokenizer, "stopping_criteria", None), "eos_token_ids", None)
+        detokenizer = load_tokenizer(self.folder, return_tokenizer=False)
+
+        def render(messages: list[dict[str, str]], add_generation_prompt: bool, **_: Any) -> Any:
+            config = utils.load_config(self.folder)
+            return prompt_utils.apply_chat_template(
+                processor, config, messages, add_generation_prompt
+            )
+
+        stop_ids = [*(stop_ids or ()), tokenizer.eos_token_id]
+        template = render if tokenizer.chat_template else None
+        return Text(tokenizer, stop_ids, lambda: detokenizer(tokenizer), template)
+
+    def apply_adapter(self, model: Any, folder: str) -> Any:
+        with contextlib.redirect_stdout(None):
+            return utils.apply_lora_layers(model, folder)
+
+    def new_cache(self, model: Any) -> list[Any]:
+        if not hasattr(model, "language_model"):
+            raise Obstacle("mlx-vlm loads this model, but it generates no text, so it is not run")
+        return list(make_prompt_cache(model.language_model))
+
+    def logits(self, model: Any, ids: list[int], cache: list[Any]) -> mx.array:
+        if any(
+            getattr(entry, "offset", 0) or not entry.empty()
+            for entry in cache
+            if hasattr(entry, "empty")
+        ):
+            return model.language_model(mx.array([ids]), cache=cache).logits
+        return _prefill(model, cache, mx.array([ids]))
+
+    def image_logits(self, model: Any, count: int) -> list[mx.array]:
+        config = self.job.config
+        if self.job.tensors is None or self.disabled_modules or not self.job.with_images:
+            return []
+        try:
+            processor = self._processor()
+            prompt = prompt_utils.apply_chat_template(
+                processor, model.config, "Describe it.", num_images=1
+            )
+            inputs = [
+                utils.prepare_inputs(
+                    processor,
+                    images=[_image(seed)],
+                    prompts=prompt,
+                    image_token_index=getattr(model.config, "image_token_index", None),
+                    add_special_tokens=utils.should_add_special_tokens(
+                        config["model_type"], processor
+                    ),
+                )
+                for seed in range(count)
+            ]
+        except Exception as error:
+            raise ProcessorFailed from error
+        if not any(
+            key.startswith(("pixel", "image")) and value is not None
+            for key, value in inputs[0].items()
+        ):
+            raise ProcessorFailed from ValueError("it gives no pixel values for an image")
+        self.prompt_ids = tuple(inputs[0]["input_ids"][0].tolist())
+        return [_prefill(model, self.new_cache(model), **given)[0, -1] for given in inputs]
+
+
+def _prefill(
+    model: Any,
+    cache: list[Any],
+    input_ids: mx.array,
+    pixel_values: Any = None,
+    attention_mask: Any = None,
+    **extra: Any,
+) -> mx.array:
+    """The first step of mlx-vlm's generation, which itself would evaluate the whole model."""
+    features = model.get_input_embeddings(input_ids, pixel_values, mask=attention_mask, **extra)
+    extra |= {key: value for key, value in features.to_dict().items() if value is not None}
+    return model.language_model(input_ids, cache=cache, **extra).logits
+
+
+def _image(seed: int) -> Any:
+    """Coarse blocks of colour, which survive any resizing."""
+    blocks = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
+    return Image.fromarray(blocks).resize((_IMAGE_SIDE, _IMAGE_SIDE), Image.Resampling.NEAREST)

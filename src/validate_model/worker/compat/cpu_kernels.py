@@ -1,0 +1,90 @@
+"""Stand in for the MLX CPU kernels that are missing or very slow. Metal needs none of this."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import mlx.core as mx
+
+from .patching import patched
+
+_CHUNK_VALUES = 2**23
+
+# Compiled functions would hide their operations from the recorder, and cost seconds on a CPU.
+mx.disable_compile()
+
+
+@contextmanager
+def cpu_kernels() -> Iterator[None]:
+    gather_mm, quantized_matmul = mx.gather_mm, mx.quantized_matmul
+
+    def gather_in_float32(a: mx.array, b: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+        # MLX 0.32.5 has GatherMM on the CPU for float32 alone.
+        product = gather_mm(a.astype(mx.float32), b.astype(mx.float32), *args, **kwargs)
+        return product.astype(mx.result_type(a, b))
+
+    def unpack_and_multiply(
+        x: mx.array,
+        w: mx.array,
+        scales: Any,
+        biases: Any = None,
+        transpose: bool = True,
+        **how: Any,
+    ) -> mx.array:
+        # Traced but never computed, so that MLX still checks the arguments and picks the dtype.
+        native = quantized_matmul(x, w, scales, biases, transpose=transpose, **how)
+        if not transpose or w.ndim != 2 or biases is None or x.size == x.shape[-1]:
+            return native
+        parts: list[mx.array] = []
+        step = max(_CHUNK_VALUES // x.shape[-1], 1)
+        for start in range(0, w.shape[0], step):
+            packed, *ranges = (array[start : start + step] for array in (w, scales, biases))
+            # One chunk after another, or they would all be unpacked at once.
+            packed = mx.depends(packed, parts[-1:] or [x])
+            rows = mx.dequantize(packed, *(array.astype(mx.float32) for array in ranges), **how)
+            parts.append(x.astype(mx.float32) @ mx.contiguous(rows.T))
+        return mx.concatenate(parts, axis=-1).astype(native.dtype)
+
+    with ExitStack() as stack:
+        if mx.default_device() == mx.cpu:
+            stack.enter_context(patched(mx, "gather_mm", gather_in_float32))
+            stack.enter_context(patched(mx, "quantized_matmul", unpack_and_multiply))
+        yield
+
+
+_tracing: list[bool] = []
+
+
+def _traced_kernel(*, output_shapes: Any, output_dtypes: Any, **_: Any) -> list[mx.array]:
+    # Model modules keep their kernels, so this one must refuse once real numbers are wanted.
+    if not _tracing:
+        raise RuntimeError("this architecture has a kernel for Metal alone: No Metal back-end")
+    return list(map(mx.zeros, output_shapes, output_dtypes))
+
+
+def use_cpu_without_a_device() -> None:
+    """``mx.metal.is_available()`` is true even where a sandbox or a VM denies the device."""
+    if mx.metal.is_available():
+        try:
+            mx.eval(mx.ones(1) + 1)
+        except RuntimeError:
+            mx.set_default_device(mx.cpu)
+            mx.metal.is_available = lambda: False
+
+
+def stand_in_for_metal_kernels() -> None:
+    """A custom kernel is told its output shapes, so it can be traced without Metal.
+
+    Some are made as mlx-lm is imported, so this must come first.
+    """
+    if not mx.metal.is_available():
+        mx.fast.metal_kernel = lambda *_, **__: _traced_kernel
+
+
+@contextmanager
+def tracing_metal_kernels() -> Iterator[None]:
+    _tracing.append(True)
+    try:
+        yield
+    finally:
+        _tracing.pop()

@@ -1,0 +1,24 @@
+"""Replace an attribute for the length of a block."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..protocol import Obstacle
+
+
+@contextmanager
+def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """Unlike ``unittest.mock``, this costs no import of asyncio at start-up."""
+    inherited = name not in vars(owner)
+    if not hasattr(owner, name):
+        raise Obstacle(f"this release of the runtime has no `{name}`; upgrade validate-model")
+    original = getattr(owner, name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if inherited:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)

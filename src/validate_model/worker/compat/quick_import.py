@@ -1,0 +1,86 @@
+"""Import transformers and mlx-lm without the start-up work that a check has no use for."""
+
+import contextlib
+import functools
+import hashlib
+import importlib
+import importlib.util
+import marshal
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+# transformers and mlx-lm import these, and the whole Hub client with them, but get local paths.
+_HUB_NAMES = ("snapshot_download", "HfApi", "CommitOperationAdd", "ModelCard", "ModelCardData")
+
+
+@contextlib.contextmanager
+def importing_quickly() -> Iterator[None]:
+    import huggingface_hub
+
+    vars(huggingface_hub).update({name: _Deferred(name, (), {}) for name in _HUB_NAMES})
+    try:
+        _import_transformers()
+        yield
+    finally:
+        for name in _HUB_NAMES:
+            vars(huggingface_hub).pop(name, None)
+
+
+class _Deferred(type):
+    """Stands for a name of huggingface_hub until it is used; as a class, it suits annotations."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return getattr(sys.modules["huggingface_hub"], cls.__name__)(*args, **kwargs)
+
+
+def _import_transformers() -> None:
+    """transformers 5.27 reads its 3,400 model files twice on each import, to list their exports."""
+    spec = importlib.util.find_spec("transformers")
+    if spec is None or spec.loader is None or "transformers" in sys.modules:
+        return
+    # The listing function must be replaced before the package's own code calls it.
+    sys.modules["transformers"] = package = importlib.util.module_from_spec(spec)
+    try:
+        package.__version__ = importlib.import_module("importlib.metadata").version("transformers")  # type: ignore[attr-defined]
+        helpers: Any = importlib.import_module("transformers.utils.import_utils")
+        helpers.create_import_structure_from_path = _remembered(
+            helpers.create_import_structure_from_path
+        )
+        spec.loader.exec_module(package)
+    except Exception:  # another release may be laid out otherwise; it is then imported as usual
+        for name in [name for name in sys.modules if name.partition(".")[0] == "transformers"]:
+            del sys.modules[name]
+
+
+def _remembered(list_exports: Any) -> Any:
+    @functools.cache
+    def listing(folder: Path) -> bytes:
+        # Installing any release writes these anew.
+        stamps = [
+            path.stat().st_mtime_ns
+            for path in (folder.parent / "__init__.py", folder / "__init__.py")
+        ]
+        key = hashlib.sha256(repr((folder, stamps, sys.version, sorted(folder.iterdir()))).encode())
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "validate-model"
+        entry = home / f"transformers-exports-{key.hexdigest()[:32]}"
+        with contextlib.suppress(OSError):
+            stored = entry.read_bytes()
+            if stored[:32] == hashlib.sha256(stored[32:]).digest():
+                return stored[32:]
+        data = marshal.dumps(list_exports(folder))
+        with contextlib.suppress(OSError):
+            home.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=home, delete=False) as draft:
+                draft.write(hashlib.sha256(data).digest() + data)
+            Path(draft.name).replace(entry)
+        return data
+
+    def remembered(path: Any) -> Any:
+        folder = Path(path).parent if Path(path).is_file() else Path(path)
+        return marshal.loads(listing(folder)) if folder.name == "models" else list_exports(path)
+
+    return remembered

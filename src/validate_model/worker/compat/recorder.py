@@ -1,0 +1,115 @@
+"""Record the operations and constants of a lazy pass, by standing in front of MLX's functions."""
+
+import functools
+import hashlib
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.machinery import SourceFileLoader
+from typing import Any
+
+import mlx.core as mx
+
+from .patching import patched
+
+_OPERATORS = "add radd iadd sub rsub mul rmul imul truediv rtruediv itruediv pow rpow getitem lt gt"
+_NOT_ARITHMETIC = ("load", "eval", "async_eval", "compile", "issubdtype", "clear_cache")
+_TAKE_CONSTANTS = {
+    *(f"__{side}{operator}__" for side in ("", "r", "i") for operator in ("add", "mul", "truediv")),
+    *("clip", "minimum", "maximum", "scaled_dot_product_attention", "power", "__rpow__"),
+}
+_CACHED_FUNCTION = type(functools.cache(int))
+_EPSILON_POSITION = {"rms_norm": 2, "layer_norm": 3}
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.digest = hashlib.blake2b(digest_size=16)
+        self.constants: set[float] = set()
+        self.epsilons: set[float] = set()
+        self.activations: set[str] = set()
+
+    def note(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        values = (*args, *kwargs.values())
+        self.digest.update(repr((name, *map(self._summary, values))).encode())
+        if name in _TAKE_CONSTANTS:
+            self.constants.update(value for value in values if isinstance(value, int | float))
+        if name in _EPSILON_POSITION:
+            self.epsilons.add(kwargs["eps"] if "eps" in kwargs else args[_EPSILON_POSITION[name]])
+        elif name in ("sigmoid", "erf", "tanh", "maximum"):
+            self._note_activation(name, sys._getframe(2).f_code.co_name)
+
+    def _note_activation(self, operation: str, caller: str) -> None:
+        if "gelu" in caller:
+            self.activations.add("gelu")
+        elif operation == "sigmoid" and ("silu" in caller or "swiglu" in caller):
+            self.activations.add("silu")
+        elif operation == "maximum" and "relu" in caller:
+            outer = sys._getframe(4).f_code.co_name
+            squared = "2" in caller or "relu2" in outer or "square" in caller + outer
+            self.activations.add("relu2" if squared else "relu")
+
+    def _summary(self, value: Any) -> Any:
+        if type(value) is mx.array:
+            return value.shape
+        if isinstance(value, tuple | list):
+            return tuple(map(self._summary, value))
+        if isinstance(value, slice):
+            return self._summary((value.start, value.stop, value.step))
+        if isinstance(value, int | float):
+            return float(value)
+        return value if isinstance(value, str) else None
+
+
+# A model module may keep a function that it took while recording, so wrappers look here.
+_active: list[Recorder] = []
+
+
+def _wrapped(name: str, function: Any) -> Any:
+    def recorded(*args: Any, **kwargs: Any) -> Any:
+        if _active:
+            _active[-1].note(name, args, kwargs)
+        return function(*args, **kwargs)
+
+    return recorded
+
+
+_WRAPPERS = [
+    (owner, name, _wrapped(name, function))
+    for owner in (mx, mx.fast)
+    for name, function in list(vars(owner).items())
+    if type(function) is type(mx.add) and name not in _NOT_ARITHMETIC
+] + [
+    (mx.array, name, _wrapped(name, getattr(mx.array, name)))
+    for name in (f"__{operator}__" for operator in _OPERATORS.split())
+]
+
+
+def _forget_cached_results() -> None:
+    """A cached function makes its calls only once, which would set the first model apart."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("mlx_lm.models", "mlx_vlm.models")):
+            for value in list(vars(module).values()):
+                if isinstance(value, _CACHED_FUNCTION):
+                    value.cache_clear()
+
+
+@contextmanager
+def recording() -> Iterator[Recorder]:
+    execute = SourceFileLoader.exec_module
+
+    def import_unrecorded(loader: Any, module: Any) -> None:
+        _active.append(Recorder())  # a module is imported once, so its calls are no model's
+        try:
+            execute(loader, module)
+        finally:
+            _active.pop()
+
+    _forget_cached_results()
+    with ExitStack() as stack:
+        stack.enter_context(patched(SourceFileLoader, "exec_module", import_unrecorded))
+        for owner, name, wrapper in _WRAPPERS:
+            stack.enter_context(patched(owner, name, wrapper))
+        _active.append(Recorder())
+        stack.callback(_active.pop)
+        yield _active[-1]

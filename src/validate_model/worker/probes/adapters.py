@@ -1,0 +1,85 @@
+"""Try an adapter's headers on a base model's, through mlx-lm's own adapter loader."""
+
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from ..backends import backend_for
+from ..compat import hooks
+from ..compat.hooks import never_computing
+from ..protocol import AdapterFacts, Job, Shape, Tensor
+from .failures import describe
+from .loading import load, load_real, stand_ins
+
+_SAMPLED_MODULES = 8
+
+
+def examine(job: Job, folder: str | None, tensors: dict[str, Tensor]) -> AdapterFacts:
+    """With no ``folder``, only the base's modules are listed."""
+    backend = backend_for(job)
+    with never_computing():
+        model = load(backend, None if job.tensors is None else stand_ins(job.tensors)).model
+        modules = {}
+        for path, module in model.named_modules():
+            if "weight" in module and module.weight.ndim >= 2:
+                *_, outputs, inputs = module.weight.shape
+                modules[path] = (outputs, inputs * 32 // getattr(module, "bits", 32))
+        if folder is None:
+            return AdapterFacts(modules)
+        failure = None
+        parameters: dict[str, Shape] = {}
+
+        def note_and_install(install: Any, module: Any, given: Any, strict: bool = True) -> Any:
+            # A load that is not strict takes any shape, so the model's own are noted first.
+            parameters.update(_shapes(model))
+            return install(module, given, strict)
+
+        try:
+            with hooks.loading_from(stand_ins(tensors)), hooks.on_load_weights(note_and_install):
+                backend.apply_adapter(model, folder)
+            backend.logits(model, [1, 2, 3], backend.new_cache(model))
+        except Exception as error:
+            failure = describe(error, "convert")
+    # mlx-lm 0.32.2 compares the tensors itself, before it loads them.
+    early = bool(failure and not parameters and "incompatible tensors" not in failure.message)
+    return AdapterFacts(modules, parameters or _shapes(model), failure, refuses_settings=early)
+
+
+def _shapes(model: Any) -> dict[str, Shape]:
+    return {name: tuple(array.shape) for name, array in tree_flatten(model.parameters())}
+
+
+def retained(
+    source: Job, source_files: list[str], fused: Job, fused_files: list[str]
+) -> float | None:
+    """The share of the adapter's change that the fused weights hold.
+
+    Measured on weights, where it shows whatever the adapter was trained for: rounding noise
+    projects to about 0, and a faithful fuse to 1.
+    """
+    adapted = dict(load_real(backend_for(source), source_files).named_modules())
+    merged = dict(load_real(backend_for(fused), fused_files).named_modules())
+    paths = sorted(
+        path for path, module in adapted.items() if "lora_a" in module and path in merged
+    )
+    kept = meant = 0.0
+    for path in paths[:: len(paths) // _SAMPLED_MODULES + 1]:
+        module = adapted.pop(path)
+        module.set_dtype(mx.float32)
+        before = _plain_weight(module["linear"] if "linear" in module else module["embedding"])
+        change = module.fuse(dequantize=True).weight - before
+        if (after := _plain_weight(merged.pop(path))).shape == before.shape:
+            kept += ((after - before) * change).sum().item()
+            meant += (change * change).sum().item()
+    return kept / meant if meant else None
+
+
+def _plain_weight(module: Any) -> mx.array:
+    module.set_dtype(mx.float32)
+    if "scales" not in module:
+        return module.weight
+    how = {"group_size": module.group_size, "bits": module.bits, "mode": module.mode}
+    return mx.dequantize(module.weight, module.scales, module.get("biases"), **how).astype(
+        mx.float32
+    )

@@ -1,0 +1,51 @@
+"""Download weights into the Hub cache. The parent ends this process if bytes stop arriving."""
+
+import signal
+import time
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from tqdm import tqdm
+
+from .. import channel
+from ..compat import hooks
+from ..protocol import Obstacle, one_line
+
+
+class _Heartbeat(tqdm):  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs.pop("name", None)
+        super().__init__(*args, **kwargs | {"disable": False})
+        self._told = 0.0
+
+    def update(self, n: float | None = 1) -> None:
+        super().update(n)
+        self._tell(n)
+
+    def _tell(self, n: float | None) -> None:
+        if n and time.monotonic() - self._told > 0.25:
+            self._told = time.monotonic()
+            total = f" of {self.total / 1e6:,.0f}" if self.total else ""
+            channel.progress(f"downloading {self.desc}: {self.n / 1e6:,.0f}{total} MB")
+
+    # With this method, Xet reports the bytes that arrive, and not only those that it writes.
+    def update_transfer(self, n: float | None = 1) -> None:
+        self._tell(n)
+
+    def set_transfer_postfix_str(self, *_: Any, **__: Any) -> None:
+        pass
+
+
+def fetch(repo: str, names: list[str], settings: dict[str, Any]) -> None:
+    # The library removes its partial file only as it unwinds, and never resumes one.
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        for name in names:
+            channel.progress(f"downloading {name}")
+            with hooks.reporting_downloads_often():
+                hf_hub_download(repo, name, tqdm_class=_Heartbeat, **settings)
+    except Exception as error:
+        reason = one_line(error)
+        raise Obstacle(f"{name} could not be downloaded ({reason}); try again") from None
+    finally:
+        signal.signal(signal.SIGTERM, usual)

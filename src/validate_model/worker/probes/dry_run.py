@@ -1,0 +1,141 @@
+"""Load stand-in weights, then trace a prefill and one cached token. Nothing is computed."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+
+from ..backends import Generator, ProcessorFailed, backend_for
+from ..compat.cpu_kernels import tracing_metal_kernels
+from ..compat.hooks import never_computing
+from ..compat.layer_calls import watching_layers
+from ..compat.recorder import Recorder, recording
+from ..protocol import Attempt, Behaviour, Failure, Job
+from . import caches
+from .failures import describe
+from .loading import dtype_name, load, stand_ins
+from .rope import watching_rope
+
+# With one key, attention returns V whatever Q, K and rope are; so a prefill comes first.
+_PREFILL, _NEXT_TOKEN = [1, 2, 3], [4]
+
+
+def attempt(job: Job) -> Attempt:
+    backend = backend_for(job)
+    weights = None if job.tensors is None else stand_ins(job.tensors)
+    with never_computing(), tracing_metal_kernels(), recording() as recorder:
+        loaded = load(backend, weights)
+        result = Attempt(
+            loaded.failure, tuple(loaded.mismatches), loaded.settings, loaded.settings_read
+        )
+        if loaded.failure or any(mismatch.kind != "dtype" for mismatch in loaded.mismatches):
+            return result
+        result = _describe_model(result, loaded.model, weights or {})
+        try:
+            result = _trace(result, backend, loaded.model, recorder)
+        except (Exception, SystemExit) as error:
+            return replace(result, failure=describe(error, "trace", loaded.model))
+        failure = _trace_image(backend, loaded.model)
+    return replace(
+        result,
+        failure=failure,
+        disabled_modules=backend.disabled_modules,
+        image_prompt=backend.prompt_ids,
+    )
+
+
+def _trace_image(backend: Generator, model: Any) -> Failure | None:
+    try:
+        backend.image_logits(model, 1)
+    except ProcessorFailed as error:
+        return describe(error.__cause__ or error, "processor")
+    except Exception as error:
+        return describe(error, "image", model)
+    return None
+
+
+def _describe_model(result: Attempt, model: Any, stored: dict[str, mx.array]) -> Attempt:
+    arrays = dict(tree_flatten(model.parameters()))
+    given, taken = (
+        {id(array) for array in stored.values()},
+        {id(array) for array in arrays.values()},
+    )
+    converted = [
+        name for name, array in arrays.items() if name in stored and id(array) not in given
+    ]
+    quantized = {
+        path: {"group_size": module.group_size, "bits": module.bits, "mode": str(module.mode)}
+        for path, module in model.named_modules()
+        if all(hasattr(module, name) for name in ("group_size", "bits", "mode", "scales"))
+    }
+    packed = {f"{path}.weight": settings["bits"] for path, settings in quantized.items()}
+    return replace(
+        result,
+        quantized=quantized,
+        parameters=sum(a.size * 32 // packed.get(name, 32) for name, a in arrays.items()),
+        weight_bytes=sum(array.nbytes for array in arrays.values()),
+        unused=tuple(
+            n for n, array in stored.items() if n not in arrays and id(array) not in taken
+        ),
+        converted=tuple(converted),
+        has_head=any("lm_head" in name for name in arrays),
+    )
+
+
+def _trace(result: Attempt, backend: Generator, model: Any, recorder: Recorder) -> Attempt:
+    cache = backend.new_cache(model)
+    windows = caches.watch_masks(cache)
+    with watching_layers(model) as layers, watching_rope(layers) as ropes:
+        backend.logits(model, _PREFILL, cache)
+        logits = backend.logits(model, _NEXT_TOKEN, cache)
+    for entry in cache:
+        entry.state  # noqa: B018  (generation reads it after the prefill)
+    windowed = tuple(any(map(caches.window_of, caches.leaves([entry]))) for entry in cache)
+    behaviour = Behaviour(
+        fingerprint=f"{recorder.digest.hexdigest()} {windowed} {sorted(windows)}",
+        constants=frozenset(recorder.constants),
+        epsilons=frozenset(recorder.epsilons),
+        activations=frozenset(recorder.activations),
+        windows=frozenset(windows),
+        windowed_layers=windowed,
+        ropes=(),
+    )
+    with np.errstate(all="ignore"):
+        uses = ropes.uses()
+    return replace(
+        result,
+        vocabulary=logits.shape[-1],
+        layer_dtypes={name: dtype_name(outputs[0]) for name, outputs in layers.outputs.items()},
+        caches=tuple(map(caches.cost_of, caches.leaves(cache))),
+        behaviour=replace(behaviour, ropes=uses),
+    )
+
+
+def drops_no_scales(job: Job) -> bool:
+    """Whether FP8 scales, under either usual name, are left over beside every projection."""
+    with never_computing(), tracing_metal_kernels():
+        model = load(backend_for(job), None).model
+        plain = {name: mx.zeros(a.shape, a.dtype) for name, a in tree_flatten(model.parameters())}
+        packed = [n for n, a in plain.items() if re.search(r"\.\d+\..*weight$", n) and a.ndim == 2]
+        for suffix in ("_scale_inv", "_scale"):
+            weights = dict(plain)
+            for name in packed:
+                weights[name] = mx.zeros(plain[name].shape, mx.uint8)
+                weights[name + suffix] = mx.ones([-(-n // 128) for n in plain[name].shape])
+            left = load(backend_for(job), weights).mismatches
+            extra = sum(m.kind == "unexpected" and m.name.endswith(suffix) for m in left)
+            if not packed or extra < len(packed):
+                return False
+    return True
+
+
+def refusal_of(settings: dict[str, Any]) -> str | None:
+    """Why the installed MLX refuses these quantization settings, if it does."""
+    try:
+        mx.quantize(mx.zeros((1, 3 * 2**12)), **settings)
+    except (ValueError, TypeError, RuntimeError) as error:
+        return str(error).splitlines()[0]
+    return None

@@ -1,0 +1,114 @@
+"""Compute the pass on the real weights, one layer in memory at a time."""
+
+import gc
+import math
+import time
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+import numpy as np
+
+from .. import channel
+from ..backends import backend_for
+from ..compat.cpu_kernels import cpu_kernels
+from ..compat.hooks import never_computing
+from ..compat.layer_calls import watching_layers, weights_by_layer
+from ..protocol import ForwardFacts, Job, LayerOutput, Obstacle
+from . import sampling
+from .failures import describe
+from .loading import dtype_name, load_real
+
+
+@dataclass
+class _Graph:
+    layers: dict[str, list[mx.array]]
+    logits: mx.array
+    image_logits: list[mx.array]
+    # Weights to read before each layer's work is given to the GPU, and before the logits'.
+    reads: dict[str, list[mx.array]]
+
+
+def device() -> str:
+    kind = "cpu" if mx.default_device() == mx.cpu else "metal" if mx.metal.is_available() else "gpu"
+    name = mx.device_info().get("device_name")
+    return f"{kind} ({name})" if name else kind
+
+
+def run(job: Job, files: list[str], ids: list[int], logprobs_file: str | None) -> ForwardFacts:
+    cache_limit = mx.set_cache_limit(0)
+    try:
+        graph = _build(job, files, ids)
+        # Only the graph holds the weights now, and it lets go of each one once it is used.
+        gc.collect()
+        layers = _compute_layers(graph.layers, graph.reads)
+        channel.progress("forward pass: logits")
+        facts = _judge(graph, ids, logprobs_file)
+        sampled = facts.finite and not facts.constant
+        faults = sampling.faults(job, ids, graph.logits[-1:]) if sampled else ()
+        return replace(facts, layers=layers, sampling_faults=faults)
+    except Obstacle:
+        raise
+    except (Exception, SystemExit) as error:
+        return ForwardFacts(device(), describe(error, "trace"))
+    finally:
+        mx.set_cache_limit(cache_limit)
+
+
+def _build(job: Job, files: list[str], ids: list[int]) -> _Graph:
+    backend = backend_for(job)
+    with never_computing(), cpu_kernels():
+        with mx.stream(mx.cpu):  # so that reading and converting a weight is no work for the GPU
+            model = load_real(backend, files)
+        cache = backend.new_cache(model)
+        with watching_layers(model) as log:
+            image_logits = backend.image_logits(model, 2)
+            parts = [backend.logits(model, part, cache)[0] for part in (ids[:-1], ids[-1:])]
+    reads = weights_by_layer(model, list(log.outputs)) if _on_gpu() else {}
+    return _Graph(log.outputs, mx.concatenate(parts), image_logits, reads)
+
+
+def _on_gpu() -> bool:
+    """A GPU that waits for a slow disk trips its own timeout (ml-explore/mlx#3803)."""
+    return bool(mx.default_device() != mx.cpu)
+
+
+def _compute_layers(
+    pending: dict[str, list[mx.array]], reads: dict[str, list[mx.array]]
+) -> tuple[LayerOutput, ...]:
+    """A layer's prefill and cached step run together, so its weights are read once."""
+    done: list[LayerOutput] = []
+    names, started = list(pending), time.monotonic()
+    for name in names:
+        mx.eval(reads.pop(name, []))
+        outputs = [output for output in pending.pop(name) if output.size]
+        peaks = [mx.abs(output).max().astype(mx.float32) for output in outputs]
+        mx.eval(peaks)
+        if outputs:
+            peak = float(np.max([peak.item() for peak in peaks]))
+            done.append(LayerOutput(name, peak, dtype_name(outputs[0])))
+        left = (time.monotonic() - started) * len(pending) / max(len(names) - len(pending) - 1, 1)
+        remaining = f", about {math.ceil(left / 60)} min left" if left > 60 else ""
+        channel.progress(f"forward pass: {len(names) - len(pending)} of {len(names)}{remaining}")
+    return tuple(done)
+
+
+def _judge(graph: _Graph, ids: list[int], logprobs_file: str | None) -> ForwardFacts:
+    mx.eval(graph.reads)
+    mx.eval(graph.logits, graph.image_logits)
+    logits, *images = (np.array(a.astype(mx.float32)) for a in (graph.logits, *graph.image_logits))
+    facts = ForwardFacts(device(), vocabulary=logits.shape[-1])
+    # Some models mask unused tokens with minus infinity, so each row's maximum is what counts.
+    if not all(np.isfinite(rows.max(axis=-1)).all() for rows in (logits, *images)):
+        return replace(facts, finite=False)
+    logprobs = logits - logits.max(axis=-1, keepdims=True)
+    logprobs -= np.log(np.exp(logprobs).sum(axis=-1, keepdims=True))
+    np.maximum(logprobs, -1e4, out=logprobs)
+    if logprobs_file:
+        mx.save_safetensors(logprobs_file, {"logprobs": mx.array(logprobs)})
+    flat = (logits.max(axis=-1) == logits.min(axis=-1)).all()
+    return replace(
+        facts,
+        constant=bool(flat or (len(set(ids)) > 1 and (logits == logits[0]).all())),
+        loss=float(-logprobs[np.arange(len(ids) - 1), ids[1:]].mean()),
+        image_effect=float(np.abs(np.nan_to_num(images[0] - images[1])).max()) if images else None,
+    )

@@ -1,0 +1,95 @@
+"""Measure the rotation that a built model applies, near the start and far into a sequence."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from ..compat import hooks
+from ..compat.layer_calls import LayerLog
+from ..protocol import RopeUse, Rotation
+
+FAR_POSITION = 2**25  # past any context length, where kinds that change with length have done so
+
+
+class RopeLog:
+    """The first rope call of each shape in each layer, with the module that made it."""
+
+    def __init__(self) -> None:
+        self.calls: dict[tuple[int | None, int, int], tuple[Any, dict[str, Any]]] = {}
+
+    def uses(self) -> tuple[RopeUse, ...]:
+        measured: dict[Any, tuple[Rotation, Rotation | None]] = {}
+        uses = []
+        for (layer, width, dims), (module, settings) in self.calls.items():
+            key = (width, dims, type(module), _state(module), _state(settings))
+            if key not in measured:
+                near = _probe(module, width, 0) or _rotation(dims, None, **settings)
+                measured[key] = near, _probe(module, width, FAR_POSITION)
+            uses.append(RopeUse(layer, width, *measured[key], FAR_POSITION))
+        return tuple(uses)
+
+
+@contextmanager
+def watching_rope(layers: LayerLog) -> Iterator[RopeLog]:
+    log = RopeLog()
+
+    def watched(rope: Any, x: mx.array, dims: int, **settings: Any) -> mx.array:
+        key = (layers.index, x.shape[-1], dims)
+        if key not in log.calls:
+            log.calls[key] = _rope_module(sys._getframe(2)), settings
+        return rope(x, dims, **settings)
+
+    with hooks.on_rope(watched):
+        yield log
+
+
+def _rope_module(frame: FrameType | None) -> Any:
+    module = None
+    while frame is not None and isinstance(owner := frame.f_locals.get("self"), nn.Module):
+        if not any(word in type(owner).__name__.lower() for word in ("rope", "rotary")):
+            break
+        module, frame = owner, frame.f_back
+    return module
+
+
+def _state(holder: Any) -> tuple[Any, ...]:
+    """Tells apart two ropes without calling them: most models build the same one per layer."""
+    values = {**getattr(holder, "__dict__", {}), **(holder or {})}
+    values.pop("offset", None)
+    return tuple(
+        np.array(value.astype(mx.float32)).tobytes() if isinstance(value, mx.array) else str(value)
+        for value in values.values()
+    )
+
+
+def _probe(module: Any, width: int, position: int) -> Rotation | None:
+    seen = []
+
+    def capture(_: Any, x: mx.array, dims: int, **settings: Any) -> mx.array:
+        seen.append(_rotation(dims, float(x.reshape(-1)[0].item()), **settings))
+        return x
+
+    if module is None:
+        return None
+    with hooks.on_rope(capture):
+        try:
+            module(mx.ones((1, 1, 1, width)), offset=position)
+        except (TypeError, ValueError, IndexError):
+            return None  # a signature of its own; the traced call still gives the near rotation
+    return seen[0] if seen else None
+
+
+def _rotation(
+    dims: int, amplitude: float | None, *, base: Any, scale: float, freqs: Any = None, **_: Any
+) -> Rotation:
+    if freqs is None:
+        periods = np.float64(base) ** (np.arange(0, dims, 2) / dims)
+    else:
+        periods = np.array(freqs.astype(mx.float32), dtype=np.float64)
+    return Rotation(tuple(np.abs(scale / periods).tolist()), amplitude)

@@ -1,0 +1,68 @@
+"""Take logits through the runtime's own samplers and logits processors, with a repo's settings."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from ..backends import backend_for
+from ..compat import hooks
+from ..protocol import Job, SamplingFault, one_line
+from .failures import raise_if_ours
+
+_SAMPLER = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+_PENALTY_WINDOW = 20
+
+
+def faults_without_weights(job: Job, ids: list[int], vocabulary: int) -> tuple[SamplingFault, ...]:
+    return faults(job, ids, mx.sin(mx.arange(vocabulary, dtype=mx.float32))[None] * 8)
+
+
+def faults(job: Job, ids: list[int], logits: mx.array) -> tuple[SamplingFault, ...]:
+    samplers, path = backend_for(job).samplers, Path(job.folder) / "generation_config.json"
+    stated = json.loads(path.read_bytes()) if path.exists() else {}
+    known = (*_SAMPLER, *_PENALTIES, "suppress_tokens")
+    settings = {key: stated[key] for key in known if stated.get(key) is not None}
+    together = _fault(samplers, settings, ids, logits)
+    if together is None:
+        return ()
+    alone = (_fault(samplers, {key: value}, ids, logits) for key, value in settings.items())
+    return tuple(filter(None, alone)) or (together,)
+
+
+def _fault(
+    samplers: Any, settings: dict[str, Any], ids: list[int], logits: mx.array
+) -> SamplingFault | None:
+    keys = ", ".join(settings)
+    drawn_from = []
+
+    def draw(logprobs: mx.array, temperature: float) -> mx.array:
+        drawn_from.append(logprobs * (1.0 / temperature))
+        return mx.argmax(drawn_from[-1], axis=-1)
+
+    try:
+        penalties = {"repetition_penalty": 1.1} | {
+            k: settings[k] for k in _PENALTIES if k in settings
+        }
+        suppressed = dict.fromkeys(settings.get("suppress_tokens", ()), -float("inf"))
+        processors = samplers.make_logits_processors(suppressed, **penalties)
+        chosen = {name: settings[key] for key, name in _SAMPLER.items() if key in settings}
+        sampler = samplers.make_sampler(**{"temp": 1.0} | chosen)
+        for prompt in (ids[:3], (ids * _PENALTY_WINDOW)[: 2 * _PENALTY_WINDOW] + ids[:1]):
+            scores = logits * 1  # the penalties write into the array that they get
+            for processor in processors:
+                scores = processor(mx.array(prompt), scores)
+            drawn_from.append(scores - mx.logsumexp(scores, keepdims=True))
+            with hooks.drawing_with(samplers, draw):
+                mx.eval(sampler(drawn_from[-1]))
+            if not mx.isfinite(mx.max(drawn_from[-1])).item():
+                return SamplingFault(keys, "masks every token")
+    except Exception as error:
+        raise_if_ours(error)
+        return SamplingFault(
+            keys, f"raises {type(error).__name__}: {one_line(error)}", crashes=True
+        )
+    inverted = SamplingFault(keys, "makes the least likely token the most likely")
+    return inverted if chosen.get("temp", 1) < 0 else None

@@ -1,0 +1,254 @@
+"""What the worker is asked, and what it saw. Plain data, with no judgement in it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+Shape = tuple[int, ...]
+Phase = Literal[
+    "unsupported", "dependency", "build", "convert", "trace", "tokenizer", "processor", "image"
+]
+
+
+Task = Literal["generate", "embed", "transcribe"]
+
+# What mx.load of MLX 0.32.5 makes of each dtype. Any other makes it refuse the whole file.
+MLX_DTYPES = {
+    "BOOL": "bool_",
+    "BF16": "bfloat16",
+    "F16": "float16",
+    "F32": "float32",
+    "C64": "complex64",
+    "F8_E4M3": "uint8",
+    "F8_E8M0": "uint8",
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+class Obstacle(Exception):
+    """Something other than the model stands in the way. The message says what to do."""
+
+
+def one_line(error: BaseException | str, limit: int | None = 200) -> str:
+    return " ".join(str(error).split())[:limit]
+
+
+@dataclass(frozen=True)
+class Greeting:
+    python: str
+    versions: dict[str, str]
+
+
+class Tensor(NamedTuple):
+    """``start`` and ``end`` count from the beginning of the file."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    start: int = 0
+    end: int = 0
+
+
+@dataclass(frozen=True)
+class Job:
+    """One load of a model. Without ``tensors`` it is built from the config alone."""
+
+    folder: str
+    backend: str
+    config: dict[str, Any]
+    tensors: dict[str, Tensor] | None
+    trust_remote_code: bool = False
+    adapter: str | None = None
+    with_images: bool = False
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception from the runtime. ``words`` are the names in the lines that raised it."""
+
+    phase: Phase
+    kind: str
+    message: str
+    module: str | None = None
+    words: tuple[str, ...] = ()
+    in_config_class: bool = False
+    # What the runtime's text says: config keys or a tensor that it lacks, a value that it refuses.
+    required_keys: tuple[str, ...] = ()
+    lost_tensor: str | None = None
+    named_key: str | None = None
+    needs_repo_code: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.message}"
+
+
+class Mismatch(NamedTuple):
+    """``packed_as`` is the integer type that a quantized layer needs."""
+
+    name: str
+    kind: Literal["missing", "unexpected", "shape", "dtype", "packing"]
+    expected: Shape = ()
+    found: Shape = ()
+    dtype: str = ""
+    packed_as: str = ""
+    refusal: str = ""
+
+
+class Rotation(NamedTuple):
+    """Radians per position for each pair, and the factor on the rotated values."""
+
+    frequencies: tuple[float, ...]
+    amplitude: float | None = 1.0
+
+
+class RopeUse(NamedTuple):
+    """``width`` is that of the rotated array; ``far`` is measured at ``far_position``."""
+
+    layer: int | None
+    width: int
+    near: Rotation
+    far: Rotation | None
+    far_position: int
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What the built model does. Equal fingerprints mean the same operations and constants."""
+
+    fingerprint: str
+    constants: frozenset[float]
+    epsilons: frozenset[float]
+    activations: frozenset[str]
+    windows: frozenset[int]
+    windowed_layers: tuple[bool, ...]
+    ropes: tuple[RopeUse, ...]
+
+
+class CacheCost(NamedTuple):
+    per_token: int
+    fixed: int
+    window: int | None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A dry load and trace. ``settings`` are the values in the runtime's own config classes."""
+
+    failure: Failure | None = None
+    mismatches: tuple[Mismatch, ...] = ()
+    settings: dict[str, Any] = field(default_factory=dict)
+    # Those that the model's source text reads, on any path.
+    settings_read: frozenset[str] = frozenset()
+    quantized: dict[str, dict[str, Any]] = field(default_factory=dict)
+    parameters: int = 0
+    weight_bytes: int = 0
+    vocabulary: int | None = None
+    has_head: bool = False
+    layer_dtypes: dict[str, str] = field(default_factory=dict)
+    caches: tuple[CacheCost, ...] = ()
+    behaviour: Behaviour | None = None
+    disabled_modules: tuple[str, ...] = ()
+    image_prompt: tuple[int, ...] = ()
+    # Stored tensors with no parameter of their name, and parameters that `sanitize` computed.
+    unused: tuple[str, ...] = ()
+    converted: tuple[str, ...] = ()
+
+    @property
+    def clean(self) -> bool:
+        return self.failure is None and not self.mismatches
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """transformers' reading of a text config. ``used`` are the keys that its model code reads."""
+
+    values: dict[str, Any]
+    defaults: dict[str, Any]
+    used: frozenset[str]
+
+
+class Refusal(NamedTuple):
+    """Why transformers does not read a config."""
+
+    reason: str
+    key: str | None = None
+
+
+class RoundTrip(NamedTuple):
+    topic: str
+    text: str
+    decoded: str
+    streamed: str
+    has_unknown: bool
+
+
+@dataclass(frozen=True)
+class ChatFacts:
+    """``turn_end`` holds the ids that close an assistant's turn, or else open the next."""
+
+    failure: Failure | None = None
+    later_failure: Failure | None = None
+    keeps_user_text: bool = True
+    keeps_later_turns: bool = True
+    closes_turn: bool = True
+    has_byte_order_mark: bool = False
+    ids: tuple[int, ...] = ()
+    turn_end: tuple[int, ...] | None = None
+    turn_end_text: str = ""
+    split_markers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class TokenizerFacts:
+    """``added`` maps an id to its text and whether it is special."""
+
+    failure: Failure | None = None
+    class_name: str = ""
+    size: int = 0
+    highest_ordinary_id: int = 0
+    added: dict[int, tuple[str, bool]] = field(default_factory=dict)
+    special_ids: dict[str, int | None] = field(default_factory=dict)
+    stop_ids: frozenset[int] = frozenset()
+    round_trips: tuple[RoundTrip, ...] = ()
+    file_round_trips: bool | None = None
+    file_adds_bos: bool = False
+    sentence_ids: tuple[int, ...] = ()
+    passage_ids: tuple[int, ...] = ()
+    has_template: bool = False
+
+
+class SamplingFault(NamedTuple):
+    setting: str
+    outcome: str
+    crashes: bool = False
+
+
+class LayerOutput(NamedTuple):
+    name: str
+    peak: float
+    dtype: str
+
+
+@dataclass(frozen=True)
+class ForwardFacts:
+    """``image_effect`` is how far two images move the logits apart."""
+
+    device: str
+    failure: Failure | None = None
+    layers: tuple[LayerOutput, ...] = ()
+    finite: bool = True
+    constant: bool = False
+    loss: float | None = None
+    vocabulary: int = 0
+    image_effect: float | None = None
+    sampling_faults: tuple[SamplingFault, ...] = ()
+
+
+@dataclass(frozen=True)
+class AdapterFacts:
+    """``modules`` has the base's output and input widths; ``parameters`` include the LoRA ones."""
+
+    modules: dict[str, tuple[int, int]]
+    parameters: dict[str, Shape] = field(default_factory=dict)
+    failure: Failure | None = None
+    # The failure came from the adapter's settings, before any tensor was looked at.
+    refuses_settings: bool = False

@@ -1,0 +1,63 @@
+"""Messages as JSON. The receiver's type annotations say how to read one."""
+
+import dataclasses
+import functools
+import json
+import types
+import typing
+from collections.abc import Callable
+from typing import Any
+
+from . import Job, Tensor
+
+
+def encode(message: Any) -> bytes:
+    return json.dumps(message, default=_plain, separators=(",", ":")).encode()
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Job) and value.tensors is not None:
+        return vars(value) | {"tensors": _columns(value.tensors)}
+    return sorted(value) if isinstance(value, frozenset) else vars(value)
+
+
+def _columns(tensors: dict[str, Tensor]) -> list[Any]:
+    """A model may have 100,000 tensors, but has few kinds; and a stand-in needs no offsets."""
+    kinds: dict[Any, int] = {}
+    numbers = [kinds.setdefault(tensor[:2], len(kinds)) for tensor in tensors.values()]
+    return [list(tensors), numbers, list(kinds)]
+
+
+def _from_columns(columns: list[Any]) -> dict[str, Tensor]:
+    names, numbers, kinds = columns
+    tensors = [Tensor(dtype, tuple(shape)) for dtype, shape in kinds]
+    return {name: tensors[number] for name, number in zip(names, numbers, strict=True)}
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+@functools.cache
+def decoder(hint: Any) -> Callable[[Any], Any]:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):  # only ever with None
+        present = decoder(arguments[0])
+        return lambda value: None if value is None else present(value)
+    if origin is dict:
+        key, item = (int if arguments[0] is int else _unchanged), decoder(arguments[1])
+        return lambda value: {key(k): item(v) for k, v in value.items()}
+    if origin in (tuple, list, frozenset):
+        item = decoder(arguments[0])
+        return origin if item is _unchanged else lambda value: origin(map(item, value))
+    if dataclasses.is_dataclass(hint) or hasattr(hint, "_fields"):
+        fields = {name: decoder(kind) for name, kind in typing.get_type_hints(hint).items()}
+        if hint is Job:
+            fields["tensors"] = lambda columns: columns and _from_columns(columns)
+        build: Any = hint
+        if dataclasses.is_dataclass(hint):
+            return lambda value: build(**{name: fields[name](v) for name, v in value.items()})
+        return lambda value: build(
+            *[read(v) for read, v in zip(fields.values(), value, strict=True)]
+        )
+    return _unchanged

@@ -1,0 +1,150 @@
+"""What each patch in ``worker/compat`` assumes of its library. A failure means upstream changed."""
+
+import inspect
+import subprocess
+import sys
+from contextlib import nullcontext
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+from mlx_lm import sample_utils, utils
+from mlx_lm.models.cache import make_prompt_cache
+
+from fixtures.repos import build
+from validate_model.worker.compat import cpu_kernels, hooks
+from validate_model.worker.compat.layer_calls import watching_layers
+from validate_model.worker.compat.patching import patched
+from validate_model.worker.compat.recorder import recording
+from validate_model.worker.protocol import Obstacle
+
+on_the_cpu = pytest.mark.skipif(mx.default_device() != mx.cpu, reason="the patch is for the CPU")
+PROMPT = mx.array([[1, 2, 3]])
+
+
+def load(repo):
+    return utils.load_model(repo.path, lazy=True)[0]
+
+
+@pytest.mark.parametrize("hook", ["on_new_module", "on_load_weights", "on_quantize", "on_rope"])
+def test_the_runtime_goes_through_the_hooked_function(hook, tiny):
+    calls = []
+    tiny.quantize()
+    with getattr(hooks, hook)(lambda call, *a, **k: (calls.append(1), call(*a, **k))[1]):
+        load(tiny)(PROMPT)
+    assert calls
+
+
+def test_weights_are_read_with_mx_load(tiny):
+    weights = tiny.tensors()
+    with hooks.loading_from(weights):
+        model = load(tiny.write("model.safetensors", b""))
+    assert model.lm_head.weight is weights["lm_head.weight"]
+
+
+def test_an_eager_load_computes_nothing_while_evaluation_is_off(tiny):
+    def held(context):
+        before = mx.get_active_memory()
+        with context:
+            model = utils.load_model(tiny.path)[0]
+        return mx.get_active_memory() - before, model
+
+    assert held(hooks.never_computing())[0] < held(nullcontext())[0] / 10
+
+
+def test_a_sampler_draws_through_categorical_sampling():
+    with hooks.drawing_with(sample_utils, lambda *_: "drawn"):
+        assert sample_utils.make_sampler(temp=0.5)(mx.zeros((1, 4))) == "drawn"
+
+
+def test_a_model_asks_its_cache_for_the_windows_mask(tmp_path):
+    model, asked = load(build(tmp_path, "gemma3_text", sliding_window=8)), []
+    cache = make_prompt_cache(model)
+    hooks.watch_mask(cache[0], asked.append)
+    model(PROMPT, cache=cache)
+    assert asked[0]["window_size"] == 8
+
+
+def test_mlx_vlm_switches_off_a_tower_without_weights(tmp_path):
+    vlm = pytest.importorskip("mlx_vlm.utils", reason="the vlm extra is not installed")
+    from fixtures.vision import build_vision
+
+    repo = build_vision(tmp_path, "qwen2_vl")
+    repo.save({name: array for name, array in repo.tensors().items() if "vision" not in name})
+    with hooks.vlm_loader(vlm, has_weights=True) as disabled:
+        vlm.load_model(repo.path, lazy=True)
+    assert disabled == ["vision_tower"]
+
+
+def test_a_download_reads_its_chunk_size_from_the_constants():
+    from huggingface_hub.file_download import http_get
+
+    with hooks.reporting_downloads_often():
+        assert "constants.DOWNLOAD_CHUNK_SIZE" in inspect.getsource(http_get)
+
+
+def test_layers_and_operations_are_seen_as_they_are_called(tiny):
+    model = load(tiny)
+    with recording() as recorder, watching_layers(model) as log:
+        model(PROMPT)
+    assert list(log.outputs) == ["embedding", *(f"model.layers.{i}" for i in range(4))]
+    assert (recorder.activations, recorder.epsilons) == ({"silu"}, {tiny.read()["rms_norm_eps"]})
+
+
+@on_the_cpu
+def test_the_cpu_still_lacks_16_bit_experts():
+    def product():
+        ones = mx.ones((1, 2, 2), mx.bfloat16)
+        return mx.gather_mm(ones, ones, rhs_indices=mx.array([0])).sum().item()
+
+    with pytest.raises(RuntimeError, match="float32"):
+        product()
+    with cpu_kernels.cpu_kernels():
+        assert product() == 8
+
+
+@on_the_cpu
+def test_the_unpacked_product_is_the_native_one():
+    layer, x = nn.QuantizedLinear(64, 32), mx.random.normal((3, 64))
+    native = layer(x)
+    with cpu_kernels.cpu_kernels():
+        assert mx.allclose(layer(x), native, atol=1e-4)
+
+
+def test_a_metal_that_denies_its_device_gives_way_to_the_cpu(monkeypatch):
+    def denied(*_):
+        raise RuntimeError("[metal::load_device] No Metal device available.")
+
+    chosen = []
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    monkeypatch.setattr(mx, "eval", denied)
+    monkeypatch.setattr(mx, "set_default_device", chosen.append)
+    cpu_kernels.use_cpu_without_a_device()
+    assert (chosen, mx.metal.is_available()) == ([mx.cpu], False)
+
+
+QUICK_IMPORT = """
+import sys
+from validate_model.worker.compat.quick_import import importing_quickly
+with importing_quickly():
+    import mlx_lm
+assert "huggingface_hub.hf_api" not in sys.modules
+import huggingface_hub, transformers
+assert huggingface_hub.HfApi.__module__ == "huggingface_hub.hf_api"
+print(sorted(transformers.__all__))
+"""
+
+
+def test_the_quick_import_gives_the_same_transformers(tmp_path, monkeypatch):
+    import transformers
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for _ in ("listing", "remembering"):
+        names = subprocess.check_output([sys.executable, "-c", QUICK_IMPORT], text=True)
+        assert names.strip() == str(sorted(transformers.__all__))
+    assert len(list(tmp_path.glob("validate-model/transformers-exports-*"))) == 1
+
+
+def test_a_name_that_is_gone_is_an_obstacle():
+    with pytest.raises(Obstacle, match="has no `gone`"), patched(sample_utils, "gone", None):
+        pass
