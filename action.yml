@@ -7,6 +7,15 @@ inputs:
   arguments:
     description: Further options, separated by spaces, such as --strict --runtime all.
     default: ""
+  runtimes:
+    description: Runtimes to check for, such as mlx-lm@0.28 mlx-lm.
+    default: ""
+  python:
+    description: An interpreter or venv whose own runtime is run.
+    default: ""
+  oldest:
+    description: With true, find the oldest release from which the model works.
+    default: "false"
   extras:
     description: Extras to install, such as vlm.
     default: ""
@@ -35,8 +44,15 @@ runs:
       env:
         TARGETS: ${{ inputs.targets }}
         ARGUMENTS: ${{ inputs.arguments }}
+        RUNTIMES: ${{ inputs.runtimes }}
+        PYTHON: ${{ inputs.python }}
+        OLDEST: ${{ inputs.oldest }}
       run: |
         read -r -d '' -a words <<< "$ARGUMENTS" || true
+        read -r -d '' -a runtimes <<< "$RUNTIMES" || true
+        for runtime in "${runtimes[@]}"; do words+=("--runtime=$runtime"); done
+        if [ -n "$PYTHON" ]; then words+=("--python=$PYTHON"); fi
+        if [ "$OLDEST" = true ]; then words+=(--oldest); fi
         words+=(--format github --)
         while IFS= read -r target; do
           if [ -n "$target" ]; then words+=("$target"); fi

@@ -17,6 +17,7 @@ from benchmarks.processes import alternating, peak_megabytes, seconds
 from fixtures.hub import LoopbackHub
 from fixtures.repos import ARCHITECTURES, build
 from fixtures.sparse import NOISE, build_sparse
+from validate_model.runtimes.environments import built_python
 
 BIN = Path(sys.executable).parent
 OURS, DOCTOR = BIN / "validate-model", BIN / "mlx-model-doctor"
@@ -58,6 +59,17 @@ def real_weights(_):
     folder = smol()
     figures = alternating(lambda: seconds([[OURS, folder]]), lambda: seconds([generate(folder)]), 5)
     report("SmolLM2-135M, beside mlx_lm.generate", figures, "s", 1.0)
+
+
+def old_release(_):
+    folder, python = smol(), Path(built_python("mlx-lm", "0.28.4", print))
+    ours, theirs = [OURS, folder, "--runtime", "mlx-lm@0.28.4"], generate(folder)[1:]
+    figures = alternating(
+        lambda: seconds([ours]),
+        lambda: seconds([[python.with_name("mlx_lm.generate"), *theirs]]),
+        5,
+    )
+    report("SmolLM2-135M on mlx-lm 0.28.4, beside its mlx_lm.generate", figures, "s", 1.2)
 
 
 def memory(root):
@@ -147,7 +159,7 @@ def sweep(root):
             print(f"sweep of {summary}; {peak:,.0f} MB, {reads:,} file requests", flush=True)
 
 
-PARTS = (real_weights, memory, large_repo, many_folders, scaling, sweep)
+PARTS = (real_weights, old_release, memory, large_repo, many_folders, scaling, sweep)
 
 if __name__ == "__main__":
     # pip compiled the peers to bytecode, which an editable install may lack.

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from validate_model.schema.results import Result
 
 _NAME = "validate_model"
+_VALUES = {"depth": "config, headers or weights", "python": "the interpreter or venv to run in"}
+_FLAGS = {"strict": "warnings fail too", "oldest": "find the oldest release that works"}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -23,10 +25,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     ):
         group.addoption(f"--validate-model{suffix}", action="append", metavar=metavar, help=about)
         parser.addini(_NAME + suffix.replace("-", "_"), about, type="linelist")
-    group.addoption("--validate-model-depth", metavar="DEPTH", help="config, headers or weights")
-    parser.addini(f"{_NAME}_depth", "config, headers or weights")
-    group.addoption("--validate-model-strict", action="store_true", help="warnings fail too")
-    parser.addini(f"{_NAME}_strict", "warnings fail too", type="bool")
+    for name, about in _VALUES.items():
+        group.addoption(f"--validate-model-{name}", metavar=name.upper(), help=about)
+        parser.addini(f"{_NAME}_{name}", about)
+    for name, about in _FLAGS.items():
+        group.addoption(f"--validate-model-{name}", action="store_true", help=about)
+        parser.addini(f"{_NAME}_{name}", about, type="bool")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -41,14 +45,10 @@ def _setting(config: pytest.Config, name: str) -> Any:
 def _options(config: pytest.Config) -> dict[str, Any]:
     from validate_model.api import settings
 
+    given = {name: _setting(config, name) for name in (*_VALUES, *_FLAGS, "ignore")}
     # Not the root folder, which pytest may take from a target's path.
-    stored = settings.load(config.invocation_params.dir)
-    return {
-        "depth": _setting(config, "depth"),
-        "runtimes": _setting(config, "runtime"),
-        "strict": bool(_setting(config, "strict") or stored.strict),
-        "ignore": [*stored.ignore, *(_setting(config, "ignore") or ())],
-    }
+    folder = config.invocation_params.dir
+    return settings.with_settings(folder, runtimes=_setting(config, "runtime"), **given)
 
 
 def _checked(target: Any, options: dict[str, Any]) -> Result:
@@ -72,7 +72,9 @@ class ModelTest(pytest.Item):
         self.add_marker(_NAME)
 
     def runtest(self) -> None:
-        _checked(self.target, self.options)
+        result = _checked(self.target, self.options)
+        if result.measurements.oldest_release:
+            self.user_properties.append(("oldest_release", result.measurements.oldest_release))
 
     def reportinfo(self) -> tuple[Any, int, str]:
         return self.path, 0, self.name
@@ -143,3 +145,9 @@ def validate_model(request: pytest.FixtureRequest) -> Callable[..., Result]:
         return _checked(target, options) if check else validate(target, **options)
 
     return run
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    for report in terminalreporter.stats.get("passed", ()):
+        if version := dict(report.user_properties).get("oldest_release"):
+            terminalreporter.write_line(f"{report.nodeid} works from release {version} on")

@@ -91,14 +91,27 @@ def check_and_upload(
             )
     except (CannotCheck, OSError) as obstacle:
         raise PublishError(f"{done} could not be verified: {obstacle}", local) from None
-    again = replace(options, depth="headers", pre_publish=False, against=None, adapter=None)
+    again = replace(
+        options, depth="headers", pre_publish=False, against=None, adapter=None, oldest=False
+    )
     remote = check(f"{repo_id}@{commit}", again, progress)
     if remote.verdict not in ("pass", "warn"):
         raise PublishError(f"{done} its verdict on the Hub is {remote.verdict}", remote)
     # What only the local check could see, such as the model card's gaps, still holds.
     findings = tuple(dict.fromkeys((*local.findings, *remote.findings)))
+    stages = (*remote.stages, *(stage for stage in local.stages if stage.name == "oldest"))
+    measured = remote.measurements.model_copy(
+        update={"oldest_release": local.measurements.oldest_release}
+    )
     verdict = "warn" if "warn" in (local.verdict, remote.verdict) else "pass"
-    return remote.model_copy(update={"findings": findings, "verdict": verdict})
+    return remote.model_copy(
+        update={
+            "findings": findings,
+            "verdict": verdict,
+            "stages": stages,
+            "measurements": measured,
+        }
+    )
 
 
 def _stamps(folder: Path, names: list[str]) -> list[tuple[int, int]]:

@@ -20,7 +20,9 @@ def plan(target: str, options: Options, progress: Progress) -> list[Repair]:
     if not isinstance(location, Path):
         raise UsageError(f"--fix and --diff need a local folder; download {target} first")
     depth: Depth = "headers" if location.is_dir() and options.depth != "config" else "config"
-    light = replace(options, depth=depth, against=None, adapter=None, pre_publish=False)
+    light = replace(
+        options, depth=depth, against=None, adapter=None, pre_publish=False, oldest=False
+    )
     with examined(target, light, progress) as evidence:
         opened = evidence[Target]
     edits = [e for f, edits in judge(evidence) if f.rule not in options.ignore for e in edits]

@@ -1,20 +1,29 @@
 """``[tool.validate-model]`` in the nearest ``pyproject.toml``."""
 
 import tomllib
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from validate_model.schema.errors import UsageError
+from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG
+
+_KINDS = {"strict": bool, "ignore": list, "runtimes": list, "python": str, "oldest": bool}
+_WORDS = {bool: "true or false", list: "a list of names", str: "a path"}
 
 
-@dataclass(frozen=True)
-class Settings:
-    strict: bool = False
-    ignore: tuple[str, ...] = ()
+def with_settings(start: Path, **given: Any) -> dict[str, Any]:
+    """What is ``given`` and not None overrules the table, but both lists of ignored rules count."""
+    stored = _load(start)
+    ignored = [*stored.get("ignore", ()), *(given.get("ignore") or ())]
+    return (
+        stored
+        | {key: value for key, value in given.items() if value is not None}
+        | {"ignore": ignored}
+    )
 
 
-def load(start: Path) -> Settings:
-    """Looks upwards from the working folder. A target's own files never set its rules."""
+def _load(start: Path) -> dict[str, Any]:
+    """Looks upwards from the working folder, and not in the target."""
     for folder in (start, *start.parents):
         path = folder / "pyproject.toml"
         try:
@@ -29,20 +38,30 @@ def load(start: Path) -> Settings:
             raise UsageError(f"{path} has both [tool.{names[0]}] and [tool.{names[1]}]; keep one")
         if names:
             return _checked(tables[names[0]], path)
-    return Settings()
+    return {}
 
 
-def _checked(table: object, path: Path) -> Settings:
+def _checked(table: object, path: Path) -> dict[str, Any]:
     place = f"[tool.validate-model] in {path}"
     if not isinstance(table, dict):
         raise UsageError(f"{place} must be a table")
-    if unknown := table.keys() - {"strict", "ignore"}:
-        raise UsageError(
-            f"{place} has the unknown key {min(unknown)!r}; it takes strict and ignore"
+    if "runtime" in table and "runtimes" not in table:  # as the option is spelt
+        table["runtimes"] = table.pop("runtime")
+    if isinstance(table.get("runtimes"), str):
+        table["runtimes"] = [table["runtimes"]]
+    for key, value in table.items():
+        if key not in _KINDS:
+            raise UsageError(f"{place} has the unknown key {key!r}; it takes {', '.join(_KINDS)}")
+        items = value if isinstance(value, list) else ()
+        if not isinstance(value, _KINDS[key]) or not all(isinstance(item, str) for item in items):
+            raise UsageError(f"{place}: {key} must be {_WORDS[_KINDS[key]]}")
+    if "python" in table:
+        if any((path.parent / name).exists() for name in (CONFIG, ADAPTER_CONFIG)):
+            raise UsageError(
+                f"{place}: a model's own folder may not name a program to run; use --python"
+            )
+        beside = path.parent / Path(table["python"]).expanduser()
+        table["python"] = (
+            str(beside) if beside.exists() or "/" in table["python"] else table["python"]
         )
-    strict, ignore = table.get("strict", False), table.get("ignore", [])
-    if not isinstance(strict, bool):
-        raise UsageError(f"{place}: strict must be true or false")
-    if not isinstance(ignore, list) or not all(isinstance(name, str) for name in ignore):
-        raise UsageError(f"{place}: ignore must be a list of rule names")
-    return Settings(strict, tuple(ignore))
+    return table

@@ -11,7 +11,7 @@ from typing import Any
 from validate_model.api.validation import Name, check, make_options
 from validate_model.loaders.targets import HubRepo, locate
 from validate_model.runtimes.process import stop_all
-from validate_model.schema.errors import CannotCheck, UsageError
+from validate_model.schema.errors import CannotCheck, UsageError, installing
 from validate_model.schema.options import Options, Progress
 from validate_model.schema.results import Result, encodable, unchecked
 
@@ -59,6 +59,7 @@ def check_many(
             against=options.against and _absolute(options.against),
             adapter=options.adapter and _absolute(options.adapter),
             base=options.base and _absolute(options.base),
+            python=options.python and _absolute(options.python),
         )
         sent = [_absolute(target) for target in targets]
         results = _gather(executor, sent, options, cache, progress, jobs or _MOST_PENDING)
@@ -159,8 +160,9 @@ def check_one(
         return check(target, options, progress)
     from validate_model.loaders.hub_http import waiting_out_rate_limits
 
-    # A result that rests on a second model could go stale with no change of commit.
-    keeps = cache and not (options.against or options.adapter or options.base)
+    # A result that rests on more than the repo could go stale with no change of commit.
+    others = (options.against, options.adapter, options.base, options.python, options.oldest)
+    keeps = cache and not any(others)
     with waiting_out_rate_limits(progress or (lambda _: None)):
         return (
             _through_cache(target, location, options, progress)
@@ -197,7 +199,7 @@ def cluster(address: str | None) -> Iterator[Executor | None]:
     try:
         from distributed import Client
     except ImportError:
-        raise UsageError("--scheduler needs Dask: pip install 'validate-model[dask]'") from None
+        raise UsageError(f"--scheduler needs Dask: {installing('dask')}") from None
     try:
         client = Client(address, timeout=15, set_as_default=False)
     except (OSError, ValueError) as error:

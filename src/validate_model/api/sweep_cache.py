@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import json
 import os
@@ -15,6 +14,7 @@ from validate_model import __version__
 from validate_model.loaders.hub_cache import cached_snapshot
 from validate_model.loaders.hub_http import cache_folder, endpoint
 from validate_model.loaders.targets import HubRepo
+from validate_model.runtimes.own_cache import own_code
 from validate_model.runtimes.registry import installed_version
 from validate_model.schema.options import Options
 from validate_model.schema.results import Report, Result
@@ -22,22 +22,12 @@ from validate_model.schema.results import Report, Result
 _LIBRARIES = ("mlx", "mlx-lm", "mlx-vlm", "transformers", "tokenizers")
 
 
-@functools.cache
-def _own_code() -> str:
-    """An install from git changes with no new version number."""
-    package = Path(__file__).parents[1]
-    sources = sorted(
-        path for path in package.rglob("*") if path.suffix in (".py", ".toml", ".json")
-    )
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-
-
 def entry_for(repo: HubRepo, commit: str, options: Options) -> Path:
     # The default depth goes further once the weights are on disk.
     on_disk = options.depth is None and sorted(
         p.name for p in cached_snapshot(repo, commit).glob("*.safetensors")
     )
-    versions = [__version__, _own_code(), *map(installed_version, _LIBRARIES)]
+    versions = [__version__, own_code(), *map(installed_version, _LIBRARIES)]
     key = json.dumps([endpoint(), repo.id, commit, dataclasses.asdict(options), on_disk, versions])
     folder = (
         os.environ.get("VALIDATE_MODEL_CACHE") or Path(cache_folder()).parent / "validate-model"

@@ -33,6 +33,8 @@ def validate(
     context_length: int | None = None,
     pre_publish: bool = False,
     timeout: float | None = None,
+    python: Name | None = None,
+    oldest: bool = False,
     progress: Callable[[str], None] | None = None,
 ) -> Result:
     """Check a model folder, a lone config, a Hub id or a huggingface.co URL.
@@ -40,20 +42,8 @@ def validate(
     The arguments mirror the command's options. Whatever is wrong with the model, or keeps it from
     being checked, is in the result; only a bad argument raises, as ``UsageError``.
     """
-    options = make_options(
-        depth=depth,
-        runtimes=runtimes,
-        strict=strict,
-        ignore=ignore,
-        trust_remote_code=trust_remote_code,
-        against=against,
-        adapter=adapter,
-        base=base,
-        max_memory=max_memory,
-        context_length=context_length,
-        pre_publish=pre_publish,
-        timeout=timeout,
-    )
+    given = {name: value for name, value in locals().items() if name not in ("target", "progress")}
+    options = make_options(**given)
     return check(os.fspath(target), options, progress)
 
 
@@ -85,7 +75,7 @@ def make_options(**given: Any) -> Options:
         given[name] = tuple(
             part.strip() for item in items for part in item.split(",") if part.strip()
         )
-    for name in ("against", "adapter", "base"):
+    for name in ("against", "adapter", "base", "python"):
         if given.get(name) is not None:
             given[name] = os.fspath(given[name])
             if not given[name]:

@@ -47,12 +47,8 @@ class Output:
     verbose: bool
 
 
-def options_with_settings(
-    *, strict: bool | None, ignore: list[str] | None, **given: Any
-) -> Options:
-    stored = settings.load(Path.cwd())
-    ignored = (*stored.ignore, *(ignore or ()))
-    return make_options(strict=stored.strict if strict is None else strict, ignore=ignored, **given)
+def options_with_settings(**given: Any) -> Options:
+    return make_options(**settings.with_settings(Path.cwd(), **given))
 
 
 def run(selection: Targets, options: Options, actions: Actions, output: Output) -> int:

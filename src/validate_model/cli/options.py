@@ -71,6 +71,14 @@ def command(
             "NAME[@VERSION]",
         ),
     ] = None,
+    python: Annotated[
+        str | None,
+        _option(_CHECK, "--python", "Run the runtime that this interpreter or venv has.", "PATH"),
+    ] = None,
+    oldest: Annotated[
+        bool,
+        _option(_CHECK, "--oldest", "Find the oldest release of the runtime from which it works."),
+    ] = False,
     strict: Annotated[
         bool | None, _option(_CHECK, "--strict/--no-strict", "Warnings fail too.")
     ] = None,
@@ -180,7 +188,7 @@ def command(
 
     options = commands.options_with_settings(
         depth=depth and depth.value,
-        runtimes=runtime,
+        runtimes=runtime or None,
         strict=strict,
         ignore=ignore,
         trust_remote_code=trust_remote_code,
@@ -191,6 +199,8 @@ def command(
         context_length=context_length,
         pre_publish=pre_publish,
         timeout=timeout,
+        python=python,
+        oldest=oldest or None,
     )
     selection = commands.Targets(
         targets or [], author, limit, from_file, jobs, not no_cache, scheduler

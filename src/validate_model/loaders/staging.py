@@ -1,5 +1,6 @@
 """A temporary folder for the runtime to open, so that it never touches the target."""
 
+import json
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,11 +10,14 @@ from validate_model.schema.snapshot import INDEX
 
 
 @contextmanager
-def staged(contents: Mapping[str, bytes]) -> Iterator[Path]:
+def staged(contents: Mapping[str, bytes], written_by: str = "mlx") -> Iterator[Path]:
     """The small files, and one empty weight file for which the trial supplies the tensors."""
+    # Older releases of mlx-vlm convert the weights unless the file says that MLX wrote it.
+    header = json.dumps({"__metadata__": {"format": written_by}}).encode()
+    weights = len(header).to_bytes(8, "little") + header
     with tempfile.TemporaryDirectory(prefix="validate-model-") as name:
         folder = Path(name)
-        for file, data in {**contents, "model.safetensors": b""}.items():
+        for file, data in {**contents, "model.safetensors": weights}.items():
             if file != INDEX:
                 (folder / file).parent.mkdir(exist_ok=True)
                 (folder / file).write_bytes(data)

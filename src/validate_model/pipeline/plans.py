@@ -12,6 +12,7 @@ from validate_model.pipeline.stages import (
     conversion,
     files,
     model,
+    oldest,
     prediction,
     publishing,
     text,
@@ -56,5 +57,6 @@ PLANS = (
     ),
     Plan("adapter", adapters.on_the_target, "target", applies=needs.has_adapter_attached),
     Plan("against", conversion.compare, "target", applies=lambda e: e[Options].against),
+    Plan("oldest", oldest.search, "target", applies=lambda e: e[Options].oldest),
     Plan("publishing", publishing.inspect, "target", applies=lambda e: e[Options].pre_publish),
 )

@@ -2,8 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
@@ -61,6 +61,12 @@ class Session:
     scans: Scans
     _processes: dict[Environment, Process] = field(default_factory=dict)
 
+    @contextmanager
+    def nested(self) -> Iterator["Session"]:
+        """One whose workers and temporary folders go at the end of the block."""
+        with ExitStack() as cleanup:
+            yield replace(self, cleanup=cleanup, _processes=dict(self._processes))
+
     def process(self, environment: Environment) -> Process:
         if environment not in self._processes:
             self._processes[environment] = self.cleanup.enter_context(borrowed(environment))
@@ -99,8 +105,11 @@ class Session:
         except CannotCheck as obstacle:
             raise CannotCheck(f"{role}: {obstacle}") from None
 
-    def examine(self, target: Target, options: Options) -> Evidence:
-        evidence = Evidence().plus(options, target)
+    def examine(
+        self, target: Target, options: Options, selection: Selection | None = None
+    ) -> Evidence:
+        """``selection`` holds runtimes that are prepared already."""
+        evidence = Evidence().plus(options, target, *filter(None, [selection]))
         for scope, group in itertools.groupby(self.plans, lambda plan: plan.scope):
             plans = list(group)
             if scope == "target":

@@ -104,8 +104,15 @@ REPO_CODE = Rule(
 
 
 @REPO_CODE.check
-def _(code: ModelFile) -> Iterator[Claim]:
-    if code.exists:
+def _(code: ModelFile, runtime: Runtime) -> Iterator[Claim]:
+    if code.exists and runtime.habits.model_file == "run":
+        message = (
+            f"the model is code in the repo (`model_file` is {shown(code.name)}), which "
+            f"{runtime.name} {runtime.version} runs without asking; it was not run here"
+        )
+        fix = "Read the code; if you trust it, pass `--trust-remote-code`."
+        yield Claim(message, fix, CONFIG, "model_file", severity="warning", effect="none")
+    elif code.exists:
         message = (
             f"the model is code in the repo (`model_file` is {shown(code.name)}), which was not run"
         )

@@ -13,6 +13,7 @@ from validate_model.schema.edits import StripByteOrderMark
 from validate_model.schema.problems import shown
 from validate_model.schema.snapshot import (
     CHAT_TEMPLATE,
+    CONFIG,
     GENERATION_CONFIG,
     TOKENIZER_CONFIG,
     template_file,
@@ -179,10 +180,10 @@ STOP_TOKEN = Rule(
 
 
 @STOP_TOKEN.superseding("special-token")
-def _(chat: ChatFacts, tokenizer: Tokenizer, target: Target) -> Iterator[Claim]:
+def _(chat: ChatFacts, tokenizer: Tokenizer, target: Target, runtime: Runtime) -> Iterator[Claim]:
     if chat.turn_end is None or not tokenizer.facts.stop_ids.isdisjoint(chat.turn_end):
         return
-    claim = _runs_on(chat, tokenizer.facts, template_file(target.snapshot))
+    claim = _runs_on(chat, tokenizer.facts, template_file(target.snapshot), runtime)
     # Base models often ship the template of their tuned sibling, but not its stop ids.
     name = _last_part(target.model_name).lower()
     if _TUNED.search(name):
@@ -196,7 +197,7 @@ def _(chat: ChatFacts, tokenizer: Tokenizer, target: Target) -> Iterator[Claim]:
         yield claim
 
 
-def _runs_on(chat: ChatFacts, facts: TokenizerFacts, file: str) -> Claim:
+def _runs_on(chat: ChatFacts, facts: TokenizerFacts, file: str, runtime: Runtime) -> Claim:
     stops = f"the stop ids are {sorted(facts.stop_ids)} (`eos_token_id`)"
     end = next((token for token in chat.turn_end or () if token in facts.added), None)
     fix = "End each assistant turn in the template with the EOS token."
@@ -215,12 +216,8 @@ def _runs_on(chat: ChatFacts, facts: TokenizerFacts, file: str) -> Claim:
         f"the chat template ends a turn with `{facts.added[end][0]}` (id {end}), but {stops}, so "
         "generation runs on past the answer"
     )
-    return Claim(
-        message,
-        f"Add {end} to `eos_token_id` in `{GENERATION_CONFIG}`.",
-        GENERATION_CONFIG,
-        "eos_token_id",
-    )
+    file = GENERATION_CONFIG if runtime.habits.reads_generation_config else CONFIG
+    return Claim(message, f"Add {end} to `eos_token_id` in `{file}`.", file, "eos_token_id")
 
 
 GENERATION_SETTING = Rule(

@@ -8,6 +8,7 @@ from validate_model.analysis.facts import Staged, Tokenizer
 from validate_model.analysis.predicted_facts import PredictedStops
 from validate_model.loaders.targets import Target
 from validate_model.rules.rule import Claim, Rule
+from validate_model.runtimes.registry import Runtime
 from validate_model.schema.problems import shown
 from validate_model.schema.snapshot import (
     CONFIG,
@@ -49,8 +50,11 @@ def _(tokenizer: Tokenizer) -> Iterator[Claim]:
 
 
 @SPECIAL_TOKEN.check
-def _(tokenizer: Tokenizer, target: Target, staged: Staged) -> Iterator[Claim]:
-    files = {GENERATION_CONFIG: target.snapshot.json(GENERATION_CONFIG), CONFIG: staged.job.config}
+def _(tokenizer: Tokenizer, target: Target, staged: Staged, runtime: Runtime) -> Iterator[Claim]:
+    generation = (
+        target.snapshot.json(GENERATION_CONFIG) if runtime.habits.reads_generation_config else {}
+    )
+    files = {GENERATION_CONFIG: generation, CONFIG: staged.job.config}
     for role, own in tokenizer.facts.special_ids.items():
         key = f"{role}_token_id"
         for file, content in files.items():

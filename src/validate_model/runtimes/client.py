@@ -14,6 +14,7 @@ from validate_model.worker.protocol import (
     Attempt,
     ChatFacts,
     ForwardFacts,
+    Habits,
     Job,
     Meaning,
     Refusal,
@@ -78,6 +79,9 @@ class Transformers(Client):
 
 class Worker(Client):
     """What an executed runtime does."""
+
+    def write_sample(self, job: Job) -> Habits:
+        return self._ask(Habits, "probes.sample.write", job)
 
     def dry_run(self, job: Job) -> Attempt:
         seconds = limits.TRIAL_SECONDS + len(job.tensors or ()) / 1000

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from validate_model.runtimes.process_use import POLL_SECONDS, Deadline, footprint
 from validate_model.schema import limits
@@ -24,6 +24,7 @@ from validate_model.worker.protocol.codec import decoder, encode
 
 _PROGRAM = Path(__file__).parents[1] / "worker" / "__main__.py"
 _TARGETS_PER_PROCESS = 250  # libraries keep caches that only a new process empties
+_MOST_IDLE_ENVIRONMENTS = 8
 _VARIABLES = {
     "TOKENIZERS_PARALLELISM": "false",
     "TRANSFORMERS_VERBOSITY": "error",
@@ -40,6 +41,17 @@ class Environment(NamedTuple):
     python: str = sys.executable
     distribution: str = "mlx-lm"
     backend: str = "mlx_lm"
+    kind: Literal["ours", "users", "built"] = "ours"
+
+    def variables(self) -> dict[str, str]:
+        inherited = dict(os.environ)
+        if self.kind == "built":  # it holds that release alone, and is ours to write bytecode to
+            inherited = {k: v for k, v in inherited.items() if not k.startswith("PYTHON")}
+        return (
+            inherited
+            | _VARIABLES
+            | ({"PYTHONDONTWRITEBYTECODE": "1"} if self.kind == "users" else {})
+        )
 
 
 OURS = Environment()
@@ -68,7 +80,7 @@ class Process:
 
     def _start(self) -> None:
         ours, theirs = socket.socketpair()
-        python, distribution, backend = self.environment
+        python, distribution, backend, _ = self.environment
         with theirs:
             self._process = subprocess.Popen(
                 [python, _PROGRAM, str(theirs.fileno()), str(os.getpid()), distribution, backend],
@@ -76,7 +88,7 @@ class Process:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=None if os.environ.get("VALIDATE_MODEL_DEBUG") else subprocess.DEVNULL,
-                env=os.environ | _VARIABLES,
+                env=self.environment.variables(),
                 start_new_session=True,
             )
         self._connection = Connection(ours.detach())
@@ -209,6 +221,12 @@ def borrowed(environment: Environment) -> Iterator[Process]:
                 _all.discard(process)
             else:
                 _idle[environment].append(process)
+                _idle[environment] = _idle.pop(environment)
+                # Each holds some 200 MB, so those of the environments used longest ago go.
+                for unused in [e for e in _idle if e != OURS][:-_MOST_IDLE_ENVIRONMENTS]:
+                    for idle in _idle.pop(unused):
+                        idle.retire()
+                        _all.discard(idle)
 
 
 @atexit.register

@@ -188,6 +188,10 @@ class Execution(Data):
     """``backends`` names the worker's module for each task; ``extra`` is ours that installs it."""
 
     backends: dict[Task, str]
+    # For each task, the tiny repo in `data/samples` on which an environment proves itself.
+    samples: dict[Task, str]
+    # Where the search for the oldest release that works begins.
+    oldest: str
     extra: str | None = None
     # The kinds of repo for which it is the runtime that is chosen when none is named.
     default_for: tuple[str, ...] = ()

@@ -14,19 +14,23 @@ from packaging.version import InvalidVersion, Version
 from validate_model.runtimes.process import OURS, Environment
 from validate_model.runtimes.profile import Execution, Profile, Tables
 from validate_model.schema.errors import UsageError
+from validate_model.worker.protocol import Habits
 
 DATA = Path(__file__).parent / "data"
 
 
 @dataclass(frozen=True)
 class Runtime:
-    """``version`` is None for an executed runtime that is not installed."""
+    """An executed runtime's ``version`` is the one asked for, if any, until it is prepared."""
 
     profile: Profile
     version: str | None
     obstacle: str | None = None
     one_of_several: bool = False
     environment: Environment = OURS
+    habits: Habits = Habits()  # noqa: RUF009  (it is frozen)
+    # The obstacle lies in this release, and not in the network or the disk.
+    unsupported: bool = False
 
     @property
     def name(self) -> str:
@@ -40,7 +44,7 @@ class Runtime:
     @property
     def label(self) -> str:
         """What findings carry: the name, and the version too where several are checked at once."""
-        return f"{self.name}@{self.version}" if self.one_of_several else self.name
+        return f"{self.name}@{self.version}" if self.one_of_several and self.version else self.name
 
 
 @dataclass(frozen=True)
@@ -80,15 +84,7 @@ def resolve(spec: str) -> Runtime:
                 f"{wanted!r} is not a version of {profile.name}, such as 1.2.3"
             ) from None
         return Runtime(profile, wanted or max(_table_files(profile.name), key=Version))
-    version = installed_version(profile.name)
-    if version is None:
-        extra = profile.execution and profile.execution.extra
-        extra = f"pip install 'validate-model[{extra}]'" if extra else "reinstall it"
-        return Runtime(profile, None, f"{profile.name} is not installed: {extra}")
-    if wanted not in ("", version):
-        advice = f"install {profile.name}=={wanted} to check that version"
-        return Runtime(profile, wanted, f"{profile.name} {version} is installed; {advice}")
-    return Runtime(profile, version)
+    return Runtime(profile, wanted or None)
 
 
 def expanded(specs: Iterable[str]) -> list[str]:
@@ -99,17 +95,15 @@ def expanded(specs: Iterable[str]) -> list[str]:
 def select(specs: Iterable[str], kind: str = "text") -> list[Runtime]:
     """With no ``specs``, the executed runtime that suits this kind of repo."""
     usual = [p.name for p in profiles().values() if p.execution and kind in p.execution.default_for]
-    chosen = map(resolve, expanded(specs) or usual)
-    distinct = {(runtime.name, runtime.version): runtime for runtime in chosen}
+    return [resolve(spec) for spec in expanded(specs) or usual]
+
+
+def selection_of(runtimes: Iterable[Runtime]) -> Selection:
+    distinct = {(runtime.name, runtime.version): runtime for runtime in runtimes}
     names = [name for name, _ in distinct]
-    return [
-        replace(
-            runtime,
-            one_of_several=names.count(runtime.name) > 1
-            and bool(runtime.profile.prediction or runtime.obstacle),
-        )
-        for runtime in distinct.values()
-    ]
+    return Selection(
+        tuple(replace(r, one_of_several=names.count(r.name) > 1) for r in distinct.values())
+    )
 
 
 def _table_files(name: str) -> dict[str, Path]:

@@ -10,6 +10,16 @@ if TYPE_CHECKING:
     from validate_model.schema.results import Result
 
 
+def installing(extra: str | None) -> str:
+    """Advice for one of our extras; without one, what is missing came with us."""
+    if extra is None:
+        return "reinstall validate-model"
+    return (
+        f"install validate-model[{extra}], as with `uv tool install --force '.[{extra}]'` in its "
+        "clone"
+    )
+
+
 class UsageError(ValueError):
     """An option or argument makes no sense."""
 

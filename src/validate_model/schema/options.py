@@ -22,5 +22,7 @@ class Options:
     context_length: int | None = None
     pre_publish: bool = False
     timeout: float | None = None
+    python: str | None = None
+    oldest: bool = False
     # The repo that a folder is about to become, by whose name it is judged.
     published_as: str | None = None

@@ -74,6 +74,7 @@ class Measurements(Frozen):
     kl_divergence: float | None = None
     top1_agreement: float | None = None
     adapter_retained: float | None = None
+    oldest_release: str | None = None
     layers: tuple[LayerRange, ...] = ()
 
 

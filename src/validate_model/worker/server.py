@@ -4,14 +4,17 @@ import contextlib
 import functools
 import gc
 import importlib
+import importlib.util
 import itertools
 import os
 import platform
+import re
 import threading
 import time
 import traceback
 import typing
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from . import channel
@@ -26,7 +29,7 @@ def main(descriptor: str, parent: str, distribution: str, backend: str) -> None:
     """``distribution`` is the runtime's, and ``backend`` is imported before the first call."""
     threading.Thread(target=_leave_with, args=(int(parent),), daemon=True).start()
     channel.connect(int(descriptor))
-    channel.send("ok", Greeting(platform.python_version(), _versions(distribution)))
+    channel.send("ok", _greeting(distribution))
     # Collecting garbage while importing costs a quarter of the time, and finds next to nothing.
     gc.disable()
     try:
@@ -52,12 +55,22 @@ def _leave_with(parent: int) -> None:
     os._exit(1)
 
 
-def _versions(distribution: str) -> dict[str, str]:
+def _greeting(distribution: str) -> Greeting:
     versions = {}
     for name in (distribution, *_LIBRARIES):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-    return versions
+    spec = importlib.util.find_spec(distribution.replace("-", "_"))
+    if spec is None or spec.origin is None:
+        return Greeting(platform.python_version(), {}, "")
+    folder = Path(spec.origin).parent
+    # A checkout on the import path has no metadata, or hides that of an installed release.
+    stated = (path.read_text("utf-8") for path in sorted(folder.glob("*version.py")))
+    if match := re.search(r"__version__ = [\"']([^\"']+)", "".join(stated)):
+        versions[distribution] = match[1]
+    versions.setdefault(distribution, "0")
+    newest = max(path.stat().st_mtime_ns for path in folder.glob("*.py"))
+    return Greeting(platform.python_version(), versions, f"{folder} {newest}")
 
 
 @functools.cache

@@ -62,8 +62,7 @@ def on_its_base(session: Session, evidence: Evidence) -> Iterator[object]:
 
 def examine_related(session: Session, model: Target, runtimes: Sequence[Runtime]) -> Evidence:
     """A base or a source, on the runtimes that the target itself is checked for."""
-    options = Options(runtimes=tuple(runtime.label for runtime in runtimes))
-    return session.examine(replace(model, is_adapter=False), options)
+    return session.examine(replace(model, is_adapter=False), Options(), Selection(tuple(runtimes)))
 
 
 def on_the_target(session: Session, evidence: Evidence) -> Iterator[object]:

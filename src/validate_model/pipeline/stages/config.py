@@ -1,6 +1,6 @@
 """Read the config, and in the end settle which of its odd values matter."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 from validate_model.analysis.adapter_layouts import is_for_vlm
 from validate_model.analysis.causes import Load
@@ -9,8 +9,9 @@ from validate_model.analysis.predicted_facts import Borrowed
 from validate_model.analysis.suspect_values import BadValue, open_suspects
 from validate_model.analysis.weight_files import Unreadable
 from validate_model.loaders.targets import Target
+from validate_model.pipeline.preparing import prepared
 from validate_model.pipeline.session import Note, Session
-from validate_model.runtimes.registry import Runtime, Selection, select
+from validate_model.runtimes.registry import Runtime, Selection, select, selection_of
 from validate_model.schema.config_reading import ParsedConfig, read_config
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.json_text import read_object
@@ -19,15 +20,13 @@ from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG, GENERATION_CO
 
 
 def read(session: Session, evidence: Evidence) -> Iterator[object]:
-    target, asked = evidence[Target], evidence[Options].runtimes
+    target = evidence[Target]
     snapshot = target.snapshot
     if snapshot.caveat:
         yield Note(snapshot.caveat)
     if target.is_adapter:
-        runtimes = tuple(
-            select(asked, "vision" if is_for_vlm(snapshot.json(ADAPTER_CONFIG)) else "text")
-        )
-        yield Selection(runtimes)
+        kind = "vision" if is_for_vlm(snapshot.json(ADAPTER_CONFIG)) else "text"
+        runtimes = yield from _choose(session, evidence, kind)
         yield from flaws_in(snapshot, ADAPTER_CONFIG, runtimes)
         return
     config = (
@@ -35,8 +34,7 @@ def read(session: Session, evidence: Evidence) -> Iterator[object]:
         if CONFIG in snapshot.contents
         else ParsedConfig(None, None, ())
     )
-    runtimes = tuple(select(asked, "vision" if config.has_tower else "text"))
-    yield Selection(runtimes)
+    runtimes = yield from _choose(session, evidence, "vision" if config.has_tower else "text")
     yield from flaws_in(snapshot, CONFIG, runtimes)
     if CONFIG not in snapshot.contents and CONFIG not in snapshot.unreadable:
         yield NoConfig()
@@ -45,10 +43,20 @@ def read(session: Session, evidence: Evidence) -> Iterator[object]:
         # mlx-lm 0.32.2 passes over this file when its text is not JSON, and so loses the stop ids.
         data = snapshot.contents[GENERATION_CONFIG]
         decodes = data.decode(errors="replace").encode() == data
-        for problem in read_object(data).problems:
+        runtimes = tuple(runtime for runtime in runtimes if runtime.habits.reads_generation_config)
+        for problem in read_object(data).problems if runtimes else ():
             yield JsonFlaw(
                 GENERATION_CONFIG, problem, runtimes, decodes and problem.holds != "other-json"
             )
+
+
+def _choose(
+    session: Session, evidence: Evidence, kind: str
+) -> Generator[Selection, None, tuple[Runtime, ...]]:
+    if (selection := evidence.get(Selection)) is None:
+        asked = select(evidence[Options].runtimes, kind)
+        yield (selection := selection_of(prepared(session, runtime) for runtime in asked))
+    return selection.runtimes
 
 
 def flaws_in(snapshot: Snapshot, name: str, readers: tuple[Runtime, ...]) -> Iterator[object]:

@@ -31,8 +31,7 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
         raise CannotCheck("the model does not load, so it cannot be compared")
     name, runtime = str(options.against), ours[Runtime]
     source = session.open_related(name, "the source", "config" if depth == "config" else "headers")
-    theirs = adapters.examine_related(session, source, [runtime])
-    theirs = theirs.about(theirs[Selection].runtimes[0].label)
+    theirs = adapters.examine_related(session, source, [runtime]).about(runtime.label)
     original = theirs.get(Load)
     if (
         original is None

@@ -28,7 +28,8 @@ def stage(session: Session, evidence: Evidence) -> Iterator[Staged]:
     snapshot, contents = target.snapshot, dict(target.snapshot.contents)
     if GENERATION_CONFIG in contents:
         contents[GENERATION_CONFIG] = json.dumps(snapshot.json(GENERATION_CONFIG)).encode()
-    folder = session.cleanup.enter_context(staged(contents))
+    formats = (snapshot.headers[n].metadata.get("format", "") for n in files.names if files.tensors)
+    folder = session.cleanup.enter_context(staged(contents, next(formats, "mlx")))
     if target.depth == "weights" and snapshot.folder and files.tensors is not None:
         session.scans.start(snapshot.folder, {name: snapshot.headers[name] for name in files.names})
     backend, config = evidence[Runtime].execution.backends["generate"], evidence[ParsedConfig].raw
@@ -40,7 +41,8 @@ def stage(session: Session, evidence: Evidence) -> Iterator[Staged]:
 def load(session: Session, evidence: Evidence) -> Iterator[object]:
     target, job, config = evidence[Target], evidence[Staged].job, evidence[ParsedConfig].config
     assert config is not None
-    yield from _refuse_unrun_code(target, job)
+    if evidence[Runtime].habits.model_file != "ignored":
+        yield from _refuse_unrun_code(target, job)
     trials, files = session.trials(evidence), evidence.get(WeightFiles)
     search = LoadSearch(trials, target, evidence[Runtime], config)
     loaded = yield from search.load(job, lost_shards=bool(files and files.lost))

@@ -18,6 +18,7 @@ from validate_model.analysis.predicted_facts import (
 from validate_model.analysis.weight_files import WeightFiles
 from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
+from validate_model.pipeline.preparing import prepared
 from validate_model.pipeline.session import Session
 from validate_model.pipeline.stages import config as config_stage
 from validate_model.rules.predicted_packing import packing_refusal
@@ -90,13 +91,15 @@ def _executed_run(
     """One on the very files that the predicted runtime opens, and whether it is reported itself."""
     config, files = evidence[ParsedConfig], evidence[WeightFiles]
     (reference,) = select((), "vision" if config.has_tower else "text")
+    # A prediction rests on our own release, whichever the user's environment has.
+    reference = prepared(replace(session, options=replace(session.options, python=None)), reference)
     if reference.obstacle:
         raise CannotCheck(reference.obstacle)
     for run in config_stage.runs_in(evidence):
         staged = run.get(Staged)
         if (
             staged
-            and run[Runtime] == reference
+            and run[Runtime].environment == reference.environment
             and (run[WeightFiles].names, staged.job.config) == (files.names, raw)
         ):
             return run, run.entries == evidence.entries

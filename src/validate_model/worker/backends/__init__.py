@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..protocol import Job, Task
+from ..protocol import Habits, Job, Task
 
 
 class ProcessorFailed(Exception):
@@ -34,6 +34,9 @@ class Interface(ABC):
     def __init__(self, job: Job) -> None:
         self.job = job
         self.folder = Path(job.folder)
+
+    def habits(self) -> Habits:
+        return Habits("ignored")
 
     @abstractmethod
     def load(self) -> Any:
@@ -72,6 +75,8 @@ def import_runtime(name: str) -> None:
 
 def backend_for(job: Job) -> Generator:
     """The runtime reads the config from the folder, so the job's is put there."""
-    Path(job.folder, "config.json").write_text(json.dumps(job.config))
+    # Some releases run `model_file` unasked.
+    config = {k: v for k, v in job.config.items() if k != "model_file" or job.trust_remote_code}
+    Path(job.folder, "config.json").write_text(json.dumps(config))
     backend: Generator = importlib.import_module(f"{__name__}.{job.backend}").Backend(job)
     return backend

@@ -7,27 +7,31 @@ import mlx.core as mx
 from mlx_lm import sample_utils, utils
 from mlx_lm.models.cache import make_prompt_cache
 
+from ..compat import releases
+from ..protocol import Habits
 from . import Generator, Text
 
 
 class Backend(Generator):
     samplers = sample_utils
 
+    def habits(self) -> Habits:
+        return releases.habits(utils)
+
     def load(self) -> Any:
-        trusted = self.job.trust_remote_code
-        return utils.load_model(self.folder, lazy=True, trust_remote_code=trusted)[0]
+        trust = releases.accepted(utils.load_model, trust_remote_code=self.job.trust_remote_code)
+        return utils.load_model(self.folder, lazy=True, **trust)[0]
 
     def load_text(self) -> Text:
         # Left unset, transformers would prompt about a repo's code.
         extra = {"trust_remote_code": self.job.trust_remote_code}
-        stop_ids = utils.load_config(self.folder).get("eos_token_id")
-        wrapper = utils.load_tokenizer(self.folder, extra, eos_token_ids=stop_ids)
+        wrapper = releases.lm_tokenizer(utils, self.folder, extra)
         render = functools.partial(wrapper.apply_chat_template, tokenize=False)
         return Text(
             wrapper._tokenizer,
             wrapper.eos_token_ids,
             lambda: wrapper.detokenizer,
-            render if wrapper.has_chat_template else None,
+            render if releases.has_chat_template(wrapper) else None,
         )
 
     def apply_adapter(self, model: Any, folder: str) -> Any:

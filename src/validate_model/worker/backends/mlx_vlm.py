@@ -5,20 +5,23 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx_vlm import prompt_utils, sample_utils, utils
+from mlx_vlm import prompt_utils, utils
 from mlx_vlm.models.cache import make_prompt_cache
 from mlx_vlm.tokenizer_utils import load_tokenizer
 from PIL import Image
 
-from ..compat import hooks
-from ..protocol import Obstacle
+from ..compat import hooks, releases
+from ..protocol import Habits, Obstacle
 from . import Generator, ProcessorFailed, Text
 
 _IMAGE_SIDE = 112
 
 
 class Backend(Generator):
-    samplers = sample_utils
+    samplers = releases.vlm_samplers()
+
+    def habits(self) -> Habits:
+        return releases.habits(utils)
 
     def load(self) -> Any:
         with hooks.vlm_loader(utils, has_weights=self.job.tensors is not None) as disabled:
@@ -91,8 +94,8 @@ class Backend(Generator):
                     images=[_image(seed)],
                     prompts=prompt,
                     image_token_index=getattr(model.config, "image_token_index", None),
-                    add_special_tokens=utils.should_add_special_tokens(
-                        config["model_type"], processor
+                    add_special_tokens=releases.vlm_adds_special_tokens(
+                        utils, config["model_type"], processor
                     ),
                 )
                 for seed in range(count)

@@ -1,5 +1,6 @@
 """Stand in for the MLX CPU kernels that are missing or very slow. Metal needs none of this."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -7,11 +8,22 @@ from typing import Any
 import mlx.core as mx
 
 from .patching import patched
+from .releases import after
 
 _CHUNK_VALUES = 2**23
 
 # Compiled functions would hide their operations from the recorder, and cost seconds on a CPU.
 mx.disable_compile()
+
+
+@functools.cache
+def _has_16_bit_addmm() -> bool:
+    """On the CPU, MLX has it from 0.30."""
+    ones = mx.ones((1, 1), mx.bfloat16)
+    try:
+        return bool(mx.addmm(ones, ones, ones).item() == 2)
+    except RuntimeError:
+        return False
 
 
 @contextmanager
@@ -21,7 +33,7 @@ def cpu_kernels() -> Iterator[None]:
     def gather_in_float32(a: mx.array, b: mx.array, *args: Any, **kwargs: Any) -> mx.array:
         # MLX 0.32.5 has GatherMM on the CPU for float32 alone.
         product = gather_mm(a.astype(mx.float32), b.astype(mx.float32), *args, **kwargs)
-        return product.astype(mx.result_type(a, b))
+        return product.astype(a.dtype if a.dtype == b.dtype else mx.float32)
 
     def unpack_and_multiply(
         x: mx.array,
@@ -33,20 +45,28 @@ def cpu_kernels() -> Iterator[None]:
     ) -> mx.array:
         # Traced but never computed, so that MLX still checks the arguments and picks the dtype.
         native = quantized_matmul(x, w, scales, biases, transpose=transpose, **how)
-        if not transpose or w.ndim != 2 or biases is None or x.size == x.shape[-1]:
+        # For one token the native product is fast, but MLX 0.30 gets mxfp8 and nvfp4 wrong.
+        if not transpose or w.ndim != 2 or (biases is not None and x.size == x.shape[-1]):
             return native
         parts: list[mx.array] = []
         step = max(_CHUNK_VALUES // x.shape[-1], 1)
         for start in range(0, w.shape[0], step):
-            packed, *ranges = (array[start : start + step] for array in (w, scales, biases))
+            rows = slice(start, start + step)
             # One chunk after another, or they would all be unpacked at once.
-            packed = mx.depends(packed, parts[-1:] or [x])
-            rows = mx.dequantize(packed, *(array.astype(mx.float32) for array in ranges), **how)
-            parts.append(x.astype(mx.float32) @ mx.contiguous(rows.T))
+            packed = after(w[rows], parts[-1:] or [x])
+            ranges = (
+                [scales[rows]]
+                if biases is None
+                else [a[rows].astype(mx.float32) for a in (scales, biases)]
+            )
+            unpacked = mx.dequantize(packed, *ranges, **how).astype(mx.float32)
+            parts.append(x.astype(mx.float32) @ mx.contiguous(unpacked.T))
         return mx.concatenate(parts, axis=-1).astype(native.dtype)
 
     with ExitStack() as stack:
         if mx.default_device() == mx.cpu:
+            if not _has_16_bit_addmm():
+                stack.enter_context(patched(mx, "addmm", lambda c, a, b: a @ b + c))
             stack.enter_context(patched(mx, "gather_mm", gather_in_float32))
             stack.enter_context(patched(mx, "quantized_matmul", unpack_and_multiply))
         yield

@@ -80,7 +80,8 @@ def vlm_loader(utils: Any, *, has_weights: bool) -> Iterator[list[str]]:
         disabled.extend(sorted(name for name in before if model.get(name) is None))
 
     with ExitStack() as stack:
-        stack.enter_context(intercepting(utils, "_drop_modules_without_weights", note_dropped))
+        if hasattr(utils, "_drop_modules_without_weights"):  # older releases fail the load instead
+            stack.enter_context(intercepting(utils, "_drop_modules_without_weights", note_dropped))
         if not has_weights:
             stack.enter_context(patched(utils, "sanitize_weights", lambda _, given, *__: given))
         yield disabled

@@ -6,7 +6,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from ..backends import backend_for
-from ..compat import hooks
+from ..compat import hooks, releases
 from ..compat.hooks import never_computing
 from ..protocol import AdapterFacts, Job, Shape, Tensor
 from .failures import describe
@@ -79,7 +79,7 @@ def _plain_weight(module: Any) -> mx.array:
     module.set_dtype(mx.float32)
     if "scales" not in module:
         return module.weight
-    how = {"group_size": module.group_size, "bits": module.bits, "mode": module.mode}
+    how = releases.quantization_of(module)
     return mx.dequantize(module.weight, module.scales, module.get("biases"), **how).astype(
         mx.float32
     )

@@ -9,6 +9,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from ..backends import Generator, ProcessorFailed, backend_for
+from ..compat import releases
 from ..compat.cpu_kernels import tracing_metal_kernels
 from ..compat.hooks import never_computing
 from ..compat.layer_calls import watching_layers
@@ -67,9 +68,9 @@ def _describe_model(result: Attempt, model: Any, stored: dict[str, mx.array]) ->
         name for name, array in arrays.items() if name in stored and id(array) not in given
     ]
     quantized = {
-        path: {"group_size": module.group_size, "bits": module.bits, "mode": str(module.mode)}
+        path: releases.quantization_of(module) | {"mode": str(getattr(module, "mode", "affine"))}
         for path, module in model.named_modules()
-        if all(hasattr(module, name) for name in ("group_size", "bits", "mode", "scales"))
+        if all(hasattr(module, name) for name in ("group_size", "bits", "scales"))
     }
     packed = {f"{path}.weight": settings["bits"] for path, settings in quantized.items()}
     return replace(
@@ -135,7 +136,8 @@ def drops_no_scales(job: Job) -> bool:
 def refusal_of(settings: dict[str, Any]) -> str | None:
     """Why the installed MLX refuses these quantization settings, if it does."""
     try:
-        mx.quantize(mx.zeros((1, 3 * 2**12)), **settings)
+        stated = {key: value for key, value in settings.items() if value != "affine"}
+        mx.quantize(mx.zeros((1, 3 * 2**12)), **stated)
     except (ValueError, TypeError, RuntimeError) as error:
         return str(error).splitlines()[0]
     return None

@@ -12,7 +12,7 @@ from ..protocol import Failure, Obstacle, Phase, one_line
 _THIS_MACHINE = re.compile(
     r"bad_alloc|Unable to allocate|Attempting to allocate|Insufficient Memory|out of memory"
     r"|Too many open files|No space left|\bNYI\b|not (yet )?(implemented|supported) on (the )?CPU"
-    r"|Only supports the GPU|No Metal back-end|Resource limit"
+    r"|::eval_cpu\]|Only supports the GPU|No Metal back-end|Resource limit"
     r"|Command buffer execution failed|metal::Device",
     re.IGNORECASE,
 )

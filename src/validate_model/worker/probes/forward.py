@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import channel
 from ..backends import backend_for
+from ..compat import releases
 from ..compat.cpu_kernels import cpu_kernels
 from ..compat.hooks import never_computing
 from ..compat.layer_calls import watching_layers, weights_by_layer
@@ -30,7 +31,7 @@ class _Graph:
 
 def device() -> str:
     kind = "cpu" if mx.default_device() == mx.cpu else "metal" if mx.metal.is_available() else "gpu"
-    name = mx.device_info().get("device_name")
+    name = releases.device_name()
     return f"{kind} ({name})" if name else kind
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..backends import backend_for
-from ..compat import hooks
+from ..compat import hooks, releases
 from ..protocol import Job, SamplingFault, one_line
 from .failures import raise_if_ours
 
@@ -47,6 +47,7 @@ def _fault(
             k: settings[k] for k in _PENALTIES if k in settings
         }
         suppressed = dict.fromkeys(settings.get("suppress_tokens", ()), -float("inf"))
+        penalties = releases.accepted(samplers.make_logits_processors, **penalties)
         processors = samplers.make_logits_processors(suppressed, **penalties)
         chosen = {name: settings[key] for key, name in _SAMPLER.items() if key in settings}
         sampler = samplers.make_sampler(**{"temp": 1.0} | chosen)

@@ -80,6 +80,7 @@ def _round_trip(loaded: Text, topic: str, text: str) -> RoundTrip:
     tokenizer = loaded.tokenizer
     ids = tokenizer.encode(text, add_special_tokens=False)
     stream = loaded.new_detokenizer()
+    stream.reset()
     try:
         for token in ids:
             stream.add_token(token)

@@ -35,8 +35,19 @@ def one_line(error: BaseException | str, limit: int | None = 200) -> str:
 
 @dataclass(frozen=True)
 class Greeting:
+    """``stamp`` changes with the runtime's files, which a checkout edits under one version."""
+
     python: str
     versions: dict[str, str]
+    stamp: str
+
+
+@dataclass(frozen=True)
+class Habits:
+    """How this release of a runtime treats a repo's files."""
+
+    model_file: Literal["ignored", "run", "run if trusted"] = "run if trusted"
+    reads_generation_config: bool = True
 
 
 class Tensor(NamedTuple):

@@ -1,0 +1,119 @@
+"""Give an executed runtime its environment, which first proves itself on a sound model."""
+
+import contextlib
+import hashlib
+import json
+import tomllib
+from dataclasses import asdict, replace
+
+from packaging.version import InvalidVersion, Version
+
+from validate_model.loaders.opening import open_target
+from validate_model.loaders.staging import staged
+from validate_model.pipeline.session import Session
+from validate_model.rules.judging import judge
+from validate_model.runtimes import environments, registry
+from validate_model.runtimes.client import Worker
+from validate_model.runtimes.environments import UnsupportedRelease
+from validate_model.runtimes.own_cache import own_cache, own_code
+from validate_model.runtimes.process import Environment
+from validate_model.runtimes.registry import Runtime, Selection
+from validate_model.schema.errors import CannotCheck, installing
+from validate_model.schema.options import Options
+from validate_model.schema.results import Stage
+from validate_model.schema.snapshot import CONFIG
+from validate_model.worker.protocol import Greeting, Habits, Job, Task
+
+
+def prepared(session: Session, runtime: Runtime, task: Task = "generate") -> Runtime:
+    """Whatever stands in the way is the runtime's ``obstacle``."""
+    if runtime.profile.prediction:
+        return runtime
+    try:
+        runtime = _located(session, runtime, task)
+        greeting = session.process(runtime.environment).greeting()
+        if runtime.environment.kind != "ours":
+            if (version := greeting.versions.get(runtime.name)) is None:
+                raise CannotCheck(
+                    f"{runtime.name} is not installed for {runtime.environment.python}"
+                )
+            runtime = replace(runtime, version=runtime.version or version)
+        return replace(runtime, habits=_proven(session, runtime, task, greeting))
+    except OSError as error:
+        return replace(runtime, obstacle=f"no environment for {runtime.name}: {error}")
+    except CannotCheck as obstacle:
+        return replace(
+            runtime, obstacle=str(obstacle), unsupported=isinstance(obstacle, UnsupportedRelease)
+        )
+
+
+def _located(session: Session, runtime: Runtime, task: Task) -> Runtime:
+    name, backend = runtime.name, runtime.execution.backends[task]
+    version = installed = registry.installed_version(name)
+    if runtime.version:
+        try:
+            version = environments.exact_version(name, Version(runtime.version), installed)
+        except InvalidVersion:
+            raise CannotCheck(
+                f"{runtime.version!r} is not a version of {name}, such as 1.2.3"
+            ) from None
+        if version != installed:
+            python = environments.built_python(name, version, session.progress)
+            return replace(
+                runtime, version=version, environment=Environment(python, name, backend, "built")
+            )
+    elif session.options.python:
+        python = environments.users_python(session.options.python)
+        return replace(runtime, environment=Environment(python, name, backend, "users"))
+    if version is None:
+        raise CannotCheck(f"{name} is not installed: {installing(runtime.execution.extra)}")
+    return replace(
+        runtime, version=version, environment=Environment(distribution=name, backend=backend)
+    )
+
+
+_habits: dict[str, Habits] = {}
+
+
+def _proven(session: Session, runtime: Runtime, task: Task, greeting: Greeting) -> Habits:
+    state = [runtime.environment, task, asdict(greeting), own_code()]
+    key = hashlib.sha256(json.dumps(state).encode()).hexdigest()[:32]
+    record = own_cache() / "proofs" / key
+    if key not in _habits:
+        try:
+            _habits[key] = Habits(**json.loads(record.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            _habits[key] = _prove(session, runtime, task)
+            with contextlib.suppress(OSError):  # it is then proven again next time
+                record.parent.mkdir(parents=True, exist_ok=True)
+                record.write_text(json.dumps(asdict(_habits[key])))
+    return _habits[key]
+
+
+def _prove(session: Session, runtime: Runtime, task: Task) -> Habits:
+    session.progress(
+        f"trying {runtime.name} {runtime.version} on a model that is known to be sound"
+    )
+    sample = registry.DATA / "samples" / f"{runtime.execution.samples[task]}.toml"
+    files, options = tomllib.loads(sample.read_text("utf-8")), Options()
+    quiet = replace(session, options=options, progress=lambda _: None)
+    folder = session.cleanup.enter_context(
+        staged({n: json.dumps(c).encode() for n, c in files.items()})
+    )
+    worker = Worker(session.process(runtime.environment), quiet.progress)
+    try:
+        habits = worker.write_sample(
+            Job(str(folder), runtime.execution.backends[task], files[CONFIG], None)
+        )
+        target = open_target(str(folder), options, quiet.progress)
+        evidence = quiet.examine(target, options, Selection((replace(runtime, habits=habits),)))
+        reasons = [finding.message for finding, _ in judge(evidence) if finding.severity != "info"]
+        reasons += [str(stage.reason) for stage in evidence.of_any_runtime(Stage) if stage.missed]
+    except CannotCheck as obstacle:
+        reasons = [str(obstacle)]
+    if reasons:
+        raise UnsupportedRelease(
+            f"validate-model does not support {runtime.name} {runtime.version} as it is installed "
+            f"there: a model that is known to be sound does not pass on it ({reasons[0]})"
+        )
+    return habits

@@ -1,0 +1,99 @@
+"""``--oldest``: the oldest release of the runtime from which the repo works."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from packaging.version import Version
+
+from validate_model.loaders.targets import Target
+from validate_model.pipeline.preparing import prepared
+from validate_model.pipeline.session import Note, Session
+from validate_model.rules.judging import judge
+from validate_model.runtimes import environments
+from validate_model.runtimes.environments import UnsupportedRelease
+from validate_model.runtimes.registry import Runtime, Selection
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.options import Options
+from validate_model.schema.results import Finding, Measurements, Stage
+
+
+def search(session: Session, evidence: Evidence) -> Iterator[object]:
+    runtimes = (runtime for runtime in evidence[Selection].runtimes if runtime.profile.execution)
+    if (runtime := next(runtimes, None)) is None:
+        raise CannotCheck("--oldest needs an executed runtime, such as mlx-lm")
+    name = runtime.name
+    versions = list(environments.releases_since(name, runtime.execution.oldest))
+    faults = functools.cache(functools.partial(_faults, session, evidence, runtime))
+
+    def stopper(version: str) -> Finding | None:
+        """An error, or a warning of wrong output that the newest release does not have."""
+        usual = {(f.rule, f.subject) for f in faults(versions[0]) if f.severity == "warning"}
+        return next(
+            (
+                f
+                for f in faults(version)
+                if f.severity == "error" or (f.rule, f.subject) not in usual
+            ),
+            None,
+        )
+
+    works, fails = _boundary(versions, lambda version: stopper(version) is None)
+    yield Measurements(oldest_release=works)
+    if fails and (finding := stopper(fails)):
+        stop = f"{fails} is stopped by {finding.rule}: {finding.message}"
+    else:
+        stop = "no older release is tried"
+    if works is None:
+        yield Note(f"it does not work on the newest {name}; {stop}")
+        return
+    card = f'. For the model card: "Needs {name} {works} or later."' * evidence[Options].pre_publish
+    yield Note(f"works from {name} {works} on; {stop}{card}")
+
+
+def _boundary(
+    versions: list[str], works_on: Callable[[str], bool]
+) -> tuple[str | None, str | None]:
+    """The oldest release that works, and the one before it. ``versions`` has the newest first.
+
+    A fault may come and go, so each series' last release is tried in turn before any halving.
+    """
+    lasts = [
+        next(group) for _, group in itertools.groupby(versions, lambda v: Version(v).release[:2])
+    ]
+    left, good, bad = list(versions), None, None
+    while left:
+        series = [version for version in lasts if version in left and bad is None]
+        tried = series[0] if series else left[len(left) // 2]
+        try:
+            if works_on(tried):
+                good, left = tried, left[left.index(tried) + 1 :]
+            else:
+                bad, left = tried, left[: left.index(tried)]
+        except UnsupportedRelease:
+            if tried == versions[0]:
+                raise
+            left.remove(tried)
+    return good, bad
+
+
+def _faults(session: Session, evidence: Evidence, runtime: Runtime, version: str) -> list[Finding]:
+    session.progress(f"trying {runtime.name} {version}")
+    target, asked = evidence[Target], evidence[Options]
+    options = Options(
+        ignore=asked.ignore, base=asked.base, adapter=None if asked.against else asked.adapter
+    )
+    with session.nested() as own:
+        release = prepared(own, Runtime(runtime.profile, version))
+        if release.obstacle:
+            raise (UnsupportedRelease if release.unsupported else CannotCheck)(release.obstacle)
+        target = replace(target, depth="headers") if target.depth == "weights" else target
+        found = own.examine(target, replace(options, depth=target.depth), Selection((release,)))
+    findings = [f for f, _ in judge(found) if f.rule not in asked.ignore]
+    grave = [f for f in findings if f.severity == "error"]
+    missed = [stage.reason for stage in found.of_any_runtime(Stage) if stage.missed]
+    if missed and not grave:
+        raise CannotCheck(f"{runtime.name} {version}: {missed[0]}")
+    return grave + [f for f in findings if f.severity == "warning" and f.effect != "none"]

@@ -1,0 +1,176 @@
+"""Interpreters other than ours: the user's own, and those that uv builds for a release."""
+
+import fcntl
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.version import Version
+
+from validate_model.runtimes.own_cache import own_cache
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.options import Progress
+from validate_model.worker.protocol import one_line
+
+# A release and the libraries that it was made for may be published in either order.
+_SAME_DATE = timedelta(days=2)
+_ASK_VERSION = "import sys; sys.exit(42 if sys.version_info >= (3, 10) else 43)"
+# Last year's MLX has no wheels for newer ones.
+_PYTHON = sys.executable if sys.version_info < (3, 14) else "3.12"
+
+
+class Release(NamedTuple):
+    version: str
+    published: datetime | None
+
+
+def users_python(path: str) -> str:
+    """An interpreter's path or name, or a venv. Links stay: a venv's interpreter is one."""
+    given = Path(path).expanduser()
+    python = given / "bin" / "python" if given.is_dir() else Path(shutil.which(given) or given)
+    if not python.exists():
+        raise CannotCheck(f"--python: there is no Python at {python}")
+    quiet = subprocess.DEVNULL
+    try:
+        command = [str(python.absolute()), "-B", "-S", "-c", _ASK_VERSION]
+        code = subprocess.call(command, stdin=quiet, stdout=quiet, stderr=quiet, timeout=20)
+    except (OSError, subprocess.TimeoutExpired):
+        code = 1
+    if code != 42:
+        reason = "is older than Python 3.10" if code == 43 else "is not a Python interpreter"
+        raise CannotCheck(f"--python: {python} {reason}")
+    return str(python.absolute())
+
+
+def _home() -> Path:
+    (home := own_cache() / "environments").mkdir(parents=True, exist_ok=True)
+    return home
+
+
+class _NoSolution(CannotCheck):
+    pass
+
+
+class UnsupportedRelease(CannotCheck):
+    """Trying again would not help."""
+
+
+def _uv(*arguments: str | Path, given: str = "") -> str:
+    from uv import find_uv_bin
+
+    # Run elsewhere, uv would take its settings from the working folder, which may be a repo's.
+    done = subprocess.run(
+        [find_uv_bin(), "--quiet", "--color", "never", *arguments],
+        input=given,
+        cwd=_home(),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode:
+        text = one_line(re.sub(r"[^ -~\n]|error: ", " ", done.stderr), 400)
+        unsolvable = "No solution found" in text and "network was disabled" not in done.stderr
+        raise (_NoSolution if unsolvable else CannotCheck)(text)
+    return done.stdout
+
+
+def newest_release(distribution: str, bound: str = "") -> Release | None:
+    """Of those with a wheel that meet ``bound``, such as ``<0.30``."""
+    command = "pip compile - --no-deps --only-binary :all: --format pylock.toml --python"
+    try:
+        listing = _uv(*command.split(), sys.executable, given=distribution + bound)
+    except _NoSolution:
+        return None
+    except CannotCheck as error:
+        raise CannotCheck(
+            f"the releases of {distribution} could not be listed; check the network ({error})"
+        ) from None
+    (package,) = tomllib.loads(listing)["packages"]
+    return Release(package["version"], package["wheels"][0].get("upload-time"))
+
+
+def releases_since(distribution: str, oldest: str) -> Iterator[str]:
+    """Newest first."""
+    bound = ""
+    while release := newest_release(distribution, f">={oldest}{bound}"):
+        yield release.version
+        bound = f",<{release.version}"
+
+
+def exact_version(distribution: str, wanted: Version, installed: str | None) -> str:
+    """``0.28`` stands for that series' last release."""
+    if len(wanted.release) > 2 or str(wanted) != wanted.base_version:
+        return str(wanted)
+    note = _home() / f"{distribution}-{wanted}.last"
+    known = note.read_text() if note.is_file() else ""
+    if known and installed and wanted.release < Version(installed).release[: len(wanted.release)]:
+        return known  # a series that has been followed by another gets no more releases
+    try:
+        release = newest_release(distribution, f"=={wanted}.*")
+    except CannotCheck:
+        if not known:
+            raise
+        return known
+    if release is None:
+        raise CannotCheck(f"{distribution} has no release {wanted}")
+    note.write_text(release.version)
+    return release.version
+
+
+def built_python(distribution: str, version: str, progress: Progress) -> str:
+    """Built under another name, so that the environment appears whole or not at all."""
+    folder = _home() / f"{distribution}-{version}"
+    python, draft = folder / "bin" / "python", folder.with_name(f".{folder.name}.partial")
+    if python.exists():
+        return str(python)
+    with (_home() / ".lock").open("w") as lock:
+        progress(f"waiting for another build before {distribution} {version}")
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not python.exists():
+            for stale in (folder, *_home().glob(".*.partial")):
+                shutil.rmtree(stale, ignore_errors=True)
+            try:
+                _build(distribution, version, draft, progress)
+                draft.rename(folder)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+    return str(python)
+
+
+def _build(distribution: str, version: str, folder: Path, progress: Progress) -> None:
+    if (release := newest_release(distribution, f"=={version}")) is None:
+        raise CannotCheck(f"{distribution} has no release {version}")
+    if release.published is None:
+        raise CannotCheck(f"the package index gives no date for {distribution} {version}")
+    progress(
+        f"note: building an environment for {distribution} {version}, once, in {folder.parent}"
+    )
+    # Some releases of mlx-vlm forget to ask for Jinja, without which no chat works.
+    packages = [
+        f"{distribution}=={version}",
+        "jinja2",
+        "mlx[cpu]" if sys.platform == "linux" else "mlx",
+    ]
+    date = (release.published + _SAME_DATE).isoformat()
+    try:
+        _uv("venv", "--no-project", "--relocatable", "--python", _PYTHON, folder)
+        _uv(
+            "pip",
+            "install",
+            "--python",
+            folder,
+            "--only-binary",
+            ":all:",
+            "--exclude-newer",
+            date,
+            *packages,
+        )
+    except CannotCheck as error:
+        kind = UnsupportedRelease if isinstance(error, _NoSolution) else CannotCheck
+        raise kind(f"no environment could be built for {distribution} {version}: {error}") from None

@@ -1,0 +1,24 @@
+"""Where environments and their proofs are kept."""
+
+import functools
+import hashlib
+import os
+from pathlib import Path
+
+
+def own_cache() -> Path:
+    return (
+        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+        / "validate-model"
+    )
+
+
+@functools.cache
+def own_code() -> str:
+    """An install from git changes with no new version number."""
+    digest = hashlib.sha256()
+    for parent, folders, names in os.walk(Path(__file__).parents[1]):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for name in sorted(names):
+            digest.update(Path(parent, name).read_bytes())
+    return digest.hexdigest()

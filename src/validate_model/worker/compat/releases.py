@@ -1,0 +1,75 @@
+"""How the releases of mlx, mlx-lm and mlx-vlm differ. Each is asked, never told by its number."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from ..protocol import Habits
+from .patching import patched
+
+
+def accepted(function: Callable[..., Any], **options: Any) -> dict[str, Any]:
+    """Those that it takes: older releases lack ``trust_remote_code`` and some penalties."""
+    parameters = inspect.signature(function).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return {name: value for name, value in options.items() if takes_any or name in parameters}
+
+
+def habits(utils: Any) -> Habits:
+    """mlx-lm 0.30 reads ``generation_config.json``, and runs ``model_file``; 0.32 asks first."""
+    source = inspect.getsource(utils)
+    asks = "trust_remote_code" in inspect.getsource(utils.load_model)
+    runs = '"model_file"' in source
+    return Habits(
+        "ignored" if not runs else "run if trusted" if asks else "run",
+        "generation_config" in inspect.getsource(utils.load_config),
+    )
+
+
+def lm_tokenizer(utils: Any, folder: Path, options: dict[str, Any]) -> Any:
+    """The tokenizer's loader moves, and its stop ids come by other ways; ``load`` knows them."""
+    with patched(utils, "load_model", lambda *_, **__: (None, utils.load_config(folder))):
+        return utils.load(str(folder), options)[1]
+
+
+def has_chat_template(wrapper: Any) -> bool:
+    """mlx-lm has the attribute from 0.29."""
+    return bool(getattr(wrapper, "has_chat_template", wrapper.chat_template is not None))
+
+
+def quantization_of(module: Any) -> dict[str, Any]:
+    """mlx has modes from 0.29."""
+    mode = {"mode": str(module.mode)} if hasattr(module, "mode") else {}
+    return {"group_size": module.group_size, "bits": module.bits} | mode
+
+
+def device_name() -> str | None:
+    """mlx has ``device_info`` for every device from 0.30.4."""
+    return mx.device_info().get("device_name") if hasattr(mx, "device_info") else None
+
+
+def after(array: mx.array, earlier: list[mx.array]) -> mx.array:
+    """mlx has ``depends`` from 0.29."""
+    return mx.depends(array, earlier) if hasattr(mx, "depends") else array
+
+
+def vlm_samplers() -> Any:
+    """mlx-vlm has its own from 0.6, and used mlx-lm's before."""
+    from mlx_vlm import sample_utils
+
+    if hasattr(sample_utils, "make_logits_processors"):
+        return sample_utils
+    from mlx_lm import sample_utils as borrowed
+
+    return borrowed
+
+
+def vlm_adds_special_tokens(utils: Any, model_type: str, processor: Any) -> bool:
+    """Before it was a function, mlx-vlm's ``generate`` made an exception of the Gemmas."""
+    if hasattr(utils, "should_add_special_tokens"):
+        return bool(utils.should_add_special_tokens(model_type, processor))
+    is_gemma = model_type in ("gemma3", "gemma3n", "gemma4")
+    return not is_gemma or getattr(processor, "chat_template", None) is None

@@ -1,0 +1,36 @@
+"""Write a tiny model that is known to be sound, for an environment to prove itself on."""
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from ..backends import backend_for
+from ..protocol import Habits, Job, Obstacle
+from .loading import load
+
+_SPECIAL = [
+    "<pad>",
+    "<start>",
+    "<end>",
+    *(f"<|{name}|>" for name in ("image_pad", "vision_start", "vision_end", "video_pad")),
+]
+
+
+def write(job: Job) -> Habits:
+    """The job's folder has the settings already, and gets a vocabulary and random weights."""
+    backend = backend_for(job)
+    pieces = [*_SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(_SPECIAL)
+    tokenizer.save(str(backend.folder / "tokenizer.json"))
+    if (loaded := load(backend, None)).failure:
+        raise Obstacle(str(loaded.failure))
+    mx.random.seed(0)
+    parameters = tree_flatten(loaded.model.parameters())
+    weights = {
+        name: mx.random.normal(array.shape) * 0.1 + (array.ndim == 1) for name, array in parameters
+    }
+    mx.save_safetensors(str(backend.folder / "model.safetensors"), weights, {"format": "mlx"})
+    return backend.habits()
