@@ -7,7 +7,7 @@ CHECK_PYTHON = @$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 
 	echo "Install one, as with 'brew install python@3.13', then: make $(MAKECMDGOALS) PYTHON=python3.13"; \
 	exit 1; } >&2
 
-.PHONY: run test lint docs accuracy bench fuzz
+.PHONY: run test lint docs accuracy sweep bench fuzz
 
 run: .venv/.runtime
 	$(BIN)/validate-model "$(MODEL)" --depth weights
@@ -27,9 +27,11 @@ docs: .venv/.dev
 accuracy: .venv-bench/.installed
 	$(BENCH)/python -m benchmarks.accuracy
 
-bench: .venv/.dev
-	$(BIN)/pip install --quiet "mlx-model-doctor>=0.9.2,<0.10"
-	$(BIN)/python -m benchmarks.speed
+sweep: .venv/.dev
+	$(BIN)/python -m benchmarks.switches
+
+bench: .venv/.dev .venv-speed/.installed
+	.venv-speed/bin/python -m benchmarks.speed $(PARTS)
 
 fuzz: .venv/.dev
 	$(BIN)/pip install --quiet atheris
@@ -45,12 +47,19 @@ fuzz: .venv/.dev
 	touch $@
 
 .venv/.dev: .venv/.runtime
-	$(BIN)/pip install --quiet --editable ".[dev,vlm,dask]"
+	$(BIN)/pip install --quiet --constraint benchmarks/requirements.txt --editable ".[dev,vlm,dask,reference]"
 	touch $@
 
-# The reference runtimes need torch, so they get an environment of their own.
+# The predicted runtimes bring many libraries, so they get an environment of their own.
 .venv-bench/.installed: pyproject.toml benchmarks/requirements.txt
 	$(CHECK_PYTHON)
 	$(PYTHON) -m venv $(if $(wildcard $@),,--clear) .venv-bench
 	$(BENCH)/pip install --quiet --requirement benchmarks/requirements.txt --editable ".[vlm]"
+	touch $@
+
+# Without torch, which the peers would import if they found it, and so look slower than they are.
+.venv-speed/.installed: pyproject.toml benchmarks/requirements.txt
+	$(CHECK_PYTHON)
+	$(PYTHON) -m venv $(if $(wildcard $@),,--clear) .venv-speed
+	.venv-speed/bin/pip install --quiet --constraint benchmarks/requirements.txt mlx-model-doctor --editable ".[vlm]"
 	touch $@

@@ -7,7 +7,7 @@ from pathlib import Path
 
 os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
-from benchmarks import false_alarms, parity, peers, predictions, releases
+from benchmarks import false_alarms, parity, peers, predictions, releases, switches, twins
 
 
 def main():
@@ -19,6 +19,9 @@ def main():
             *false_alarms.score(root / "popular"),
             *parity.score(references),
             *peers.score(fixtures),
+            *twins.score_corpus(),
+            *twins.score_slips(root / "ports"),
+            *switches.score_known_issues(root / "issues"),
             *releases.score(fixtures, root / "variations"),
             *predictions.score(fixtures, references),
             *parity.score_repairs(references),  # last, since it edits the repos

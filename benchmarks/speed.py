@@ -21,6 +21,7 @@ from validate_model.runtimes.environments import built_python
 
 BIN = Path(sys.executable).parent
 OURS, DOCTOR = BIN / "validate-model", BIN / "mlx-model-doctor"
+WITH_TORCH = Path(__file__).parents[1] / ".venv" / "bin"
 NARROW = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 8, "vocab_size": 320}
 
 
@@ -72,22 +73,48 @@ def old_release(_):
     report("SmolLM2-135M on mlx-lm 0.28.4, beside its mlx_lm.generate", figures, "s", 1.2)
 
 
-def memory(root):
-    def checkpoint(layers):
-        sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32}
-        folder = build_sparse(
-            root / f"deep-{layers}", 2, NOISE, num_hidden_layers=layers, vocab_size=49152, **sizes
-        )
-        for name in ("tokenizer.json", "tokenizer_config.json"):
-            shutil.copy(smol() / name, folder)
-        return folder
+def checkpoint(root, layers=22):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32}
+    folder = build_sparse(
+        root / f"deep-{layers}", 2, NOISE, num_hidden_layers=layers, vocab_size=49152, **sizes
+    )
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(smol() / name, folder)
+    return folder
 
-    deep = checkpoint(22)
+
+def memory(root):
+    deep = checkpoint(root)
     figures = alternating(
         lambda: peak_megabytes([OURS, deep]), lambda: peak_megabytes(generate(deep)), 1
     )
     report("3.1 GB checkpoint, beside mlx_lm.generate", figures, "MB", 0.25)
-    print(f"  with 2 layers in place of 22: {peak_megabytes([OURS, checkpoint(2)]):,.0f} MB")
+    print(f"  with 2 layers in place of 22: {peak_megabytes([OURS, checkpoint(root, 2)]):,.0f} MB")
+
+
+def reference(root):
+    ours, python = WITH_TORCH / "validate-model", WITH_TORCH / "python"
+    importing = [python, "-c", "import torch; from transformers import LlamaForCausalLM"]
+    for name, folder in (("SmolLM2", smol()), ("405B shape", build_sparse(root / "405b"))):
+        plain = [ours, folder, "--depth", "headers"]
+        figures = alternating(
+            lambda plain=plain: seconds([[*plain, "--reference"]]) - seconds([plain]),
+            lambda: seconds([importing]),
+            3,
+        )
+        report(
+            f"what the twin of {name} adds, beside importing torch and a model", figures, "s", 1.5
+        )
+    deep = checkpoint(root)
+    forward = (
+        "import sys, torch, transformers; torch.set_grad_enabled(False); "
+        "transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])(torch.arange(20)[None])"
+    )
+    figures = (
+        peak_megabytes([ours, deep, "--reference"]),
+        peak_megabytes([python, "-c", forward, deep]),
+    )
+    report("3.1 GB checkpoint with --reference, beside a pass in transformers", figures, "MB", 0.5)
 
 
 def large_repo(root):
@@ -159,7 +186,7 @@ def sweep(root):
             print(f"sweep of {summary}; {peak:,.0f} MB, {reads:,} file requests", flush=True)
 
 
-PARTS = (real_weights, old_release, memory, large_repo, many_folders, scaling, sweep)
+PARTS = (real_weights, old_release, memory, reference, large_repo, many_folders, scaling, sweep)
 
 if __name__ == "__main__":
     # pip compiled the peers to bytecode, which an editable install may lack.

@@ -13,7 +13,11 @@ if TYPE_CHECKING:
 
 _NAME = "validate_model"
 _VALUES = {"depth": "config, headers or weights", "python": "the interpreter or venv to run in"}
-_FLAGS = {"strict": "warnings fail too", "oldest": "find the oldest release that works"}
+_FLAGS = {
+    "strict": "warnings fail too",
+    "oldest": "find the oldest release that works",
+    "reference": "compare with transformers",
+}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -11,9 +11,11 @@ import pytest
 from mlx_lm import sample_utils, utils
 from mlx_lm.models.cache import make_prompt_cache
 
+from fixtures.architectures import tiny_transformers_config
 from fixtures.repos import build
 from validate_model.worker.compat import cpu_kernels, hooks
 from validate_model.worker.compat.layer_calls import watching_layers
+from validate_model.worker.compat.module_calls import recording_calls
 from validate_model.worker.compat.patching import patched
 from validate_model.worker.compat.recorder import recording
 from validate_model.worker.protocol import Obstacle
@@ -126,9 +128,9 @@ def test_a_metal_that_denies_its_device_gives_way_to_the_cpu(monkeypatch):
 QUICK_IMPORT = """
 import sys
 from validate_model.worker.compat.quick_import import importing_quickly
-with importing_quickly():
+with importing_quickly(without_torch=sys.argv[1] == 'hide'):
     import mlx_lm
-assert "huggingface_hub.hf_api" not in sys.modules
+assert sys.argv[1] == "show" or not {"torch", "huggingface_hub.hf_api"} & sys.modules.keys()
 import huggingface_hub, transformers
 assert huggingface_hub.HfApi.__module__ == "huggingface_hub.hf_api"
 print(sorted(transformers.__all__))
@@ -140,11 +142,38 @@ def test_the_quick_import_gives_the_same_transformers(tmp_path, monkeypatch):
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     for _ in ("listing", "remembering"):
-        names = subprocess.check_output([sys.executable, "-c", QUICK_IMPORT], text=True)
+        names = subprocess.check_output([sys.executable, "-c", QUICK_IMPORT, "show"], text=True)
         assert names.strip() == str(sorted(transformers.__all__))
+    subprocess.run([sys.executable, "-c", QUICK_IMPORT, "hide"], check=True, capture_output=True)
     assert len(list(tmp_path.glob("validate-model/transformers-exports-*"))) == 1
 
 
 def test_a_name_that_is_gone_is_an_obstacle():
     with pytest.raises(Obstacle, match="has no `gone`"), patched(sample_utils, "gone", None):
         pass
+
+
+def test_every_module_call_is_recorded_inside_its_parent(tiny):
+    model = load(tiny)
+    with recording_calls(model) as log:
+        model(PROMPT)
+    parents = {
+        call.path: call.parent is not None and log.calls[call.parent].path for call in log.calls
+    }
+    assert parents["model.layers.1.mlp.up_proj"] == "model.layers.1.mlp"
+
+
+def test_a_streamed_transformers_model_gives_the_logits_of_a_loaded_one(tmp_path):
+    torch = pytest.importorskip("torch", reason="the reference extra is not installed")
+    from transformers import AutoModelForCausalLM
+
+    from validate_model.worker.compat import torch_loading
+
+    config, ids = tiny_transformers_config("mixtral"), torch.tensor([[1, 2, 3]])
+    (whole := AutoModelForCausalLM.from_config(config).eval()).save_pretrained(tmp_path)
+    with torch_loading.parameters_without_data():
+        model = AutoModelForCausalLM.from_config(config).eval()
+    files = [str(tmp_path / "model.safetensors")]
+    with torch.no_grad(), torch_loading.streaming(model, files, lambda _, weight: weight):
+        assert torch.allclose(model(ids).logits, whole(ids).logits, atol=1e-6)
+    assert all(parameter.is_meta for parameter in model.parameters())

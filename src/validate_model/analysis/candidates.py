@@ -5,13 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from validate_model.analysis import tensor_names
+from validate_model.analysis import expert_layouts, tensor_names
 from validate_model.analysis.causes import Candidate
 from validate_model.analysis.key_names import lookup, rope_spellings, text_section
 from validate_model.schema import limits
 from validate_model.schema.config_layouts import ALIASES
 from validate_model.schema.config_reading import plain_meaning
-from validate_model.schema.phrasing import pattern_of
 from validate_model.schema.problems import REMOVE, KeyPath, value_at
 from validate_model.worker.protocol import Attempt, Failure, Job, Meaning, Mismatch
 
@@ -36,8 +35,9 @@ def candidates(job: Job, attempt: Attempt, meaning: Meaning | None) -> Iterator[
         return
     yield from _quantization(job, attempt.mismatches)
     yield from tensor_names.from_mismatches(job, attempt.mismatches)
+    yield from expert_layouts.rearranged(job, attempt.mismatches)
     if any(m.kind == "shape" and len(m.expected) == 3 for m in attempt.mismatches):
-        yield from _transposed_experts(job)
+        yield from expert_layouts.transposed(job)
     if any(m.kind in ("missing", "unexpected") for m in attempt.mismatches):
         yield from _counts(job, attempt)
         yield from _flags(job, attempt)
@@ -216,18 +216,6 @@ def _flags(job: Job, attempt: Attempt) -> Iterator[Candidate]:
     return (Candidate("flag", {path: not value}) for path, value in flags)
 
 
-def _transposed_experts(job: Job) -> Iterator[Candidate]:
-    """``sanitize`` splits fused experts, after which a transposition looks like other sizes."""
-    tensors = job.tensors or {}
-    stacks = [name for name, t in tensors.items() if len(t.shape) == 3 and "expert" in name]
-    endings = sorted({pattern_of(name) for name in stacks})
-    groups = [stacks, *([n for n in stacks if pattern_of(n) == ending] for ending in endings)]
-    for names in filter(None, groups):
-        shapes = {name: tensors[name].shape for name in names}
-        turned = {n: tensors[n]._replace(shape=(s[0], s[2], s[1])) for n, s in shapes.items()}
-        yield Candidate("transposed", tensors=tensors | turned, names=tuple(names))
-
-
 def _quantization(job: Job, mismatches: tuple[Mismatch, ...]) -> Iterator[Candidate]:
     block = job.config.get("quantization")
     if isinstance(block, dict):
@@ -276,7 +264,7 @@ def _for_failure(
     if failure.phase == "convert" and job.tensors:
         yield from _counts(job, attempt, about=failure.message)
         yield from tensor_names.leading(job)
-        yield from _transposed_experts(job)
+        yield from expert_layouts.transposed(job)
         yield from _blind_sizes(job, attempt)
     if failure.required_keys and failure.kind == "TypeError":
         return

@@ -1,7 +1,7 @@
 """Name the cause: try candidate edits in the lazy model, and keep those that mend something."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 from validate_model.analysis.candidates import candidates
@@ -9,17 +9,21 @@ from validate_model.analysis.causes import Candidate, Cause, Diagnosis
 from validate_model.schema import limits
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.problems import changed
+from validate_model.schema.recipes import made_with
 from validate_model.worker.protocol import Attempt, Job, Meaning
 
 Trial = Callable[[Job], Attempt]
 _MOST_CAUSES = 12
 
 
-def diagnose(trial: Trial, job: Job, attempt: Attempt, meaning: Meaning | None) -> Diagnosis:
+def diagnose(
+    trial: Trial, job: Job, attempt: Attempt, meaning: Meaning | None, kinds: Collection[str] = ()
+) -> Diagnosis:
     causes: list[Cause] = []
     deadline = time.monotonic() + limits.SEARCH_SECONDS
     while not attempt.clean and len(causes) < _MOST_CAUSES:
-        cause = _best_cause(trial, job, attempt, meaning, deadline)
+        guesses = (c for c in candidates(job, attempt, meaning) if c.kind in kinds or not kinds)
+        cause = _best_cause(trial, job, attempt, guesses, deadline)
         if cause is None:
             break
         causes.append(cause)
@@ -28,17 +32,25 @@ def diagnose(trial: Trial, job: Job, attempt: Attempt, meaning: Meaning | None) 
 
 
 def _applied(job: Job, candidate: Candidate) -> Job:
-    tensors = job.tensors if candidate.tensors is None else candidate.tensors
+    tensors = made_with(candidate.recipes, job.tensors or {}) if candidate.recipes else job.tensors
     return replace(job, config=changed(job.config, candidate.changes), tensors=tensors)
 
 
 def _best_cause(
-    trial: Trial, job: Job, before: Attempt, meaning: Meaning | None, deadline: float
+    trial: Trial, job: Job, before: Attempt, guesses: Iterable[Candidate], deadline: float
 ) -> Cause | None:
     best = None
     tried: set[str] = set()
-    for candidate in candidates(job, before, meaning):
-        identity = repr((candidate.changes, candidate.rename, candidate.names))
+    for candidate in guesses:
+        identity = repr(
+            (
+                candidate.changes,
+                candidate.rename,
+                candidate.names,
+                len(candidate.recipes),
+                next(iter(candidate.recipes.values()), None),
+            )
+        )
         if identity in tried:
             continue
         if tried and time.monotonic() > deadline:
@@ -80,7 +92,7 @@ def _mends(candidate: Candidate, before: Attempt, after: Attempt) -> bool:
         if _badness(after) >= _badness(before):
             return False
         # Right names may uncover other faults, but a right value never adds one.
-        if candidate.kind in ("renamed", "transposed"):
+        if candidate.recipes:
             return 4 * len(after.mismatches) < len(before.mismatches)
         if candidate.kind == "quantization":
             return True

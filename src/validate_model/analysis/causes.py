@@ -4,10 +4,19 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from validate_model.schema.problems import KeyPath, value_at
-from validate_model.worker.protocol import Attempt, Job, Mismatch, Tensor
+from validate_model.schema.recipes import Recipe
+from validate_model.worker.protocol import Attempt, Job, Mismatch
 
 CandidateKind = Literal[
-    "size", "flag", "missing-key", "retyped", "refused", "renamed", "transposed", "quantization"
+    "size",
+    "flag",
+    "missing-key",
+    "retyped",
+    "refused",
+    "renamed",
+    "transposed",
+    "rearranged",
+    "quantization",
 ]
 
 
@@ -18,9 +27,9 @@ class Candidate:
     kind: CandidateKind
     changes: dict[KeyPath, Any] = field(default_factory=dict)
     rename: tuple[str, str] = ("", "")
-    tensors: dict[str, Tensor] | None = None
+    recipes: dict[str, Recipe] = field(default_factory=dict)
     directed: bool = False
-    # The stored tensors that were transposed, or a name before and after a level was added.
+    # A name before and after the edit, where the prefixes in `rename` do not say it all.
     names: tuple[str, ...] = ()
     # Keys whose value is a placeholder, since the config says nothing of them.
     guessed: tuple[KeyPath, ...] = ()
@@ -47,7 +56,7 @@ class Cause:
         """The kinds of mismatch that any runtime would meet. An absent key misleads only one."""
         stated = any(value_at(self.config, path) is not None for path in self.candidate.changes)
         kind = self.candidate.kind
-        if kind in ("renamed", "transposed") or (kind in ("size", "flag") and stated):
+        if self.candidate.recipes or (kind in ("size", "flag") and stated):
             return frozenset(mismatch.kind for mismatch in self.cured) or frozenset({"missing"})
         return frozenset()
 

@@ -146,6 +146,8 @@ class MisreadSearch:
                 continue  # transformers counts this one in its own way
             if isinstance(unseen.meant, bool) and unseen.key in built.settings_read:
                 continue  # a flag for a part that this config switches off
+            if isinstance(unseen.meant, int | float) and unseen.key in built.folded:
+                continue
             # The runtime may know the setting by another name, or from the other level.
             fields = [k for k in built.settings if k == unseen.key or is_synonym(k, unseen.key)]
             changes = {(*place, key): unseen.other for key in fields for place in (section, ())}

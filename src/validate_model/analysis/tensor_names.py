@@ -2,10 +2,11 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from validate_model.analysis.causes import Candidate
 from validate_model.schema.phrasing import pattern_of
+from validate_model.schema.recipes import Recipe
 from validate_model.worker.protocol import Job, Mismatch
 
 _SAMPLE = 12
@@ -49,9 +50,8 @@ def _with_level(job: Job, unexpected: set[str], missing: list[list[str]]) -> Ite
             fits = name in unexpected and pattern_of(".".join(head)) == before
             return f"{'.'.join(head)}.{level}{tail}" if fits else name
 
-        tensors = {rename(name): tensor for name, tensor in stored.items()}
         example = (strays[0], rename(strays[0]))
-        yield Candidate("renamed", rename=("", level), tensors=tensors, names=example)
+        yield Candidate("renamed", rename=("", level), recipes=_recipes(job, rename), names=example)
 
 
 def leading(job: Job) -> Iterator[Candidate]:
@@ -78,5 +78,11 @@ def _renamed(job: Job, old: str, new: str, unexpected: set[str]) -> Candidate:
             return f".{name}".replace(f".{old}", f".{new}", 1)[1:]
         return new + name if name in unexpected or renamed_by_sanitize else name
 
-    tensors = {rename(name): tensor for name, tensor in (job.tensors or {}).items()}
-    return Candidate("renamed", rename=(old, new), tensors=tensors)
+    return Candidate("renamed", rename=(old, new), recipes=_recipes(job, rename))
+
+
+def _recipes(job: Job, rename: Callable[[str], str]) -> dict[str, Recipe]:
+    """None at all if two tensors would get one name, and so one of them be lost."""
+    names = {rename(name): name for name in job.tensors or ()}
+    recipes = {new: Recipe((old,)) for new, old in names.items() if new != old}
+    return recipes if len(names) == len(job.tensors or ()) else {}

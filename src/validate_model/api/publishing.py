@@ -92,7 +92,13 @@ def check_and_upload(
     except (CannotCheck, OSError) as obstacle:
         raise PublishError(f"{done} could not be verified: {obstacle}", local) from None
     again = replace(
-        options, depth="headers", pre_publish=False, against=None, adapter=None, oldest=False
+        options,
+        depth="headers",
+        pre_publish=False,
+        against=None,
+        adapter=None,
+        oldest=False,
+        reference=False,
     )
     remote = check(f"{repo_id}@{commit}", again, progress)
     if remote.verdict not in ("pass", "warn"):

@@ -7,7 +7,14 @@ from typing import Any
 from validate_model.schema.errors import UsageError
 from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG
 
-_KINDS = {"strict": bool, "ignore": list, "runtimes": list, "python": str, "oldest": bool}
+_KINDS = {
+    "strict": bool,
+    "ignore": list,
+    "runtimes": list,
+    "python": str,
+    "oldest": bool,
+    "reference": bool,
+}
 _WORDS = {bool: "true or false", list: "a list of names", str: "a path"}
 
 

@@ -35,6 +35,7 @@ def validate(
     timeout: float | None = None,
     python: Name | None = None,
     oldest: bool = False,
+    reference: bool = False,
     progress: Callable[[str], None] | None = None,
 ) -> Result:
     """Check a model folder, a lone config, a Hub id or a huggingface.co URL.

@@ -79,6 +79,10 @@ def command(
         bool,
         _option(_CHECK, "--oldest", "Find the oldest release of the runtime from which it works."),
     ] = False,
+    reference: Annotated[
+        bool,
+        _option(_CHECK, "--reference", "Compare the maths with transformers, module by module."),
+    ] = False,
     strict: Annotated[
         bool | None, _option(_CHECK, "--strict/--no-strict", "Warnings fail too.")
     ] = None,
@@ -201,6 +205,7 @@ def command(
         timeout=timeout,
         python=python,
         oldest=oldest or None,
+        reference=reference or None,
     )
     selection = commands.Targets(
         targets or [], author, limit, from_file, jobs, not no_cache, scheduler

@@ -1,7 +1,7 @@
 """When each stage applies, and what it needs of the evidence so far."""
 
 from validate_model.analysis.causes import Load
-from validate_model.analysis.facts import OnDisk, Staged, Tokenizer, UnusableTemplate
+from validate_model.analysis.facts import OnDisk, Pass, Staged, Tokenizer, UnusableTemplate
 from validate_model.loaders.targets import Target
 from validate_model.rules.judging import errors_in
 from validate_model.runtimes.registry import Runtime
@@ -105,3 +105,17 @@ def model_and_prompt(evidence: Evidence) -> bool:
     load, template = evidence.get(Load), evidence.get(UnusableTemplate)
     no_prompt = template is not None and template.kind in ("empty", "endless")
     return bool(load and load.attempt.clean and load.job.tensors is not None and not no_prompt)
+
+
+def sound_pass(evidence: Evidence) -> bool:
+    computed = evidence.get(Pass)
+    return bool(computed and computed.facts.finite and unaltered_model(evidence))
+
+
+def wants_reference(evidence: Evidence) -> bool:
+    return evidence[Options].reference and is_executed(evidence)
+
+
+def model_as_meant(evidence: Evidence) -> bool:
+    load = evidence.get(Load)
+    return load is not None and not (load.unsupported or load.altered)

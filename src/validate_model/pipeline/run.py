@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 from validate_model.analysis.facts import OnDisk
@@ -12,7 +13,7 @@ from validate_model.pipeline.plans import PLANS
 from validate_model.pipeline.scans import Scans
 from validate_model.pipeline.session import Session
 from validate_model.rules.judging import judge
-from validate_model.runtimes.process import OURS
+from validate_model.runtimes.process import OURS, REFERENCE
 from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.json_edit import key_lines
@@ -43,12 +44,16 @@ _SETTINGS_FILES = (CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, ADAPTER_CONFIG)
 
 @contextmanager
 def examined(
-    target: str, options: Options, progress: Progress, pinned: HubRepo | None = None
+    target: str | Target, options: Options, progress: Progress, pinned: HubRepo | None = None
 ) -> Iterator[Evidence]:
     with ExitStack() as cleanup:
         session = Session(PLANS, options, progress, cleanup, cleanup.enter_context(Scans(progress)))
         session.process(OURS)  # its imports overlap with the reading of the target
-        evidence = session.examine(open_target(target, options, progress, pinned), options)
+        if options.reference and find_spec("torch"):
+            session.process(REFERENCE)
+        if isinstance(target, str):
+            target = open_target(target, options, progress, pinned)
+        evidence = session.examine(target, options)
         _blame_no_damaged_copy(evidence)
         yield evidence
 

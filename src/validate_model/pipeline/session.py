@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
@@ -11,13 +12,14 @@ from validate_model.analysis.trials import Trials
 from validate_model.loaders.opening import open_target
 from validate_model.loaders.targets import HubRepo, Target
 from validate_model.pipeline.scans import Scans
-from validate_model.runtimes.client import Transformers, Worker
-from validate_model.runtimes.process import OURS, Environment, Process, borrowed
+from validate_model.runtimes.client import Reference, Transformers, Worker
+from validate_model.runtimes.process import OURS, REFERENCE, Environment, Process, borrowed
 from validate_model.runtimes.registry import Runtime, Selection
-from validate_model.schema.errors import CannotCheck
+from validate_model.schema.errors import CannotCheck, installing
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Depth, Options, Progress
 from validate_model.schema.results import Stage, encodable
+from validate_model.schema.snapshot import CONFIG
 
 _DEPTHS = get_args(Depth)
 
@@ -81,6 +83,14 @@ class Session:
         if evidence[Target].snapshot.has_code and self.options.trust_remote_code:
             self.cleanup.callback(process.retire)  # a repo's code may change the runtime for good
         return Trials(Worker(process, self.progress, self.options.timeout), self.transformers)
+
+    def reference(self, target: Target) -> Reference:
+        if find_spec("torch") is None:
+            raise CannotCheck(f"--reference needs torch: {installing('reference')}")
+        process = self.process(REFERENCE)
+        if self.options.trust_remote_code and "auto_map" in target.snapshot.json(CONFIG):
+            self.cleanup.callback(process.retire)
+        return Reference(process, self.progress, self.options.timeout)
 
     def on_disk(self, target: Target, names: Sequence[str]) -> Path:
         """The folder that holds these files, which are downloaded if need be."""

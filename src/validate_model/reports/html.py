@@ -1,4 +1,4 @@
-"""One self-contained page: the runtime matrix, the findings, and activations by layer."""
+"""One self-contained page: the runtime matrix, the findings, and plots by layer."""
 
 import base64
 import hashlib
@@ -11,7 +11,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from validate_model.reports import wording
-from validate_model.schema.results import LayerRange, Result
+from validate_model.schema.results import Result
 from validate_model.schema.sizes import FLOAT16_MAX
 
 _TEMPLATES = Path(__file__).parent / "templates"
@@ -34,6 +34,7 @@ def render(results: Sequence[Result], *, verbose: bool = False) -> str:
         verbose=verbose,
         wording=wording,
         plot=_plot,
+        float16_max=FLOAT16_MAX,
         script=Markup(script),
         script_hash=Markup(base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()),
     )
@@ -45,31 +46,22 @@ def _with_code(text: str) -> Markup:
     return Markup().join(code.format(p) if i % 2 else escape(p) for i, p in enumerate(pieces))
 
 
-def _plot(layers: Sequence[LayerRange]) -> dict[str, Any]:
-    """Positions on a logarithmic axis that always shows the float16 limit."""
-    peaks = [layer.peak for layer in layers if layer.peak]
-    low = max(math.floor(math.log10(min([*peaks, 1]))), -6)
-    high = math.ceil(math.log10(max([*peaks, FLOAT16_MAX])))
+def _plot(values: Sequence[float | None], marks: Sequence[float | None]) -> dict[str, Any]:
+    """Positions on a logarithmic axis that shows the ``marks`` too. None is not finite."""
+    known = [value for value in (*values, *marks) if value] or [1.0]
+    low = max(math.floor(math.log10(min([*known, 1]))), -7)
+    high = max(math.ceil(math.log10(max(known))), low + 1)
 
-    def height(value: float) -> float:
-        share = (math.log10(max(value, 10.0**low)) - low) / (high - low)
+    def height(value: float | None) -> float:
+        share = 1 if value is None else (math.log10(max(value, 10.0**low)) - low) / (high - low)
         return round(_BOTTOM - share * (_BOTTOM - _TOP), 1)
 
-    step = (_RIGHT - _LEFT) / len(layers)
-    points = [
-        {
-            "x": round(_LEFT + step * (i + 0.5), 1),
-            "y": _TOP if layer.peak is None else height(layer.peak),
-            "layer": layer,
-        }
-        for i, layer in enumerate(layers)
-    ]
+    step = (_RIGHT - _LEFT) / len(values)
     powers = range(low, high + 1, 1 + (high - low) // 9)
-    ticks = [(f"{10.0**power:,g}", height(10.0**power)) for power in powers]
     return {
-        "points": points,
-        "ticks": ticks,
-        "limit": height(FLOAT16_MAX),
+        "x": [round(_LEFT + step * (i + 0.5), 1) for i in range(len(values))],
+        "height": height,
+        "ticks": [(f"{10.0**power:,g}", height(10.0**power)) for power in powers],
         "left": _LEFT,
         "right": _RIGHT,
     }

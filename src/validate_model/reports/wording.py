@@ -65,6 +65,8 @@ def figures(result: Result) -> str:
         parts.append(
             f"KL {measured.kl_divergence:.3g}, top-1 agreement {measured.top1_agreement:.0%}"
         )
+    if measured.reference_error is not None:
+        parts.append(f"twin {measured.reference_error:.0e} from transformers")
     if measured.adapter_retained is not None:
         parts.append(f"{measured.adapter_retained:.0%} of the adapter kept")
     if measured.device:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from validate_model.analysis.divergences import TwinCompared
 from validate_model.analysis.facts import ImageTrace, ModelFile, Staged, Tokenizer, TokenizerFailure
 from validate_model.analysis.known_issues import MetIssue
 from validate_model.analysis.loading import Unexplained, Unsupported, WrongType
@@ -170,14 +171,15 @@ KNOWN_ISSUE = Rule(
     "known-issue",
     "error",
     "crash",
-    "This version of the runtime has a published fault that this model meets.",
+    "This version of the runtime has a known fault that this model meets.",
     "Upgrade the runtime.",
 )
 
 
 @KNOWN_ISSUE.check
-def _(met: MetIssue, runtime: Runtime) -> Iterator[Claim]:
-    return issue_claims(met, runtime, KNOWN_ISSUE)
+def _(met: MetIssue, runtime: Runtime, twin: TwinCompared | None) -> Iterator[Claim]:
+    if twin is None or met.issue.shown_by is None:  # a twin of this very model knows better
+        yield from issue_claims(met, runtime, KNOWN_ISSUE)
 
 
 RUNTIME_USAGE = Rule(

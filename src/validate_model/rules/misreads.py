@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from validate_model.analysis.facts import Staged
 from validate_model.analysis.ignored_keys import IgnoredKey, OtherDefault
 from validate_model.analysis.misreads import RopeMisread
 from validate_model.analysis.predicted_config import DecodedConfig, LostRope
@@ -25,10 +26,16 @@ ROPE_MISREAD = Rule(
 )
 
 
+def _in_own_code(staged: Staged | None) -> str | None:
+    name = staged and staged.job.trust_remote_code and staged.job.config.get("model_file")
+    return f"Have `{name}`, the repo's `model_file`, apply the setting." if name else None
+
+
 @ROPE_MISREAD.check
-def _(misread: RopeMisread, runtime: Runtime) -> Iterator[Claim]:
+def _(misread: RopeMisread, runtime: Runtime, staged: Staged | None) -> Iterator[Claim]:
     differs, cure = misread.difference, misread.cure
     fix = f"No edit to the repo mends this in {runtime.name}; transformers applies it."
+    fix = _in_own_code(staged) or fix
     if cure:
         fix = offered(f"Write {settings_text(cure, 300)}.", certain=misread.certain)
         if misread.remains and not misread.remains.limited:
@@ -75,14 +82,19 @@ KEY_IGNORED = Rule(
 
 
 @KEY_IGNORED.check
-def _(ignored: IgnoredKey, runtime: Runtime) -> Iterator[Claim]:
+def _(ignored: IgnoredKey, runtime: Runtime, staged: Staged | None) -> Iterator[Claim]:
     key = ignored.key
     message = (
         f"`{ignored.subject}` is {shown(key.meant)}, but {runtime.name} ignores it and uses "
         f"{key.in_use}{key.condition}"
     )
     yield Claim(
-        message, None, CONFIG, ignored.subject, severity=key.severity, effect=ignored.effect
+        message,
+        _in_own_code(staged),
+        CONFIG,
+        ignored.subject,
+        severity=key.severity,
+        effect=ignored.effect,
     )
 
 

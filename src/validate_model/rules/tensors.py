@@ -112,12 +112,19 @@ TENSOR_LAYOUT = Rule(
 @TENSOR_LAYOUT.check
 def _(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
     if cause.candidate.kind == "transposed":
-        names = cause.candidate.names
+        names = list(cause.candidate.recipes)
         message = (
             f"the experts are stored transposed: {runtime.name} reads {tensors_named(names)} with "
             "the last two axes the other way round"
         )
         yield cause_claim(cause, message, "Swap the last two axes of those tensors.", names[0])
+    elif cause.candidate.kind == "rearranged":
+        old, new = cause.candidate.names
+        message = (
+            f"the experts are named, fused or split another way: {runtime.name} reads `{new}` "
+            f"where the weights have `{old}`"
+        )
+        yield cause_claim(cause, message, "Store the experts in that layout.", old)
 
 
 @TENSOR_LAYOUT.check

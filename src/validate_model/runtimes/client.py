@@ -13,14 +13,18 @@ from validate_model.worker.protocol import (
     AdapterFacts,
     Attempt,
     ChatFacts,
+    Draw,
     ForwardFacts,
     Habits,
     Job,
     Meaning,
     Refusal,
+    Rounding,
     SamplingFault,
+    Slip,
     Tensor,
     TokenizerFacts,
+    Trace,
 )
 from validate_model.worker.protocol.codec import decoder
 
@@ -63,6 +67,11 @@ class Transformers(Client):
     def knows(self, model_type: object) -> bool:
         return self._ask(bool, "backends.transformers_config.knows", model_type)
 
+    def with_defaults(self, config: dict[str, Any]) -> dict[str, Any]:
+        return self._ask(
+            dict[str, Any], "backends.transformers_config.with_defaults", untagged(config)
+        )
+
     def types_of(self, architecture: str) -> list[str]:
         return self._ask(list[str], "backends.transformers_config.types_of", architecture)
 
@@ -75,6 +84,43 @@ class Transformers(Client):
         except CannotCheck as error:
             reason = f"no answer within {seconds:.0f} s" if isinstance(error, Silent) else error
             raise CannotCheck(f"the download stopped: {reason}; try again later") from None
+
+
+class Reference(Client):
+    """transformers on torch."""
+
+    def twin(
+        self, job: Job, ids: list[int], image: str | None, draw: Draw, weights: str, output: str
+    ) -> Trace:
+        job = replace(job, config=untagged(job.config), tensors=None)
+        return self._ask(
+            Trace,
+            "backends.transformers_model.twin",
+            job,
+            ids,
+            image,
+            draw,
+            weights,
+            output,
+            seconds=limits.TWIN_SECONDS,
+        )
+
+    def real(
+        self,
+        job: Job,
+        files: list[str],
+        ids: list[int],
+        image: str | None,
+        rounding: Rounding | None,
+        output: str,
+    ) -> Trace:
+        job = replace(job, config=untagged(job.config), tensors=None)
+        trace: Trace = decoder(Trace)(
+            self._compute(
+                "backends.transformers_model.real", job, files, ids, image, rounding, output
+            )
+        )
+        return trace
 
 
 class Worker(Client):
@@ -107,6 +153,26 @@ class Worker(Client):
         return self._ask(
             tuple[SamplingFault, ...], name, replace(job, tensors=None), ids, vocabulary
         )
+
+    def twin_slip(self, job: Job, ids: list[int]) -> Slip | None:
+        return self._ask_optional(Slip, "probes.twin.slips", job, ids)
+
+    def trace(
+        self,
+        job: Job,
+        files: list[str],
+        ids: list[int],
+        image: str | None,
+        output: str,
+        deepest: int | None = None,
+    ) -> Trace:
+        trace: Trace = decoder(Trace)(
+            self._compute("probes.twin.trace", job, files, ids, image, output, deepest)
+        )
+        return trace
+
+    def prepare_image(self, job: Job, output: str) -> list[int]:
+        return self._ask(list[int], "probes.twin.prepare_image", replace(job, tensors=None), output)
 
     def device(self) -> str:
         return self._ask(str, "probes.forward.device")

@@ -30,6 +30,7 @@ _VARIABLES = {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "MLXLM_USE_MODELSCOPE": "False",
+    "MLX_ENABLE_TF32": "0",  # or some GPUs would round float32 products to 10 bits
     "PYTHONUTF8": "1",
     "PYTHONHASHSEED": "0",  # some runtimes print sets in their errors
 }
@@ -55,6 +56,7 @@ class Environment(NamedTuple):
 
 
 OURS = Environment()
+REFERENCE = Environment(distribution="torch", backend="transformers_model")
 
 
 class Silent(CannotCheck):

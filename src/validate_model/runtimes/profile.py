@@ -73,6 +73,8 @@ class Issue(Versioned):
     tensor: str | None = None
     quant_method: str | None = None
     dialects: tuple[Dialect, ...] = ()
+    # For one that a twin found: the settings with which a tiny model shows it.
+    shown_by: dict[str, Any] | None = None
 
 
 class Field(Data):

@@ -24,5 +24,6 @@ class Options:
     timeout: float | None = None
     python: str | None = None
     oldest: bool = False
+    reference: bool = False
     # The repo that a folder is about to become, by whose name it is judged.
     published_as: str | None = None

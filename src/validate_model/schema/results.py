@@ -63,6 +63,14 @@ class LayerRange(Frozen):
     dtype: str
 
 
+class LayerError(Frozen):
+    """A layer's relative distance from the reference, and the part that rounding explains."""
+
+    name: str
+    error: float
+    noise: float | None = None
+
+
 class Measurements(Frozen):
     """Figures from the stages that ran. Losses and divergences are in nats per token."""
 
@@ -75,7 +83,9 @@ class Measurements(Frozen):
     top1_agreement: float | None = None
     adapter_retained: float | None = None
     oldest_release: str | None = None
+    reference_error: float | None = None
     layers: tuple[LayerRange, ...] = ()
+    layer_errors: tuple[LayerError, ...] = ()
 
 
 class Result(Frozen):

@@ -47,7 +47,9 @@ def on_its_base(session: Session, evidence: Evidence) -> Iterator[object]:
         base = session.open_related(name, "the base model", options.depth)
     except CannotCheck as obstacle:
         raise CannotCheck(f"{obstacle}; --base names another") from None
-    examined = examine_related(session, replace(base, depth="headers"), loaders)
+    examined = examine_related(
+        session, replace(base, depth="headers"), loaders, reference=options.reference
+    )
     depth = base.depth if adapter.snapshot.folder or options.depth else "headers"
     yield replace(adapter, depth=depth)
     yield BaseModel(examined)
@@ -60,9 +62,13 @@ def on_its_base(session: Session, evidence: Evidence) -> Iterator[object]:
             yield from (About(runtime.label, fact) for fact in _run(session, adapter, run, folder))
 
 
-def examine_related(session: Session, model: Target, runtimes: Sequence[Runtime]) -> Evidence:
+def examine_related(
+    session: Session, model: Target, runtimes: Sequence[Runtime], *, reference: bool = False
+) -> Evidence:
     """A base or a source, on the runtimes that the target itself is checked for."""
-    return session.examine(replace(model, is_adapter=False), Options(), Selection(tuple(runtimes)))
+    return session.examine(
+        replace(model, is_adapter=False), Options(reference=reference), Selection(tuple(runtimes))
+    )
 
 
 def on_the_target(session: Session, evidence: Evidence) -> Iterator[object]:

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from validate_model.analysis.causes import Load
+from validate_model.analysis.divergences import SourceCompared
 from validate_model.analysis.facts import Comparison, Drift, Tokenizer
-from validate_model.loaders.staging import staged
+from validate_model.analysis.output_distance import kl_and_agreement
 from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
-from validate_model.pipeline.session import Session, skip
+from validate_model.pipeline.session import Note, Session, skip
 from validate_model.pipeline.stages import adapters, weights
 from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.config_reading import parsed
@@ -18,7 +19,6 @@ from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import About, Evidence
 from validate_model.schema.options import Options
 from validate_model.schema.results import Measurements
-from validate_model.worker.protocol import Job
 
 
 def compare(session: Session, evidence: Evidence) -> Iterator[object]:
@@ -39,7 +39,14 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
         or original.job.tensors != original.stated.tensors
         or (original.job.tensors is None and depth != "config")
     ):
-        raise CannotCheck(f"the source {name} does not load in {runtime.name}; check it by itself")
+        if through := ours.get(SourceCompared):
+            yield Note(f"{name} does not load in {runtime.name}, so transformers ran it")
+            yield from _figures(ours, Comparison(name, through.kl, through.agreement, None))
+            return
+        advice = (
+            "check it by itself" if options.reference else "--reference runs it in transformers"
+        )
+        raise CannotCheck(f"the source {name} does not load in {runtime.name}; {advice}")
     here, there = _aspects(session, ours), _aspects(session, theirs)
     for aspect in sorted(here.keys() & there.keys()):
         if here[aspect] != there[aspect]:
@@ -60,8 +67,6 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
 def _compare_outputs(
     session: Session, ours: Evidence, theirs: Evidence, adapter: Path | None
 ) -> Iterator[object]:
-    import numpy as np
-
     name, ids = theirs[Target].snapshot.name, list(theirs[Tokenizer].facts.passage_ids)
     if max(ids) >= (ours[Load].attempt.vocabulary or 0):
         raise CannotCheck(f"{name} has another vocabulary, so the outputs cannot be compared")
@@ -71,29 +76,21 @@ def _compare_outputs(
         replace(theirs[Load].job, adapter=str(adapter) if adapter else None),
     )
     converted, source = (
-        _logprobs(session, ours, stated, ids),
-        _logprobs(session, theirs, meant, ids),
+        weights.logprobs(session, ours, stated, ids),
+        weights.logprobs(session, theirs, meant, ids),
     )
     kept = None
     if adapter:
         paths = weights.weight_paths(session, theirs), weights.weight_paths(session, ours)
         kept = session.trials(ours).worker.adapter_retained(meant, paths[0], stated, paths[1])
-    width = min(source.shape[-1], converted.shape[-1])
-    source, converted = source[:, :width], converted[:, :width]
-    kl = max(float((np.exp(source) * (source - converted)).sum(axis=-1).mean()), 0.0)
-    agreement = float((source.argmax(-1) == converted.argmax(-1)).mean())
-    yield About(ours.runtime, Comparison(name, kl, agreement, kept))
-    yield Measurements(kl_divergence=kl, top1_agreement=agreement, adapter_retained=kept)
+    yield from _figures(ours, Comparison(name, *kl_and_agreement(source, converted), kept))
 
 
-def _logprobs(session: Session, run: Evidence, job: Job, ids: list[int]) -> Any:
-    from safetensors.numpy import load_file
-
-    file = session.cleanup.enter_context(staged({})) / "logprobs.safetensors"
-    weights.compute(session, run, job, ids, str(file))
-    if not file.exists():
-        raise CannotCheck(f"{run[Target].snapshot.name} gives no finite logits to compare")
-    return load_file(file)["logprobs"]
+def _figures(run: Evidence, found: Comparison) -> Iterator[object]:
+    yield About(run.runtime, found)
+    yield Measurements(
+        kl_divergence=found.kl, top1_agreement=found.agreement, adapter_retained=found.retained
+    )
 
 
 def _aspects(session: Session, run: Evidence) -> dict[str, Any]:

@@ -3,10 +3,13 @@
 import json
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from validate_model.analysis import second_traces
 from validate_model.analysis.causes import Load
 from validate_model.analysis.facts import Built, Footprint, ModelFile, RefusedQuantization, Staged
+from validate_model.analysis.key_names import text_section
+from validate_model.analysis.known_issues import MetIssue, met_issues
 from validate_model.analysis.loading import LoadSearch
 from validate_model.analysis.misreads import MisreadSearch
 from validate_model.analysis.weight_files import WeightFiles
@@ -18,6 +21,7 @@ from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
+from validate_model.schema.problems import value_at
 from validate_model.schema.results import Measurements
 from validate_model.schema.snapshot import GENERATION_CONFIG
 from validate_model.worker.protocol import Job
@@ -87,6 +91,16 @@ def find_misreads(session: Session, evidence: Evidence) -> Iterator[object]:
     search = MisreadSearch(session.trials(evidence), evidence[Load])
     yield from search.misreads()
     yield replace(evidence[Load], job=search.job)
+    if "model_file" not in search.job.config:
+        yield from _known_issues(evidence, search.job.config)
+
+
+def _known_issues(evidence: Evidence, stated: dict[str, Any]) -> Iterator[MetIssue]:
+    """By the language model's type and settings, with the runtime's defaults filled in."""
+    text = value_at(stated, text_section(stated))
+    config = replace(evidence[ParsedConfig], raw=evidence[Load].attempt.settings | text)
+    for kind in dict.fromkeys(part.get("model_type") for part in (stated, text)):
+        yield from met_issues(evidence[Runtime], config, str(kind), None, [], {})
 
 
 def measure(session: Session, evidence: Evidence) -> Iterator[object]:

@@ -103,7 +103,8 @@ def _executed_run(
             and (run[WeightFiles].names, staged.job.config) == (files.names, raw)
         ):
             return run, run.entries == evidence.entries
-    shared = (evidence[Options], evidence[Target], evidence[Selection], replace(config, raw=raw))
+    options = replace(evidence[Options], reference=False)
+    shared = (options, evidence[Target], evidence[Selection], replace(config, raw=raw))
     return session.execute(
         Evidence().plus(*shared).about(reference.label).plus(reference, files)
     ), False

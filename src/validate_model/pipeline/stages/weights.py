@@ -4,14 +4,17 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from validate_model.analysis.causes import Load
 from validate_model.analysis.facts import OnDisk, Pass, Scan, UntiedHead
 from validate_model.analysis.loading import Unexplained
 from validate_model.analysis.weight_files import WeightFiles
+from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
 from validate_model.pipeline.session import Session
+from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.header import Header
 from validate_model.schema.results import LayerRange, Measurements
@@ -39,11 +42,26 @@ def compute(
     return session.trials(evidence).worker.forward(job, paths, ids, seconds, logprobs_file)
 
 
-def forward(session: Session, evidence: Evidence, adapter: str | None = None) -> Iterator[object]:
-    load, tokenizer = evidence[Load], needs.own_tokenizer(evidence)
+def logprobs(session: Session, run: Evidence, job: Job, ids: list[int]) -> Any:
+    from safetensors.numpy import load_file
+
+    file = session.cleanup.enter_context(staged({})) / "logprobs.safetensors"
+    compute(session, run, job, ids, str(file))
+    if not file.exists():
+        raise CannotCheck(f"{run[Target].snapshot.name} gives no finite logits to compare")
+    return load_file(file)["logprobs"]
+
+
+def prompt_ids(evidence: Evidence) -> tuple[list[int], bool]:
+    """And whether they are real text."""
+    tokenizer = needs.own_tokenizer(evidence)
     tokens = list(tokenizer.sentence_ids[:_MOST_TOKENS]) if tokenizer else []
-    is_text = bool(tokens) and max(tokens) < (load.attempt.vocabulary or 0)
-    ids = tokens if is_text else _FALLBACK_IDS
+    is_text = bool(tokens) and max(tokens) < (evidence[Load].attempt.vocabulary or 0)
+    return tokens if is_text else _FALLBACK_IDS, is_text
+
+
+def forward(session: Session, evidence: Evidence, adapter: str | None = None) -> Iterator[object]:
+    load, (ids, is_text) = evidence[Load], prompt_ids(evidence)
     minutes = _cpu_seconds(evidence, ids) / 60
     if minutes >= 2 and session.trials(evidence).worker.device().startswith("cpu"):
         session.progress(

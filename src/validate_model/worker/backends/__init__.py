@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..protocol import Habits, Job, Task
+from ..protocol import Habits, Job, Obstacle, Task
 
 
 class ProcessorFailed(Exception):
@@ -63,13 +63,24 @@ class Generator(Interface):
         """Logits for one prompt with each of ``count`` images; none for a text-only runtime."""
         return []
 
+    def image_inputs(self, config: Any, count: int) -> list[dict[str, Any]]:
+        """What the processor makes of one prompt, with each of ``count`` images."""
+        raise Obstacle("this runtime takes no images")
+
+    def logits_with(self, model: Any, ids: list[int], image: dict[str, Any]) -> Any:
+        raise Obstacle("this runtime takes no images")
+
 
 def import_runtime(name: str) -> None:
-    from ..compat import cpu_kernels, quick_import
+    from ..compat import quick_import
 
-    cpu_kernels.use_cpu_without_a_device()
-    cpu_kernels.stand_in_for_metal_kernels()
-    with quick_import.importing_quickly():
+    if name.startswith("mlx"):
+        from ..compat import cpu_kernels
+
+        cpu_kernels.use_cpu_without_a_device()
+        cpu_kernels.stand_in_for_metal_kernels()
+    # Only some image and audio processors have a use for torch.
+    with quick_import.importing_quickly(without_torch=name == "mlx_lm"):
         importlib.import_module(f"{__name__}.{name}")
 
 

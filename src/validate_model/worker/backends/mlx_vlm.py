@@ -80,35 +80,36 @@ class Backend(Generator):
         return _prefill(model, cache, mx.array([ids]))
 
     def image_logits(self, model: Any, count: int) -> list[mx.array]:
-        config = self.job.config
         if self.job.tensors is None or self.disabled_modules or not self.job.with_images:
             return []
+        inputs = self.image_inputs(model.config, count)
+        self.prompt_ids = tuple(inputs[0]["input_ids"][0].tolist())
+        return [_prefill(model, self.new_cache(model), **given)[0, -1] for given in inputs]
+
+    def image_inputs(self, config: Any, count: int) -> list[dict[str, Any]]:
         try:
-            processor = self._processor()
+            processor, kind = self._processor(), self.job.config["model_type"]
             prompt = prompt_utils.apply_chat_template(
-                processor, model.config, "Describe it.", num_images=1
+                processor, config, "Describe it.", num_images=1
             )
+            settings = {
+                "image_token_index": getattr(config, "image_token_index", None),
+                "add_special_tokens": releases.vlm_adds_special_tokens(utils, kind, processor),
+            }
             inputs = [
-                utils.prepare_inputs(
-                    processor,
-                    images=[_image(seed)],
-                    prompts=prompt,
-                    image_token_index=getattr(model.config, "image_token_index", None),
-                    add_special_tokens=releases.vlm_adds_special_tokens(
-                        utils, config["model_type"], processor
-                    ),
-                )
+                utils.prepare_inputs(processor, images=[_image(seed)], prompts=prompt, **settings)
                 for seed in range(count)
             ]
         except Exception as error:
             raise ProcessorFailed from error
         if not any(
-            key.startswith(("pixel", "image")) and value is not None
-            for key, value in inputs[0].items()
+            key.startswith(("pixel", "image")) and v is not None for key, v in inputs[0].items()
         ):
             raise ProcessorFailed from ValueError("it gives no pixel values for an image")
-        self.prompt_ids = tuple(inputs[0]["input_ids"][0].tolist())
-        return [_prefill(model, self.new_cache(model), **given)[0, -1] for given in inputs]
+        return inputs
+
+    def logits_with(self, model: Any, ids: list[int], image: dict[str, Any]) -> mx.array:
+        return _prefill(model, self.new_cache(model), mx.array([ids]), **image)
 
 
 def _prefill(

@@ -22,17 +22,25 @@ _COPY = re.compile(r"self\.(\w*cap\w*) = (?:self\.)?config\.\1\n")
 def read(config: dict[str, Any]) -> Meaning | None:
     """None where transformers lacks the type, or refuses the config."""
     try:
-        whole = _parsed(config)
+        whole = for_model(config)
         text = whole.get_text_config(decoder=True)
-        if text is not whole and _is_flat(config, whole, text):
-            own = {key: value for key, value in config.items() if key != "model_type"}
-            whole = text = type(text).from_dict(copy.deepcopy(own))
         values = _values(text)
     except Exception:
         return None
     if text is not whole and "tie_word_embeddings" in vars(whole):
         values["tie_word_embeddings"] = bool(whole.tie_word_embeddings)
     return Meaning(values, *_about(text.__class__))
+
+
+def for_model(config: dict[str, Any]) -> Any:
+    """The config object that holds the file's values."""
+    whole = _parsed(config)
+    text = whole.get_text_config(decoder=True)
+    if text is whole or not _is_flat(config, whole, text):
+        return whole
+    return type(text).from_dict(
+        copy.deepcopy({k: v for k, v in config.items() if k != "model_type"})
+    )
 
 
 def _is_flat(config: dict[str, Any], whole: Any, text: Any) -> bool:
@@ -113,3 +121,11 @@ def types_of(architecture: str) -> list[str]:
     return [
         kind for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if name == architecture
     ]
+
+
+def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """Every key, those of the towers too; none where transformers cannot read the config."""
+    try:
+        return dict(json.loads(json.dumps(for_model(config).to_dict(), default=str)))
+    except Exception:
+        return {}

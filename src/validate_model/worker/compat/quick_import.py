@@ -18,14 +18,19 @@ _HUB_NAMES = ("snapshot_download", "HfApi", "CommitOperationAdd", "ModelCard", "
 
 
 @contextlib.contextmanager
-def importing_quickly() -> Iterator[None]:
+def importing_quickly(*, without_torch: bool = False) -> Iterator[None]:
     import huggingface_hub
 
     vars(huggingface_hub).update({name: _Deferred(name, (), {}) for name in _HUB_NAMES})
+    # transformers imports torch wherever it finds it, which takes as long as all the rest.
+    hidden = ("torch",) if without_torch and "torch" not in sys.modules else ()
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
         _import_transformers()
         yield
     finally:
+        for name in hidden:
+            del sys.modules[name]
         for name in _HUB_NAMES:
             vars(huggingface_hub).pop(name, None)
 

@@ -17,7 +17,7 @@ from ..compat.recorder import Recorder, recording
 from ..protocol import Attempt, Behaviour, Failure, Job
 from . import caches
 from .failures import describe
-from .loading import dtype_name, load, stand_ins
+from .loading import dtype_name, load, settings_read, stand_ins
 from .rope import watching_rope
 
 # With one key, attention returns V whatever Q, K and rope are; so a prefill comes first.
@@ -82,6 +82,7 @@ def _describe_model(result: Attempt, model: Any, stored: dict[str, mx.array]) ->
             n for n, array in stored.items() if n not in arrays and id(array) not in taken
         ),
         converted=tuple(converted),
+        folded=settings_read(getattr(type(model), "sanitize", None)),
         has_head=any("lm_head" in name for name in arrays),
     )
 

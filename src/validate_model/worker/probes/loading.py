@@ -84,7 +84,7 @@ def load(backend: Generator, weights: dict[str, mx.array] | None) -> Loaded:
     for instance in arguments.values():
         if not any(word in type(instance).__name__ for word in _OTHER_TOWERS):
             loaded.settings |= _plain_fields(instance)
-            loaded.settings_read |= _settings_read(type(instance).__module__)
+            loaded.settings_read |= settings_read(sys.modules.get(type(instance).__module__))
     return loaded
 
 
@@ -103,10 +103,11 @@ def load_real(backend: Generator, files: list[str]) -> Any:
 
 
 @functools.cache
-def _settings_read(module: str) -> frozenset[str]:
+def settings_read(code: Any) -> frozenset[str]:
+    """By the source text of a module or a function."""
     try:
-        source = inspect.getsource(sys.modules[module])
-    except (KeyError, OSError, TypeError):
+        source = inspect.getsource(code)
+    except (OSError, TypeError):
         return frozenset()
     return frozenset(re.findall(r"(?:args|config)\.(\w+)", source))
 

@@ -1,5 +1,6 @@
 """What the worker is asked, and what it saw. Plain data, with no judgement in it."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -162,6 +163,8 @@ class Attempt:
     # Stored tensors with no parameter of their name, and parameters that `sanitize` computed.
     unused: tuple[str, ...] = ()
     converted: tuple[str, ...] = ()
+    # Settings that `sanitize` folds into the weights, after which no pass shows them.
+    folded: frozenset[str] = frozenset()
 
     @property
     def clean(self) -> bool:
@@ -263,3 +266,48 @@ class AdapterFacts:
     failure: Failure | None = None
     # The failure came from the adapter's settings, before any tensor was looked at.
     refuses_settings: bool = False
+
+
+def is_kept(path: str, deepest: int | None) -> bool:
+    """Whether a module lies at most ``deepest`` levels inside its layer."""
+    inside = re.split(r"\.\d+(?=\.|$)", path, maxsplit=1)[1:]
+    return deepest is None or not inside or inside[0].count(".") <= deepest
+
+
+class Call(NamedTuple):
+    """One call of a module. The trace's file has its ``NUMBER.in`` and ``NUMBER.out.N``."""
+
+    path: str
+    kind: str
+    parent: int | None
+    has_weights: bool
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A pass, module by module in the order of entry. Its file also holds ``logits``."""
+
+    calls: tuple[Call, ...] = ()
+    failure: Failure | None = None
+
+
+class Draw(NamedTuple):
+    """A twin's random weights. Those whose names end in one of ``zeroed`` are zeros."""
+
+    seed: int
+    zeroed: tuple[str, ...] = ()
+
+
+class Rounding(NamedTuple):
+    dtype: str
+    bits: int | None = None
+    group_size: int = 64
+
+
+class Slip(NamedTuple):
+    """Where a model disagrees with itself: in a cached step, or by seeing a later token."""
+
+    kind: Literal["cache", "future"]
+    module: str
+    position: int
+    error: float

@@ -1,0 +1,49 @@
+"""Where a runtime's numbers part from transformers', as evidence."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from validate_model.schema.problems import KeyPath
+from validate_model.worker.protocol import Slip
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """Errors are relative L2 distances. ``noise`` is what rounding explains, on real weights."""
+
+    module: str
+    error: float
+    logits_error: float
+    position: int
+    noise: float | None = None
+    source: str | None = None
+    # A change after which the two agree, and the real window if the twin's marks the start.
+    cure: tuple[KeyPath, Any] | None = None
+    window: int | None = None
+    model_file: str | None = None
+    # What the runtime's own module does, in place of that file.
+    built_in: Literal["agrees", "same", "other"] = "other"
+
+
+@dataclass(frozen=True)
+class TwinCompared:
+    """The twin ran on both sides, which outranks what is published about the runtime."""
+
+    agrees: bool
+
+
+@dataclass(frozen=True)
+class SourceCompared:
+    """The predictions, beside those of the source as transformers runs it."""
+
+    kl: float
+    agreement: float
+
+
+@dataclass(frozen=True)
+class OwnSlip:
+    """The runtime disagrees with itself; with a ``window``, only past so many tokens."""
+
+    slip: Slip
+    model_file: str | None
+    window: int | None = None

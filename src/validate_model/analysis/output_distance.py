@@ -1,0 +1,21 @@
+"""How far apart two models' predictions are."""
+
+import numpy as np
+
+
+def kl_and_agreement(source: np.ndarray, other: np.ndarray) -> tuple[float, float]:
+    """From logits: the KL divergence in nats a token, and the share of equal first choices."""
+    width = min(source.shape[-1], other.shape[-1])
+    source, other = _logprobs(source[:, :width]), _logprobs(other[:, :width])
+    kl = float((np.exp(source) * (source - other)).sum(axis=-1).mean())
+    return max(kl, 0.0), float((source.argmax(-1) == other.argmax(-1)).mean())
+
+
+def _logprobs(logits: np.ndarray) -> np.ndarray:
+    shifted = np.maximum(logits - logits.max(axis=-1, keepdims=True), -1e4)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
+
+
+def centred(logits: np.ndarray) -> np.ndarray:
+    """A constant added to a row changes no prediction."""
+    return np.asarray(logits - np.median(logits, axis=-1, keepdims=True))

@@ -1,0 +1,121 @@
+"""Write safetensors files from stored tensors, with a few megabytes of each in memory at a time."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.header import DTYPE_BITS
+from validate_model.schema.recipes import Recipe, made_with
+from validate_model.worker.protocol import Tensor
+
+_CHUNK_BYTES = 2**22
+
+
+class Source(NamedTuple):
+    """``chunks`` gives its bytes in order."""
+
+    tensor: Tensor
+    chunks: Callable[[], Iterator[bytes | memoryview]]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.tensor.shape) * DTYPE_BITS[self.tensor.dtype] // 8
+
+
+def stored(path: Path, tensor: Tensor) -> Source:
+    def chunks() -> Iterator[bytes]:
+        with path.open("rb") as file:
+            file.seek(tensor.start)
+            for position in range(tensor.start, tensor.end, _CHUNK_BYTES):
+                if (
+                    len(chunk := file.read(wanted := min(_CHUNK_BYTES, tensor.end - position)))
+                    != wanted
+                ):
+                    raise CannotCheck(f"{path} became shorter while it was read")
+                yield chunk
+
+    return Source(tensor, chunks)
+
+
+def remade(sources: Mapping[str, Source], recipes: Mapping[str, Recipe]) -> dict[str, Source]:
+    tensors = made_with(recipes, {name: source.tensor for name, source in sources.items()})
+    return {
+        name: _cooked(recipes[name], [sources[old] for old in recipes[name].sources], tensor)
+        if name in recipes
+        else sources[name]
+        for name, tensor in tensors.items()
+    }
+
+
+def _cooked(recipe: Recipe, parts: Sequence[Source], tensor: Tensor) -> Source:
+    if recipe == Recipe(recipe.sources):
+        return parts[0]
+    old = parts[0].tensor
+
+    def chunks() -> Iterator[bytes | memoryview]:
+        for part in parts:
+            reshaped = recipe.transposed or recipe.half is not None
+            for chunk in _matrices(part, recipe) if reshaped else part.chunks():
+                yield _cast(chunk, old.dtype) if tensor.dtype != old.dtype else chunk
+
+    return Source(tensor, chunks)
+
+
+def _matrices(source: Source, recipe: Recipe) -> Iterator[bytes]:
+    """One at a time, which for a stack of experts is one expert."""
+    width, shape = DTYPE_BITS[source.tensor.dtype] // 8, source.tensor.shape[-2:]
+    size, pending = math.prod(shape) * width, bytearray()
+    for chunk in source.chunks():
+        pending += chunk
+        while len(pending) >= size:
+            matrix = np.frombuffer(pending[:size], f"<u{width}").reshape(shape)
+            del pending[:size]
+            matrix = matrix.T if recipe.transposed else matrix
+            yield (matrix if recipe.half is None else np.split(matrix, 2)[recipe.half]).tobytes()
+
+
+def _cast(data: bytes | memoryview, dtype: str) -> bytes:
+    """To the type that ``CASTS`` gives."""
+    if dtype == "F64":
+        return np.frombuffer(data, "<f8").astype("<f4").tobytes()
+    codes = np.arange(256)
+    if dtype == "F8_E5M2":  # the upper half of a float16
+        values = (codes << 8).astype("<u2").view("<f2").astype("<f4")
+    else:  # the FNUZ types have no infinity, and NaN in place of minus zero
+        digits, bias = (3, 8) if dtype == "F8_E4M3FNUZ" else (2, 16)
+        exponent, fraction = (codes & 127) >> digits, (codes % 2**digits) / 2**digits
+        magnitude = (fraction + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - bias)
+        values = np.where(codes == 128, np.nan, np.where(codes > 127, -magnitude, magnitude))
+    in_bfloat16 = (values.astype("<f4").view("<u4") >> 16).astype("<u2")
+    return bytes(in_bfloat16[np.frombuffer(data, np.uint8)].tobytes())
+
+
+def write_file(
+    file: BinaryIO,
+    sources: Mapping[str, Source],
+    metadata: Mapping[str, str],
+    tick: Callable[[int], None] = lambda _: None,
+) -> None:
+    # Wider types first, as the safetensors library writes them, so that each tensor is aligned.
+    ordered = sorted(sources.items(), key=lambda item: -DTYPE_BITS[item[1].tensor.dtype])
+    header: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
+    end = 0
+    for name, source in ordered:
+        offsets = [end, end := end + source.size]
+        header[name] = {
+            "dtype": source.tensor.dtype,
+            "shape": source.tensor.shape,
+            "data_offsets": offsets,
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for _, source in ordered:
+        for chunk in source.chunks():
+            file.write(chunk)
+            tick(len(chunk))

@@ -1,0 +1,84 @@
+"""The twin in the runtime alone: a cached step against a whole pass, which needs no torch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from validate_model.analysis.causes import Load
+from validate_model.analysis.divergences import OwnSlip
+from validate_model.analysis.facts import Pass
+from validate_model.analysis.key_names import text_section
+from validate_model.analysis.output_distance import centred
+from validate_model.analysis.shrinking import WINDOW, ordinary_ids, shrunk
+from validate_model.analysis.traces import errors_by_row
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stages import weights
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.problems import value_at
+from validate_model.worker.protocol import Job, Slip
+
+T = TypeVar("T")
+_BEYOND_ROUNDING = 0.25  # in bfloat16, which leaves about 0.02
+
+
+def with_twin(session: Session, evidence: Evidence, use: Callable[[Job, dict[int, int]], T]) -> T:
+    """``use`` gets the twin's job and special ids; if it cannot check, then a larger twin's."""
+    load = evidence[Load]
+    defaults = _defaults(load, session.transformers.with_defaults(load.job.config))
+
+    def attempt(*, gently: bool) -> T:
+        config, ids = shrunk(load.job.config, defaults, gently=gently)
+        return use(replace(load.job, config=config, tensors=None), ids)
+
+    try:
+        return attempt(gently=False)
+    except CannotCheck as obstacle:
+        try:
+            return attempt(gently=True)
+        except CannotCheck:
+            raise obstacle from None
+
+
+def _defaults(load: Load, usual: dict[str, Any]) -> dict[str, Any]:
+    """The runtime's too: it may read a size under another name, with a default that fits."""
+    section = text_section(load.job.config)
+    own = {k: v for k, v in load.attempt.settings.items() if type(v) is int or not usual}
+    own = {key: value for key, value in own.items() if not isinstance(value, dict)}
+    inner = value_at(usual, section or text_section(usual)) or {}
+    if section:
+        return usual | {section[0]: own | inner}
+    # transformers moves a flat config's text model into a section, but the twin's stays flat.
+    return own | inner | {key: value for key, value in usual.items() if value is not inner}
+
+
+def find_slip(session: Session, evidence: Evidence) -> Iterator[OwnSlip]:
+    worker, job = session.trials(evidence).worker, evidence[Load].job
+
+    def on_twin(twin: Job, _: object) -> tuple[Slip | None, bool]:
+        slip = worker.twin_slip(twin, ordinary_ids(twin.config, WINDOW + 8))
+        short = slip and worker.twin_slip(twin, ordinary_ids(twin.config, WINDOW - 2))
+        has_window = bool(behaviour and behaviour.windows)
+        return short or slip, has_window and short is None
+
+    behaviour = evidence[Load].attempt.behaviour
+    try:
+        slip, past_window = with_twin(session, evidence, on_twin)
+    except CannotCheck:
+        if evidence.get(Pass) is None:
+            raise
+        slip, past_window = _on_real_weights(session, evidence), False
+    if slip:
+        window = min(behaviour.windows) if behaviour and past_window else None
+        yield OwnSlip(slip, job.config.get("model_file") if job.trust_remote_code else None, window)
+
+
+def _on_real_weights(session: Session, evidence: Evidence) -> Slip | None:
+    """The pass takes its last token through the cache; one token more puts it in the prefill."""
+    job, ids = evidence[Load].job, weights.prompt_ids(evidence)[0]
+    cached, whole = (weights.logprobs(session, evidence, job, part) for part in (ids[:-1], ids))
+    errors = errors_by_row(centred(cached), centred(whole[:-1]))
+    if errors[:-1].mean() > _BEYOND_ROUNDING:
+        return Slip("future", "model", 0, float(errors[:-1].mean()))
+    last = float(errors[-1])
+    return Slip("cache", "model", len(errors) - 1, last) if last > _BEYOND_ROUNDING else None

@@ -1,0 +1,106 @@
+"""``--reference``: the model beside transformers, as a twin and on its real weights."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from validate_model.analysis.causes import Load
+from validate_model.analysis.divergence_search import DivergenceSearch, Outcome
+from validate_model.analysis.divergences import TwinCompared
+from validate_model.analysis.facts import Pass
+from validate_model.analysis.ignored_keys import IgnoredKey
+from validate_model.analysis.misreads import MisreadSearch, RopeMisread
+from validate_model.analysis.second_traces import DiscardedBiases
+from validate_model.analysis.shrinking import VOCABULARY, ordinary_ids
+from validate_model.analysis.twin import Twins
+from validate_model.loaders.targets import Target
+from validate_model.pipeline import needs
+from validate_model.pipeline.session import Note, Session
+from validate_model.pipeline.stages import own_twin, real_reference
+from validate_model.runtimes.registry import Runtime, Selection
+from validate_model.schema.config_reading import ParsedConfig
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.phrasing import listed
+from validate_model.schema.results import LayerError, Measurements
+from validate_model.worker.protocol import Job, Meaning
+
+_TOKENS = 40
+
+
+def compare(session: Session, evidence: Evidence) -> Iterator[object]:
+    session.reference(evidence[Target])
+    if not needs.unaltered_model(evidence):
+        evidence = _from_the_config_alone(session, evidence)
+    try:
+        outcome = own_twin.with_twin(session, evidence, partial(_twin, session, evidence))
+    except CannotCheck as obstacle:
+        if not (load := evidence[Load]).stated.with_images:
+            raise
+        blind = replace(load, stated=replace(load.stated, with_images=False))
+        yield from compare(session, evidence.plus(blind))
+        raise CannotCheck(
+            f"only the language model was compared; with an image, {obstacle}"
+        ) from None
+    notes = []
+    yield TwinCompared(outcome.run.agrees)
+    if outcome.unread:
+        notes.append(f"transformers ignores {listed(outcome.unread)}, so the twin went without")
+    if evidence[ParsedConfig].has_tower and evidence[Runtime].execution.sees_images:
+        notes += ["the twin saw no image"] * (not evidence[Load].stated.with_images)
+    if outcome.divergence:
+        yield outcome.divergence
+    elif evidence.get(Pass) is None:  # or the forward stage has done so
+        yield from own_twin.find_slip(session, evidence)
+    elif outcome.run.agrees and not evidence.all(DiscardedBiases):
+        try:
+            yield from real_reference.compare(session, evidence, outcome)
+        except real_reference.Unreadable as reason:
+            notes.append(f"only the twin was compared: {reason}")
+    layers = outcome.run.sides.errors_by_layer().items()
+    yield Measurements(
+        reference_error=outcome.run.error,
+        layer_errors=tuple(LayerError(name=name, error=error) for name, error in layers),
+    )
+    if notes:
+        yield Note("; ".join(notes))
+
+
+def refuse_predictions(session: Session, evidence: Evidence) -> Iterator[object]:
+    if not any(runtime.profile.execution for runtime in evidence[Selection].runtimes):
+        raise CannotCheck("--reference needs an executed runtime, such as mlx-lm")
+    return iter(())
+
+
+def _from_the_config_alone(session: Session, evidence: Evidence) -> Evidence:
+    """A twin needs none of the weights, so it is compared even where those do not load."""
+    trials, job = session.trials(evidence), evidence[Load].job
+    config = {key: value for key, value in job.config.items() if "quantization" not in key}
+    job = replace(job, config=config, tensors=None)
+    if failure := (built := trials.worker.dry_run(job)).failure:
+        raise CannotCheck(f"the model is not built from its config: {failure}")
+    search = MisreadSearch(trials, Load(job, job, built))
+    return evidence.plus(*search.misreads()).plus(Load(job, search.job, built))
+
+
+def _twin(session: Session, evidence: Evidence, job: Job, special: dict[int, int]) -> Outcome:
+    load, reference = evidence[Load], session.reference(evidence[Target])
+    trials, real = session.trials(evidence), load.job.config
+    config = job.config
+    ids, image = ordinary_ids(config, _TOKENS), None
+    if load.stated.with_images:
+        prompt, image = real_reference.image_prompt(session, evidence)
+        plain = iter(ordinary_ids(config, len(prompt)))
+        ids = [special.get(i, i if i < VOCABULARY - 64 else next(plain)) for i in prompt]
+    flagged = {
+        tuple(ignored.subject.split(".")): ignored.key.severity == "error"
+        for ignored in evidence.all(IgnoredKey)
+    }
+    for misread in evidence.all(RopeMisread):
+        if misread.remains or not misread.cure:
+            flagged[("rope_parameters",)] = True
+    meaning = trials.transformers.meaning(real) or Meaning({}, {}, frozenset())
+    # Whether those matter depends on their real values, which their own rule looks at.
+    discarded = {n.rpartition(".")[2] for d in evidence.all(DiscardedBiases) for n in d.names}
+    twins = Twins(trials.worker, reference, job, ids, image, tuple(discarded))
+    return DivergenceSearch(twins, real, meaning, load.attempt.settings, flagged).outcome(config)

@@ -1,0 +1,94 @@
+"""The model loads as its config means it, and its code computes something else."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from validate_model.analysis.divergences import Divergence, OwnSlip, TwinCompared
+from validate_model.rules.rule import Claim, Rule
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.problems import dotted, shown
+
+REFERENCE_DIVERGES = Rule(
+    "reference-diverges",
+    "error",
+    "wrong-output",
+    "Given the same weights and input, a module computes otherwise than in transformers.",
+    "Compare the module's code with transformers'; until it is mended, use transformers.",
+)
+
+
+def _share(error: float) -> str:
+    return "is not finite" if error >= 1e3 else f"is off by {error:.2g} (relative L2)"
+
+
+@REFERENCE_DIVERGES.superseding("loss-near-chance", "conversion-diverges", "cache-diverges")
+def _(found: Divergence, runtime: Runtime) -> Iterator[Claim]:
+    where = "on a twin with random weights"
+    if found.noise is not None:
+        beside = f", beside {found.source}" if found.source else ""
+        where = f"on the real weights{beside}, where rounding explains {found.noise:.2g}"
+    start = f"from position {found.position}"
+    if found.window:
+        start += f", which stands for the end of the window ({found.window:,} tokens)"
+    message = (
+        f"`{found.module}` gets the same input in {runtime.name} and in transformers, but its "
+        f"output {_share(found.error)}, and the logits by {found.logits_error:.2g}, {start}, even "
+        f"without a cache; measured {where}"
+    )
+    if found.cure:
+        message += f". With `{dotted(found.cure[0])}` as {shown(found.cure[1])} the two agree"
+    fix = f"Report it to {runtime.name}, or mend that module; until then, use transformers."
+    if found.noise is not None:
+        fix = "The twin agrees, so look at this module's tensors"
+        fix += (
+            ", and convert the source again." if found.source else ", and at how they are loaded."
+        )
+    in_file = found.model_file if found.built_in != "same" else None
+    if in_file:
+        fix = f"Mend that module in `{in_file}`, the repo's `model_file`."
+        if found.built_in == "agrees":
+            fix += f" Or remove that key: {runtime.name}'s own module agrees with transformers."
+    yield Claim(message, fix, in_file, found.module)
+
+
+@REFERENCE_DIVERGES.superseding("loss-near-chance", "cache-diverges")
+def _(own: OwnSlip, runtime: Runtime, twin: TwinCompared) -> Iterator[Claim]:
+    if twin.agrees and own.slip.kind == "cache":
+        claim = _slip_claim(own, runtime)
+        yield replace(claim, message=f"{claim.message}; a whole pass agrees with transformers")
+
+
+CACHE_DIVERGES = Rule(
+    "cache-diverges",
+    "error",
+    "wrong-output",
+    "The model disagrees with itself: a cached step differs from the same position computed "
+    "without a cache, or a later token changes an earlier one.",
+    "Mend the module's use of the cache, its offset or its mask.",
+)
+
+
+def _slip_claim(own: OwnSlip, runtime: Runtime) -> Claim:
+    slip = own.slip
+    if slip.kind == "cache":
+        message = (
+            f"`{slip.module}` goes wrong only in the cached step: at position {slip.position}, "
+            f"the logits are {slip.error:.2g} (relative L2) from those computed without a cache"
+        )
+    else:
+        message = (
+            f"in `{slip.module}` a later token changes an earlier one, which moves the logits by "
+            f"{slip.error:.2g} (relative L2)"
+        )
+    if own.window:
+        message += f"; this happens only past the window of {own.window:,} tokens"
+    part = "use of the cache and its offset" if slip.kind == "cache" else "causal mask"
+    fix = f"Report it to {runtime.name}, or mend that module's {part}."
+    if own.model_file:
+        fix = f"Mend that module's {part} in `{own.model_file}`, the repo's `model_file`."
+    return Claim(message, fix, own.model_file, slip.module)
+
+
+@CACHE_DIVERGES.superseding("loss-near-chance")
+def _(own: OwnSlip, runtime: Runtime) -> Iterator[Claim]:
+    yield replace(_slip_claim(own, runtime), severity="warning" if own.window else None)

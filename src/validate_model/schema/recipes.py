@@ -1,0 +1,39 @@
+"""How to make a tensor from stored ones: by a new name, a part, a stack, a turn or a cast."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from validate_model.worker.protocol import Tensor
+
+# For each dtype that MLX refuses, one that holds its values. Only F64 loses digits.
+CASTS = {"F64": "F32", "F8_E5M2": "BF16", "F8_E4M3FNUZ": "BF16", "F8_E5M2FNUZ": "BF16"}
+
+
+class Recipe(NamedTuple):
+    """The steps are taken in this order. ``half`` is of the axis before the last."""
+
+    sources: tuple[str, ...]
+    stacked: bool = False
+    transposed: bool = False
+    half: int | None = None
+    dtype: str | None = None
+
+
+def made_with(recipes: Mapping[str, Recipe], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each new tensor takes the place of its first source, and all its sources go."""
+    heirs: dict[str, list[str]] = {source: [] for r in recipes.values() for source in r.sources}
+    for name, recipe in recipes.items():
+        heirs[recipe.sources[0]].append(name)
+    made = {}
+    for old, tensor in tensors.items():
+        if old not in heirs:
+            made[old] = tensor
+        for name in heirs.get(old, ()):
+            recipe = recipes[name]
+            shape = [len(recipe.sources)] * recipe.stacked + list(tensor.shape)
+            if recipe.transposed:
+                shape[-2:] = shape[:-3:-1]
+            if recipe.half is not None:
+                shape[-2] //= 2
+            made[name] = tensor._replace(dtype=recipe.dtype or tensor.dtype, shape=tuple(shape))
+    return made

@@ -1,0 +1,206 @@
+"""transformers on torch, as the reference: a twin with random weights, or the real ones."""
+
+import contextlib
+import inspect
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from .. import channel
+from ..compat import torch_loading
+from ..protocol import Call, Draw, Failure, Job, Obstacle, Rounding, Trace, is_kept, one_line
+from . import transformers_config
+
+_MOST_PARAMETERS = 200_000_000
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+torch.set_grad_enabled(False)
+
+
+@contextlib.contextmanager
+def _as_obstacle(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Obstacle:
+        raise
+    except Exception as error:
+        raise Obstacle(
+            f"transformers cannot {what}: {type(error).__name__}: {one_line(error)}"
+        ) from None
+
+
+def _unfilled(job: Job) -> Any:
+    """The model, with real buffers and with parameters that hold no data."""
+    Path(job.folder, "config.json").write_text(json.dumps(job.config))
+    # The fused attention kernels drop soft-capping.
+    options = {"attn_implementation": "eager", "dtype": torch.float32}
+    if transformers_config.knows(job.config.get("model_type")):
+        config = transformers_config.for_model(job.config)
+    elif "auto_map" in job.config and job.trust_remote_code:
+        options["trust_remote_code"] = True
+        config = transformers.AutoConfig.from_pretrained(job.folder, trust_remote_code=True)
+    else:
+        advice = "; --trust-remote-code runs the repo's own" * ("auto_map" in job.config)
+        raise Obstacle(
+            f"transformers lacks the architecture {job.config.get('model_type')!r}{advice}"
+        )
+    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    with torch_loading.parameters_without_data():
+        try:
+            return auto.from_config(config, **options).eval()
+        except ImportError:  # some towers come from another library, and text needs none
+            if job.with_images or not sees:
+                raise
+            text = config.get_text_config(decoder=True)
+            return transformers.AutoModelForCausalLM.from_config(text, **options).eval()
+
+
+def twin(
+    job: Job, ids: list[int], image: str | None, draw: Draw, weights: str, output: str
+) -> Trace:
+    """Saves its weights under their published names, and its trace."""
+    with _as_obstacle("run the twin"):
+        model = _unfilled(replace(job, with_images=bool(image)))
+        if (size := sum(p.numel() for p in model.parameters())) > _MOST_PARAMETERS:
+            raise Obstacle(f"the twin cannot be shrunk below {size:,} parameters")
+        _randomise(model, *draw)
+        published = torch_loading.published_tensors(model)
+        save_file({name: t.contiguous().clone() for name, t in published.items()}, weights)
+        return _trace(model, ids, load_file(image) if image else {}, output, None)
+
+
+def _randomise(model: Any, seed: int, zeroed: tuple[str, ...]) -> None:
+    """Norms of ones, and biases and routers of zeros, would hide faults."""
+    torch.manual_seed(seed)
+    state = {}
+    for name, tensor in model.state_dict().items():
+        if not tensor.is_floating_point() or (not tensor.is_meta and not tensor.isfinite().all()):
+            state[name] = torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor
+        elif name.endswith(zeroed):
+            state[name] = torch.zeros(tensor.shape)
+        elif sum(size > 1 for size in tensor.shape) > 1:
+            inputs = tensor[0].numel() if "conv" in name or tensor.ndim > 3 else tensor.shape[-1]
+            state[name] = torch.randn(tensor.shape) * inputs**-0.5
+        else:
+            state[name] = torch.randn(tensor.shape) * 0.2 + (not name.endswith("bias"))
+    model.load_state_dict(state, assign=True)
+    model.tie_weights()
+    # In bfloat16, transformers rounds a constant such as Gemma's scale. Some runtimes always do.
+    for constant in (buffer for buffer in model.buffers() if seed and buffer.ndim == 0):
+        constant.copy_(constant.bfloat16())
+
+
+def real(
+    job: Job,
+    files: list[str],
+    ids: list[int],
+    image: str | None,
+    rounding: Rounding | None,
+    output: str,
+) -> Trace:
+    """In float32; or, to measure the noise, with the ``rounding`` of another copy of the model."""
+    try:
+        return _real(job, files, ids, image, rounding, output)
+    except Obstacle as obstacle:
+        return Trace(failure=Failure("build", "Obstacle", str(obstacle)))
+
+
+def _real(
+    job: Job,
+    files: list[str],
+    ids: list[int],
+    image: str | None,
+    rounding: Rounding | None,
+    output: str,
+) -> Trace:
+    with _as_obstacle("read the weights"):
+        model = _unfilled(job)
+        dtype = getattr(torch, rounding.dtype) if rounding else torch.float32
+
+        def prepare(path: str, weight: Any) -> Any:
+            channel.progress(f"reference: {path}")
+            if rounding and rounding.bits and weight.ndim > 1:
+                weight = _quantized(weight, rounding.bits, rounding.group_size)
+            return weight.to(dtype)
+
+        with torch_loading.streaming(model, files, prepare):
+            return _trace(model, ids, load_file(image) if image else {}, output, 1)
+
+
+def _quantized(weight: Any, bits: int, group: int) -> Any:
+    if weight.shape[-1] % group:
+        return weight
+    rounded = torch.empty_like(weight)
+    for rows, out in zip(
+        weight.reshape(-1, group).split(2**16), rounded.view(-1, group).split(2**16), strict=True
+    ):
+        low, high = rows.float().aminmax(dim=-1, keepdim=True)
+        step = ((high - low) / (2**bits - 1)).clamp_min(1e-12)
+        out.copy_(((rows - low) / step).round() * step + low)
+    return rounded
+
+
+def _tensors_in(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, tuple | list):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) and value.numel() else []
+
+
+@contextlib.contextmanager
+def recording_calls(model: Any, deepest: int | None) -> Iterator[tuple[list[Call], dict[str, Any]]]:
+    calls: list[Call] = []
+    arrays: dict[str, Any] = {}
+    open_calls: list[int] = []
+    paths = {
+        module: path for path, module in model.named_modules() if path and is_kept(path, deepest)
+    }
+
+    def keep(name: str, tensor: Any) -> None:
+        if tensor.ndim == 4 and tensor.shape[-1] == tensor.shape[-2] > 1024:
+            return  # attention weights over an image's patches
+        arrays[name] = tensor.to(torch.float32, copy=True).contiguous()
+
+    def enter(module: Any, args: Any, kwargs: Any) -> None:
+        for tensor in _tensors_in([args, kwargs.get("hidden_states"), kwargs])[:1]:
+            keep(f"{len(calls)}.in", tensor)
+        parent = open_calls[-1] if open_calls else None
+        open_calls.append(len(calls))
+        calls.append(
+            Call(
+                paths[module], type(module).__name__, parent, any(True for _ in module.parameters())
+            )
+        )
+
+    def leave(module: Any, args: Any, output: Any) -> None:
+        number = open_calls.pop()
+        for position, tensor in enumerate(_tensors_in(output)[:3]):
+            keep(f"{number}.out.{position}", tensor)
+
+    with contextlib.ExitStack() as hooks:
+        for module in paths:
+            hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(leave))
+        yield calls, arrays
+
+
+def _trace(
+    model: Any, ids: list[int], image: dict[str, Any], output: str, deepest: int | None
+) -> Trace:
+    takes = inspect.signature(model.forward).parameters
+    # One prompt needs no mask.
+    inputs = {k: value for k, value in image.items() if k in takes and k != "attention_mask"}
+    for marks in {"mm_token_type_ids", "token_type_ids"} & (takes.keys() - inputs) if image else ():
+        inputs[marks] = (torch.tensor([ids]) == model.config.image_token_id).long()
+    with recording_calls(model, deepest) as (calls, arrays):
+        logits = model(input_ids=torch.tensor([ids]), use_cache=False, **inputs).logits
+    save_file(arrays | {"logits": logits.float().contiguous()}, output)
+    return Trace(tuple(calls))

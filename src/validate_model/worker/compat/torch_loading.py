@@ -1,0 +1,117 @@
+"""Fill a transformers model one part at a time, through transformers 5.27's own conversions."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from transformers import core_model_loading, initialization, modeling_utils
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from ..protocol import Obstacle
+from .patching import patched
+
+_LAYER = re.compile(r".*?(?:^|\.)\d+(?=\.)")
+
+
+@contextmanager
+def parameters_without_data() -> Iterator[None]:
+    """On torch's meta device the buffers would hold none either, and rope lives in those."""
+    register = torch.nn.Module.register_parameter
+
+    def on_meta(module: Any, name: str, parameter: Any) -> None:
+        if parameter is not None and not parameter.is_meta:
+            parameter = torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
+        register(module, name, parameter)
+
+    with patched(torch.nn.Module, "register_parameter", on_meta), initialization.no_init_weights():
+        yield
+
+
+def published_tensors(model: Any) -> dict[str, Any]:
+    """As ``save_pretrained`` names them."""
+    state = {k: v for k, v in model.state_dict().items() if k not in model.all_tied_weights_keys}
+    return dict(core_model_loading.revert_weight_conversion(model, state))
+
+
+def _part(name: str) -> str:
+    """The layer that a parameter is in, or else its own module."""
+    return match[0] if (match := _LAYER.match(name)) else name.rpartition(".")[0]
+
+
+def _stored_by_part(
+    model: Any, files: list[str], conversions: list[Any]
+) -> dict[str, dict[str, tuple[str, str]]]:
+    """For each part: by the name to load it under, each stored tensor's file and name."""
+    renamings = [c for c in conversions if isinstance(c, core_model_loading.WeightRenaming)]
+    converters = [c for c in conversions if isinstance(c, core_model_loading.WeightConverter)]
+    state, parts = model.state_dict(), defaultdict[str, dict[str, tuple[str, str]]](dict)
+    for file in files:
+        with safe_open(file, "pt") as opened:
+            for name in opened.keys():  # noqa: SIM118  (it is no dict)
+                key, _ = core_model_loading.rename_source_key(
+                    name, renamings, converters, model.base_model_prefix, state
+                )
+                if (key := key if key in state else name) in state:
+                    parts[_part(key)][name] = (file, name)
+    for tied, source in model.all_tied_weights_keys.items():
+        if _part(tied) not in parts:
+            parts[_part(tied)].update((tied, place) for place in parts[_part(source)].values())
+    return parts
+
+
+@contextmanager
+def streaming(model: Any, files: list[str], prepare: Callable[[str, Any], Any]) -> Iterator[None]:
+    """Each part gets its weights as it is called, and loses them as it returns."""
+    conversions = get_model_conversion_mapping(model)
+    settings = modeling_utils.LoadStateDictConfig(weight_mapping=conversions)
+    stored, modules = _stored_by_part(model, files, conversions), dict(model.named_modules())
+    needed = defaultdict(list)
+    for name, _ in model.named_parameters(remove_duplicate=False):
+        needed[_part(name)].append(name)
+
+    def replace(name: str, change: Callable[[Any], Any]) -> None:
+        owner, _, leaf = name.rpartition(".")
+        parameter = torch.nn.Parameter(change(getattr(modules[owner], leaf)), requires_grad=False)
+        setattr(modules[owner], leaf, parameter)
+
+    def fill(part: str) -> None:
+        tensors = {}
+        for name, (file, key) in stored[part].items():
+            with safe_open(file, "pt") as opened:
+                tensors[name] = opened.get_tensor(key)
+        # The loader casts to the dtype of the empty parameter, so that is the stored one for now.
+        dtype = max(tensors.values(), key=torch.numel).dtype if tensors else torch.float32
+        if not dtype.is_floating_point or dtype.itemsize < 2:
+            raise Obstacle(f"transformers cannot read the quantized weights of `{part}` by itself")
+        for name in needed[part]:
+            replace(
+                name, lambda empty: empty.to("meta", dtype if empty.ndim > 1 else torch.float32)
+            )
+        report, _ = core_model_loading.convert_and_load_state_dict_in_model(
+            model, tensors, settings
+        )
+        del tensors
+        if lacking := set(needed[part]) & {
+            *report.missing_keys,
+            *(m[0] for m in report.mismatched_keys),
+        }:
+            raise Obstacle(f"transformers finds no fitting `{min(lacking)}` in the weights")
+        for name in needed[part]:
+            replace(name, lambda weight: prepare(part, weight))
+
+    def empty(part: str) -> None:
+        for name in needed[part]:
+            replace(name, lambda weight: weight.to("meta"))
+
+    with ExitStack() as hooks:
+        for part in needed:
+            if type(modules[part]).forward is torch.nn.Module.forward or not part:
+                fill(part)  # a container, which is never called
+                continue
+            hooks.enter_context(modules[part].register_forward_pre_hook(lambda *_, p=part: fill(p)))
+            hooks.enter_context(modules[part].register_forward_hook(lambda *_, p=part: empty(p)))
+        yield

@@ -1,0 +1,155 @@
+"""Run a twin: against itself, or for a trace to lay beside the reference's."""
+
+import gc
+from contextlib import nullcontext
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from .. import channel
+from ..backends import Generator, backend_for
+from ..compat.cpu_kernels import cpu_kernels
+from ..compat.hooks import never_computing
+from ..compat.module_calls import CallLog, recording_calls
+from ..protocol import Job, Obstacle, Slip, Trace
+from .failures import describe
+from .loading import is_float, load, load_real
+
+_STEPS = 3
+_MOST_PARAMETERS = 200_000_000
+# Of the relative distance in float32. Rounding leaves about 1e-6.
+_TOLERANCE = 1e-3
+
+
+def slips(job: Job, ids: list[int]) -> Slip | None:
+    """With random weights: a whole pass, against a shorter one and then single cached steps."""
+    backend = backend_for(job)
+    with never_computing():
+        loaded = load(backend, None)
+    parameters = [] if loaded.failure else tree_flatten(loaded.model.parameters())
+    # Towers stay lazy, since text never reaches them.
+    parameters = [pair for pair in parameters if "language_model" in pair[0]] or parameters
+    if not 0 < sum(array.size for _, array in parameters) <= _MOST_PARAMETERS:
+        raise Obstacle(f"no twin can be built ({loaded.failure or 'it stays too large'})")
+    try:
+        # Rounding may tip a router to another expert, but hardly with two sets of weights.
+        found = _slip(backend, _randomised(loaded.model, parameters, 0), ids)
+        return found and _slip(backend, _randomised(loaded.model, parameters, 1), ids) and found
+    except Exception as error:
+        raise Obstacle(f"the twin does not run ({describe(error, 'trace')})") from None
+
+
+def _randomised(model: Any, parameters: list[tuple[str, mx.array]], seed: int) -> Any:
+    """Norms of ones and routers of zeros would hide faults."""
+    noise = mx.random.normal((2**16 + 1,), key=mx.random.key(seed))
+
+    def varied(number: int, array: mx.array) -> mx.array:
+        # Drawing millions of numbers would take longer than the passes, so a few are reused.
+        shifted = mx.roll(noise, number * 7919)
+        drawn = mx.tile(shifted, array.size // noise.size + 1)[: array.size].reshape(array.shape)
+        if array.size == 1:  # a gate of zero shuts out what only an image should switch on
+            return array
+        if array.ndim < 2:
+            return array.astype(mx.float32) + 0.2 * drawn
+        return drawn * max(array.shape[-2:] if array.shape[-1] == 1 else array.shape[-1:]) ** -0.5
+
+    weights = [(name, varied(n, a)) for n, (name, a) in enumerate(parameters) if is_float(a)]
+    return model.load_weights(weights, strict=False)
+
+
+def _distance(one: mx.array, other: mx.array) -> float:
+    # Some models mask unused tokens with minus infinity.
+    one, other = (mx.where(mx.isinf(a), 0, a.astype(mx.float32)) for a in (one, other))
+    return float((((one - other) ** 2).sum() / ((other**2).sum() + 1e-30)).item() ** 0.5)
+
+
+def _slip(backend: Generator, model: Any, ids: list[int]) -> Slip | None:
+    def passes(record: bool) -> list[tuple[mx.array, CallLog]]:
+        cache, done = backend.new_cache(model), []
+        parts = [ids[:-_STEPS], *([token] for token in ids[-_STEPS:])]
+        for part, held in [(ids, backend.new_cache(model)), *((part, cache) for part in parts)]:
+            with recording_calls(model) if record else nullcontext(CallLog()) as log:
+                done.append((backend.logits(model, part, held)[0], log))
+        return done
+
+    start, ((whole, _), *parts) = 0, passes(record=False)
+    if not mx.isfinite(whole.max()).item():
+        raise Obstacle("the twin's logits are not finite")
+    for number, (logits, _) in enumerate(parts):
+        span = range(start, start := start + len(logits))
+        if not (error := _distance(logits, whole[span.start : span.stop])) < _TOLERANCE:
+            logs = [log for _, log in passes(record=True)]
+            module = _first_to_differ(logs[0], logs[number + 1], span, len(ids))
+            return Slip("cache" if number else "future", module, span.start, error)
+    return None
+
+
+def _first_to_differ(whole: CallLog, part: CallLog, span: range, length: int) -> str:
+    numbers = {call.path: number for number, call in reversed(list(enumerate(whole.calls)))}
+
+    def agrees(number: int, slot: str) -> bool | None:
+        ours = part.arrays.get(f"{number}.{slot}")
+        theirs = whole.arrays.get(f"{numbers.get(part.calls[number].path)}.{slot}")
+        if ours is None or theirs is None or ours.ndim != theirs.ndim:
+            return None
+        pairs = zip(ours.shape, theirs.shape, strict=True)
+        cut = theirs[
+            tuple(
+                slice(span.start, span.stop) if p == (len(span), length) else slice(None)
+                for p in pairs
+            )
+        ]
+        return _distance(ours, cut) < _TOLERANCE / 10 if cut.shape == ours.shape else None
+
+    found = None
+    for number, call in enumerate(part.calls):
+        inside = found is None or call.path.startswith(f"{found}.")
+        if (
+            inside
+            and call.has_weights
+            and agrees(number, "in")
+            and agrees(number, "out.0") is False
+        ):
+            found = call.path
+    return found or "model"
+
+
+def trace(
+    job: Job, files: list[str], ids: list[int], image: str | None, output: str, deepest: int | None
+) -> Trace:
+    """Like the forward pass, this holds one layer's weights at a time."""
+    backend, cache_limit = backend_for(job), mx.set_cache_limit(0)
+    try:
+        with never_computing(), cpu_kernels():
+            model = load_real(backend, files)
+            with recording_calls(model, deepest=deepest) as log:
+                if image:
+                    logits = backend.logits_with(model, ids, dict(mx.load(image)))
+                else:
+                    logits = backend.logits(model, ids, backend.new_cache(model))
+        del model
+        gc.collect(1 if deepest is None else 2)
+        arrays = {
+            name: a.astype(mx.float32)
+            for name, a in (log.arrays | {"logits": logits}).items()
+            if a.size
+        }
+        for count, array in enumerate(arrays.values() if deepest is not None else (), 1):
+            mx.eval(array)
+            channel.progress(f"tracing the real weights: {count / len(arrays):.0%}")
+        mx.save_safetensors(output, arrays)
+    except (Exception, SystemExit) as error:
+        return Trace(failure=describe(error, "trace"))
+    finally:
+        mx.set_cache_limit(cache_limit)
+    return Trace(tuple(log.calls))
+
+
+def prepare_image(job: Job, output: str) -> list[int]:
+    """Saves what the repo's processor makes of an image, and returns the prompt's ids."""
+    inputs = backend_for(job).image_inputs(job.config, 1)[0]
+    ids: list[int] = inputs.pop("input_ids")[0].tolist()
+    arrays = {name: mx.array(value) for name, value in inputs.items() if hasattr(value, "shape")}
+    mx.save_safetensors(output, arrays)
+    return ids
