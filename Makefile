@@ -25,7 +25,7 @@ docs: .venv/.dev
 	$(BIN)/python -m scripts.generate_docs
 
 accuracy: .venv-bench/.installed
-	$(BENCH)/python -m benchmarks.accuracy
+	$(BENCH)/python -m benchmarks.accuracy $(PARTS)
 
 sweep: .venv/.dev
 	$(BIN)/python -m benchmarks.switches

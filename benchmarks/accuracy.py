@@ -1,31 +1,61 @@
-"""``make accuracy``: our verdicts against what the real runtimes do. Exits 1 below a goal."""
+"""Our verdicts against what the real runtimes do. Name parts to run only those.
+
+Exits 1 below a goal.
+"""
 
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
-from benchmarks import false_alarms, parity, peers, predictions, releases, switches, twins
+from benchmarks import false_alarms, parity, peers, predictions, releases, switches, twins, uses
 
 
-def main():
-    with tempfile.TemporaryDirectory() as name:
-        root = Path(name)
-        references = parity.build(root / "references")
-        fixtures = peers.build(root / "fixtures")
-        goals = [
-            *false_alarms.score(root / "popular"),
-            *parity.score(references),
-            *peers.score(fixtures),
-            *twins.score_corpus(),
-            *twins.score_slips(root / "ports"),
-            *switches.score_known_issues(root / "issues"),
-            *releases.score(fixtures, root / "variations"),
-            *predictions.score(fixtures, references),
-            *parity.score_repairs(references),  # last, since it edits the repos
-        ]
+def verdicts(root):
+    references, fixtures = parity.build(root / "references"), peers.build(root / "fixtures")
+    yield from parity.score(references)
+    yield from peers.score(fixtures)
+    yield from predictions.score(fixtures, references)
+    yield from parity.score_repairs(references)  # last, since it edits the repos
+
+
+def full_size(root):
+    yield from false_alarms.score(root)
+
+
+def old_releases(root):
+    yield from releases.score(peers.build(root / "fixtures"), root / "variations")
+
+
+def reference(root):
+    yield from twins.score_corpus()
+    yield from twins.score_slips(root / "ports")
+    yield from switches.score_known_issues(root / "issues")
+
+
+def serving(root):
+    yield from uses.score_twins(root / "twins")
+
+
+def tools(root):
+    yield from uses.score_tools(root)
+
+
+PARTS = {
+    part.__name__: part for part in (verdicts, full_size, old_releases, reference, serving, tools)
+}
+
+
+def main(names):
+    goals = []
+    for name in names or PARTS:
+        started = time.monotonic()
+        with tempfile.TemporaryDirectory() as folder:
+            goals += PARTS[name](Path(folder))
+        print(f"  ({name}: {time.monotonic() - started:.0f} s)", flush=True)
     print()
     for goal, met in goals:
         print(f"{'met   ' if met else 'MISSED'}  {goal}")
@@ -33,4 +63,4 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

@@ -117,6 +117,17 @@ def reference(root):
     report("3.1 GB checkpoint with --reference, beside a pass in transformers", figures, "MB", 0.5)
 
 
+def serving(root):
+    for name, folder in (("SmolLM2", smol()), ("405B shape", build_sparse(root / "405b"))):
+        plain = [OURS, folder, "--depth", "headers"]
+        figures = alternating(
+            lambda plain=plain: seconds([[*plain, "--serving"]]),
+            lambda plain=plain: seconds([plain]),
+            5,
+        )
+        report(f"{name} with --serving, beside a plain check", figures, "s", 1.5)
+
+
 def large_repo(root):
     with LoopbackHub(latency=0.03) as hub:
         name, environment = (
@@ -186,7 +197,17 @@ def sweep(root):
             print(f"sweep of {summary}; {peak:,.0f} MB, {reads:,} file requests", flush=True)
 
 
-PARTS = (real_weights, old_release, memory, reference, large_repo, many_folders, scaling, sweep)
+PARTS = (
+    real_weights,
+    old_release,
+    memory,
+    reference,
+    serving,
+    large_repo,
+    many_folders,
+    scaling,
+    sweep,
+)
 
 if __name__ == "__main__":
     # pip compiled the peers to bytecode, which an editable install may lack.

@@ -17,6 +17,7 @@ _FLAGS = {
     "strict": "warnings fail too",
     "oldest": "find the oldest release that works",
     "reference": "compare with transformers",
+    "serving": "try every way of serving it",
 }
 
 
@@ -26,6 +27,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         ("", "a model to check, as a test of its own (repeatable)", "TARGET"),
         ("-runtime", "a runtime to check for, or all (repeatable)", "NAME"),
         ("-ignore", "a rule to drop (repeatable)", "RULE"),
+        ("-need", "a use that must work (repeatable)", "USE"),
     ):
         group.addoption(f"--validate-model{suffix}", action="append", metavar=metavar, help=about)
         parser.addini(_NAME + suffix.replace("-", "_"), about, type="linelist")
@@ -49,7 +51,7 @@ def _setting(config: pytest.Config, name: str) -> Any:
 def _options(config: pytest.Config) -> dict[str, Any]:
     from validate_model.api import settings
 
-    given = {name: _setting(config, name) for name in (*_VALUES, *_FLAGS, "ignore")}
+    given = {name: _setting(config, name) for name in (*_VALUES, *_FLAGS, "ignore", "need")}
     # Not the root folder, which pytest may take from a target's path.
     folder = config.invocation_params.dir
     return settings.with_settings(folder, runtimes=_setting(config, "runtime"), **given)

@@ -17,6 +17,8 @@ from validate_model.worker.protocol import (
     Job,
     Tensor,
     TokenizerFacts,
+    UseName,
+    UseOutcome,
 )
 
 
@@ -220,3 +222,17 @@ class Card:
     metadata: dict[str, object] | None
     derived: bool = False
     unreadable: str | None = None
+
+
+@dataclass(frozen=True)
+class TriedUse:
+    name: UseName
+    outcome: UseOutcome
+
+
+@dataclass(frozen=True)
+class ServingCosts:
+    """``quantized`` marks the caches that ``--kv-bits`` shrinks."""
+
+    quantized: tuple[bool, ...]
+    draft: Attempt | None

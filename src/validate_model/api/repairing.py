@@ -26,7 +26,12 @@ def plan(target: str, options: Options, progress: Progress) -> list[Repair]:
         raise UsageError(f"--fix and --diff need a local folder; download {target} first")
     depth: Depth = "headers" if location.is_dir() and options.depth != "config" else "config"
     light = replace(
-        options, depth=depth, against=None, adapter=None, pre_publish=False, oldest=False
+        replace(options.without_trials(), reference=options.reference),
+        depth=depth,
+        against=None,
+        adapter=None,
+        pre_publish=False,
+        oldest=False,
     )
     with examined(target, replace(light, reference=False), progress) as evidence:
         opened = evidence[Target]

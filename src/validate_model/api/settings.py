@@ -14,6 +14,8 @@ _KINDS = {
     "python": str,
     "oldest": bool,
     "reference": bool,
+    "serving": bool,
+    "need": list,
 }
 _WORDS = {bool: "true or false", list: "a list of names", str: "a path"}
 
@@ -54,8 +56,9 @@ def _checked(table: object, path: Path) -> dict[str, Any]:
         raise UsageError(f"{place} must be a table")
     if "runtime" in table and "runtimes" not in table:  # as the option is spelt
         table["runtimes"] = table.pop("runtime")
-    if isinstance(table.get("runtimes"), str):
-        table["runtimes"] = [table["runtimes"]]
+    for key in ("runtimes", "need"):
+        if isinstance(table.get(key), str):
+            table[key] = [table[key]]
     for key, value in table.items():
         if key not in _KINDS:
             raise UsageError(f"{place} has the unknown key {key!r}; it takes {', '.join(_KINDS)}")

@@ -59,6 +59,7 @@ def check_many(
             against=options.against and _absolute(options.against),
             adapter=options.adapter and _absolute(options.adapter),
             base=options.base and _absolute(options.base),
+            draft_model=options.draft_model and _absolute(options.draft_model),
             python=options.python and _absolute(options.python),
         )
         sent = [_absolute(target) for target in targets]
@@ -162,7 +163,7 @@ def check_one(
 
     # A result that rests on more than the repo could go stale with no change of commit.
     others = (options.against, options.adapter, options.base, options.python, options.oldest)
-    keeps = cache and not any(others)
+    keeps = cache and not any(others) and not options.draft_model
     with waiting_out_rate_limits(progress or (lambda _: None)):
         return (
             _through_cache(target, location, options, progress)

@@ -51,6 +51,8 @@ def write(entry: Path, result: Result) -> None:
         return
     if any(stage.missed and not stage.blocked for stage in result.stages):
         return
+    if any(use.status == "unchecked" for use in result.uses):
+        return
     if any(finding.rule == "template-broken" for finding in result.findings):
         return  # it may rest on a deadline
     stored = Report(results=(result,)).model_dump(mode="json")

@@ -11,7 +11,7 @@ from validate_model.pipeline.run import examined, result_of
 from validate_model.rules import RULES
 from validate_model.runtimes.registry import select
 from validate_model.schema.errors import CannotCheck, UsageError
-from validate_model.schema.options import Depth, Options
+from validate_model.schema.options import USES, Depth, Options
 from validate_model.schema.results import Result, unchecked
 from validate_model.schema.sizes import bytes_in
 
@@ -36,6 +36,11 @@ def validate(
     python: Name | None = None,
     oldest: bool = False,
     reference: bool = False,
+    serving: bool = False,
+    need: str | Iterable[str] = (),
+    kv_bits: int | None = None,
+    kv_group_size: int | None = None,
+    draft_model: Name | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Result:
     """Check a model folder, a lone config, a Hub id or a huggingface.co URL.
@@ -70,17 +75,18 @@ def check(
 
 def make_options(**given: Any) -> Options:
     """Raises ``UsageError`` for anything that is wrong whatever the target."""
-    for name in ("runtimes", "ignore"):
+    for name in ("runtimes", "ignore", "need"):
         value = given.get(name) or ()
         items = [value] if isinstance(value, str) else value
         given[name] = tuple(
             part.strip() for item in items for part in item.split(",") if part.strip()
         )
-    for name in ("against", "adapter", "base", "python"):
+    for name in ("against", "adapter", "base", "python", "draft_model"):
         if given.get(name) is not None:
             given[name] = os.fspath(given[name])
             if not given[name]:
-                raise UsageError(f"--{name} was given an empty value")
+                raise UsageError(f"--{name.replace('_', '-')} was given an empty value")
+    given["need"] = tuple(name.lower().replace("_", "-") for name in given["need"])
     if isinstance(given.get("max_memory"), str):
         given["max_memory"] = bytes_in(given["max_memory"])
     if unknown := given.keys() - (Options.__dataclass_fields__.keys() - {"published_as"}):
@@ -96,4 +102,17 @@ def make_options(**given: Any) -> Options:
         if (value := getattr(options, name)) is not None and not value > 0:
             raise UsageError(f"{name.replace('_', '-')} must be positive")
     select(options.runtimes)
+    _check_uses(options)
     return options
+
+
+def _check_uses(options: Options) -> None:
+    if unknown := [name for name in options.need if name not in USES]:
+        raise UsageError(f"unknown use {unknown[0]!r}; choose from {', '.join(USES)}")
+    for name, value, possible in (
+        ("kv-bits", options.kv_bits, (2, 3, 4, 5, 6, 8)),
+        ("kv-group-size", options.kv_group_size, (32, 64, 128)),
+    ):
+        if value not in (None, *possible):
+            choices = ", ".join(map(str, possible))
+            raise UsageError(f"--{name} is {value!r}, but MLX quantizes with one of {choices}")

@@ -38,8 +38,9 @@ def _option(panel: str, name: str, about: str, metavar: str | None = None, *shor
     )
 
 
-_CHECK, _REPORT, _COMPARE, _ACT, _SWEEP = (
+_CHECK, _SERVE, _REPORT, _COMPARE, _ACT, _SWEEP = (
     "Checking",
+    "Serving",
     "Report",
     "Adapters and conversions",
     "Repair and publish",
@@ -96,7 +97,10 @@ def command(
     context_length: Annotated[
         int | None,
         _option(
-            _CHECK, "--context-length", "Tokens of cache for --max-memory. Default: 4096.", "N"
+            _CHECK,
+            "--context-length",
+            "The tokens it must hold; for --max-memory, 4096 if unset.",
+            "N",
         ),
     ] = None,
     trust_remote_code: Annotated[
@@ -104,6 +108,28 @@ def command(
     ] = False,
     timeout: Annotated[
         float | None, _option(_CHECK, "--timeout", "The deadline for each dry run.", "SECONDS")
+    ] = None,
+    serving: Annotated[
+        bool, _option(_SERVE, "--serving", "Try every use; the verdict does not change.")
+    ] = False,
+    need: Annotated[
+        list[str] | None,
+        _option(
+            _SERVE,
+            "--need",
+            "Fail unless this works: system, tools, thinking, batch, kv-quant, draft or "
+            "prompt-cache. Repeatable.",
+            "USE",
+        ),
+    ] = None,
+    kv_bits: Annotated[
+        int | None, _option(_SERVE, "--kv-bits", "The cache is quantized to so many bits.", "N")
+    ] = None,
+    kv_group_size: Annotated[
+        int | None, _option(_SERVE, "--kv-group-size", "In groups of so many. Default: 64.", "N")
+    ] = None,
+    draft_model: Annotated[
+        str | None, _option(_SERVE, "--draft-model", "It is served with this draft.", "TARGET")
     ] = None,
     report_format: Annotated[Format, _option(_REPORT, "--format", "Default: text.")] = Format.text,
     output: Annotated[
@@ -206,6 +232,11 @@ def command(
         python=python,
         oldest=oldest or None,
         reference=reference or None,
+        serving=serving or None,
+        need=need or None,
+        kv_bits=kv_bits,
+        kv_group_size=kv_group_size,
+        draft_model=draft_model,
     )
     selection = commands.Targets(
         targets or [], author, limit, from_file, jobs, not no_cache, scheduler

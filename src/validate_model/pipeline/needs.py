@@ -119,3 +119,7 @@ def wants_reference(evidence: Evidence) -> bool:
 def model_as_meant(evidence: Evidence) -> bool:
     load = evidence.get(Load)
     return load is not None and not (load.unsupported or load.altered)
+
+
+def wants_uses(evidence: Evidence) -> bool:
+    return bool(evidence[Options].tried_uses) and is_model(evidence)

@@ -17,6 +17,7 @@ from validate_model.pipeline.stages import (
     prediction,
     publishing,
     reference,
+    serving,
     text,
     vision,
     weights,
@@ -55,6 +56,7 @@ PLANS = (
         applies=needs.wants_reference,
     ),
     Plan("prediction", prediction.predict, "runtime", applies=needs.is_predicted, reported=False),
+    Plan("serving", serving.try_uses, "runtime", applies=needs.wants_uses, reported=False),
     Plan("config", config.settle_suspects, "target", applies=needs.is_model, reported=False),
     Plan(
         "adapter",

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import Any
 
-from validate_model.analysis.facts import OnDisk
+from validate_model.analysis.facts import BaseModel, OnDisk, TriedUse
 from validate_model.loaders.opening import open_target
 from validate_model.loaders.targets import HubRepo, Target
 from validate_model.pipeline.plans import PLANS
@@ -26,6 +26,7 @@ from validate_model.schema.results import (
     Result,
     RuntimeVerdict,
     Stage,
+    Use,
     encodable,
     verdict_of,
 )
@@ -92,7 +93,19 @@ def result_of(evidence: Evidence) -> Result:
         stages=tuple(stages),
         findings=tuple(findings),
         measurements=Measurements(**measured),
+        uses=tuple(_uses(evidence)),
     )
+
+
+def _uses(evidence: Evidence) -> Iterator[Use]:
+    for runtime, fact in evidence.entries:
+        if isinstance(fact, BaseModel):
+            yield from _uses(fact.evidence)
+        elif isinstance(fact, TriedUse):
+            status, reason, way_round, _ = fact.outcome
+            reason = f"{reason}. {way_round}" if way_round else reason
+            reason = reason and encodable(redacted(reason))
+            yield Use(name=fact.name, runtime=str(runtime), status=status, reason=reason)
 
 
 def _stages(evidence: Evidence) -> list[Stage]:

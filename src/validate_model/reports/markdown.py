@@ -10,6 +10,7 @@ from validate_model.reports.wording import (
     printable,
     stage_lines,
     tally,
+    use_matrix,
     visible,
 )
 from validate_model.schema.results import Result
@@ -42,6 +43,7 @@ def render(results: Sequence[Result], *, verbose: bool = False) -> str:
         lines += _table(
             ("Rule", "Targets"), [(f"`{rule}`", str(n)) for rule, n in by_rule(results)]
         )
+        lines += _table(*use_matrix(results))
     for result in results:
         lines += _section(result, verbose)
     return "\n".join(lines)
@@ -64,5 +66,7 @@ def _section(result: Result, verbose: bool) -> Iterator[str]:
         for f in visible(result, verbose=verbose)
     ]
     yield from _table(("Severity", "Rule", "Runtime", "File", "Cause", "Fix"), findings)
+    uses = [(use.name, use.runtime, use.status, use.reason or "") for use in result.uses]
+    yield from _table(("Use", "Runtime", "Status", "Why"), uses)
     yield from (f"- {escaped(line)}" for line in [*stage_lines(result), figures(result)] if line)
     yield ""

@@ -9,6 +9,7 @@ from validate_model.reports.wording import (
     printable,
     stage_lines,
     tally,
+    untried,
     visible,
 )
 from validate_model.schema.results import Result
@@ -56,4 +57,8 @@ def _lines(result: Result, verbose: bool, colour: bool) -> Iterator[str]:
         yield heading + (f" ({printable(details)})" if details else "")
         yield f"    {printable(finding.message)}"
         yield f"    fix: {printable(finding.fix)}"
-    yield from (f"  {printable(line)}" for line in [*stage_lines(result), figures(result)] if line)
+    for use in result.uses:
+        owner = f"{use.runtime:<10}  " * (len(result.runtimes) > 1)
+        yield printable(f"  {owner}{use.name:<12}  {use.status:<9}  {use.reason or ''}".rstrip())
+    lines = [*stage_lines(result), untried(result), figures(result)]
+    yield from (f"  {printable(line)}" for line in lines if line)

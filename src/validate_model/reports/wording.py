@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
+from validate_model.schema.options import USES
 from validate_model.schema.results import Finding, Result
 from validate_model.schema.sizes import size_in_words
 
@@ -84,3 +85,21 @@ def by_rule(results: Sequence[Result]) -> list[tuple[str, int]]:
     """How many targets each rule was found in, commonest first."""
     found = (sorted({f.rule for f in visible(result, verbose=False)}) for result in results)
     return Counter(rule for rules in found for rule in rules).most_common()
+
+
+def use_matrix(results: Sequence[Result]) -> tuple[list[str], list[list[str]]]:
+    """Its headings, and a row for each target and runtime that any use was tried on."""
+    names = [n for n in USES if any(use.name == n for result in results for use in result.uses)]
+    rows = []
+    for result in results:
+        for runtime in dict.fromkeys(use.runtime for use in result.uses):
+            statuses = {use.name: use.status for use in result.uses if use.runtime == runtime}
+            rows.append([result.target, runtime, *(statuses.get(name, "") for name in names)])
+    return ["Target", "Runtime", *names], rows
+
+
+def untried(result: Result) -> str:
+    generates = any(stage.name == "generation" for stage in result.stages)
+    if result.verdict != "pass" or result.uses or not generates:
+        return ""
+    return "not tried: tools, batches, a quantized cache, a draft (--serving tries them)"

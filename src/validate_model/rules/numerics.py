@@ -1,17 +1,16 @@
-"""The computed pass, and what the model needs in memory. Only the gravest symptom is reported."""
+"""The computed pass. Only the gravest symptom is reported."""
 
 import math
 from collections.abc import Iterator
 
-from validate_model.analysis.facts import Footprint, Pass
+from validate_model.analysis.facts import Pass
 from validate_model.analysis.predicted_facts import HalfPrecisionPass
 from validate_model.analysis.second_traces import Promotion
 from validate_model.rules.common import PASS_RULES
 from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import Runtime
-from validate_model.schema.options import Options
 from validate_model.schema.phrasing import tensors_named
-from validate_model.schema.sizes import FLOAT16_MAX, size_in_words
+from validate_model.schema.sizes import FLOAT16_MAX
 from validate_model.worker.protocol import ForwardFacts, LayerOutput
 
 # Both thresholds come from measurements, which docs/benchmarks.md gives.
@@ -19,7 +18,6 @@ _NEAR_FLOAT16_MAX = 0.75 * FLOAT16_MAX
 _SHARE_OF_CHANCE = 0.6
 # Smaller models are test fixtures, which nobody expects to know English.
 _SMALLEST_TRAINED_MODEL = 10_000_000
-_DEFAULT_CONTEXT = 4096
 
 
 def _float16_peak(facts: ForwardFacts) -> LayerOutput | None:
@@ -138,25 +136,3 @@ def _(promotion: Promotion) -> Iterator[Claim]:
         f"{dtype}, so it computes in float32 from `{promotion.layer}` on"
     )
     yield Claim(message, f"Cast those tensors to {promotion.usual}.", subject=first)
-
-
-MEMORY_LIMIT = Rule(
-    "memory-limit",
-    "error",
-    "crash",
-    "Weights and cache need more than `--max-memory`.",
-    "Quantize further, shorten the context, or use a machine with more memory.",
-    shared=True,
-)
-
-
-@MEMORY_LIMIT.check
-def _(footprint: Footprint, options: Options) -> Iterator[Claim]:
-    built, tokens = footprint.attempt, options.context_length or _DEFAULT_CONTEXT
-    cache = sum(c.fixed + c.per_token * min(tokens, c.window or tokens) for c in built.caches)
-    if (limit := options.max_memory) and built.weight_bytes + cache > limit:
-        message = (
-            f"the weights take {size_in_words(built.weight_bytes)} and the cache for {tokens:,} "
-            f"tokens {size_in_words(cache)}, more than the {size_in_words(limit)} of memory allowed"
-        )
-        yield Claim(message, subject="--max-memory")

@@ -25,6 +25,8 @@ from validate_model.worker.protocol import (
     Tensor,
     TokenizerFacts,
     Trace,
+    UseName,
+    UseOutcome,
 )
 from validate_model.worker.protocol.codec import decoder
 
@@ -153,6 +155,25 @@ class Worker(Client):
         return self._ask(
             tuple[SamplingFault, ...], name, replace(job, tensors=None), ids, vocabulary
         )
+
+    def chat_use(self, job: Job, name: UseName) -> UseOutcome:
+        return self._ask(UseOutcome, "probes.chat_uses.attempt", replace(job, tensors=None), name)
+
+    def quantized_cache(self, job: Job, group_size: int, bits: int) -> UseOutcome:
+        job = replace(job, tensors=None)
+        return self._ask(UseOutcome, "probes.cache_uses.quantized", job, group_size, bits)
+
+    def twin_uses(
+        self, job: Job, names: list[UseName], ids: list[int], window: int | None
+    ) -> list[UseOutcome]:
+        name = "probes.cache_uses.on_twin"
+        return self._ask(
+            list[UseOutcome], name, job, names, ids, window, seconds=limits.TWIN_SECONDS
+        )
+
+    def vocabularies(self, job: Job, draft: Job) -> UseOutcome:
+        jobs = (replace(model, tensors=None) for model in (job, draft))
+        return self._ask(UseOutcome, "probes.cache_uses.vocabularies", *jobs)
 
     def twin_slip(self, job: Job, ids: list[int]) -> Slip | None:
         return self._ask_optional(Slip, "probes.twin.slips", job, ids)

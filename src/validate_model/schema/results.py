@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from validate_model.schema.errors import ValidationFailed
 from validate_model.schema.options import Depth
+from validate_model.worker.protocol import UseName, UseStatus
 
 Severity = Literal["error", "warning", "info"]
 Effect = Literal["crash", "wrong-output", "none"]
@@ -55,6 +56,15 @@ class RuntimeVerdict(Frozen):
     reason: str | None = None
 
 
+class Use(Frozen):
+    """One way of serving the model. ``absent``: it lacks that, or the setting has no effect."""
+
+    name: UseName
+    runtime: str
+    status: UseStatus
+    reason: str | None = None
+
+
 class LayerRange(Frozen):
     """The largest magnitude in a layer's output; null where it is not finite."""
 
@@ -99,6 +109,7 @@ class Result(Frozen):
     stages: tuple[Stage, ...] = ()
     findings: tuple[Finding, ...] = ()
     measurements: Measurements = Measurements.model_construct()
+    uses: tuple[Use, ...] = ()
 
     @property
     def obstacles(self) -> tuple[str, ...]:

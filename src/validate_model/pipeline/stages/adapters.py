@@ -47,9 +47,8 @@ def on_its_base(session: Session, evidence: Evidence) -> Iterator[object]:
         base = session.open_related(name, "the base model", options.depth)
     except CannotCheck as obstacle:
         raise CannotCheck(f"{obstacle}; --base names another") from None
-    examined = examine_related(
-        session, replace(base, depth="headers"), loaders, reference=options.reference
-    )
+    trials = replace(options.for_uses(), reference=options.reference)
+    examined = examine_related(session, replace(base, depth="headers"), loaders, trials)
     depth = base.depth if adapter.snapshot.folder or options.depth else "headers"
     yield replace(adapter, depth=depth)
     yield BaseModel(examined)
@@ -63,11 +62,11 @@ def on_its_base(session: Session, evidence: Evidence) -> Iterator[object]:
 
 
 def examine_related(
-    session: Session, model: Target, runtimes: Sequence[Runtime], *, reference: bool = False
+    session: Session, model: Target, runtimes: Sequence[Runtime], options: Options | None = None
 ) -> Evidence:
     """A base or a source, on the runtimes that the target itself is checked for."""
     return session.examine(
-        replace(model, is_adapter=False), Options(reference=reference), Selection(tuple(runtimes))
+        replace(model, is_adapter=False), options or Options(), Selection(tuple(runtimes))
     )
 
 

@@ -82,8 +82,11 @@ def _boundary(
 def _faults(session: Session, evidence: Evidence, runtime: Runtime, version: str) -> list[Finding]:
     session.progress(f"trying {runtime.name} {version}")
     target, asked = evidence[Target], evidence[Options]
-    options = Options(
-        ignore=asked.ignore, base=asked.base, adapter=None if asked.against else asked.adapter
+    options = replace(
+        replace(asked.for_uses(), serving=False),
+        ignore=asked.ignore,
+        base=asked.base,
+        adapter=None if asked.against else asked.adapter,
     )
     with session.nested() as own:
         release = prepared(own, Runtime(runtime.profile, version))

@@ -103,7 +103,7 @@ def _executed_run(
             and (run[WeightFiles].names, staged.job.config) == (files.names, raw)
         ):
             return run, run.entries == evidence.entries
-    options = replace(evidence[Options], reference=False)
+    options = evidence[Options].without_trials()
     shared = (options, evidence[Target], evidence[Selection], replace(config, raw=raw))
     return session.execute(
         Evidence().plus(*shared).about(reference.label).plus(reference, files)

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..protocol import Habits, Job, Obstacle, Task
 
@@ -24,6 +24,51 @@ class Text:
     new_detokenizer: Callable[[], Any]
     # Takes messages and ``add_generation_prompt``. None where there is no chat template.
     render: Callable[..., Any] | None
+    # The runtime's own object, which its server works with.
+    wrapper: Any = None
+
+
+class Step(NamedTuple):
+    """A generated token, and some tokens' log-probabilities at that position."""
+
+    token: int
+    logprobs: dict[int, float]
+
+
+class Lacking(Exception):
+    """The runtime does not offer this feature for this model."""
+
+
+class Server(ABC):
+    """What a runtime's server does beyond one plain generation."""
+
+    @abstractmethod
+    def render(self, text: Text, messages: list[dict[str, Any]], **options: Any) -> str:
+        """The prompt for a request's messages, which may be changed."""
+
+    @abstractmethod
+    def tool_calls(self, text: Text, ids: list[int], tools: list[Any]) -> list[Any] | None:
+        """Each call's ``name``, ``arguments`` and any ``id``; None where it has no parser."""
+
+    @abstractmethod
+    def thinking_marks(self, text: Text) -> list[tuple[str, str]]: ...
+
+    @abstractmethod
+    def batch(self, model: Any, prompts: list[list[int]], count: int) -> list[list[Step]]: ...
+
+    @abstractmethod
+    def quantize(self, cache: list[Any], group_size: int, bits: int) -> None: ...
+
+    @abstractmethod
+    def speculate(self, model: Any, draft: Any, ids: list[int], count: int) -> list[Step]: ...
+
+    @abstractmethod
+    def stored(self, cache: list[Any], file: str) -> list[Any]:
+        """The cache as it comes back from where the runtime keeps one."""
+
+    @abstractmethod
+    def trim(self, cache: list[Any], length: int, count: int) -> bool:
+        """Takes the last ``count`` of ``length`` tokens out, if the runtime can."""
 
 
 class Interface(ABC):
@@ -58,6 +103,10 @@ class Generator(Interface):
 
     @abstractmethod
     def logits(self, model: Any, ids: list[int], cache: list[Any]) -> Any: ...
+
+    def server(self) -> Server:
+        server: Server = importlib.import_module(f"{type(self).__module__}_server").Serving()
+        return server
 
     def image_logits(self, model: Any, count: int) -> list[Any]:
         """Logits for one prompt with each of ``count`` images; none for a text-only runtime."""

@@ -32,6 +32,7 @@ class Backend(Generator):
             wrapper.eos_token_ids,
             lambda: wrapper.detokenizer,
             render if releases.has_chat_template(wrapper) else None,
+            wrapper,
         )
 
     def apply_adapter(self, model: Any, folder: str) -> Any:

@@ -51,15 +51,13 @@ class Backend(Generator):
         stop_ids = getattr(getattr(tokenizer, "stopping_criteria", None), "eos_token_ids", None)
         detokenizer = load_tokenizer(self.folder, return_tokenizer=False)
 
-        def render(messages: list[dict[str, str]], add_generation_prompt: bool, **_: Any) -> Any:
+        def render(messages: list[dict[str, str]], **options: Any) -> Any:
             config = utils.load_config(self.folder)
-            return prompt_utils.apply_chat_template(
-                processor, config, messages, add_generation_prompt
-            )
+            return prompt_utils.apply_chat_template(processor, config, messages, **options)
 
         stop_ids = [*(stop_ids or ()), tokenizer.eos_token_id]
         template = render if tokenizer.chat_template else None
-        return Text(tokenizer, stop_ids, lambda: detokenizer(tokenizer), template)
+        return Text(tokenizer, stop_ids, lambda: detokenizer(tokenizer), template, processor)
 
     def apply_adapter(self, model: Any, folder: str) -> Any:
         with contextlib.redirect_stdout(None):

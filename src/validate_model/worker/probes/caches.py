@@ -27,7 +27,8 @@ def cost_of(cache: Any) -> CacheCost:
     keys = getattr(cache, "keys", None)
     if isinstance(keys, mx.array) and keys.ndim == 4 and keys.shape[2]:
         # Room is taken in steps, so divide by the room and not by the tokens in it.
-        return CacheCost((keys.nbytes + cache.values.nbytes) // keys.shape[2], 0, window_of(cache))
+        per_token = (keys.nbytes + cache.values.nbytes) // keys.shape[2]
+        return CacheCost(per_token, 0, window_of(cache), keys.itemsize)
     held = [value for _, value in tree_flatten(vars(cache)) if isinstance(value, mx.array)]
     return CacheCost(0, sum(array.nbytes for array in held), None)
 

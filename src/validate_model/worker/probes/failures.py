@@ -20,11 +20,15 @@ _CONVERSION = re.compile(r"sanitize|quantiz|_transform_")
 _IMPORTING = ("_get_classes", "get_model_and_args")
 
 
+def gist(error: BaseException, limit: int) -> str:
+    """MLX follows a wrong argument with every signature of the function."""
+    return one_line(str(error).partition(". The following argument types")[0], limit)
+
+
 def describe(error: BaseException, phase: Phase, model: Any = None) -> Failure:
     """Raises ``Obstacle`` where the fault is this machine's, not the model's."""
     raise_if_ours(error)
-    # MLX follows a wrong argument with every signature of the function.
-    message = one_line(str(error).partition(". The following argument types")[0], 400)
+    message = gist(error, 400)
     if isinstance(error, MemoryError) or _THIS_MACHINE.search(message):
         raise Obstacle(f"this machine cannot run the model: {message or 'out of memory'}")
     frames = list(traceback.walk_tb(error.__traceback__))

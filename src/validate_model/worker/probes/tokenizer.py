@@ -52,6 +52,10 @@ def examine(job: Job) -> TokenizerFacts:
     return _beside_file(facts, backend.folder / "tokenizer.json")
 
 
+def loaded_text(job: Job) -> Text:
+    return _loaded.get(job.folder) or backend_for(job).load_text()
+
+
 def _facts(text: Text) -> TokenizerFacts:
     tokenizer = text.tokenizer
     added = {i: (t.content, t.special) for i, t in tokenizer.added_tokens_decoder.items()}
@@ -110,7 +114,7 @@ def _beside_file(facts: TokenizerFacts, path: Path) -> TokenizerFacts:
 
 def chat(folder: str) -> ChatFacts:
     """transformers renders templates in Jinja's sandbox."""
-    loaded = _loaded.pop(folder)
+    loaded = _loaded[folder]
     tokenizer, template = loaded.tokenizer, loaded.render
     assert template is not None
 

@@ -1,6 +1,8 @@
 """Run a twin: against itself, or for a trace to lay beside the reference's."""
 
+import functools
 import gc
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -22,9 +24,8 @@ _MOST_PARAMETERS = 200_000_000
 _TOLERANCE = 1e-3
 
 
-def slips(job: Job, ids: list[int]) -> Slip | None:
-    """With random weights: a whole pass, against a shorter one and then single cached steps."""
-    backend = backend_for(job)
+def random_twin(backend: Generator) -> Callable[[int], Any]:
+    """Gives the one model, with the random weights of a seed."""
     with never_computing():
         loaded = load(backend, None)
     parameters = [] if loaded.failure else tree_flatten(loaded.model.parameters())
@@ -32,10 +33,17 @@ def slips(job: Job, ids: list[int]) -> Slip | None:
     parameters = [pair for pair in parameters if "language_model" in pair[0]] or parameters
     if not 0 < sum(array.size for _, array in parameters) <= _MOST_PARAMETERS:
         raise Obstacle(f"no twin can be built ({loaded.failure or 'it stays too large'})")
+    return functools.lru_cache(1)(functools.partial(_randomised, loaded.model, parameters))
+
+
+def slips(job: Job, ids: list[int]) -> Slip | None:
+    """With random weights: a whole pass, against a shorter one and then single cached steps."""
+    backend = backend_for(job)
+    twin = random_twin(backend)
     try:
         # Rounding may tip a router to another expert, but hardly with two sets of weights.
-        found = _slip(backend, _randomised(loaded.model, parameters, 0), ids)
-        return found and _slip(backend, _randomised(loaded.model, parameters, 1), ids) and found
+        found = _slip(backend, twin(0), ids)
+        return found and _slip(backend, twin(1), ids) and found
     except Exception as error:
         raise Obstacle(f"the twin does not run ({describe(error, 'trace')})") from None
 

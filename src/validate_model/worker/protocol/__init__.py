@@ -139,6 +139,7 @@ class CacheCost(NamedTuple):
     per_token: int
     fixed: int
     window: int | None
+    value_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -311,3 +312,16 @@ class Slip(NamedTuple):
     module: str
     position: int
     error: float
+
+
+UseName = Literal["system", "tools", "thinking", "batch", "kv-quant", "draft", "prompt-cache"]
+UseStatus = Literal["works", "crashes", "wrong", "absent", "unchecked"]
+
+
+class UseOutcome(NamedTuple):
+    """``quantized`` says, for ``kv-quant``, which of the model's caches were."""
+
+    status: UseStatus
+    reason: str | None = None
+    way_round: str | None = None
+    quantized: tuple[bool, ...] = ()

@@ -1,0 +1,119 @@
+"""``--serving`` and ``--need``: each way of using the model, on the runtime's own code."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from validate_model.analysis.causes import Load
+from validate_model.analysis.facts import (
+    ServingCosts,
+    Staged,
+    Tokenizer,
+    TriedUse,
+    UnusableTemplate,
+)
+from validate_model.analysis.shrinking import WINDOW, ordinary_ids
+from validate_model.loaders.targets import Target
+from validate_model.pipeline import needs
+from validate_model.pipeline.session import Session, skip
+from validate_model.pipeline.stages import adapters, own_twin
+from validate_model.rules.judging import errors_in
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.options import Options
+from validate_model.schema.results import Stage
+from validate_model.worker.protocol import Job, UseName, UseOutcome
+
+_OF_THE_CHAT = ("system", "tools", "thinking")
+_ON_THE_TWIN = ("batch", "draft", "prompt-cache")
+
+
+def try_uses(session: Session, evidence: Evidence) -> Iterator[object]:
+    options, outcomes, draft = evidence[Options], dict[UseName, UseOutcome](), None
+    names = options.tried_uses
+
+    def unless_hindered(group: list[UseName], attempt: Callable[[], list[UseOutcome]]) -> None:
+        try:
+            outcomes.update(zip(group, attempt() if group else (), strict=True))
+        except CannotCheck as obstacle:
+            outcomes.update(dict.fromkeys(group, UseOutcome("unchecked", str(obstacle))))
+
+    for name in (name for name in names if name in _OF_THE_CHAT):
+        unless_hindered([name], partial(_of_the_chat, session, evidence, name))
+    on_twin = [name for name in names if name in _ON_THE_TWIN]
+    unless_hindered(on_twin, partial(_on_the_twin, session, evidence, on_twin))
+    if "kv-quant" in names:
+        unless_hindered(["kv-quant"], partial(_quantized, session, evidence))
+    if options.draft_model:
+        try:
+            draft = _examined_draft(session, evidence, options.draft_model)
+            if outcomes["draft"].status == "works":
+                outcomes["draft"] = _beside_draft(session, evidence, draft)
+        except CannotCheck as obstacle:
+            outcomes["draft"] = UseOutcome("unchecked", str(obstacle))
+    yield from (TriedUse(name, outcomes[name]) for name in names)
+    quantizes = options.kv_bits or options.kv_group_size
+    yield ServingCosts(
+        outcomes["kv-quant"].quantized if quantizes else (), draft[Load].attempt if draft else None
+    )
+    unchecked = {n: outcomes[n].reason for n in names if outcomes[n].status == "unchecked"}
+    for name in (name for name in unchecked if name in options.needed_uses):
+        yield skip("serving", f"{name}: {unchecked[name]}", evidence.runtime)
+    if len(unchecked) < len(names):
+        yield Stage(name="serving", status="ran", runtime=evidence.runtime)
+
+
+def _model(evidence: Evidence) -> Load:
+    runtime = evidence[Runtime]
+    if runtime.profile.prediction:
+        raise CannotCheck(f"{runtime.name} is not run here")
+    if not needs.unaltered_model(evidence):
+        raise CannotCheck(runtime.obstacle or "the model does not load")
+    return evidence[Load]
+
+
+def _of_the_chat(session: Session, evidence: Evidence, name: UseName) -> list[UseOutcome]:
+    template = evidence.get(UnusableTemplate)
+    if needs.own_tokenizer(evidence) is None or (template and template.kind != "absent"):
+        _model(evidence)
+        lone = evidence[Target].depth == "config"
+        raise CannotCheck(
+            "needs --depth headers" if lone else "the tokenizer or template is broken"
+        )
+    job = (evidence.get(Load) or evidence[Staged]).job
+    return [session.trials(evidence).worker.chat_use(job, name)]
+
+
+def _quantized(session: Session, evidence: Evidence) -> list[UseOutcome]:
+    job, settings = _model(evidence).job, evidence[Options].cache_quantization
+    return [session.trials(evidence).worker.quantized_cache(job, *settings)]
+
+
+def _on_the_twin(session: Session, evidence: Evidence, names: list[UseName]) -> list[UseOutcome]:
+    behaviour = _model(evidence).attempt.behaviour
+    window = min(behaviour.windows if behaviour else (), default=None)
+
+    def attempt(twin: Job, _: object) -> list[UseOutcome]:
+        ids = ordinary_ids(twin.config, WINDOW + 5)
+        return session.trials(evidence).worker.twin_uses(twin, names, ids, window)
+
+    return own_twin.with_twin(session, evidence, attempt)
+
+
+def _examined_draft(session: Session, evidence: Evidence, name: str) -> Evidence:
+    runtime, opened = evidence[Runtime], session.open_related(name, "the draft", "headers")
+    _model(evidence)
+    draft = adapters.examine_related(session, opened, [runtime]).about(runtime.label)
+    if not needs.tensors(draft) or draft.get(Load) is None or draft.get(Tokenizer) is None:
+        why = next((error.message for error in errors_in(draft)), "it is no whole model")
+        raise CannotCheck(f"the draft {name} cannot be read: {why}")
+    return draft
+
+
+def _beside_draft(session: Session, evidence: Evidence, draft: Evidence) -> UseOutcome:
+    name = draft[Target].snapshot.name
+    if crash := next((error for error in errors_in(draft) if error.effect == "crash"), None):
+        return UseOutcome("crashes", f"in the draft {name}, {crash.message}", crash.fix)
+    if needs.own_tokenizer(evidence) is None:
+        raise CannotCheck("comparing the vocabularies needs the model's tokenizer")
+    return session.trials(evidence).worker.vocabularies(evidence[Load].job, draft[Load].job)

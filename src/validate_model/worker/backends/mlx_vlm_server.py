@@ -1,0 +1,70 @@
+"""The parts of mlx-vlm that its server is made of."""
+
+import copy
+import json
+from types import SimpleNamespace
+from typing import Any
+
+import mlx.core as mx
+from mlx_vlm import utils
+
+from ..compat import server_releases
+from ..protocol import Obstacle
+from . import Server, Step, Text
+
+_COMPARED_TOKENS = 16
+
+
+class Serving(Server):
+    def render(self, text: Text, messages: list[dict[str, Any]], **options: Any) -> str:
+        assert text.render is not None
+        return str(text.render(messages, **options))
+
+    def tool_calls(self, text: Text, ids: list[int], tools: list[Any]) -> list[Any] | None:
+        from mlx_vlm import tools as calling
+
+        if (kind := calling._infer_tool_parser_from_processor(text.wrapper)) is None:
+            return None
+        parser = calling.load_tool_module(kind)
+        calls = calling.process_tool_calls(text.tokenizer.decode(ids), parser, tools).calls
+        return [
+            call["function"] | {"arguments": json.loads(call["function"]["arguments"])}
+            for call in calls
+        ]
+
+    def thinking_marks(self, text: Text) -> list[tuple[str, str]]:
+        return server_releases.vlm_thinking_marks()
+
+    def batch(self, model: Any, prompts: list[list[int]], count: int) -> list[list[Step]]:
+        from mlx_vlm.generate import BatchGenerator
+
+        tokenizer = SimpleNamespace(eos_token_ids=[])
+        tokenizer.stopping_criteria = utils.StoppingCriteria([], tokenizer)
+        generator = BatchGenerator(
+            model.language_model, tokenizer, max_tokens=count, top_logprobs_k=_COMPARED_TOKENS
+        )
+        embedded = [model.get_input_embeddings(mx.array([ids]), None).to_dict() for ids in prompts]
+        given = [{k: v for k, v in inputs.items() if v is not None} for inputs in embedded]
+        uids = generator.insert(prompts, count, prompt_kwargs=given)
+        steps: dict[int, list[Step]] = {uid: [] for uid in uids}
+        while generator.has_work:
+            for response in generator.next()[1]:
+                steps[response.uid].append(Step(response.token, dict(response.top_logprobs)))
+        generator.close()
+        return list(steps.values())
+
+    def quantize(self, cache: list[Any], group_size: int, bits: int) -> None:
+        from mlx_vlm.generate import maybe_quantize_kv_cache
+
+        maybe_quantize_kv_cache(cache, 0, group_size, bits)
+
+    def speculate(self, model: Any, draft: Any, ids: list[int], count: int) -> list[Step]:
+        raise Obstacle("mlx-vlm drafts with heads that are trained for one model; none is tried")
+
+    def stored(self, cache: list[Any], file: str) -> list[Any]:
+        return copy.deepcopy(cache)  # it keeps them in memory
+
+    def trim(self, cache: list[Any], length: int, count: int) -> bool:
+        if server_releases.vlm_can_trim(cache, length - count):
+            return all([entry.trim(count) for entry in cache])  # noqa: C419  (each must be)
+        return False

@@ -1,0 +1,59 @@
+"""How the servers of mlx-lm's and mlx-vlm's releases differ, and what they keep to themselves."""
+
+import inspect
+import itertools
+import json
+from typing import Any
+
+
+def tool_spans(generation: Any, wrapper: Any, pieces: list[str]) -> list[str]:
+    """The text of each call, from the pieces in which generation streams."""
+    if hasattr(generation, "make_text_state_machine"):  # from 0.32
+        machine = generation.make_text_state_machine(wrapper)
+        state = machine.make_state(getattr(wrapper, "response_initial_state", None) or "normal")
+        segments = []
+        for piece in pieces:
+            if hasattr(machine, "split"):
+                state, found = machine.split(state, piece)
+                segments += found
+            else:
+                state, text, name = machine.step(state, piece)
+                segments.append((name, text))
+        runs = itertools.groupby(segments, lambda segment: segment[0])
+        return ["".join(text for _, text in run) for name, run in runs if name == "tool"]
+    start, end = wrapper.tool_call_start, wrapper.tool_call_end
+    # Before 0.31, a mark counts only where it streams as one piece.
+    if not hasattr(generation, "SequenceStateMachine") and start not in pieces:
+        return []
+    spans = "".join(pieces).split(start)[1:]
+    return [span.partition(end)[0] if end else span for span in spans]
+
+
+def parsed_call(wrapper: Any, span: str, tools: list[Any]) -> Any:
+    """Until 0.30, the server read every call as JSON."""
+    parser = getattr(wrapper, "tool_parser", None)
+    return parser(span, tools) if parser else json.loads(span)
+
+
+def unbatched(server: Any, cache: list[Any]) -> list[str]:
+    """The caches for which the server gives up batching. It asks for ``merge`` from 0.30.7."""
+    if '"merge"' not in inspect.getsource(server):
+        return []
+    return [type(entry).__name__ for entry in cache if not hasattr(entry, "merge")]
+
+
+def next_tokens(generator: Any) -> list[Any]:
+    """From 0.31, ``next`` reports on the prompts too."""
+    return list(getattr(generator, "next_generated", generator.next)())
+
+
+def vlm_thinking_marks() -> list[tuple[str, str]]:
+    from mlx_vlm.server.responses_state import ThinkingStreamState
+
+    return list(ThinkingStreamState._DEFAULT_OPEN_CLOSE_MARKERS)
+
+
+def vlm_can_trim(cache: list[Any], kept: int) -> bool:
+    from mlx_vlm.generate.dispatch import _prefix_cache_trim_amount
+
+    return _prefix_cache_trim_amount(cache, kept) is not None
