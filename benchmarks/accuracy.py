@@ -11,7 +11,17 @@ from pathlib import Path
 
 os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
-from benchmarks import false_alarms, parity, peers, predictions, releases, switches, twins, uses
+from benchmarks import (
+    false_alarms,
+    mending,
+    parity,
+    peers,
+    predictions,
+    releases,
+    switches,
+    twins,
+    uses,
+)
 
 
 def verdicts(root):
@@ -19,7 +29,11 @@ def verdicts(root):
     yield from parity.score(references)
     yield from peers.score(fixtures)
     yield from predictions.score(fixtures, references)
-    yield from parity.score_repairs(references)  # last, since it edits the repos
+    yield from parity.score_repairs(references)
+
+
+def repairs(root):
+    yield from mending.score(root)
 
 
 def full_size(root):
@@ -45,7 +59,8 @@ def tools(root):
 
 
 PARTS = {
-    part.__name__: part for part in (verdicts, full_size, old_releases, reference, serving, tools)
+    part.__name__: part
+    for part in (verdicts, repairs, full_size, old_releases, reference, serving, tools)
 }
 
 

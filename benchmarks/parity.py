@@ -1,5 +1,6 @@
 """Does mlx-lm compute what transformers does, and do we say so beforehand?"""
 
+import shutil
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -11,9 +12,7 @@ import numpy as np
 from benchmarks.reference_models import real_outcome, save_reference, variants, write_older_layout
 from fixtures.architectures import shared_architectures
 from fixtures.findings import notable, outcome
-from validate_model import validate, validate_many
-from validate_model.api import repairing
-from validate_model.schema.options import Options
+from validate_model import repair, validate_many
 
 
 @dataclass
@@ -69,26 +68,27 @@ def score(references):
 def score_repairs(references):
     """A repo is known to be mendable when its twin in the other layout matches transformers."""
     mendable = {r.folder.name.removesuffix("-v4") for r in references if r.truth == "fine"}
-    counts, unmended, still_wrong = Counter(), [], []
-    for reference in (r for r in references if r.truth != "fine"):
-        for change in repairing.plan(
-            str(reference.folder), Options(runtimes=("mlx-lm",)), lambda _: None
-        ):
-            change.apply()
-        truth = real_outcome(reference.folder, reference.logits)[0]
-        flagged = bool(notable(validate(reference.folder, depth="headers", runtimes="mlx-lm")))
-        counts[
-            "now match" if truth == "fine" else "still flagged" if flagged else "wrong unflagged"
-        ] += 1
-        if truth != "fine" and reference.folder.name.removesuffix("-v4") in mendable:
-            unmended.append(reference.folder.name)
-        if truth != "fine" and not flagged:
-            still_wrong.append(reference.folder.name)
-    print(f"\nAfter --fix, of {counts.total()} repos that crashed or were wrong: {dict(counts)}")
-    print(f"  wrong unflagged: {', '.join(still_wrong)}")
+    counts, left, unmended, worse = Counter(), {}, [], []
+    for reference in references:
+        name, copy = reference.folder.name, Path(f"{reference.folder}-repaired")
+        result = repair(reference.folder, into=copy, depth="headers", runtimes="mlx-lm")
+        truth = real_outcome(copy, reference.logits)[0] if result.repairs else reference.truth
+        shutil.rmtree(copy, ignore_errors=True)
+        # A crash is better than wrong output of which nothing is said.
+        if truth != reference.truth != "fine" and truth != "fine":
+            worse += [name] * (not notable(result))
+        worse += [name] * (reference.truth == "fine" != truth)
+        if reference.truth == "fine":
+            continue
+        counts["match" if truth == "fine" else "flagged" if notable(result) else "unflagged"] += 1
+        if truth != "fine":
+            unmended += [name] * (name.removesuffix("-v4") in mendable)
+            causes = [f"{f.rule} ({f.subject})" for f in notable(result)] or ["no finding"]
+            left.setdefault(causes[0], Counter())[reference.model_type] += 1
+    print(f"\nAfter --fix --into, of {counts.total()} that crashed or were wrong: {dict(counts)}")
+    for cause, kinds in sorted(left.items()):
+        print(f"  {kinds.total():>3} {cause}: {', '.join(list(kinds)[:8])}")
     return [
-        (
-            f"repos that the other layout shows to be mendable, left unmended: {unmended}",
-            not unmended,
-        )
+        (f"repos that the other layout shows to be mendable, left: {unmended}", not unmended),
+        (f"repos that a repair made worse: {worse}", not worse),
     ]

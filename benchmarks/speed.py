@@ -128,6 +128,28 @@ def serving(root):
         report(f"{name} with --serving, beside a plain check", figures, "s", 1.5)
 
 
+def rewriting(root):
+    deep, copy = checkpoint(root), root / "copy"
+    for path in deep.glob("model*.safetensors"):  # a prefix of the same length needs no new offsets
+        with path.open("r+b") as file:
+            header = file.read(int.from_bytes(file.read(8), "little"))
+            file.seek(8)
+            file.write(header.replace(b'"model.', b'"inner.'))
+    ours = [OURS, deep, "--fix", "--into", copy, "--depth", "headers"]
+
+    def afresh(measure, command):
+        shutil.rmtree(copy, ignore_errors=True)
+        os.sync()
+        return measure(command)
+
+    figures = alternating(
+        lambda: afresh(seconds, [ours]), lambda: afresh(seconds, [["cp", "-R", deep, copy]]), 3
+    )
+    report("3.1 GB checkpoint rewritten and checked, beside cp", figures, "s", 2.0)
+    size = sum(path.stat().st_size for path in deep.iterdir()) / 1e6
+    report("  its memory, beside its size", (afresh(peak_megabytes, ours), size), "MB", 0.25)
+
+
 def large_repo(root):
     with LoopbackHub(latency=0.03) as hub:
         name, environment = (
@@ -203,6 +225,7 @@ PARTS = (
     memory,
     reference,
     serving,
+    rewriting,
     large_repo,
     many_folders,
     scaling,

@@ -17,7 +17,7 @@ FAULTS = {fixture.name: fixture for fixture in BROKEN}
 
 
 def plan(repo):
-    return repairing.plan(str(repo.path), Options(), lambda _: None)
+    return repairing.propose(str(repo.path), None, Options(), lambda _: None).small_files
 
 
 def fix(repo):
@@ -32,6 +32,7 @@ def fix(repo):
         "base-in-parameters",
         "scaling-in-parameters",
         "required-key",
+        "llama-vocab_size-1000",
         "tied-by-default",
         "stale-index",
         "bom",
@@ -47,9 +48,7 @@ def test_a_repair_clears_the_finding_once_and_leaves_the_weights(name, tmp_path)
     assert (repo / "model.safetensors").stat().st_mtime_ns == weights
 
 
-@pytest.mark.parametrize(
-    "name", ["llama-vocab_size-1000", "lost-shard", "untied-without-head", "activation"]
-)
+@pytest.mark.parametrize("name", ["lost-shard", "untied-without-head", "activation"])
 def test_what_is_in_doubt_is_not_repaired(name, tmp_path):
     assert plan(FAULTS[name].build(tmp_path / "model")) == []
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from validate_model import schema
     from validate_model.api.publishing import publish
+    from validate_model.api.repairing import repair
     from validate_model.api.sweep import validate_many
     from validate_model.api.validation import validate
     from validate_model.schema.errors import PublishError, UsageError, ValidationFailed
@@ -19,6 +20,7 @@ __all__ = [
     "UsageError",
     "ValidationFailed",
     "publish",
+    "repair",
     "schema",
     "validate",
     "validate_many",
@@ -32,6 +34,7 @@ _HOMES = {
     "UsageError": "schema.errors",
     "ValidationFailed": "schema.errors",
     "publish": "api.publishing",
+    "repair": "api.repairing",
     "validate": "api.validation",
     "validate_many": "api.sweep",
 }

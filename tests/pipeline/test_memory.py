@@ -36,7 +36,9 @@ def test_the_peak_follows_one_layer_and_not_the_depth(tmp_path):
     assert peak_bytes(tmp_path / "deep", 30) < 1.5 * peak_bytes(tmp_path / "shallow", 3)
 
 
-@pytest.mark.parametrize(("tokens", "expected"), [(100, []), (10_000, ["memory-limit", "context-too-long"])])
+@pytest.mark.parametrize(
+    ("tokens", "expected"), [(100, []), (10_000, ["memory-limit", "context-too-long"])]
+)
 def test_the_memory_gate_counts_the_cache(tokens, expected, tiny):
     assert (
         rules(validate(tiny, depth="headers", max_memory="1MB", context_length=tokens)) == expected

@@ -7,9 +7,7 @@ import pytest
 
 from fixtures.findings import notable, rules
 from fixtures.repos import build, build_adapter
-from validate_model import validate
-from validate_model.api import repairing
-from validate_model.schema.options import Options
+from validate_model import repair, validate
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 
@@ -116,8 +114,7 @@ def test_a_config_saved_again_by_transformers_5_is_misread_until_fixed(smol):
         "wrong-output",
     )
     assert "100,000 is meant, but mlx-lm uses 10,000" in finding.message
-    for change in repairing.plan(str(smol.path), Options(), lambda _: None):
-        change.apply()
+    repair(smol, depth="headers")
     assert validate(smol, depth="headers").verdict == "pass"
 
 

@@ -30,11 +30,18 @@ def needed_shapes(trial: AdapterTrial) -> dict[str, Shape | None]:
         return {name: trial.facts.parameters.get(name) for name in trial.tensors}
     # `sanitize` may change how a path starts, but not what follows the layer's number.
     modules = {_tail(path): widths for path, widths in trial.facts.modules.items()}
+    # A tied head is no module of its own, and has the embedding's widths.
+    modules.setdefault("lm_head", modules.get("embed_tokens") or modules.get("wte") or (0, 0))
     stated = None if trial.settings.get("rank_pattern") else trial.settings.get("r")
     needed: dict[str, Shape | None] = {}
     for name, tensor in trial.tensors.items():
         if (match := _PEFT_NAME.fullmatch(name)) and len(tensor.shape) == 2:
             widths, is_down = modules.get(_tail(match[1])), match[2] == "A"
+            # The adapter brings that weight itself, or the runtime stacks it with other experts.
+            if f"{name.partition('.lora_')[0]}.base_layer.weight" in trial.tensors or (
+                widths is None and ".experts." in name
+            ):
+                continue
             rank = stated if isinstance(stated, int) else tensor.shape[0 if is_down else 1]
             needed[name] = widths and ((rank, widths[1]) if is_down else (widths[0], rank))
     return needed

@@ -27,11 +27,11 @@ def diagnose(
         if cause is None:
             break
         causes.append(cause)
-        job, attempt = _applied(job, cause.candidate), cause.after
+        job, attempt = applied(job, cause.candidate), cause.after
     return Diagnosis(_merged(causes), job, attempt)
 
 
-def _applied(job: Job, candidate: Candidate) -> Job:
+def applied(job: Job, candidate: Candidate) -> Job:
     tensors = made_with(candidate.recipes, job.tensors or {}) if candidate.recipes else job.tensors
     return replace(job, config=changed(job.config, candidate.changes), tensors=tensors)
 
@@ -57,7 +57,7 @@ def _best_cause(
             break
         tried.add(identity)
         try:
-            after = trial(_applied(job, candidate))
+            after = trial(applied(job, candidate))
         except CannotCheck:
             continue
         if not _mends(candidate, before, after):

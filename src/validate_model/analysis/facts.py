@@ -7,7 +7,7 @@ from typing import Any, Literal
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.header import Header, TensorFault
-from validate_model.schema.problems import Problem
+from validate_model.schema.problems import KeyPath, Problem
 from validate_model.worker.protocol import (
     AdapterFacts,
     Attempt,
@@ -151,8 +151,11 @@ class Scan:
 
 @dataclass(frozen=True)
 class UntiedHead:
+    """``places`` are the sections of the config that say whether to tie."""
+
     head: str
     embedding: str
+    places: tuple[KeyPath, ...]
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,12 @@ import re
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 
-from validate_model.analysis.cause_search import diagnose
+from validate_model.analysis.cause_search import applied, diagnose
 from validate_model.analysis.causes import Load
 from validate_model.analysis.foreign_formats import foreign_format
 from validate_model.analysis.mismatch_groups import mismatch_groups
 from validate_model.analysis.safe_edits import is_certain
+from validate_model.analysis.settled_edits import is_only_cure, may_be_settled, unused_tensors
 from validate_model.analysis.suspect_values import Confirmed, Explained, suspects_in
 from validate_model.analysis.trials import Trials
 from validate_model.loaders.targets import Target
@@ -63,6 +64,7 @@ class LoadSearch:
     target: Target
     runtime: Runtime
     config: ModelConfig
+    for_repair: bool = False
 
     def load(self, stated: Job, *, lost_shards: bool) -> Generator[object, None, Load]:
         """Yields each cause. Returns what the runtime does once they are all mended."""
@@ -140,6 +142,12 @@ class LoadSearch:
         found = diagnose(self.trials.worker.dry_run, load.job, load.attempt, usual)
         altered = any(cause.candidate.kind == "refused" for cause in found.causes)
         later_configs = [*(cause.config for cause in found.causes[1:]), found.job.config]
+        job, rest = load.job, {m.name for m in found.attempt.mismatches}
+        if self.for_repair and rest:
+            yield (unused := unused_tensors(transformers, found.job, found.attempt))
+            rest -= unused.names
+        # A repair that leaves the model broken may be part of the wrong explanation.
+        is_whole = not (rest or found.attempt.failure or altered)
         for cause, later in zip(found.causes, later_configs, strict=False):
             remaining = suspects_in(later)
             mended = tuple(p for p in suspects_in(cause.config) if p not in remaining)
@@ -148,7 +156,11 @@ class LoadSearch:
                 altered |= any(problem.kind == "value" for problem in mended)
             else:
                 yield Explained(mended)
-                yield replace(cause, certain=is_certain(self.trials, cause, found, meaning))
+                certain = is_certain(self.trials, cause, found, meaning)
+                if self.for_repair and is_whole and not certain and may_be_settled(cause):
+                    certain = is_only_cure(self.trials.worker, job, cause, usual)
+                yield replace(cause, certain=certain)
+            job = applied(job, cause.candidate)
         yield from self._residue(load.stated, found.job, found.attempt)
         # Only dtypes differ, which the loader does not check.
         runs = bool(found.attempt.mismatches and found.attempt.behaviour and not found.causes)

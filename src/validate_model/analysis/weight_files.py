@@ -134,3 +134,24 @@ def _leftovers(headers: dict[str, Header], index: dict[str, str] | None) -> list
     held = {key for name in best for key in headers[name].tensors}
     others = [name for names in groups.values() if names is not best for name in names]
     return [name for name in others if not held.isdisjoint(headers[name].tensors)]
+
+
+def one_whole_save(snapshot: Snapshot) -> tuple[str, ...]:
+    """The weight files, if they lie in one folder, leave no gap and repeat no tensor."""
+    headers = {n: h for n, h in snapshot.headers.items() if "adapter" not in n.rpartition("/")[2]}
+    names = sorted(name for name in headers if "/" not in name) or sorted(headers)
+    keys = [key for name in names for key in headers[name].tensors]
+    together = len({name.rpartition("/")[0] for name in names}) == 1
+    sound = all(headers[name].loadable for name in names) and len(set(keys)) == len(keys)
+    return tuple(names) if together and sound and not _gaps(names) else ()
+
+
+def are_surely_stale(files: WeightFiles) -> bool:
+    """The index names the other files alone, or the leftovers are no whole series."""
+    indexed = set((files.index or {}).values())
+    by_index = indexed >= set(files.names) and indexed.isdisjoint(files.leftovers)
+    broken = all(
+        _gaps([n for n in files.leftovers if _series(n) == _series(name)])
+        for name in files.leftovers
+    )
+    return not files.lost and (by_index or (broken and indexed.isdisjoint(files.leftovers)))

@@ -1,68 +1,143 @@
-"""``--diff`` and ``--fix``: the repairs that are certain, for a local folder."""
+"""``--fix`` and ``--diff``: the repairs that are certain, in place or into a copy."""
 
 import difflib
-from dataclasses import replace
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from validate_model.api.validation import Name, check, make_options
+from validate_model.loaders.opening import open_target
 from validate_model.loaders.targets import Target, locate
-from validate_model.pipeline.run import examined
+from validate_model.pipeline import mending
+from validate_model.pipeline.run import examined, new_session
+from validate_model.repairs import copying
+from validate_model.repairs.draft import Draft
 from validate_model.repairs.in_place import Repair
-from validate_model.repairs.small_files import edited_files
 from validate_model.reports.wording import printable
-from validate_model.rules.judging import errors_in, judge
+from validate_model.rules.judging import errors_in
 from validate_model.rules.maths import REFERENCE_DIVERGES
 from validate_model.rules.misreads import DEFAULT_DIFFERS, KEY_IGNORED, ROPE_MISREAD
-from validate_model.schema.edits import SetKeys
 from validate_model.schema.errors import CannotCheck, UsageError
 from validate_model.schema.options import Depth, Options, Progress
-from validate_model.schema.results import Stage
+from validate_model.schema.phrasing import listed
+from validate_model.schema.results import Mended, Result, Stage, unchecked
 from validate_model.schema.secrets import redacted
-from validate_model.schema.snapshot import CONFIG
+from validate_model.schema.snapshot import CONFIG, INDEX, holds_adapter
 
 
-def plan(target: str, options: Options, progress: Progress) -> list[Repair]:
+def repair(
+    target: Name,
+    *,
+    into: Name | None = None,
+    progress: Callable[[str], None] | None = None,
+    **options: Any,
+) -> Result:
+    """Repair a local folder's small files, or write any target's repaired copy ``into`` one.
+
+    Returns the result of checking what was repaired, with the changes in ``repairs``. ``options``
+    are those of ``validate``. Raises ``UsageError``, having written nothing, for a bad ``into``.
+    """
+    name, settings, told = os.fspath(target), make_options(**options), progress or (lambda _: None)
+    place = None if into is None else os.fspath(into)
+    try:
+        proposal = propose(name, place, settings, told)
+        proposal.carry_out(told)
+    except CannotCheck as obstacle:
+        return unchecked(name, f"not repaired: {obstacle}")
+    return check(place or name, settings, told).model_copy(update={"repairs": proposal.done})
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """Nothing is written until it is carried out. Without a ``folder``, that is in place."""
+
+    source: Target
+    draft: Draft
+    done: tuple[Mended, ...]
+    folder: Path | None
+    options: Options
+
+    @property
+    def small_files(self) -> list[Repair]:
+        location, before = self.source.location, self.source.snapshot.contents
+        if holds_adapter(self.source.snapshot.sizes) != holds_adapter(self.draft.snapshot.sizes):
+            return []  # a merged model's files are its base's
+        home = self.folder or Path(str(location))
+        return [
+            Repair(home if home.is_file() else home / name, before.get(name), data)
+            for name, data in self.draft.snapshot.contents.items()
+            if data != before.get(name)
+        ]
+
+    @property
+    def left_out(self) -> list[str]:
+        """Files that a copy does without, though no finding is about them."""
+        kept = Draft.of(self.source).snapshot.sizes
+        names = self.source.snapshot.sizes if self.folder else ()
+        return [name for name in names if name not in kept and not name.startswith(".cache/")]
+
+    def diff(self) -> str:
+        lines = [f"{mended.rule}: {mended.change}" for mended in self.done]
+        for change in self.small_files:
+            if self.folder is None or change.path.name != INDEX:  # it has a line for each tensor
+                old, new = (
+                    (data or b"").decode(errors="replace").splitlines()
+                    for data in (change.before, change.after)
+                )
+                name = str(change.path)
+                lines += difflib.unified_diff(old, new, name, name, lineterm="")
+        return "".join(printable(redacted(line).expandtabs()) + "\n" for line in lines)
+
+    def carry_out(self, progress: Progress) -> None:
+        if self.folder is None:
+            for change in self.small_files:
+                change.apply()
+            return
+        if self.left_out:
+            progress(f"note: the copy goes without {listed(self.left_out)}")
+        with new_session(self.options, progress) as session:
+            mending.written(session, self.draft, self.folder)
+
+
+def propose(target: str, into: str | None, options: Options, progress: Progress) -> Proposal:
     location = locate(target)
-    if not isinstance(location, Path):
-        raise UsageError(f"--fix and --diff need a local folder; download {target} first")
-    depth: Depth = "headers" if location.is_dir() and options.depth != "config" else "config"
+    is_file = isinstance(location, Path) and not location.is_dir()
+    if into is None and not isinstance(location, Path):
+        raise UsageError(f"{target} is no local folder; `--fix --into DIR` writes a repaired copy")
+    if into is not None and (not into or is_file or options.depth == "config"):
+        raise UsageError("--into takes a folder's name, and needs a whole model: no lone config")
+    depth: Depth = "config" if is_file or options.depth == "config" else "headers"
     light = replace(
-        replace(options.without_trials(), reference=options.reference),
+        options.without_trials(),
         depth=depth,
         against=None,
         adapter=None,
         pre_publish=False,
         oldest=False,
     )
-    with examined(target, replace(light, reference=False), progress) as evidence:
-        opened = evidence[Target]
-    edits = [e for f, edits in judge(evidence) if f.rule not in options.ignore for e in edits]
-    after = edited_files(opened.snapshot, edits) if opened.location == location else {}
-    if options.reference and CONFIG in after and not _twin_agrees(opened, after, light, progress):
-        progress(f"note: {CONFIG} is left as it is: with the edits, its twin still diverges")
-        after = edited_files(opened.snapshot, [e for e in edits if not isinstance(e, SetKeys)])
-    return [
-        Repair(
-            location / name if location.is_dir() else location, opened.snapshot.contents[name], data
-        )
-        for name, data in after.items()
-    ]
+    with new_session(light, progress) as session:
+        folder = copying.destination(into, [location]) if into else None
+        source = open_target(target, light, progress)
+        if folder and not source.snapshot.headers:
+            raise CannotCheck("it has no safetensors weights, and pickles are never opened")
+        in_place = folder is None
+        draft, done = mending.mend(session, source, light, in_place=in_place)
+        edited = draft.snapshot.contents.get(CONFIG) != source.snapshot.contents.get(CONFIG)
+        gated = options.reference and edited and not source.is_adapter
+        if gated and not _twin_agrees(replace(source, snapshot=draft.snapshot), light, progress):
+            progress(f"note: {CONFIG} is left as it is: with the edits, its twin still diverges")
+            draft, done = mending.mend(session, source, light, in_place=in_place, keep=CONFIG)
+    if into:
+        copying.destination(into, [file.target.location for file in draft.read])
+    return Proposal(source, draft, done, folder, light)
 
 
-def _twin_agrees(
-    target: Target, files: dict[str, bytes], options: Options, progress: Progress
-) -> bool:
-    snapshot = replace(target.snapshot, contents=target.snapshot.contents | files)
-    with examined(replace(target, snapshot=snapshot), options, progress) as evidence:
+def _twin_agrees(target: Target, options: Options, progress: Progress) -> bool:
+    with examined(target, replace(options, reference=True), progress) as evidence:
         stages = evidence.of_any_runtime(Stage)
     if missed := [s.reason for s in stages if s.name == "reference" and s.missed]:
         raise CannotCheck(f"the edits cannot be compared with transformers: {missed[0]}")
     maths = (REFERENCE_DIVERGES, ROPE_MISREAD, KEY_IGNORED, DEFAULT_DIFFERS)
     return {finding.rule for finding in errors_in(evidence)}.isdisjoint(rule.name for rule in maths)
-
-
-def diff(repair: Repair) -> str:
-    old, new = (
-        data.decode(errors="replace").splitlines() for data in (repair.before, repair.after)
-    )
-    lines = difflib.unified_diff(old, new, str(repair.path), str(repair.path), lineterm="")
-    return "".join(printable(redacted(line).expandtabs()) + "\n" for line in lines)

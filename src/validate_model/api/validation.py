@@ -89,7 +89,9 @@ def make_options(**given: Any) -> Options:
     given["need"] = tuple(name.lower().replace("_", "-") for name in given["need"])
     if isinstance(given.get("max_memory"), str):
         given["max_memory"] = bytes_in(given["max_memory"])
-    if unknown := given.keys() - (Options.__dataclass_fields__.keys() - {"published_as"}):
+    if unknown := given.keys() - (
+        Options.__dataclass_fields__.keys() - {"published_as", "for_repair"}
+    ):
         raise UsageError(f"unknown option {min(unknown)!r}")
     options = Options(**given)
     if options.depth not in (None, *get_args(Depth)):

@@ -18,7 +18,7 @@ from validate_model.reports.progress import showing_progress
 from validate_model.reports.wording import printable
 from validate_model.schema.errors import CannotCheck, PublishError, UsageError, ValidationFailed
 from validate_model.schema.options import Options, Progress
-from validate_model.schema.results import Result
+from validate_model.schema.results import Mended, Result
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Targets:
 class Actions:
     diff: bool
     fix: bool
+    into: str | None
     publish: str | None
     private: bool
 
@@ -56,13 +57,22 @@ def run(selection: Targets, options: Options, actions: Actions, output: Output) 
     if output.file and (output.file.is_dir() or not output.file.parent.is_dir()):
         raise UsageError(f"--output: cannot write a file at {output.file}")
     # An unset shell variable gives an empty value, which must not switch the option off.
-    named = {"publish": actions.publish, "author": selection.author}
+    named = {"publish": actions.publish, "author": selection.author, "into": actions.into}
     if empty := [name for name, value in named.items() if value == ""]:
         raise UsageError(f"--{empty[0]} was given an empty value")
     targets = _targets(selection)
     if actions.publish and len(targets) != 1:
         raise UsageError("--publish takes exactly one folder")
-    complete = _repair(targets, options, actions, output) if actions.diff or actions.fix else True
+    if actions.into and (len(targets) != 1 or not (actions.fix or actions.diff)):
+        raise UsageError("--into goes with --fix or --diff, and takes exactly one target")
+    repairs: list[tuple[Mended, ...] | None] = [()] * len(targets)
+    if actions.diff or actions.fix:
+        repairs = [_repair(target, options, actions, output) for target in targets]
+    complete = None not in repairs
+    if actions.into and actions.fix:
+        if not complete:
+            return 2  # there is no copy to report on
+        targets = [actions.into]
     with showing_progress() as progress:
         if actions.publish:
             result, complete = _publish(targets[0], actions, options, progress)
@@ -75,7 +85,8 @@ def run(selection: Targets, options: Options, actions: Actions, output: Output) 
                 results = sweep.check_many(
                     targets, options, executor, selection.jobs, cache, progress
                 )
-    _write(results, output)
+    pairs = zip(results, repairs, strict=True)
+    _write([result.model_copy(update={"repairs": done or ()}) for result, done in pairs], output)
     verdicts = {result.verdict for result in results}
     return 1 if "fail" in verdicts else 2 if "incomplete" in verdicts or not complete else 0
 
@@ -125,28 +136,28 @@ def _target_in(line: str) -> str:
     return next(exists, readings[-1])
 
 
-def _repair(targets: list[str], options: Options, actions: Actions, output: Output) -> bool:
+def _repair(
+    target: str, options: Options, actions: Actions, output: Output
+) -> tuple[Mended, ...] | None:
+    """What was changed; None if something stood in the way."""
     from validate_model.api import repairing
 
-    # A report for machines keeps stdout to itself.
-    stream = sys.stdout if output.format == "text" or output.file else sys.stderr
-    complete = True
-    for target in targets:
-        try:
+    try:
+        with showing_progress() as progress:
+            proposal = repairing.propose(target, actions.into, options, progress)
+        if actions.diff:
+            # A report for machines keeps stdout to itself.
+            stream = sys.stdout if output.format == "text" or output.file else sys.stderr
+            stream.write(proposal.diff())
+        if actions.fix:
             with showing_progress() as progress:
-                repairs = repairing.plan(target, options, progress)
-            for change in repairs:
-                if actions.diff:
-                    stream.write(repairing.diff(change))
-                if actions.fix:
-                    change.apply()
-                    _say(f"fixed {change.path}")
-            if not repairs:
-                _say(f"{target}: nothing that can be repaired safely")
-        except CannotCheck as obstacle:
-            _say(f"{target}: not repaired: {obstacle}")
-            complete = False
-    return complete
+                proposal.carry_out(progress)
+    except CannotCheck as obstacle:
+        _say(f"{target}: not repaired: {obstacle}")
+        return None
+    if not proposal.done:
+        _say(f"{target}: nothing that can be repaired safely")
+    return proposal.done if actions.fix else ()
 
 
 def _publish(

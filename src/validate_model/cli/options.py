@@ -163,10 +163,14 @@ def command(
             "FOLDER",
         ),
     ] = None,
-    diff: Annotated[
-        bool, _option(_ACT, "--diff", "Show the safe repairs to a local folder.")
-    ] = False,
+    diff: Annotated[bool, _option(_ACT, "--diff", "Show the repairs that are certain.")] = False,
     fix: Annotated[bool, _option(_ACT, "--fix", "Apply them, and check again.")] = False,
+    into: Annotated[
+        str | None,
+        _option(
+            _ACT, "--into", "With --fix: write a copy, in which tensors are repaired too.", "DIR"
+        ),
+    ] = None,
     pre_publish: Annotated[
         bool,
         _option(
@@ -241,7 +245,7 @@ def command(
     selection = commands.Targets(
         targets or [], author, limit, from_file, jobs, not no_cache, scheduler
     )
-    actions = commands.Actions(diff, fix, publish, private)
+    actions = commands.Actions(diff, fix, into, publish, private)
     raise typer.Exit(
         commands.run(
             selection, options, actions, commands.Output(report_format.value, output, verbose)

@@ -11,7 +11,7 @@ import numpy as np
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.header import DTYPE_BITS
 from validate_model.schema.recipes import Recipe, made_with
-from validate_model.worker.protocol import Tensor
+from validate_model.worker.protocol import Shape, Tensor
 
 _CHUNK_BYTES = 2**22
 
@@ -93,6 +93,30 @@ def _cast(data: bytes | memoryview, dtype: str) -> bytes:
         values = np.where(codes == 128, np.nan, np.where(codes > 127, -magnitude, magnitude))
     in_bfloat16 = (values.astype("<f4").view("<u4") >> 16).astype("<u2")
     return bytes(in_bfloat16[np.frombuffer(data, np.uint8)].tobytes())
+
+
+def values(source: Source) -> np.ndarray:
+    """In float32."""
+    dtype, data = source.tensor.dtype, b"".join(source.chunks())
+    if dtype == "BF16":
+        flat = (np.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4")
+    else:
+        flat = np.frombuffer(data, f"<f{DTYPE_BITS[dtype] // 8}").astype("<f4")
+    return np.reshape(flat, source.tensor.shape)
+
+
+def computed(dtype: str, shape: Shape, compute: Callable[[], np.ndarray]) -> Source:
+    def chunks() -> Iterator[bytes]:
+        exact = np.ascontiguousarray(compute(), "<f4").reshape(-1)
+        for start in range(0, exact.size, _CHUNK_BYTES):
+            part = exact[start : start + _CHUNK_BYTES]
+            if dtype == "BF16":  # to the nearest, and ties to even
+                bits = part.view("<u4")
+                yield ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2").tobytes()
+            else:
+                yield part.astype(f"<f{DTYPE_BITS[dtype] // 8}").tobytes()
+
+    return Source(Tensor(dtype, shape), chunks)
 
 
 def write_file(

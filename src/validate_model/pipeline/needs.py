@@ -123,3 +123,7 @@ def model_as_meant(evidence: Evidence) -> bool:
 
 def wants_uses(evidence: Evidence) -> bool:
     return bool(evidence[Options].tried_uses) and is_model(evidence)
+
+
+def model_to_repair(evidence: Evidence) -> bool:
+    return evidence[Options].for_repair and unaltered_model(evidence)

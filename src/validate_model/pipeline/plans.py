@@ -44,6 +44,7 @@ PLANS = (
     _executed("memory", model.measure, "config", needs.unaltered_model, reported=False),
     _executed("tokenizer", text.tokenize, "headers", needs.supported_model),
     _executed("scan", weights.scan, "weights", needs.weights_on_disk, after=("forward",)),
+    _executed("scan", weights.compare_head, "headers", needs.model_to_repair, reported=False),
     _executed("forward", weights.forward, "weights", needs.working_model, after=("vision",)),
     _executed("forward", own_twin.find_slip, "weights", needs.sound_pass, reported=False),
     _executed("generation", text.sample, "headers", needs.logits_and_tokens),

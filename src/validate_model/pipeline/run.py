@@ -44,12 +44,18 @@ _SETTINGS_FILES = (CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, ADAPTER_CONFIG)
 
 
 @contextmanager
-def examined(
-    target: str | Target, options: Options, progress: Progress, pinned: HubRepo | None = None
-) -> Iterator[Evidence]:
+def new_session(options: Options, progress: Progress) -> Iterator[Session]:
     with ExitStack() as cleanup:
         session = Session(PLANS, options, progress, cleanup, cleanup.enter_context(Scans(progress)))
         session.process(OURS)  # its imports overlap with the reading of the target
+        yield session
+
+
+@contextmanager
+def examined(
+    target: str | Target, options: Options, progress: Progress, pinned: HubRepo | None = None
+) -> Iterator[Evidence]:
+    with new_session(options, progress) as session:
         if options.reference and find_spec("torch"):
             session.process(REFERENCE)
         if isinstance(target, str):

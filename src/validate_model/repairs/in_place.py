@@ -9,31 +9,36 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from validate_model.schema.errors import CannotCheck
+from validate_model.schema.snapshot import CONFIG
+
+
+def is_in_hub_cache(folder: Path) -> bool:
+    parents = folder.resolve().parents
+    return any((p / "blobs").is_dir() and p.name.startswith("models--") for p in parents)
 
 
 @dataclass(frozen=True)
 class Repair:
     path: Path
-    before: bytes
+    before: bytes | None
     after: bytes
 
     def apply(self) -> None:
         """Atomic, and a symlink is replaced rather than written through."""
-        if any(
-            (parent / "blobs").is_dir() and parent.name.startswith("models--")
-            for parent in self.path.parent.resolve().parents
-        ):
+        if is_in_hub_cache(self.path.parent):
             raise CannotCheck(
                 f"{self.path.parent} is in the Hub cache, which must stay as it was downloaded; "
-                "copy it with `cp -RL`, and fix the copy"
+                "`--fix --into DIR` writes a repaired copy"
             )
         try:
-            if self.path.read_bytes() != self.before:
+            if (self.path.read_bytes() if self.path.exists() else None) != self.before:
                 raise CannotCheck(f"{self.path} changed while it was being checked; run again")
             handle, name = tempfile.mkstemp(dir=self.path.parent, prefix=f".{self.path.name}.")
             try:
                 with os.fdopen(handle, "wb") as file:
-                    _copy_attributes(self.path, name)
+                    # A new file takes after the config beside it.
+                    model = self.path.with_name(CONFIG) if self.before is None else self.path
+                    _copy_attributes(model, name)
                     file.write(self.after)
                     file.truncate()
                     file.flush()

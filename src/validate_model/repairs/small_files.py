@@ -5,24 +5,31 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from validate_model.schema.edits import Edit, RebuildIndex, StripByteOrderMark
+from validate_model.schema.edits import AddFile, RebuildIndex, SmallEdit, StripByteOrderMark
 from validate_model.schema.json_edit import with_value
 from validate_model.schema.json_text import read_object, untagged
 from validate_model.schema.problems import KeyPath, changed
 from validate_model.schema.snapshot import Snapshot
 
 
-def edited_files(snapshot: Snapshot, edits: Sequence[Edit]) -> dict[str, bytes]:
+def edited_files(snapshot: Snapshot, edits: Sequence[SmallEdit]) -> dict[str, bytes]:
+    """Only those that change, or are new."""
     contents = dict(snapshot.contents)
     for edit in edits:
-        data = contents[edit.file]
-        if isinstance(edit, StripByteOrderMark):
-            contents[edit.file] = data.removeprefix(codecs.BOM_UTF8)
+        data = contents.get(edit.file)
+        if data is None and edit.file in snapshot.sizes:  # it is there, but was not read
+            continue
+        if isinstance(edit, AddFile):
+            contents.setdefault(edit.file, edit.text.encode())
         elif isinstance(edit, RebuildIndex):
-            contents[edit.file] = _rebuilt_index(snapshot, edit.shards, data)
+            contents[edit.file] = _rebuilt_index(snapshot, edit.shards, data or b"")
+        elif isinstance(edit, StripByteOrderMark):
+            contents[edit.file] = (data or b"").removeprefix(codecs.BOM_UTF8)
+        elif data is None or data.split() == [b"{}"]:
+            contents[edit.file] = json.dumps(changed({}, edit.changes), indent=2).encode() + b"\n"
         else:
             contents[edit.file] = _with_keys(data, edit.changes) or data
-    return {name: data for name, data in contents.items() if data != snapshot.contents[name]}
+    return {name: data for name, data in contents.items() if data != snapshot.contents.get(name)}
 
 
 def _with_keys(data: bytes, changes: Mapping[KeyPath, Any]) -> bytes | None:

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from validate_model.reports.wording import (
     by_rule,
-    figures,
+    closing_lines,
     place,
     printable,
-    stage_lines,
     tally,
     use_matrix,
     visible,
@@ -68,5 +67,5 @@ def _section(result: Result, verbose: bool) -> Iterator[str]:
     yield from _table(("Severity", "Rule", "Runtime", "File", "Cause", "Fix"), findings)
     uses = [(use.name, use.runtime, use.status, use.reason or "") for use in result.uses]
     yield from _table(("Use", "Runtime", "Status", "Why"), uses)
-    yield from (f"- {escaped(line)}" for line in [*stage_lines(result), figures(result)] if line)
+    yield from (f"- {escaped(line)}" for line in closing_lines(result))
     yield ""

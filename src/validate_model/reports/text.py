@@ -4,12 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from validate_model.reports.wording import (
     by_rule,
-    figures,
+    closing_lines,
     place,
     printable,
-    stage_lines,
     tally,
-    untried,
     visible,
 )
 from validate_model.schema.results import Result
@@ -60,5 +58,4 @@ def _lines(result: Result, verbose: bool, colour: bool) -> Iterator[str]:
     for use in result.uses:
         owner = f"{use.runtime:<10}  " * (len(result.runtimes) > 1)
         yield printable(f"  {owner}{use.name:<12}  {use.status:<9}  {use.reason or ''}".rstrip())
-    lines = [*stage_lines(result), untried(result), figures(result)]
-    yield from (f"  {printable(line)}" for line in lines if line)
+    yield from (f"  {printable(line)}" for line in closing_lines(result))

@@ -54,6 +54,13 @@ def stage_lines(result: Result) -> list[str]:
     return lines
 
 
+def closing_lines(result: Result) -> list[str]:
+    mended = [f"fixed {repair.rule}: {repair.change}" for repair in result.repairs]
+    return [
+        line for line in (*mended, *stage_lines(result), untried(result), figures(result)) if line
+    ]
+
+
 def figures(result: Result) -> str:
     measured, parts = result.measurements, []
     if measured.weight_bytes is not None:

@@ -7,6 +7,7 @@ from validate_model.analysis.adapter_layouts import idle_keys, is_for_vlm, neede
 from validate_model.analysis.facts import AdapterTrial, PeftLayout, Scan
 from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import Runtime
+from validate_model.schema.edits import ConvertPeft
 from validate_model.schema.phrasing import listed, tensors_named
 from validate_model.schema.problems import dotted, value_at
 from validate_model.schema.snapshot import ADAPTER_CONFIG, MLX_ADAPTER, PEFT_ADAPTER
@@ -27,8 +28,8 @@ def _(_: PeftLayout, runtime: Runtime) -> Iterator[Claim]:
         f"the adapter is in PEFT's layout, but {runtime.name} loads `{MLX_ADAPTER}` with `lora_a` "
         "and `lora_b` tensors, and needs `num_layers` and `lora_parameters` in the config"
     )
-    fix = "Merge it with PEFT's `merge_and_unload()`, then run `mlx_lm.convert` on the result."
-    yield Claim(message, fix, ADAPTER_CONFIG, "peft_type")
+    fix = "`--fix --into DIR` converts it, or writes the merged model where the format needs that."
+    yield Claim(message, fix, ADAPTER_CONFIG, "peft_type", edits=(ConvertPeft(),))
 
 
 @ADAPTER_LAYOUT.superseding("adapter-mismatch", "adapter-unused")

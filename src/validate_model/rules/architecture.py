@@ -9,8 +9,9 @@ from validate_model.analysis.known_issues import MetIssue
 from validate_model.analysis.loading import Unexplained, Unsupported, WrongType
 from validate_model.analysis.predicted_facts import NoArchitecture, NotInTables
 from validate_model.rules.common import issue_claims
-from validate_model.rules.rule import Claim, Rule
+from validate_model.rules.rule import Claim, Rule, offered
 from validate_model.runtimes.registry import Runtime
+from validate_model.schema.edits import SetKeys
 from validate_model.schema.phrasing import listed
 from validate_model.schema.problems import shown
 from validate_model.schema.snapshot import CONFIG, TOKENIZER_CONFIG
@@ -54,7 +55,11 @@ def _(wrong: WrongType) -> Iterator[Claim]:
     shown_by = f", not that of {wrong.class_name} (`architectures`)" if wrong.class_name else ""
     message = f"`model_type` is {shown(wrong.stated)}{shown_by}; as such the model {outcome}"
     claim = Claim(message, f"Set `model_type` to {shown(wrong.right)}.", CONFIG, "model_type")
-    yield replace(claim, severity="warning", effect="wrong-output") if wrong.loads else claim
+    if wrong.loads:
+        yield replace(claim, severity="warning", effect="wrong-output")
+    else:
+        edit = SetKeys({("model_type",): wrong.right})
+        yield replace(claim, fix=offered(str(claim.fix), certain=True), edits=(edit,))
 
 
 UNSUPPORTED_ARCHITECTURE = Rule(

@@ -7,15 +7,17 @@ from dataclasses import replace
 
 from validate_model.analysis.facts import Staged, Tokenizer, UnusableTemplate
 from validate_model.loaders.targets import Target
-from validate_model.rules.rule import Claim, Rule
+from validate_model.rules.common import token_ids
+from validate_model.rules.rule import Claim, Rule, offered
 from validate_model.runtimes.registry import Runtime
-from validate_model.schema.edits import StripByteOrderMark
+from validate_model.schema.edits import AddFile, SetKeys, StripByteOrderMark
 from validate_model.schema.problems import shown
 from validate_model.schema.snapshot import (
     CHAT_TEMPLATE,
     CONFIG,
     GENERATION_CONFIG,
     TOKENIZER_CONFIG,
+    Snapshot,
     template_file,
 )
 from validate_model.worker.protocol import ChatFacts, SamplingFault, TokenizerFacts
@@ -163,7 +165,11 @@ def _(
     tuned = [name for name in names if _TUNED.search(name.lower()) and "base" not in name.lower()]
     if (file := "chat_template.json") in target.snapshot.sizes:
         message = f"the chat template is only in `{file}`, which {runtime.name} does not read"
-        yield Claim(message, None, file, _SUBJECT)
+        claim = Claim(message, None, file, _SUBJECT)
+        if isinstance(text := target.snapshot.json(file).get("chat_template"), str):
+            fix = offered(TEMPLATE_MISSING.fix, certain=True)
+            claim = replace(claim, fix=fix, edits=(AddFile(CHAT_TEMPLATE, text),))
+        yield claim
     elif tuned:
         message = f"`{tuned[0]}` is named as tuned for chat, but has no chat template"
         yield Claim(message, None, TOKENIZER_CONFIG, _SUBJECT)
@@ -183,13 +189,13 @@ STOP_TOKEN = Rule(
 def _(chat: ChatFacts, tokenizer: Tokenizer, target: Target, runtime: Runtime) -> Iterator[Claim]:
     if chat.turn_end is None or not tokenizer.facts.stop_ids.isdisjoint(chat.turn_end):
         return
-    claim = _runs_on(chat, tokenizer.facts, template_file(target.snapshot), runtime)
+    claim = _runs_on(chat, tokenizer.facts, target.snapshot, runtime)
     # Base models often ship the template of their tuned sibling, but not its stop ids.
     name = _last_part(target.model_name).lower()
     if _TUNED.search(name):
         yield claim
     elif re.search(r"[-_](base|pt|pretrain)\b", name):
-        yield replace(claim, severity="info")
+        yield replace(claim, severity="info", fix=STOP_TOKEN.fix, edits=())
     elif re.search(r"-\d[\d.]*[bm]\b", name):  # a real model's name, which does not say "instruct"
         message = f"{claim.message}. That matters only if the model is tuned for chat"
         yield replace(claim, severity="warning", message=message)
@@ -197,7 +203,8 @@ def _(chat: ChatFacts, tokenizer: Tokenizer, target: Target, runtime: Runtime) -
         yield claim
 
 
-def _runs_on(chat: ChatFacts, facts: TokenizerFacts, file: str, runtime: Runtime) -> Claim:
+def _runs_on(chat: ChatFacts, facts: TokenizerFacts, snapshot: Snapshot, runtime: Runtime) -> Claim:
+    file = template_file(snapshot)
     stops = f"the stop ids are {sorted(facts.stop_ids)} (`eos_token_id`)"
     end = next((token for token in chat.turn_end or () if token in facts.added), None)
     fix = "End each assistant turn in the template with the EOS token."
@@ -217,7 +224,12 @@ def _runs_on(chat: ChatFacts, facts: TokenizerFacts, file: str, runtime: Runtime
         "generation runs on past the answer"
     )
     file = GENERATION_CONFIG if runtime.habits.reads_generation_config else CONFIG
-    return Claim(message, f"Add {end} to `eos_token_id` in `{file}`.", file, "eos_token_id")
+    # The one file's ids take the place of the other's, so those are written along.
+    stated = snapshot.json(file).get("eos_token_id", snapshot.json(CONFIG).get("eos_token_id"))
+    kept = token_ids(stated) or sorted(facts.stop_ids)
+    edit = SetKeys({("eos_token_id",): [*kept, end]}, file)
+    fix = offered(f"Add {end} to `eos_token_id` in `{file}`.", certain=True)
+    return Claim(message, fix, file, "eos_token_id", edits=(edit,))
 
 
 GENERATION_SETTING = Rule(

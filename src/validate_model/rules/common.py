@@ -1,14 +1,16 @@
 """Wording that several rules share."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from validate_model.analysis.causes import Cause
 from validate_model.analysis.known_issues import MetIssue
 from validate_model.analysis.mismatch_groups import MismatchGroup
+from validate_model.analysis.settled_edits import may_be_settled
 from validate_model.analysis.weight_files import WeightFile
-from validate_model.rules.rule import Claim, Rule, offered
+from validate_model.rules.rule import Claim, Rule, offered, offered_in_a_copy
 from validate_model.runtimes.registry import Runtime
-from validate_model.schema.edits import SetKeys
+from validate_model.schema.edits import Edit, RemakeTensors, SetKeys
 from validate_model.schema.header import DefectKind
 from validate_model.schema.phrasing import tensors_named
 from validate_model.schema.problems import dotted
@@ -35,13 +37,21 @@ def defect_claims(file: WeightFile, kind: DefectKind) -> Iterator[Claim]:
 
 def cause_claim(cause: Cause, message: str, fix: str, subject: str | None = None) -> Claim:
     """About the first key that the cause changes, or else a ``subject`` in the weights."""
-    changes = cause.candidate.changes
+    changes, recipes = cause.candidate.changes, cause.candidate.recipes
+    edit: Edit = SetKeys(changes)
+    if recipes:
+        verb = {"renamed": "rename", "transposed": "transpose"}.get(cause.candidate.kind)
+        edit, fix = RemakeTensors(recipes, verb or "rearrange"), offered_in_a_copy(fix)
+    elif cause.certain or not may_be_settled(cause):
+        fix = offered(fix, certain=cause.certain)
+    else:
+        fix = fix.removesuffix(".") + "; `--fix` does so if nothing else fits."
     return Claim(
         message,
-        offered(fix, certain=cause.certain),
+        fix,
         CONFIG if changes else None,
         subject or dotted(next(iter(changes))),
-        edits=(SetKeys(changes),) * cause.certain,
+        edits=(edit,) * cause.certain,
         misfit=cause.misfit,
     )
 
@@ -83,3 +93,9 @@ def issue_claims(met: MetIssue, runtime: Runtime, rule: Rule) -> Iterator[Claim]
             severity=issue.severity,
             effect=issue.effect,
         )
+
+
+def token_ids(stated: Any) -> list[int]:
+    """The ids in a value such as ``eos_token_id``, which holds one or a list."""
+    values = stated if isinstance(stated, list) else [stated]
+    return [int(i) for i in values if type(i) is int or (type(i) is float and i.is_integer())]

@@ -23,7 +23,7 @@ ADAPTER_LOST = Rule(
     "error",
     "wrong-output",
     "The fused model has lost what the adapter learnt, as when a 4-bit fuse rounds it away.",
-    "Fuse with `--dequantize`, or load the adapter beside the base.",
+    "Fuse into unquantized weights (`--dequantize`), or load the adapter beside the base.",
 )
 
 

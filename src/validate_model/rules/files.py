@@ -13,19 +13,31 @@ from validate_model.analysis.weight_files import (
     Unreadable,
     WeightFile,
     WeightFiles,
+    are_surely_stale,
+    one_whole_save,
     refused_by_mlx,
 )
 from validate_model.loaders.targets import Target
 from validate_model.rules.common import defect_claims
-from validate_model.rules.rule import Claim, Rule
+from validate_model.rules.rule import Claim, Rule, offered_in_a_copy
 from validate_model.runtimes.registry import Runtime
-from validate_model.schema.edits import Edit, RebuildIndex
+from validate_model.schema.edits import (
+    Edit,
+    LeaveOutShards,
+    NameShards,
+    RebuildIndex,
+    RemakeTensors,
+)
 from validate_model.schema.options import Options
 from validate_model.schema.phrasing import listed
-from validate_model.schema.snapshot import INDEX, is_small_file, matches_any, stays_inside
-
-_OTHER_FORMATS = (".bin", ".gguf", ".pt", ".pth", ".npz", ".ckpt", ".h5", ".msgpack", ".onnx")
-
+from validate_model.schema.recipes import CASTS, Recipe
+from validate_model.schema.snapshot import (
+    INDEX,
+    OTHER_FORMATS,
+    is_small_file,
+    matches_any,
+    stays_inside,
+)
 
 WEIGHTS_MISSING = Rule(
     "weights-missing",
@@ -43,7 +55,7 @@ def _(files: WeightFiles, target: Target, runtime: Runtime) -> Iterator[Claim]:
     if files.names or any(matches_any(name, policy.pickles) for name in names):
         return
     misnamed = [name for name in names if name.endswith(".safetensors")]
-    others = [name for name in names if name.endswith(_OTHER_FORMATS)]
+    others = [name for name in names if name.endswith(OTHER_FORMATS)]
     if misnamed:
         fix = (
             "Put the weights beside `config.json`, named `model.safetensors` or "
@@ -61,7 +73,10 @@ def _(files: WeightFiles, target: Target, runtime: Runtime) -> Iterator[Claim]:
     message = (
         f"{runtime.name} opens {listed(policy.weights)}, but the repo has only {listed(found)}"
     )
-    yield Claim(message, fix, found[0], found[0])
+    claim = Claim(message, fix, found[0], found[0])
+    if shards := one_whole_save(target.snapshot):
+        claim = replace(claim, fix=offered_in_a_copy(fix), edits=(NameShards(shards),))
+    yield claim
 
 
 @WEIGHTS_MISSING.check
@@ -188,7 +203,13 @@ def _(file: WeightFile, runtime: Runtime) -> Iterator[Claim]:
     if file.opened and runtime.profile.files.read_by_mlx and (names := refused_by_mlx(file.header)):
         dtype = file.header.tensors[names[0]].dtype
         message = f"MLX cannot open `{file.name}`, for the dtype {dtype} of {listed(names, 2)}"
-        yield Claim(message, None, file.name, names[0])
+        casts = {n: CASTS.get(file.header.tensors[n].dtype) for n in names}
+        recipes = {name: Recipe((name,), dtype=cast) for name, cast in casts.items()}
+        claim = Claim(message, None, file.name, names[0])
+        if all(casts.values()):
+            fix = offered_in_a_copy(DTYPE_UNSUPPORTED.fix)
+            claim = replace(claim, fix=fix, edits=(RemakeTensors(recipes, "cast"),))
+        yield claim
 
 
 LEFTOVER_WEIGHTS = Rule(
@@ -210,7 +231,10 @@ def _(files: WeightFiles, runtime: Runtime) -> Iterator[Claim]:
             "uses"
         )
         fix = f"Delete whichever is left from an earlier save: it looks to be {listed(leftovers)}."
-        yield Claim(message, fix, leftovers[0], leftovers[0])
+        claim = Claim(message, fix, leftovers[0], leftovers[0])
+        if are_surely_stale(files):
+            claim = replace(claim, fix=offered_in_a_copy(fix), edits=(LeaveOutShards(leftovers),))
+        yield claim
 
 
 def _rebuilding(files: WeightFiles) -> tuple[Edit, ...]:

@@ -86,3 +86,7 @@ CHECKS: defaultdict[type, list[Check]] = defaultdict(list)
 
 def offered(fix: str, *, certain: bool) -> str:
     return fix.removesuffix(".") + "; `--fix` does so." if certain else fix
+
+
+def offered_in_a_copy(fix: str) -> str:
+    return fix.removesuffix(".") + "; `--fix --into DIR` does so."

@@ -7,6 +7,7 @@ from typing import Any
 from validate_model.analysis.facts import Staged, Tokenizer
 from validate_model.analysis.predicted_facts import PredictedStops
 from validate_model.loaders.targets import Target
+from validate_model.rules.common import token_ids
 from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.problems import shown
@@ -21,12 +22,6 @@ from validate_model.schema.snapshot import (
 # Other makers use these types with tokenizers of their own, so the token counts too.
 _LLAMA_FAMILY = ("llama", "mllama", "llama4", "llama4_text", "mistral", "mistral3", "mixtral")
 _LLAMA_BOS = ("<s>", "<|begin_of_text|>")
-
-
-def token_ids(stated: Any) -> list[int]:
-    """The ids in a value such as ``eos_token_id``, which holds one or a list."""
-    values = stated if isinstance(stated, list) else [stated]
-    return [int(i) for i in values if type(i) is int or (type(i) is float and i.is_integer())]
 
 
 SPECIAL_TOKEN = Rule(

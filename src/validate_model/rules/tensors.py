@@ -1,6 +1,7 @@
 """Tensors that are misnamed, misplaced, absent or dropped."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from validate_model.analysis.causes import Cause
 from validate_model.analysis.facts import Scan, UntiedHead
@@ -8,9 +9,11 @@ from validate_model.analysis.loading import Unexplained, UnmergedLora
 from validate_model.analysis.mismatch_groups import MismatchGroup
 from validate_model.analysis.predicted_facts import PredictedLayout
 from validate_model.analysis.second_traces import DiscardedBiases, SecondConversion
+from validate_model.analysis.settled_edits import UnusedTensors
 from validate_model.rules.common import cause_claim, group_claim, likewise, members, wrong_shape
 from validate_model.rules.rule import MISFITS, Claim, Rule
 from validate_model.runtimes.registry import Runtime
+from validate_model.schema.edits import DropTensors, SetKeys
 from validate_model.schema.phrasing import listed, tensors_named
 from validate_model.schema.snapshot import CONFIG
 
@@ -41,7 +44,7 @@ def _(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
         fix = f"Replace `{old}` with `{new}` in the tensor names."
     else:
         message = f"tensor names carry the prefix `{old}`, which {name} does not expect"
-        fix = f"Strip `{old}` from the tensor names, and save the weights again."
+        fix = f"Strip `{old}` from the tensor names."
     yield cause_claim(cause, message, fix, old or new)
 
 
@@ -80,14 +83,17 @@ TENSOR_UNEXPECTED = Rule(
     "error",
     "crash",
     "The weights hold tensors that the model has no place for.",
-    "Remove the tensors, or correct the config that should declare them.",
+    "Correct the config that should declare them, or remove the tensors; `--fix --into DIR` drops "
+    "those that are shown to be unused.",
 )
 
 
 @TENSOR_UNEXPECTED.check
-def _(group: MismatchGroup) -> Iterator[Claim]:
+def _(group: MismatchGroup, unused: UnusedTensors | None) -> Iterator[Claim]:
     if group.kind == "unexpected":
-        yield group_claim(group, f"the model has no place for {members(group)}")
+        claim = group_claim(group, f"the model has no place for {members(group)}")
+        names = tuple(m.name for m in group.members if unused and m.name in unused.names)
+        yield replace(claim, edits=(DropTensors(names),) * (len(names) == len(group.members)))
 
 
 @TENSOR_UNEXPECTED.superseding(MISFITS)
@@ -213,7 +219,8 @@ def _(untied: UntiedHead, runtime: Runtime) -> Iterator[Claim]:
         f"`tie_word_embeddings` is true, but `{untied.head}` differs from `{untied.embedding}`: "
         f"transformers uses the stored head, and {runtime.name} discards it"
     )
-    yield Claim(message, None, CONFIG, "tie_word_embeddings")
+    edit = SetKeys({(*place, "tie_word_embeddings"): False for place in untied.places})
+    yield Claim(message, None, CONFIG, "tie_word_embeddings", edits=(edit,))
 
 
 CONVERTED_TWICE = Rule(
@@ -222,7 +229,7 @@ CONVERTED_TWICE = Rule(
     "wrong-output",
     "Tensors that the model does not use make the runtime's `sanitize` convert weights that are "
     "already converted.",
-    "Remove the leftover tensors.",
+    "Remove the leftover tensors; `--fix --into DIR` does so.",
 )
 
 
@@ -232,4 +239,4 @@ def _(again: SecondConversion, runtime: Runtime) -> Iterator[Claim]:
         f"the leftover {listed(again.leftovers, 2)} make {runtime.name} convert "
         f"{listed(again.converted, 2)} a second time"
     )
-    yield Claim(message, subject=again.leftovers[0])
+    yield Claim(message, subject=again.leftovers[0], edits=(DropTensors(again.leftovers),))

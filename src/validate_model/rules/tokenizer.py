@@ -9,10 +9,11 @@ from validate_model.analysis.facts import EmptyTokenizer, Tokenizer, TokenizerFa
 from validate_model.analysis.predicted_facts import PredictedInputs
 from validate_model.analysis.tokenizer_files import vocabulary_file
 from validate_model.loaders.targets import Target
-from validate_model.rules.rule import Claim, Rule
+from validate_model.rules.rule import Claim, Rule, offered
 from validate_model.runtimes.registry import Runtime
-from validate_model.schema.phrasing import listed
-from validate_model.schema.problems import shown
+from validate_model.schema.edits import SetKeys
+from validate_model.schema.phrasing import listed, settings_text
+from validate_model.schema.problems import KeyPath, shown
 from validate_model.schema.results import Effect, Severity
 from validate_model.schema.snapshot import TOKENIZER, TOKENIZER_CONFIG
 from validate_model.worker.protocol import RoundTrip, TokenizerFacts
@@ -31,6 +32,18 @@ TOKENIZER_BROKEN = Rule(
 )
 
 
+def _as_older_releases_read(settings: dict[str, Any]) -> dict[KeyPath, Any]:
+    """transformers 4's spellings of what transformers 5 writes; both read these alike."""
+    changes: dict[KeyPath, Any] = {}
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        changes[("tokenizer_class",)] = "PreTrainedTokenizerFast"
+    if isinstance(extra := settings.get("extra_special_tokens"), list):
+        known = settings.get("additional_special_tokens") or []
+        changes[("extra_special_tokens",)] = {}
+        changes[("additional_special_tokens",)] = [*known, *(t for t in extra if t not in known)]
+    return changes
+
+
 @TOKENIZER_BROKEN.check
 def _(failed: TokenizerFailure, target: Target, runtime: Runtime) -> Iterator[Claim]:
     file = vocabulary_file(target.snapshot)
@@ -40,12 +53,19 @@ def _(failed: TokenizerFailure, target: Target, runtime: Runtime) -> Iterator[Cl
         place = f"`{failed.key}` in `{failed.file}`" if failed.key else f"`{failed.file}`"
         message = f"the tokenizer fails to load on {place}: {failed.failure}"
         subject = failed.key or failed.file
+        older = _as_older_releases_read(target.snapshot.json(TOKENIZER_CONFIG))
+        fits = (
+            older and failed.file == TOKENIZER_CONFIG and (not failed.key or (failed.key,) in older)
+        )
         yield Claim(
             message,
-            f"Correct or remove {place}.",
+            offered(f"Write {settings_text(older)}.", certain=True)
+            if fits
+            else f"Correct or remove {place}.",
             failed.file,
             subject,
             shared=not failed.own_setting,
+            edits=(SetKeys(older, TOKENIZER_CONFIG),) if fits else (),
         )
     elif file:
         yield Claim(
@@ -148,7 +168,9 @@ def _garbled(facts: TokenizerFacts, trip: RoundTrip, path: str, text: str) -> Cl
             "pipeline"
         )
         fix = f'Set `tokenizer_class` to "PreTrainedTokenizerFast" in `{TOKENIZER_CONFIG}`.'
-        return Claim(message, fix, TOKENIZER_CONFIG, "tokenizer_class")
+        edit = SetKeys({("tokenizer_class",): "PreTrainedTokenizerFast"}, TOKENIZER_CONFIG)
+        fix = offered(fix, certain=True)
+        return Claim(message, fix, TOKENIZER_CONFIG, "tokenizer_class", edits=(edit,))
     # A vocabulary that lacks a script, or has no case, is a limit of the model and no fault.
     if trip.has_unknown or _plain(text) == _plain(trip.text).lower():
         return Claim(message, None, TOKENIZER, "decoder", severity="info")

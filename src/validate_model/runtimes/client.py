@@ -1,6 +1,6 @@
 """One typed method for each thing that a worker can be asked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -73,6 +73,10 @@ class Transformers(Client):
         return self._ask(
             dict[str, Any], "backends.transformers_config.with_defaults", untagged(config)
         )
+
+    def without_module(self, config: dict[str, Any], names: list[str]) -> list[str]:
+        name = "backends.transformers_config.without_module"
+        return self._ask(list[str], name, untagged(config), names)
 
     def types_of(self, architecture: str) -> list[str]:
         return self._ask(list[str], "backends.transformers_config.types_of", architecture)
@@ -215,4 +219,9 @@ class Worker(Client):
     ) -> float | None:
         models = (source, source_files, fused, fused_files)
         kept: float | None = self._compute("probes.adapters.retained", *models)
+        return kept
+
+    def merge_retained(self, jobs: Sequence[Job], files: Sequence[list[str]]) -> float | None:
+        """Of a base, the merge that is expected of it, and a fused model."""
+        kept: float | None = self._compute("probes.adapters.retained_of_merge", jobs, files)
         return kept

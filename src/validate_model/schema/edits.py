@@ -1,9 +1,11 @@
-"""The repairs that a finding may propose."""
+"""The repairs that a finding may propose. Each says in words what it does."""
 
 from dataclasses import dataclass
 from typing import Any
 
+from validate_model.schema.phrasing import listed, settings_text
 from validate_model.schema.problems import KeyPath
+from validate_model.schema.recipes import Recipe
 from validate_model.schema.snapshot import CONFIG, INDEX
 
 
@@ -12,10 +14,16 @@ class SetKeys:
     changes: dict[KeyPath, Any]
     file: str = CONFIG
 
+    def __str__(self) -> str:
+        return f"write {settings_text(self.changes)} in `{self.file}`"
+
 
 @dataclass(frozen=True)
 class StripByteOrderMark:
     file: str
+
+    def __str__(self) -> str:
+        return f"strip the byte order mark from `{self.file}`"
 
 
 @dataclass(frozen=True)
@@ -23,5 +31,69 @@ class RebuildIndex:
     shards: tuple[str, ...]
     file: str = INDEX
 
+    def __str__(self) -> str:
+        return f"rebuild `{self.file}`"
 
-Edit = SetKeys | StripByteOrderMark | RebuildIndex
+
+@dataclass(frozen=True)
+class AddFile:
+    file: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"write `{self.file}`"
+
+
+@dataclass(frozen=True)
+class RemakeTensors:
+    """``verb`` is what happens to them, such as "rename"."""
+
+    recipes: dict[str, Recipe]
+    verb: str
+
+    def __str__(self) -> str:
+        new, (sources, *_, dtype) = next(iter(self.recipes.items()))
+        outcome = f" to `{new}`" if new != sources[0] else f" to {dtype}" if dtype else ""
+        more = f", and {len(self.recipes) - 1:,} more alike" if len(self.recipes) > 1 else ""
+        return f"{self.verb} `{sources[0]}`{outcome}{more}"
+
+
+@dataclass(frozen=True)
+class DropTensors:
+    names: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"drop the unused {listed(self.names, 8)}"
+
+
+@dataclass(frozen=True)
+class LeaveOutShards:
+    files: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"leave out {listed(self.files, 8)}, of an earlier save"
+
+
+@dataclass(frozen=True)
+class NameShards:
+    files: tuple[str, ...]
+
+    @property
+    def names(self) -> list[str]:
+        count = len(self.files)
+        series = [f"model-{n + 1:05d}-of-{count:05d}.safetensors" for n in range(count)]
+        return series if count > 1 else ["model.safetensors"]
+
+    def __str__(self) -> str:
+        return f"name {listed(self.files, 2)} as {listed(self.names, 2)}"
+
+
+@dataclass(frozen=True)
+class ConvertPeft:
+    pass
+
+
+SmallEdit = SetKeys | StripByteOrderMark | RebuildIndex | AddFile
+# These are made in a copy alone.
+WeightEdit = RemakeTensors | DropTensors | LeaveOutShards | NameShards
+Edit = SmallEdit | WeightEdit | ConvertPeft

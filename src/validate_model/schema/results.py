@@ -65,6 +65,13 @@ class Use(Frozen):
     reason: str | None = None
 
 
+class Mended(Frozen):
+    """A change that ``--fix`` made, and the rule whose finding it cleared."""
+
+    rule: str
+    change: str
+
+
 class LayerRange(Frozen):
     """The largest magnitude in a layer's output; null where it is not finite."""
 
@@ -110,6 +117,7 @@ class Result(Frozen):
     findings: tuple[Finding, ...] = ()
     measurements: Measurements = Measurements.model_construct()
     uses: tuple[Use, ...] = ()
+    repairs: tuple[Mended, ...] = ()
 
     @property
     def obstacles(self) -> tuple[str, ...]:

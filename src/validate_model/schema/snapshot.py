@@ -23,6 +23,7 @@ PREPROCESSOR = "preprocessor_config.json"
 MLX_ADAPTER = "adapters.safetensors"
 PEFT_ADAPTER = "adapter_model.safetensors"
 
+OTHER_FORMATS = (".bin", ".gguf", ".pt", ".pth", ".npz", ".ckpt", ".h5", ".msgpack", ".onnx")
 # Everything that a runtime opens, other than weights and code.
 _SMALL_FILES = (
     CONFIG,

@@ -5,20 +5,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from validate_model.analysis.adapter_layouts import is_peft
 from validate_model.analysis.causes import Load
 from validate_model.analysis.divergences import SourceCompared
 from validate_model.analysis.facts import Comparison, Drift, Tokenizer
 from validate_model.analysis.output_distance import kl_and_agreement
+from validate_model.analysis.weight_files import WeightFiles
+from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
-from validate_model.pipeline import needs
+from validate_model.pipeline import mending, needs
 from validate_model.pipeline.session import Note, Session, skip
 from validate_model.pipeline.stages import adapters, weights
+from validate_model.repairs.draft import Draft
+from validate_model.repairs.merging import merged
 from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.config_reading import parsed
-from validate_model.schema.errors import CannotCheck
+from validate_model.schema.errors import CannotCheck, UsageError
 from validate_model.schema.evidence import About, Evidence
 from validate_model.schema.options import Options
 from validate_model.schema.results import Measurements
+from validate_model.schema.snapshot import ADAPTER_CONFIG, PEFT_ADAPTER
 
 
 def compare(session: Session, evidence: Evidence) -> Iterator[object]:
@@ -32,6 +38,10 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
     name, runtime = str(options.against), ours[Runtime]
     source = session.open_related(name, "the source", "config" if depth == "config" else "headers")
     theirs = adapters.examine_related(session, source, [runtime]).about(runtime.label)
+    base, adapter_name = theirs, options.adapter
+    if adapter_name and (expected := _expected_merge(session, evidence, base, adapter_name)):
+        theirs = adapters.examine_related(session, expected, [runtime]).about(runtime.label)
+        adapter_name = None
     original = theirs.get(Load)
     if (
         original is None
@@ -49,23 +59,51 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
         raise CannotCheck(f"the source {name} does not load in {runtime.name}; {advice}")
     here, there = _aspects(session, ours), _aspects(session, theirs)
     for aspect in sorted(here.keys() & there.keys()):
-        if here[aspect] != there[aspect]:
+        # A fine-tune's own template may need a stop id more than its base has.
+        more = (
+            theirs is not base and aspect == "eos_token_id" and {*here[aspect]} >= {*there[aspect]}
+        )
+        if here[aspect] != there[aspect] and not more:
             yield Drift(aspect, here[aspect], there[aspect], name)
     adapter = None
-    if options.adapter:
+    if adapter_name:
         adapter = yield from adapters.attach(
-            session, options.adapter, theirs, on_weights=depth == "weights"
+            session, adapter_name, theirs, on_weights=depth == "weights"
         )
     if depth != "weights":
         yield skip("divergence", "needs --depth weights", missed=False)
-    elif needs.own_tokenizer(theirs) is None or (options.adapter and adapter is None):
+    elif needs.own_tokenizer(theirs) is None or (adapter_name and adapter is None):
         raise CannotCheck("the source's tokenizer or adapter does not load")
     else:
-        yield from _compare_outputs(session, ours, theirs, adapter)
+        yield from _compare_outputs(session, ours, theirs, adapter, base)
+
+
+def _expected_merge(
+    session: Session, evidence: Evidence, base: Evidence, name: str
+) -> Target | None:
+    """No runtime loads a PEFT adapter, so the source is the base with it merged in by us."""
+    adapter, source = session.open_related(name, "the adapter", "headers"), base[Target]
+    if not is_peft(adapter.snapshot.json(ADAPTER_CONFIG), adapter.snapshot.sizes):
+        return None
+    if not (header := adapter.snapshot.headers.get(PEFT_ADAPTER)) or not header.loadable:
+        raise CannotCheck(f"{name} has no readable `{PEFT_ADAPTER}`")
+    draft = merged(
+        Draft.of(source), (base.get(WeightFiles) or WeightFiles()).names, Draft.of(adapter)
+    )
+    label = f"{source.snapshot.name} with {name}"
+    if evidence[Target].depth != "weights":
+        return replace(source, snapshot=replace(draft.snapshot, name=label))
+    folder = session.cleanup.enter_context(staged({})) / "merged"
+    try:
+        mending.written(session, draft, folder)
+    except UsageError as error:
+        raise CannotCheck(f"the merge to compare with has no room ({error})") from None
+    opened = session.open_related(str(folder), "the merge", "headers")
+    return replace(opened, snapshot=replace(opened.snapshot, name=label))
 
 
 def _compare_outputs(
-    session: Session, ours: Evidence, theirs: Evidence, adapter: Path | None
+    session: Session, ours: Evidence, theirs: Evidence, adapter: Path | None, base: Evidence
 ) -> Iterator[object]:
     name, ids = theirs[Target].snapshot.name, list(theirs[Tokenizer].facts.passage_ids)
     if max(ids) >= (ours[Load].attempt.vocabulary or 0):
@@ -83,6 +121,11 @@ def _compare_outputs(
     if adapter:
         paths = weights.weight_paths(session, theirs), weights.weight_paths(session, ours)
         kept = session.trials(ours).worker.adapter_retained(meant, paths[0], stated, paths[1])
+    elif theirs is not base and needs.working_model(base):
+        models = [
+            (run[Load].stated, weights.weight_paths(session, run)) for run in (base, theirs, ours)
+        ]
+        kept = session.trials(ours).worker.merge_retained(*zip(*models, strict=True))
     yield from _figures(ours, Comparison(name, *kl_and_agreement(source, converted), kept))
 
 

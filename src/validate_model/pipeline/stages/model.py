@@ -48,7 +48,7 @@ def load(session: Session, evidence: Evidence) -> Iterator[object]:
     if evidence[Runtime].habits.model_file != "ignored":
         yield from _refuse_unrun_code(target, job)
     trials, files = session.trials(evidence), evidence.get(WeightFiles)
-    search = LoadSearch(trials, target, evidence[Runtime], config)
+    search = LoadSearch(trials, target, evidence[Runtime], config, evidence[Options].for_repair)
     loaded = yield from search.load(job, lost_shards=bool(files and files.lost))
     yield loaded
     if not loaded.attempt.clean:

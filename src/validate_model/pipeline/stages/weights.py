@@ -8,6 +8,7 @@ from typing import Any
 
 from validate_model.analysis.causes import Load
 from validate_model.analysis.facts import OnDisk, Pass, Scan, UntiedHead
+from validate_model.analysis.key_names import text_section
 from validate_model.analysis.loading import Unexplained
 from validate_model.analysis.weight_files import WeightFiles
 from validate_model.loaders.staging import staged
@@ -90,13 +91,22 @@ def scan(session: Session, evidence: Evidence) -> Iterator[object]:
     }
     tokens = tokenizer.highest_ordinary_id + 1 if tokenizer else None
     yield Scan(session.scans.faults(folder, headers), headers, load.attempt.vocabulary, tokens)
-    tied = load.attempt.settings.get("tie_word_embeddings") is True and not load.attempt.has_head
-    if tied and load.job.config == load.stated.config:
-        yield from _untied_head(folder, headers)
+    yield from _untied_head(load, folder, headers)
 
 
-def _untied_head(folder: Path, headers: dict[str, Header]) -> Iterator[UntiedHead]:
+def compare_head(session: Session, evidence: Evidence) -> Iterator[UntiedHead]:
+    """For a repair, which otherwise reads no weight."""
+    snapshot = evidence[Target].snapshot
+    if snapshot.folder and evidence[Load].works:
+        headers = {name: snapshot.headers[name] for name in evidence[WeightFiles].names}
+        yield from _untied_head(evidence[Load], snapshot.folder, headers)
+
+
+def _untied_head(load: Load, folder: Path, headers: dict[str, Header]) -> Iterator[UntiedHead]:
     """transformers 5 keeps a stored head that differs from the embedding, even if told to tie."""
+    tied = load.attempt.settings.get("tie_word_embeddings") is True and not load.attempt.has_head
+    if not tied or load.job.config != load.stated.config:
+        return
     from validate_model.loaders.scan import digest
 
     stored = {
@@ -105,4 +115,4 @@ def _untied_head(folder: Path, headers: dict[str, Header]) -> Iterator[UntiedHea
     if head := next((name for name in stored if name.endswith("lm_head.weight")), None):
         alike = [n for n, (_, t) in stored.items() if t[:2] == stored[head][1][:2] and n != head]
         if len(alike) == 1 and digest(*stored[head]) != digest(*stored[alike[0]]):
-            yield UntiedHead(head, alike[0])
+            yield UntiedHead(head, alike[0], (text_section(load.job.config), ()))

@@ -129,3 +129,17 @@ def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
         return dict(json.loads(json.dumps(for_model(config).to_dict(), default=str)))
     except Exception:
         return {}
+
+
+def without_module(config: dict[str, Any], names: list[str]) -> list[str]:
+    """The tensors whose path has a part that the model's source text nowhere makes."""
+    try:
+        whole = for_model(config)
+    except Exception:
+        return []
+    parts = (getattr(whole, name, None) for name in whole.sub_configs)
+    classes = {type(part) for part in (whole, *parts) if part is not None}
+    code = "".join(file.read_text("utf-8") for kind in classes for file in _model_sources(kind))
+    made = {"weight", "bias", *re.findall(r"self\.(\w+)", code)}
+    paths = {name: {part for part in name.split(".") if not part.isdigit()} for name in names}
+    return [name for name, path in paths.items() if code and not path <= made]

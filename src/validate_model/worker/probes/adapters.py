@@ -75,6 +75,23 @@ def retained(
     return kept / meant if meant else None
 
 
+def retained_of_merge(jobs: list[Job], files: list[list[str]]) -> float | None:
+    """The same share, where the change is that from a base to the merge that is expected."""
+    models = [
+        dict(load_real(backend_for(job), paths).named_modules())
+        for job, paths in zip(jobs, files, strict=True)
+    ]
+    kept = meant = sampled = 0.0
+    for path in [path for path, module in models[0].items() if "weight" in module]:
+        if sampled == _SAMPLED_MODULES or not all(path in model for model in models):
+            continue
+        before, expected, after = (_plain_weight(model.pop(path)) for model in models)
+        if before.shape == expected.shape == after.shape and (change := expected - before).any():
+            kept += ((after - before) * change).sum().item()
+            meant, sampled = meant + (change * change).sum().item(), sampled + 1
+    return kept / meant if meant else None
+
+
 def _plain_weight(module: Any) -> mx.array:
     module.set_dtype(mx.float32)
     if "scales" not in module:

@@ -1,0 +1,103 @@
+"""What a PEFT adapter's tensors are, by PEFT 0.22's names for them."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.header import FLOAT_DTYPES
+from validate_model.worker.protocol import Tensor
+
+_PREFIX = "base_model.model."
+_PART = re.compile(
+    r"(.+?)\.(lora_[AB](?=\.weight|\.default\.weight)|lora_embedding_[AB]|lora_magnitude_vector"
+    r"|ia3_l|hada_w[12]_[ab]|lokr_w[12](?:_[ab])?|token_adapter\.trainable_tokens_delta)"
+    r"(?:\.default)?(?:\.weight)?"
+)
+_WHOLE = re.compile(r"(.+?)(?:\.token_adapter)?(?:\.base_layer)?\.(weight|bias)")
+_KINDS = ("LORA", "IA3", "LOHA", "LOKR")
+# With these, the adapter is no fixed change to the published base's weights.
+_NOT_A_DELTA = """alora_invocation_tokens layer_replication target_parameters use_qalora use_bdlora
+    arrow_config kasa_config"""
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+
+
+@dataclass(frozen=True)
+class PeftAdapter:
+    """``parts`` has each adapted module's tensors by role; ``whole``, those that replace one."""
+
+    settings: dict[str, Any]
+    parts: dict[str, dict[str, str]]
+    whole: dict[str, str]
+
+    def _by_pattern(self, key: str, module: str, usual: Any) -> Any:
+        patterns = self.settings.get(key) or {}
+        return next((v for p, v in patterns.items() if re.match(rf"(.*\.)?({p})$", module)), usual)
+
+    def scale(self, module: str) -> float:
+        rank = self._by_pattern("rank_pattern", module, self.settings.get("r", 8))
+        usual = self.settings.get("lora_alpha", self.settings.get("alpha", 8))
+        alpha = self._by_pattern("alpha_pattern", module, usual)
+        return float(alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank))
+
+    def is_trained_apart(self, module: str) -> bool:
+        """From a weight that it was tied to."""
+        saved = self.settings.get("modules_to_save") or ()
+        return module.endswith(tuple(saved)) and not self.settings.get("ensure_weight_tying")
+
+
+def read_peft(settings: dict[str, Any], tensors: dict[str, Tensor]) -> PeftAdapter:
+    """Raises ``CannotCheck`` for whatever would not be carried over exactly."""
+    kind = str(settings.get("peft_type", "LORA"))
+    start = str(settings.get("init_lora_weights")).lower()
+    odd = [f"`{key}`" for key in _NOT_A_DELTA.split() if settings.get(key)]
+    odd += [f"the method {kind}"] * (kind not in _KINDS)
+    odd += [f"a base that {start} has changed"] * start.startswith(_CHANGES_THE_BASE)
+    adapter = PeftAdapter(settings, {}, {})
+    for stored, tensor in tensors.items():
+        name = stored.removeprefix(_PREFIX)
+        part, whole = _PART.fullmatch(name), _WHOLE.fullmatch(name)
+        if tensor.dtype not in FLOAT_DTYPES or not (part or (whole and "lora_" not in name)):
+            odd.append(f"`{stored}`")
+        elif part:
+            adapter.parts.setdefault(part[1], {})[part[2].rpartition(".")[2]] = stored
+        elif whole:
+            adapter.whole[f"{whole[1]}.{whole[2]}"] = stored
+    if odd:
+        raise CannotCheck(
+            f"an adapter with {odd[0]} is not converted; merge it with PEFT's `merge_and_unload()`"
+        )
+    try:
+        for module, roles in adapter.parts.items():
+            adapter.scale(module)
+            for first, second in (("_A", "_B"), ("_B", "_A"), ("_a", "_b"), ("_b", "_a")):
+                pairs = (role[:-2] + second for role in roles if role.endswith(first))
+                if lost := next((role for role in pairs if role not in roles), None):
+                    raise CannotCheck(f"the adapter lacks `{module}.{lost}`")
+    except (TypeError, ValueError, AttributeError, ZeroDivisionError, re.error) as error:
+        raise CannotCheck(f"the adapter's rank or alpha cannot be read: {error}") from None
+    return adapter
+
+
+def counterparts(names: Iterable[str]) -> Callable[[str], str | None]:
+    """Finds the one name that stands for a module or tensor, whatever its path starts with."""
+    by_tail = defaultdict(list)
+
+    def tail(name: str) -> tuple[str, bool]:
+        stem = name.removesuffix(".weight").removesuffix(".bias")
+        numbered = re.search(r"\.\d+\..*", name)
+        in_tower = bool(re.search("vis(ion|ual)|audio", name))
+        return numbered[0] if numbered else name[stem.rfind(".") + 1 :], in_tower
+
+    for name in names:
+        by_tail[tail(name)].append(name)
+
+    def find(name: str) -> str | None:
+        alike = by_tail.get(tail(name), [])
+        alike = [n for n in alike if name.endswith(n) or n.endswith(name)] or alike
+        return alike[0] if len(alike) == 1 else None
+
+    return find

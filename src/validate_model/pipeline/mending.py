@@ -1,0 +1,118 @@
+"""Plan a repair: make the edits that findings propose on a draft, and check that again."""
+
+import itertools
+from dataclasses import replace
+from pathlib import Path
+
+from validate_model.analysis.facts import AdapterTrial, BaseModel
+from validate_model.analysis.weight_files import WeightFile, WeightFiles
+from validate_model.loaders.targets import Target
+from validate_model.pipeline.session import Session
+from validate_model.repairs import copying
+from validate_model.repairs.draft import Draft
+from validate_model.repairs.peft_conversion import converted
+from validate_model.rules.judging import errors_in, judge
+from validate_model.runtimes.registry import Selection
+from validate_model.schema.edits import ConvertPeft, Edit, SetKeys, SmallEdit
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.options import Options
+from validate_model.schema.results import Finding, Mended, Stage, encodable
+from validate_model.schema.secrets import redacted
+from validate_model.schema.snapshot import PEFT_ADAPTER, holds_adapter
+
+_MOST_ROUNDS = 8
+
+
+def mend(
+    session: Session, target: Target, options: Options, *, in_place: bool, keep: str | None = None
+) -> tuple[Draft, tuple[Mended, ...]]:
+    """One fault may hide the next, so it goes round until no finding has an edit.
+
+    No key is set in the file to ``keep``.
+    """
+    options = replace(options, for_repair=True)
+
+    def examine(draft: Draft) -> Evidence:
+        is_adapter = holds_adapter(draft.snapshot.sizes)
+        with session.nested() as own:
+            return own.examine(
+                replace(target, snapshot=draft.snapshot, is_adapter=is_adapter), options
+            )
+
+    draft = Draft(target.snapshot, {}, ()) if in_place else Draft.of(target)
+    evidence, done, tried = examine(draft), list[Mended](), set[tuple[str, str]]()
+    for _ in range(_MOST_ROUNDS):
+        proposed = [
+            (finding, edit)
+            for finding, edit in _proposals(evidence, options, in_place)
+            if (finding.rule, finding.message) not in tried
+            and not (isinstance(edit, SetKeys) and edit.file == keep)
+        ]
+        if not proposed:
+            break
+        after, changes = _edited(draft, evidence, proposed)
+        later = examine(after)
+        standing = {(finding.rule, finding.message) for finding, _ in judge(later)}
+        # An edit counts once its finding is seen to be gone; else the round is made without it.
+        if unproven := {(f.rule, f.message) for f, _ in proposed} & standing:
+            tried |= unproven
+        else:
+            draft, evidence, done = after, later, done + changes
+    return draft, tuple(dict.fromkeys(done))
+
+
+def _first_executed(evidence: Evidence) -> Evidence:
+    runtimes = evidence[Selection].runtimes
+    return evidence.about(next((r for r in runtimes if r.profile.execution), runtimes[0]).label)
+
+
+def _proposals(evidence: Evidence, options: Options, in_place: bool) -> list[tuple[Finding, Edit]]:
+    """Two runtimes may want the weights in two layouts, so only the first one's wish counts."""
+    first = (None, _first_executed(evidence).runtime)
+    found = [
+        (finding, edit)
+        for finding, edits in judge(evidence)
+        for edit in edits
+        if finding.rule not in options.ignore
+        if isinstance(edit, SmallEdit) or (not in_place and finding.runtime in first)
+    ]
+    return [pair for pair in found if isinstance(pair[1], ConvertPeft)][:1] or found
+
+
+def _edited(
+    draft: Draft, evidence: Evidence, proposed: list[tuple[Finding, Edit]]
+) -> tuple[Draft, list[Mended]]:
+    run, changes = _first_executed(evidence), []
+    shards = (run.get(WeightFiles) or WeightFiles()).names
+    for finding, edit in proposed:
+        if isinstance(edit, ConvertPeft):
+            draft, change = _converted(draft, run)
+        else:
+            draft, change = draft.edited(edit, shards), str(edit)
+        changes.append(Mended(rule=finding.rule, change=encodable(redacted(change))))
+    return draft, changes
+
+
+def _converted(draft: Draft, run: Evidence) -> tuple[Draft, str]:
+    base, trial = run.get(BaseModel), run.get(AdapterTrial)
+    if base is None or PEFT_ADAPTER not in draft.snapshot.headers:
+        missed = (stage.reason for stage in run.all(Stage) if stage.missed and base is None)
+        raise CannotCheck(
+            next(missed, None) or f"it has no `{PEFT_ADAPTER}`; pickles are never opened"
+        )
+    own = Evidence().plus(*run.all(WeightFile), *run.all(AdapterTrial))
+    if faults := errors_in(own):
+        raise CannotCheck(faults[0].message)
+    return converted(draft, base.evidence.about(run.runtime), trial.facts.modules if trial else ())
+
+
+def written(session: Session, draft: Draft, folder: Path) -> None:
+    """Downloads what it is made from."""
+    copying.require_room(draft, folder)
+    for _, group in itertools.groupby(draft.read, lambda file: id(file.target)):
+        if absent := [file for file in group if not file.path.exists()]:
+            origin = absent[0].target
+            remote = replace(origin, snapshot=replace(origin.snapshot, folder=None))
+            session.on_disk(remote, [file.name for file in absent])
+    copying.write(draft, folder, session.progress)

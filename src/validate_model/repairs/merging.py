@@ -1,0 +1,160 @@
+"""A base model with a PEFT adapter merged into it, and with the adapter's own tokenizer."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from validate_model.analysis.key_names import text_section
+from validate_model.analysis.peft_layout import PeftAdapter, counterparts, read_peft
+from validate_model.loaders.rewriting import Source, computed, values
+from validate_model.repairs.draft import Draft
+from validate_model.schema.config_reading import parsed
+from validate_model.schema.edits import AddFile, SetKeys
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.header import FLOAT_DTYPES
+from validate_model.schema.snapshot import (
+    ADAPTER_CONFIG,
+    CHAT_TEMPLATE,
+    CONFIG,
+    PEFT_ADAPTER,
+    TOKENIZER_CONFIG,
+    is_loaded,
+    matches_any,
+)
+
+_VOCABULARY = ("tokenizer.*", "vocab*", "merges.txt", "added_tokens.json", "*.model", "*.tiktoken")
+_HEAD = "lm_head.weight"
+
+
+def merged(base: Draft, shards: Sequence[str], adapter: Draft) -> Draft:
+    stored = adapter.tensors(PEFT_ADAPTER)
+    peft = read_peft(
+        adapter.snapshot.json(ADAPTER_CONFIG), {n: s.tensor for n, s in stored.items()}
+    )
+    config = base.snapshot.json(CONFIG)
+    if not shards or config.get("quantization") or config.get("quantization_config"):
+        raise CannotCheck(
+            f"a merge needs unquantized safetensors, which {base.snapshot.name} lacks; "
+            "name the original with --base"
+        )
+    held = {file: base.tensors(file) for file in shards}
+    homes = {name: file for file, tensors in held.items() for name in tensors}
+    old = {name: source for tensors in held.values() for name, source in tensors.items()}
+    section = text_section(config)
+    embedding = _embedding(old, parsed(config).text.vocab_size)
+    tied = embedding is not None and not any(name.endswith(_HEAD) for name in old)
+    if tied:
+        old[_HEAD], homes[_HEAD] = old[str(embedding)], homes[str(embedding)]
+    new, changes = _changed_tensors(peft, stored, old, str(embedding) if tied else None), {}
+    if tied and _HEAD in new:
+        changes = {(*place, "tie_word_embeddings"): False for place in (section, ())}
+    if embedding in new:
+        changes[(*section, "vocab_size")] = new[embedding].tensor.shape[0]  # type: ignore[assignment]
+    files = {file: dict(held[file]) for file in {homes[name] for name in new}}
+    for name, source in new.items():
+        files[homes[name]][name] = source
+    draft = base.with_weights(files).with_index(shards).edited(SetKeys(changes), shards)
+    return _with_own_files(draft, adapter)
+
+
+def _embedding(tensors: dict[str, Source], rows: Any) -> str | None:
+    named = (
+        n for n in tensors if re.search(r"(embed_tokens|wte|embed_in|embeddings?)\.weight$", n)
+    )
+    return next((name for name in named if rows in (None, tensors[name].tensor.shape[0])), None)
+
+
+def _changed_tensors(
+    peft: PeftAdapter, stored: dict[str, Source], old: dict[str, Source], tied_to: str | None
+) -> dict[str, Source]:
+    """A tied head is among them only where it comes to differ from the embedding."""
+    find = counterparts(old)
+
+    def home(name: str) -> str:
+        if (found := find(name)) is None or old[found].tensor.dtype not in FLOAT_DTYPES:
+            raise CannotCheck(f"the base has no one tensor of floats for the adapter's `{name}`")
+        return found
+
+    new, apart = {}, set()
+    for name, key in peft.whole.items():
+        dtype, shape = old[home(name)].tensor.dtype, stored[key].tensor.shape
+        new[home(name)] = computed(dtype, shape, partial(values, stored[key]))
+        apart |= {home(name)} if peft.is_trained_apart(name.rpartition(".")[0]) else set()
+    before = old | new
+    if tied_to in new and tied_to not in apart and _HEAD not in apart:
+        before[_HEAD] = new[tied_to]
+    for module, roles in peft.parts.items():
+        name, parts = home(f"{module}.weight"), {role: stored[key] for role, key in roles.items()}
+        weight = before[name]
+        compute = partial(_adapted, peft, module, weight, parts)
+        new[name] = computed(weight.tensor.dtype, weight.tensor.shape, compute)
+        if "trainable_tokens_delta" not in roles and not peft.settings.get("ensure_weight_tying"):
+            apart.add(name)
+        if "ia3_l" in parts and parts["ia3_l"].tensor.shape[1] == 1 and find(f"{module}.bias"):
+            bias = before[home(f"{module}.bias")]
+            scaled = partial(lambda b, by: values(b) * values(by)[:, 0], bias, parts["ia3_l"])
+            new[home(f"{module}.bias")] = computed(*bias.tensor[:2], scaled)
+    if tied_to and apart.isdisjoint({tied_to, _HEAD}):
+        new.pop(_HEAD, None)
+    elif tied_to:
+        new.setdefault(_HEAD, before[_HEAD])
+    return new
+
+
+def _adapted(peft: PeftAdapter, module: str, base: Source, parts: dict[str, Source]) -> np.ndarray:
+    weight, part = values(base), {role: values(source) for role, source in parts.items()}
+    # GPT-2 stores its projections transposed, as PEFT takes every embedding to be.
+    turned = "lora_embedding_A" in part or (
+        peft.settings.get("fan_in_fan_out") and not module.endswith(("lm_head", "wte"))
+    )
+    weight, scale = weight.T if turned else weight, np.float32(peft.scale(module))
+
+    def product(name: str) -> np.ndarray:
+        return part[name] if name in part else part[f"{name}_a"] @ part[f"{name}_b"]
+
+    try:
+        if "trainable_tokens_delta" in part:
+            rows = peft.settings["trainable_token_indices"]
+            if isinstance(rows, dict):
+                rows = next((v for k, v in rows.items() if module.endswith(k)), None)
+            weight[rows or []] = part["trainable_tokens_delta"]
+        elif "ia3_l" in part:
+            weight = weight * part["ia3_l"]
+        elif "hada_w1_a" in part:
+            weight = weight + scale * product("hada_w1") * product("hada_w2")
+        elif any(role.startswith("lokr") for role in part):
+            weight = weight + scale * np.kron(product("lokr_w1"), product("lokr_w2"))
+        else:
+            stem = "lora_" if "lora_A" in part else "lora_embedding_"
+            weight = weight + scale * (part[f"{stem}B"] @ part[f"{stem}A"])
+        if "lora_magnitude_vector" in part:
+            weight *= (part["lora_magnitude_vector"] / np.linalg.norm(weight, axis=1))[:, None]
+    except (ValueError, KeyError, IndexError) as error:
+        raise CannotCheck(f"the adapter's `{module}` does not fit the base: {error}") from None
+    return weight.T if turned else weight
+
+
+def _with_own_files(model: Draft, adapter: Draft) -> Draft:
+    """A vocabulary, or a template, is taken whole from one of the two."""
+    own = adapter.without([n for n in adapter.snapshot.sizes if "/" in n and not is_loaded(n)])
+    own = own.without([ADAPTER_CONFIG, CONFIG, *adapter.snapshot.headers])
+    contents, replaced = own.snapshot.contents, []
+    if any(matches_any(name, _VOCABULARY) for name in contents):
+        replaced += [*_VOCABULARY, "special_tokens_map.json"]
+    if CHAT_TEMPLATE in contents or own.snapshot.json(TOKENIZER_CONFIG).get("chat_template"):
+        replaced += ["chat_template.*"]
+    elif isinstance(template := model.snapshot.json(TOKENIZER_CONFIG).get("chat_template"), str):
+        model = (
+            model.edited(AddFile(CHAT_TEMPLATE, template), ())
+            if TOKENIZER_CONFIG in contents
+            else model
+        )
+    gone = [name for name in model.snapshot.sizes if matches_any(name, replaced)]
+    model = model.without([*gone, *own.copied]).with_contents(contents)
+    snapshot = replace(model.snapshot, sizes=model.snapshot.sizes | own.snapshot.sizes)
+    read = (*model.read, *own.copied.values(), adapter.copied[PEFT_ADAPTER])
+    return Draft(snapshot, model.copied | own.copied, read, model.rewritten)

@@ -1,0 +1,114 @@
+"""A PEFT adapter as one of mlx-lm's, where that format can hold it; else as a merged model."""
+
+import json
+import re
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from validate_model.analysis.causes import Load
+from validate_model.analysis.peft_layout import PeftAdapter, counterparts, read_peft
+from validate_model.analysis.weight_files import WeightFiles
+from validate_model.loaders.rewriting import Source, computed, values
+from validate_model.loaders.targets import Target
+from validate_model.repairs.draft import Draft
+from validate_model.repairs.merging import merged
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.phrasing import listed
+from validate_model.schema.snapshot import (
+    ADAPTER_CONFIG,
+    CHAT_TEMPLATE,
+    MLX_ADAPTER,
+    PEFT_ADAPTER,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    Snapshot,
+)
+
+_ROLES = {"lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector"}
+
+
+def converted(adapter: Draft, base: Evidence, modules: Collection[str]) -> tuple[Draft, str]:
+    """And what was done. ``modules`` are the paths of those that the runtime's base has."""
+    target, tensors = base[Target], adapter.snapshot.headers[PEFT_ADAPTER].tensors
+    peft = read_peft(adapter.snapshot.json(ADAPTER_CONFIG), tensors)
+    paths = dict(zip(peft.parts, map(counterparts(modules), peft.parts), strict=True))
+    if reason := _why_merged(peft, paths, adapter.snapshot, base):
+        files = base.get(WeightFiles) or WeightFiles()
+        draft = merged(Draft.of(target).without(files.leftovers), files.names, adapter)
+        return draft, f"merge it into {target.snapshot.name}, since {reason}"
+    name = str(target.location) if isinstance(target.location, Path) else target.snapshot.name
+    done = f"convert it to an adapter of {len(paths):,} modules for {base[Runtime].name}"
+    if any(name in adapter.snapshot.sizes for name in (CHAT_TEMPLATE, TOKENIZER_CONFIG)):
+        done += ", which takes the tokenizer and the template from the base"
+    return _as_adapter(adapter, peft, paths, name), done
+
+
+def _why_merged(
+    peft: PeftAdapter, paths: dict[str, str | None], snapshot: Snapshot, base: Evidence
+) -> str | None:
+    load, roles = base.get(Load), {role for parts in peft.parts.values() for role in parts}
+    if peft.whole:
+        return f"it replaces {listed(peft.whole, 2)}"
+    if added := _added_tokens(snapshot) - _added_tokens(base[Target].snapshot):
+        return f"it adds {listed(sorted(added), 2)} to the vocabulary"
+    if not roles <= _ROLES or {"lora_embedding_A", "lora_magnitude_vector"} <= roles:
+        return "the runtime lacks its method"
+    if load is None or not load.works:
+        return "the base needs a repair too"
+    if absent := [module for module, path in paths.items() if path is None]:
+        return f"the runtime has no module like `{absent[0]}`"
+    if "lora_embedding_A" in roles and not load.attempt.has_head:
+        return "the runtime would adapt the tied head along with the embedding"
+    changed = {f"{path}.weight" for path in paths.values()} & set(load.attempt.converted)
+    if changed and not peft.settings.get("fan_in_fan_out"):
+        return f"the runtime rearranges `{min(changed)}` as it loads it"
+    return None
+
+
+def _added_tokens(snapshot: Snapshot) -> set[str]:
+    decoder = snapshot.json(TOKENIZER_CONFIG).get("added_tokens_decoder") or {}
+    entries = [*(snapshot.json(TOKENIZER).get("added_tokens") or ()), *decoder.values()]
+    return {str(entry.get("content")) for entry in entries if isinstance(entry, dict)}
+
+
+def _as_adapter(adapter: Draft, peft: PeftAdapter, paths: dict[str, Any], base: str) -> Draft:
+    """mlx-lm has one rank and one scale: lower ranks get zeros, and ``lora_b`` the difference."""
+    stored, tensors = adapter.tensors(PEFT_ADAPTER), {}
+    downs = {m: stored[r.get("lora_A") or r["lora_embedding_A"]] for m, r in peft.parts.items()}
+    rank = max(down.tensor.shape[0] for down in downs.values())
+    scale = max(map(peft.scale, peft.parts))
+
+    def padded(source: Source, axis: int, factor: float) -> Source:
+        shape = list(source.tensor.shape[::-1])
+        widths = [(0, (rank - size) * (n == axis)) for n, size in enumerate(shape)]
+        shape[axis] = rank
+        return computed("F32", tuple(shape), lambda: np.pad(values(source).T * factor, widths))
+
+    for module, roles in peft.parts.items():
+        up, path = stored[roles.get("lora_B") or roles["lora_embedding_B"]], paths[module]
+        tensors[f"{path}.lora_a"] = padded(downs[module], 1, 1)
+        tensors[f"{path}.lora_b"] = padded(up, 0, peft.scale(module) / (scale or 1))
+        if magnitude := stored.get(roles.get("lora_magnitude_vector", "")):
+            tensors[f"{path}.m"] = computed(
+                "F32", magnitude.tensor.shape, partial(values, magnitude)
+            )
+    layers = {number for path in paths.values() for number in re.findall(r"\.(\d+)\.", path)[:1]}
+    settings = {
+        "model": base,
+        "fine_tune_type": "dora" if peft.settings.get("use_dora") else "lora",
+        # Each key is a whole path, so this count leaves none of them out.
+        "num_layers": len(layers),
+        "lora_parameters": {
+            "rank": rank,
+            "scale": scale,
+            "dropout": 0.0,
+            "keys": sorted(paths.values()),
+        },
+    }
+    draft = adapter.without([PEFT_ADAPTER]).with_weights({MLX_ADAPTER: tensors})
+    return draft.with_contents({ADAPTER_CONFIG: json.dumps(settings, indent=2).encode() + b"\n"})

@@ -1,0 +1,139 @@
+import copy
+import errno
+import shutil
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+
+from fixtures import mendable
+from fixtures.findings import notable, rules
+from fixtures.repos import Repo, build, really_crashes
+from fixtures.tokenizers import CHAT_TEMPLATE
+from validate_model import UsageError, repair, validate
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("name", mendable.BREAKS)
+def test_a_repaired_copy_gives_transformers_logits(name, tmp_path):
+    model_type, settings, damage = mendable.BREAKS[name]
+    repo, logits = mendable.saved(tmp_path / "model", model_type, **settings)
+    before = contents(damage(repo).write("LICENSE", "ours"))
+    result = repair(repo, into=tmp_path / "copy")
+    assert (notable(result), result.verdict, bool(result.repairs)) == ([], "pass", True)
+    assert mendable.distance_in_mlx(tmp_path / "copy", logits) < 1e-3
+    assert (contents(repo), (tmp_path / "copy" / "LICENSE").read_text()) == (before, "ours")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", mendable.ADAPTERS)
+def test_a_converted_adapter_gives_pefts_logits(name, tmp_path):
+    _, adapter, model = mendable.trained_adapter(tmp_path, name)
+    result = repair(adapter, into=tmp_path / "copy", depth="headers")
+    assert (notable(result), result.verdict) == ([], "pass")
+    assert (tmp_path / "copy" / "config.json").exists() == mendable.ADAPTERS[name][-1]
+    assert mendable.distance_in_mlx(tmp_path / "copy", mendable.torch_logits(model)) < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_merge_keeps_its_own_template_and_is_verified(tmp_path):
+    base, adapter, model = mendable.trained_adapter(tmp_path, "added-token")
+    repair(adapter, into=(ours := tmp_path / "ours"), depth="headers")
+    assert (ours / "chat_template.jinja").read_text() == mendable.OWN_TEMPLATE
+    merged, bare = Repo(ours).copy(tmp_path / "merged"), Repo(ours).copy(tmp_path / "bare")
+    for repo, weights in (
+        (bare, copy.deepcopy(model).unload()),
+        (merged, model.merge_and_unload()),
+    ):
+        weights.save_pretrained(tmp_path / "saved")
+        repo.write("model.safetensors", (tmp_path / "saved" / "model.safetensors").read_bytes())
+    assert validate(merged, against=base, adapter=adapter).verdict == "pass"
+    assert rules(validate(bare, against=base, adapter=adapter)) == ["adapter-lost"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda r: r.set(num_hidden_layers=5),
+        lambda r: r.set(num_hidden_layers=3),
+        lambda r: r.set(attention_bias=True),
+        lambda r: r.add(
+            {f"model.layers.{n}.self_attn.q_norm.weight": mx.ones(16) for n in range(4)}
+        ),
+        lambda r: r.write("model-old.safetensors", (r / "model.safetensors").read_bytes()),
+    ],
+    ids=["more-layers", "fewer-layers", "lost-biases", "trained-tensors", "two-saves"],
+)
+def test_what_has_two_causes_is_listed_and_left(damage, tiny, tmp_path):
+    result = repair(damage(tiny), into=tmp_path / "copy", depth="headers")
+    assert (result.verdict, result.repairs) == ("fail", ())
+
+
+def test_a_head_count_is_not_told_from_a_head_width(tmp_path):
+    repo = build(tmp_path / "model", num_key_value_heads=4).unset("num_key_value_heads")
+    assert repair(repo.set(head_dim=32), depth="headers").repairs == ()
+
+
+def test_small_files_are_repaired_in_place(tiny):
+    template = CHAT_TEMPLATE.replace("<|im_end|>", "<|endoftext|>")
+    tiny.unset("chat_template", file="tokenizer_config.json")
+    result = repair(tiny.write("chat_template.json", {"chat_template": template}))
+    assert [mended.rule for mended in result.repairs] == ["template-missing", "stop-token"]
+    assert (result.verdict, tiny.read("generation_config.json")) == (
+        "pass",
+        {"eos_token_id": [2, 3]},
+    )
+
+
+def test_the_plan_is_shown_and_the_exit_code_is_the_copys(tiny, tmp_path, cli):
+    target, copy = tiny.respell("", "module."), tmp_path / "new" / "copy"
+    shown = cli(target, "--diff", "--into", copy)
+    assert (shown.returncode, "rename `module." in shown.stdout, copy.exists()) == (1, True, False)
+    done = cli(target, "--fix", "--into", copy)
+    assert (done.returncode, done.stdout.split()[:2]) == (0, ["PASS", str(copy)])
+
+
+def test_a_hub_repo_is_repaired(hub, tiny, tmp_path):
+    name = hub.host("org/model", tiny.respell("", "module.").shard(2).write("README.md", "ours"))
+    assert repair(name, into=tmp_path / "copy").verdict == "pass"
+    assert (really_crashes(tmp_path / "copy"), (tmp_path / "copy" / "README.md").read_text()) == (
+        False,
+        "ours",
+    )
+
+
+def test_a_place_where_something_could_be_lost_is_refused(tiny, tmp_path, monkeypatch):
+    (tmp_path / "link").symlink_to(tiny.path)
+    for place, cause in (
+        (tmp_path, "not empty"),
+        (tmp_path / "link" / "new", "inside"),
+        (tiny / "config.json", "not a folder"),
+    ):
+        with pytest.raises(UsageError, match=cause):
+            repair(tiny, into=place)
+    usage = shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
+    with pytest.raises(UsageError, match="too little disk"):
+        repair(tiny, into=tmp_path / "copy")
+
+
+def test_a_write_that_fails_leaves_nothing(tiny, tmp_path):
+    def fill_up(message):
+        if message.startswith("writing"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    result = repair(tiny.respell("", "module."), into=tmp_path / "copy", progress=fill_up)
+    assert (result.verdict, "No space left" in result.obstacles[0]) == ("incomplete", True)
+    assert list(tmp_path.iterdir()) == [tiny.path]
+
+
+def test_distilgpt2_is_repaired_and_generates(download, tmp_path):
+    import mlx_lm
+
+    result = repair(download("distilbert/distilgpt2"), into=tmp_path / "copy", depth="headers")
+    model, tokenizer = mlx_lm.load(str(tmp_path / "copy"))
+    assert result.verdict == "pass"
+    assert mlx_lm.generate(model, tokenizer, "The United States of", max_tokens=1) == "America"
