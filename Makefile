@@ -47,19 +47,19 @@ fuzz: .venv/.dev
 	touch $@
 
 .venv/.dev: .venv/.runtime
-	$(BIN)/pip install --quiet --constraint benchmarks/requirements.txt --editable ".[dev,vlm,dask,reference]"
+	$(BIN)/pip install --quiet --constraint benchmarks/requirements.txt --editable ".[dev,vlm,embeddings,audio,mistralrs,dask,reference]"
 	touch $@
 
 # The predicted runtimes bring many libraries, so they get an environment of their own.
 .venv-bench/.installed: pyproject.toml benchmarks/requirements.txt
 	$(CHECK_PYTHON)
 	$(PYTHON) -m venv $(if $(wildcard $@),,--clear) .venv-bench
-	$(BENCH)/pip install --quiet --requirement benchmarks/requirements.txt --editable ".[vlm]"
+	$(BENCH)/pip install --quiet --requirement benchmarks/requirements.txt --editable ".[vlm,embeddings,audio,mistralrs]"
 	touch $@
 
 # Without torch, which the peers would import if they found it, and so look slower than they are.
 .venv-speed/.installed: pyproject.toml benchmarks/requirements.txt
 	$(CHECK_PYTHON)
 	$(PYTHON) -m venv $(if $(wildcard $@),,--clear) .venv-speed
-	.venv-speed/bin/pip install --quiet --constraint benchmarks/requirements.txt mlx-model-doctor --editable ".[vlm]"
+	.venv-speed/bin/pip install --quiet --constraint benchmarks/requirements.txt mlx-model-doctor --editable ".[vlm,embeddings,audio,mistralrs]"
 	touch $@

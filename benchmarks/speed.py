@@ -6,6 +6,7 @@ import platform
 import shutil
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
@@ -150,6 +151,37 @@ def rewriting(root):
     report("  its memory, beside its size", (afresh(peak_megabytes, ours), size), "MB", 0.25)
 
 
+_EMBEDDING = """
+from mlx_vlm.embedding_loader import load_embedding_model
+model, tokenizer = load_embedding_model(folder), mlx_vlm.utils.load_processor(folder, False)
+print(model(mx.array([tokenizer.encode("One input")])).text_embeds)"""
+_RERANKING = """
+from mlx_vlm.reranker_loader import load_reranker
+model, tokenizer = load_reranker(str(folder))
+print(model(mx.array([tokenizer.encode("A query", "A passage")])).logits)"""
+_SPEECH = "print(mlx_audio.stt.utils.load(folder).generate(mx.sin(mx.arange(16000) / 9)).text)"
+
+
+def other_tasks(_):
+    for name, library, code in (
+        ("sentence-transformers/all-MiniLM-L6-v2", "mlx_vlm", _EMBEDDING),
+        ("intfloat/e5-small-v2", "mlx_vlm", _EMBEDDING),
+        ("cross-encoder/ms-marco-MiniLM-L6-v2", "mlx_vlm", _RERANKING),
+        ("openai/whisper-tiny", "mlx_audio.stt.utils", _SPEECH),
+    ):
+        folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        start = (
+            f"import sys, pathlib, {library}, mlx.core as mx; folder = pathlib.Path(sys.argv[1])"
+        )
+        theirs = [sys.executable, "-c", f"{start}\n{code}", folder]
+        figures = alternating(
+            partial(seconds, [[OURS, folder]]),
+            partial(seconds, [theirs]),
+            1 if code is _SPEECH else 5,
+        )
+        report(f"{name}, beside its library on one input", figures, "s", 1.0)
+
+
 def large_repo(root):
     with LoopbackHub(latency=0.03) as hub:
         name, environment = (
@@ -226,6 +258,7 @@ PARTS = (
     reference,
     serving,
     rewriting,
+    other_tasks,
     large_repo,
     many_folders,
     scaling,

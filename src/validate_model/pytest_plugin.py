@@ -57,13 +57,16 @@ def _options(config: pytest.Config) -> dict[str, Any]:
     return settings.with_settings(folder, runtimes=_setting(config, "runtime"), **given)
 
 
-def _checked(target: Any, options: dict[str, Any]) -> Result:
+def _checked(target: Any, options: dict[str, Any], one_of_all: bool = False) -> Result:
     """Fails the test with the findings, and no traceback, unless the model passes."""
     __tracebackhide__ = True
     from validate_model.api.validation import validate
     from validate_model.reports import text
 
     result = validate(target, **options)
+    for finding in result.findings if one_of_all else ():
+        if (finding.rule, finding.subject) == ("unsupported-architecture", "task"):
+            pytest.skip(finding.message)
     if result.verdict in ("fail", "incomplete"):
         pytest.fail(text.render([result]), pytrace=False)
     if result.verdict == "warn":
@@ -72,13 +75,15 @@ def _checked(target: Any, options: dict[str, Any]) -> Result:
 
 
 class ModelTest(pytest.Item):
-    def __init__(self, *, target: str, options: dict[str, Any], **kwargs: Any) -> None:
+    def __init__(
+        self, *, target: str, options: dict[str, Any], one_of_all: bool, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
-        self.target, self.options = target, options
+        self.target, self.options, self.one_of_all = target, options, one_of_all
         self.add_marker(_NAME)
 
     def runtest(self) -> None:
-        result = _checked(self.target, self.options)
+        result = _checked(self.target, self.options, self.one_of_all)
         if result.measurements.oldest_release:
             self.user_properties.append(("oldest_release", result.measurements.oldest_release))
 
@@ -94,14 +99,18 @@ class Models(pytest.Collector):
 
         try:
             options = _options(self.config)
-            runtimes = expanded(make_options(**options).runtimes)
+            named = make_options(**options).runtimes
         except UsageError as error:
             raise self.CollectError(f"validate-model: {error}") from None
         for name, target in _targets(self.config).items():
-            for runtime in runtimes or [""]:
+            for runtime in expanded(named) or [""]:
                 label = f"{name}[{runtime}]" if runtime else name
                 yield ModelTest.from_parent(
-                    self, name=label, target=target, options=options | {"runtimes": runtime}
+                    self,
+                    name=label,
+                    target=target,
+                    options=options | {"runtimes": runtime},
+                    one_of_all=bool(runtime) and runtime not in named,
                 )
 
 

@@ -11,6 +11,7 @@ from validate_model.analysis.mismatch_groups import mismatch_groups
 from validate_model.analysis.safe_edits import is_certain
 from validate_model.analysis.settled_edits import is_only_cure, may_be_settled, unused_tensors
 from validate_model.analysis.suspect_values import Confirmed, Explained, suspects_in
+from validate_model.analysis.tokenizer_files import vocabulary_file
 from validate_model.analysis.trials import Trials
 from validate_model.loaders.targets import Target
 from validate_model.runtimes.registry import Runtime, runtime_with
@@ -38,6 +39,11 @@ class Unsupported:
     job: Job
     failure: Failure
     elsewhere: str | None
+
+
+@dataclass(frozen=True)
+class NoProcessor:
+    failure: Failure
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,7 @@ class LoadSearch:
     def _with_right_type(self, load: Load) -> Generator[WrongType, None, Load]:
         built, config = load.attempt, load.job.config
         stated, classes = config.get("model_type"), config.get("architectures")
-        if not isinstance(stated, str):
+        if not isinstance(stated, str) or load.job.task != "generate":
             return load
         name = next(iter(classes), None) if isinstance(classes, list) else None
         unsupported = built.failure is not None and built.failure.phase == "unsupported"
@@ -112,6 +118,11 @@ class LoadSearch:
             if kind is None and job.config.get("model_type") is not None:
                 return None  # it is no string, which the config's own check says
             return Unsupported(job, failure, kind and runtime_with(kind, besides=self.runtime.name))
+        no_vocabulary = job.task == "transcribe" and vocabulary_file(self.target.snapshot) is None
+        if failure and (
+            failure.phase == "processor" or (failure.phase == "trace" and no_vocabulary)
+        ):
+            return NoProcessor(failure) if job.tensors is not None else None
         foreign = foreign_format(self.config, job.tensors)
         if foreign and job.tensors is None and self._is_sure_to_fail(foreign.method, job, attempt):
             return foreign

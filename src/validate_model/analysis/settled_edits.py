@@ -59,7 +59,7 @@ def unused_tensors(transformers: Transformers, job: Job, attempt: Attempt) -> Un
     One that is in several layers was trained with them, and tells of another architecture.
     """
     strays = [m.name for m in attempt.mismatches if m.kind == "unexpected"]
-    strays = [name for name in strays if name in (job.tensors or ())]
+    strays = [name for name in strays if name in (job.tensors or ()) and not name[0].isdigit()]
     alike = Counter(map(pattern_of, strays))
     lone = [
         n

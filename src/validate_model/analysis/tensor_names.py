@@ -29,9 +29,17 @@ def from_mismatches(job: Job, mismatches: tuple[Mismatch, ...]) -> Iterator[Cand
     for (old, new), _ in differences.most_common(3):
         if old or new:
             yield _renamed(job, old, new, unexpected)
+    if any(name.endswith("LayerNorm.gamma") for name in unexpected):
+        recipes = _recipes(job, _as_norms_are_named_now)
+        yield Candidate("renamed", rename=("LayerNorm.gamma", "LayerNorm.weight"), recipes=recipes)
     yield from _with_level(job, unexpected, anything)
     if extra or missing:
         yield from leading(job)
+
+
+def _as_norms_are_named_now(name: str) -> str:
+    """The first BERT checkpoints keep TensorFlow's names, which transformers still reads."""
+    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
 def _with_level(job: Job, unexpected: set[str], missing: list[list[str]]) -> Iterator[Candidate]:

@@ -17,6 +17,7 @@ from validate_model.schema.snapshot import (
     CONFIG,
     GENERATION_CONFIG,
     INDEX,
+    MODULES,
     TOKENIZER,
     TOKENIZER_CONFIG,
     Snapshot,
@@ -46,7 +47,10 @@ def is_empty(facts: TokenizerFacts) -> bool:
 
 def flawed_files(snapshot: Snapshot) -> Iterator[tuple[str, Document]]:
     for name, data in snapshot.contents.items():
-        of_tokenizer = name not in (CONFIG, GENERATION_CONFIG, INDEX)
+        of_tokenizer = name not in (GENERATION_CONFIG, INDEX, MODULES) and not name.endswith(
+            f"/{CONFIG}"
+        )
+        of_tokenizer &= name != CONFIG
         if of_tokenizer and (name.endswith(".json") or data.startswith(LFS_POINTER)):
             document = read_object(data)
             if flaws := tuple(p for p in document.problems if p.kind != "duplicate"):

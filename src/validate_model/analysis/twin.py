@@ -65,7 +65,8 @@ class Twins:
 
     def run(self, config: dict[str, Any], seed: int = 0, *, resizing: bool = False) -> TwinRun:
         """``resizing`` lets a size be corrected that the shrinking left at odds with another."""
-        (folder := Path(self.job.folder, "twin")).mkdir(exist_ok=True)
+        # Hidden, since the loaders of encoders open the weights in every other folder.
+        (folder := Path(self.job.folder, ".twin")).mkdir(exist_ok=True)
         weights, ours, theirs = (
             folder / f"{name}.safetensors" for name in ("weights", "ours", "theirs")
         )

@@ -2,11 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from validate_model.runtimes.profile import Profile
+from validate_model.runtimes.registry import Runtime
 from validate_model.schema.header import FLOAT_DTYPES, Header
-from validate_model.schema.snapshot import INDEX, Snapshot, stays_inside
+from validate_model.schema.snapshot import INDEX, Snapshot, matches_any, stays_inside
 from validate_model.worker.protocol import MLX_DTYPES, Tensor
 
 _SHARD = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)")
@@ -21,6 +22,8 @@ class WeightFiles:
     index: dict[str, str] | None = None
     lost: tuple[str, ...] = ()
     leftovers: tuple[str, ...] = ()
+    # Those of ``names`` that are in an encoder's module folders.
+    modules: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,22 @@ def find(profile: Profile, snapshot: Snapshot, index: dict[str, str] | None) -> 
         absent = (file for key, file in index.items() if key not in tensors)
         lost += [file for file in absent if file not in snapshot.sizes and stays_inside(file)]
     return WeightFiles(tuple(names), tensors, index, tuple(lost), tuple(leftovers))
+
+
+def with_modules(files: WeightFiles, runtime: Runtime, snapshot: Snapshot) -> WeightFiles:
+    """An encoder's loader also opens files one folder down, and names their tensors after it."""
+    patterns = runtime.execution.module_weights if runtime.task in ("embed", "rerank") else ()
+    modules = tuple(name for name in sorted(snapshot.headers) if matches_any(name, patterns))
+    if not modules or files.tensors is None:
+        return files
+    more = {
+        f"{name.partition('/')[0]}.{key}": tensor
+        for name in modules
+        for key, tensor in snapshot.headers[name].tensors.items()
+    }
+    whole = all(opens(runtime.profile, snapshot, name) for name in modules)
+    tensors = files.tensors | more if whole else None
+    return replace(files, names=files.names + modules, tensors=tensors, modules=modules)
 
 
 def usual_float(tensors: dict[str, Tensor]) -> str | None:

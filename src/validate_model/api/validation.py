@@ -90,7 +90,7 @@ def make_options(**given: Any) -> Options:
     if isinstance(given.get("max_memory"), str):
         given["max_memory"] = bytes_in(given["max_memory"])
     if unknown := given.keys() - (
-        Options.__dataclass_fields__.keys() - {"published_as", "for_repair"}
+        Options.__dataclass_fields__.keys() - {"published_as", "offline", "for_repair"}
     ):
         raise UsageError(f"unknown option {min(unknown)!r}")
     options = Options(**given)

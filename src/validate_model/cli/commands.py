@@ -8,7 +8,7 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from validate_model.schema.results import Mended, Result
 @dataclass(frozen=True)
 class Targets:
     targets: list[str]
+    cached: bool
     author: str | None
     limit: int | None
     from_file: Path | None
@@ -60,7 +61,7 @@ def run(selection: Targets, options: Options, actions: Actions, output: Output) 
     named = {"publish": actions.publish, "author": selection.author, "into": actions.into}
     if empty := [name for name, value in named.items() if value == ""]:
         raise UsageError(f"--{empty[0]} was given an empty value")
-    targets = _targets(selection)
+    targets, options = _targets(selection), replace(options, offline=selection.cached)
     if actions.publish and len(targets) != 1:
         raise UsageError("--publish takes exactly one folder")
     if actions.into and (len(targets) != 1 or not (actions.fix or actions.diff)):
@@ -78,13 +79,22 @@ def run(selection: Targets, options: Options, actions: Actions, output: Output) 
             result, complete = _publish(targets[0], actions, options, progress)
             results = [result]
         else:
-            cache = selection.cache and bool(
-                selection.author or selection.from_file or selection.scheduler
+            cache = (
+                selection.cache
+                and not selection.cached
+                and bool(selection.author or selection.from_file or selection.scheduler)
             )
             with sweep.cluster(selection.scheduler) as executor:
                 results = sweep.check_many(
                     targets, options, executor, selection.jobs, cache, progress
                 )
+    if selection.cached:  # the commit is in the revision
+        results = [
+            r
+            if r.target in selection.targets
+            else r.model_copy(update={"target": r.target.partition("@")[0]})
+            for r in results
+        ]
     pairs = zip(results, repairs, strict=True)
     _write([result.model_copy(update={"repairs": done or ()}) for result, done in pairs], output)
     verdicts = {result.verdict for result in results}
@@ -99,6 +109,10 @@ def _targets(selection: Targets) -> list[str]:
     if selection.limit is not None and selection.limit < 1:
         raise UsageError("--limit must be at least 1")
     swept: list[str] = []
+    if selection.cached:
+        from validate_model.loaders.hub_cache import cached_models
+
+        swept += cached_models()
     if selection.from_file:
         swept += _listed(selection.from_file)
     if selection.author:
@@ -109,7 +123,8 @@ def _targets(selection: Targets) -> list[str]:
             swept += itertools.islice(list_models(selection.author), selection.limit)
     if not (targets := selection.targets + swept[: selection.limit]):
         raise UsageError(
-            f"{selection.author or selection.from_file} lists no models, so nothing was checked"
+            f"{selection.author or selection.from_file or 'the Hub cache'} lists no models, so "
+            "nothing was checked"
         )
     return targets
 

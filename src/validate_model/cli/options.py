@@ -68,7 +68,8 @@ def command(
         _option(
             _CHECK,
             "--runtime",
-            "mlx-lm, mlx-vlm, mlx-swift, mistral.rs, airllm or all. Repeatable.",
+            "mlx-lm, mlx-vlm, mlx-embeddings, mlx-audio, lm-studio, mlx-swift, mistral.rs, airllm "
+            "or all. Repeatable. Default: the one that suits the model.",
             "NAME[@VERSION]",
         ),
     ] = None,
@@ -181,6 +182,9 @@ def command(
         str | None, _option(_ACT, "--publish", "Check, upload on a pass, and verify.", "REPO")
     ] = None,
     private: Annotated[bool, _option(_ACT, "--private", "Create the repo as private.")] = False,
+    cached: Annotated[
+        bool, _option(_SWEEP, "--cached", "Every model in the local Hub cache, offline.")
+    ] = False,
     author: Annotated[
         str | None, _option(_SWEEP, "--author", "Every model of a Hub user or organisation.", "ORG")
     ] = None,
@@ -216,7 +220,7 @@ def command(
             end="",
         )
         return
-    if not (targets or author or from_file):
+    if not (targets or author or from_file or cached):
         raise UsageError("name a model to check, as in `validate-model org/name`; see --help")
     from validate_model.cli import commands
 
@@ -243,7 +247,7 @@ def command(
         draft_model=draft_model,
     )
     selection = commands.Targets(
-        targets or [], author, limit, from_file, jobs, not no_cache, scheduler
+        targets or [], cached, author, limit, from_file, jobs, not no_cache, scheduler
     )
     actions = commands.Actions(diff, fix, into, publish, private)
     raise typer.Exit(

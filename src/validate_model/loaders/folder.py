@@ -10,7 +10,7 @@ from pathlib import Path
 from validate_model.schema import limits
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.header import PREFIX_BYTES, Defect, Header, header_length, parse_header
-from validate_model.schema.snapshot import CONFIG, Snapshot, is_small_file, size_limit
+from validate_model.schema.snapshot import CONFIG, Snapshot, is_card, is_small_file, size_limit
 
 
 def read_folder(
@@ -86,7 +86,7 @@ def _add(snapshot: Snapshot, name: str, path: Path, with_code: bool, with_header
     snapshot.sizes[name] = status.st_size
     if name.endswith(".safetensors") and with_headers:
         snapshot.headers[name] = read_header(path, status.st_size)
-    elif is_small_file(name, with_code=with_code):
+    elif is_small_file(name, with_code=with_code) or is_card(name, status.st_size):
         if status.st_size > size_limit(name):
             snapshot.unreadable[name] = too_large(name)
         else:

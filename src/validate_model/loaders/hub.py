@@ -23,7 +23,9 @@ from validate_model.schema.options import Progress
 from validate_model.schema.snapshot import (
     ADAPTER_CONFIG,
     CONFIG,
+    MODULES,
     Snapshot,
+    is_card,
     is_small_file,
     size_limit,
     stays_inside,
@@ -68,9 +70,10 @@ def read_repo(
     sizes = {entry["path"]: _size(entry) for entry in list_tree(repo.id, commit)}
     snapshot = Snapshot(name, sizes, commit)
     reader = _Reader(repo, snapshot, cached_snapshot(repo, commit))
-    wanted = [file for file in sizes if file in (CONFIG, ADAPTER_CONFIG)]
+    wanted = [file for file in sizes if file in (CONFIG, ADAPTER_CONFIG, MODULES)]
     if with_headers:
         small = [file for file in sizes if is_small_file(file, with_code=with_code)]
+        small += [file for file in sizes if is_card(file, sizes[file])]
         wanted = small + [file for file in sizes if file.endswith(".safetensors")]
     with ThreadPoolExecutor(_CONCURRENT_REQUESTS) as pool:
         try:

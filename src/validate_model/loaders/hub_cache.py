@@ -15,10 +15,12 @@ from validate_model.loaders.hub_http import cache_folder, endpoint
 from validate_model.loaders.targets import HubRepo
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.snapshot import (
+    ADAPTER_CONFIG,
     CONFIG,
     INDEX,
     TOKENIZER,
     Snapshot,
+    gguf_files,
     is_loaded,
     stays_inside,
 )
@@ -87,6 +89,22 @@ def _repo_cache(repo: HubRepo) -> Path:
     return Path(cache_folder()) / f"models--{repo.id.replace('/', '--')}"
 
 
+def cached_models() -> list[str]:
+    """Their ids. One that has no copy of ``main`` comes with the commit that was fetched last."""
+    names = []
+    for snapshots in sorted(Path(cache_folder()).glob("models--*/snapshots")):
+        name = snapshots.parent.name.removeprefix("models--").replace("--", "/")
+        commits, main = (
+            [p for p in snapshots.iterdir() if p.is_dir()],
+            snapshots.parent / "refs" / "main",
+        )
+        if main.is_file() and snapshots / main.read_text().strip() in commits:
+            names.append(name)
+        elif commits:
+            names.append(f"{name}@{max(commits, key=lambda path: path.stat().st_mtime).name}")
+    return names
+
+
 def read_cached(
     name: str, repo: HubRepo, why: str, with_code: bool, with_headers: bool
 ) -> Snapshot:
@@ -97,7 +115,9 @@ def read_cached(
     if not folder.is_dir():
         raise CannotCheck(f"{repo.id} is not a local path and is not cached, and {why}")
     snapshot = read_folder(name, folder, with_code=with_code, with_headers=with_headers)
-    if CONFIG not in snapshot.contents or (with_headers and not _has_all(repo, commit, snapshot)):
+    described = not snapshot.contents.keys().isdisjoint((CONFIG, ADAPTER_CONFIG))
+    whole = described and (not with_headers or _has_all(repo, commit, snapshot))
+    if not (whole or gguf_files(snapshot.sizes)):
         raise CannotCheck(f"only part of {repo.id} is cached, and {why}")
     suspect = [*snapshot.contents, *(n for n, header in snapshot.headers.items() if header.defect)]
     if any(is_damaged(folder / file) for file in suspect):
@@ -120,7 +140,10 @@ def _has_all(repo: HubRepo, commit: str, snapshot: Snapshot) -> bool:
     counts = {int(n) for file in snapshot.headers for n in re.findall(r"-of-(\d+)\.", file)}
     return (
         all(name.startswith(spare) for name in lacking)
-        and any(file.startswith(("vocab", "tokenizer.")) for file in snapshot.sizes)
+        and (
+            bool(listing)
+            or any(f.startswith(("vocab", "tokenizer.", "adapter")) for f in snapshot.sizes)
+        )
         and len(snapshot.headers) >= max(counts, default=1)
         and all(shard.decode(errors="replace") in snapshot.headers for shard in set(shards))
     )

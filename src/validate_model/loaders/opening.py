@@ -8,18 +8,31 @@ from validate_model.loaders.folder import read_folder, read_lone_config
 from validate_model.loaders.targets import HubRepo, Target, locate
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.options import Options, Progress
-from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG, Snapshot, holds_adapter, matches
+from validate_model.schema.snapshot import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    Snapshot,
+    gguf_files,
+    holds_adapter,
+    matches,
+)
 
-_WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".npz", ".pt", ".pth")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".npz", ".pt", ".pth")
 
 
 def open_target(
     target: str, options: Options, progress: Progress, pinned: HubRepo | None = None
 ) -> Target:
     location = pinned or locate(target)
+    if isinstance(location, HubRepo) and options.offline:
+        location = replace(location, unreachable="--cached asks nothing of the Hub")
+    elif isinstance(location, Path) and location.is_dir() and not (location / CONFIG).exists():
+        _refuse_a_cache(target, location)
     if isinstance(location, Path) and not location.is_dir():
         if location.name == ADAPTER_CONFIG:
             return open_target(str(location.parent), options, progress)
+        if gguf_files([location.name]):
+            return Target(location, Snapshot(target, {location.name: None}), "config")
         if location.suffix in _WEIGHT_SUFFIXES:
             raise CannotCheck(f"{target} is a weight file; name the folder that holds it")
         if options.depth in (None, "config") and not options.pre_publish:
@@ -45,6 +58,19 @@ def open_target(
     depth = options.depth or ("weights" if snapshot.folder or options.against else "headers")
     name = options.published_as or _model_name(location, snapshot)
     return Target(location, snapshot, depth, name, holds_adapter(snapshot.sizes))
+
+
+def _refuse_a_cache(target: str, folder: Path) -> None:
+    repo = folder.parent if folder.name == "snapshots" else folder
+    if repo.name.startswith("models--") and (repo / "snapshots").is_dir():
+        name = repo.name.removeprefix("models--").replace("--", "/")
+        raise CannotCheck(
+            f"{target} is the Hub cache's folder for {name}; name that, or use --cached"
+        )
+    if any(any(place.glob("models--*/snapshots")) for place in (folder, folder / "hub")):
+        raise CannotCheck(
+            f"{target} is a Hub cache; --cached checks every model in the one that HF_HOME names"
+        )
 
 
 def _model_name(location: Path | HubRepo, snapshot: Snapshot) -> str:

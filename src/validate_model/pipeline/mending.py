@@ -64,7 +64,7 @@ def mend(
 
 def _first_executed(evidence: Evidence) -> Evidence:
     runtimes = evidence[Selection].runtimes
-    return evidence.about(next((r for r in runtimes if r.profile.execution), runtimes[0]).label)
+    return evidence.about(next((r for r in runtimes if r.is_executed), runtimes[0]).label)
 
 
 def _proposals(evidence: Evidence, options: Options, in_place: bool) -> list[tuple[Finding, Edit]]:
@@ -84,7 +84,8 @@ def _edited(
     draft: Draft, evidence: Evidence, proposed: list[tuple[Finding, Edit]]
 ) -> tuple[Draft, list[Mended]]:
     run, changes = _first_executed(evidence), []
-    shards = (run.get(WeightFiles) or WeightFiles()).names
+    files = run.get(WeightFiles) or WeightFiles()
+    shards = [name for name in files.names if name not in files.modules]
     for finding, edit in proposed:
         if isinstance(edit, ConvertPeft):
             draft, change = _converted(draft, run)

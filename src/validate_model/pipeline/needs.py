@@ -26,7 +26,8 @@ def has_adapter_attached(evidence: Evidence) -> bool:
 
 
 def usable_config(evidence: Evidence) -> bool:
-    return evidence[ParsedConfig].usable and not evidence[Runtime].obstacle
+    runtime = evidence[Runtime]
+    return evidence[ParsedConfig].usable and not (runtime.obstacle or runtime.other_task)
 
 
 def is_predicted(evidence: Evidence) -> bool:
@@ -42,7 +43,11 @@ def is_executed(evidence: Evidence) -> bool:
 
 
 def has_images(evidence: Evidence) -> bool:
-    if evidence.get(Staged) is None or evidence[Target].depth == "config":
+    if (
+        evidence.get(Staged) is None
+        or evidence[Target].depth == "config"
+        or not generates(evidence)
+    ):
         return False
     return evidence[ParsedConfig].has_tower and evidence[Runtime].execution.sees_images
 
@@ -109,11 +114,13 @@ def model_and_prompt(evidence: Evidence) -> bool:
 
 def sound_pass(evidence: Evidence) -> bool:
     computed = evidence.get(Pass)
-    return bool(computed and computed.facts.finite and unaltered_model(evidence))
+    return bool(
+        computed and computed.facts.finite and generates(evidence) and unaltered_model(evidence)
+    )
 
 
 def wants_reference(evidence: Evidence) -> bool:
-    return evidence[Options].reference and is_executed(evidence)
+    return evidence[Options].reference and is_model(evidence) and evidence[Runtime].is_executed
 
 
 def model_as_meant(evidence: Evidence) -> bool:
@@ -127,3 +134,28 @@ def wants_uses(evidence: Evidence) -> bool:
 
 def model_to_repair(evidence: Evidence) -> bool:
     return evidence[Options].for_repair and unaltered_model(evidence)
+
+
+def generates(evidence: Evidence) -> bool:
+    return is_executed(evidence) and evidence[Runtime].task == "generate"
+
+
+def encodes(evidence: Evidence) -> bool:
+    return is_model(evidence) and evidence[Runtime].task in ("embed", "rerank")
+
+
+def embeds(evidence: Evidence) -> bool:
+    return is_model(evidence) and evidence[Runtime].task == "embed"
+
+
+def has_tokenizer(evidence: Evidence) -> bool:
+    """Speech models that are not in transformers' layout bring their vocabulary in other ways."""
+    if not is_executed(evidence):
+        return False
+    return evidence[Runtime].task != "transcribe" or "transformers_version" in (
+        evidence[ParsedConfig].raw or {}
+    )
+
+
+def is_app(evidence: Evidence) -> bool:
+    return is_model(evidence) and bool(evidence[Runtime].profile.read_from)

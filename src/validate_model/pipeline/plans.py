@@ -10,6 +10,7 @@ from validate_model.pipeline.stages import (
     adapters,
     config,
     conversion,
+    encoders,
     files,
     model,
     oldest,
@@ -42,12 +43,25 @@ PLANS = (
     _executed("trace", model.trace, "config", needs.trace_or_no_tensors),
     _executed("meaning", model.find_misreads, "config", needs.unaltered_model),
     _executed("memory", model.measure, "config", needs.unaltered_model, reported=False),
-    _executed("tokenizer", text.tokenize, "headers", needs.supported_model),
+    _executed(
+        "tokenizer", text.tokenize, "headers", needs.supported_model, applies=needs.has_tokenizer
+    ),
+    _executed(
+        "encoding",
+        encoders.declare,
+        "headers",
+        needs.supported_model,
+        applies=needs.embeds,
+        reported=False,
+    ),
+    _executed("encoding", encoders.encode, "headers", needs.unaltered_model, applies=needs.encodes),
     _executed("scan", weights.scan, "weights", needs.weights_on_disk, after=("forward",)),
     _executed("scan", weights.compare_head, "headers", needs.model_to_repair, reported=False),
     _executed("forward", weights.forward, "weights", needs.working_model, after=("vision",)),
     _executed("forward", own_twin.find_slip, "weights", needs.sound_pass, reported=False),
-    _executed("generation", text.sample, "headers", needs.logits_and_tokens),
+    _executed(
+        "generation", text.sample, "headers", needs.logits_and_tokens, applies=needs.generates
+    ),
     _executed("vision", vision.see, "headers", needs.model_and_prompt, applies=needs.has_images),
     _executed(
         "reference",
@@ -57,6 +71,7 @@ PLANS = (
         applies=needs.wants_reference,
     ),
     Plan("prediction", prediction.predict, "runtime", applies=needs.is_predicted, reported=False),
+    Plan("prediction", prediction.note_reading, "runtime", applies=needs.is_app),
     Plan("serving", serving.try_uses, "runtime", applies=needs.wants_uses, reported=False),
     Plan("config", config.settle_suspects, "target", applies=needs.is_model, reported=False),
     Plan(

@@ -25,18 +25,17 @@ from validate_model.schema.snapshot import CONFIG
 from validate_model.worker.protocol import Greeting, Habits, Job, Task
 
 
-def prepared(session: Session, runtime: Runtime, task: Task = "generate") -> Runtime:
+def prepared(session: Session, runtime: Runtime) -> Runtime:
     """Whatever stands in the way is the runtime's ``obstacle``."""
     if runtime.profile.prediction:
         return runtime
+    task, library = runtime.task, runtime.profile.distribution
     try:
         runtime = _located(session, runtime, task)
         greeting = session.process(runtime.environment).greeting()
         if runtime.environment.kind != "ours":
-            if (version := greeting.versions.get(runtime.name)) is None:
-                raise CannotCheck(
-                    f"{runtime.name} is not installed for {runtime.environment.python}"
-                )
+            if (version := greeting.versions.get(library)) is None:
+                raise CannotCheck(f"{library} is not installed for {runtime.environment.python}")
             runtime = replace(runtime, version=runtime.version or version)
         return replace(runtime, habits=_proven(session, runtime, task, greeting))
     except OSError as error:
@@ -48,9 +47,9 @@ def prepared(session: Session, runtime: Runtime, task: Task = "generate") -> Run
 
 
 def _located(session: Session, runtime: Runtime, task: Task) -> Runtime:
-    name, backend = runtime.name, runtime.execution.backends[task]
+    name, backend = runtime.profile.distribution, runtime.execution.backends[task]
     version = installed = registry.installed_version(name)
-    if runtime.version:
+    if runtime.version and not runtime.profile.read_from:
         try:
             version = environments.exact_version(name, Version(runtime.version), installed)
         except InvalidVersion:
@@ -67,6 +66,7 @@ def _located(session: Session, runtime: Runtime, task: Task) -> Runtime:
         return replace(runtime, environment=Environment(python, name, backend, "users"))
     if version is None:
         raise CannotCheck(f"{name} is not installed: {installing(runtime.execution.extra)}")
+    version = runtime.version if runtime.profile.read_from else version
     return replace(
         runtime, version=version, environment=Environment(distribution=name, backend=backend)
     )
@@ -94,6 +94,8 @@ def _prove(session: Session, runtime: Runtime, task: Task) -> Habits:
     session.progress(
         f"trying {runtime.name} {runtime.version} on a model that is known to be sound"
     )
+    if task == "rerank":  # its loader is that of the embeddings, but for the head
+        runtime = replace(runtime, task=(task := "embed"))
     sample = registry.DATA / "samples" / f"{runtime.execution.samples[task]}.toml"
     files, options = tomllib.loads(sample.read_text("utf-8")), Options()
     quiet = replace(session, options=options, progress=lambda _: None)
@@ -103,7 +105,7 @@ def _prove(session: Session, runtime: Runtime, task: Task) -> Habits:
     worker = Worker(session.process(runtime.environment), quiet.progress)
     try:
         habits = worker.write_sample(
-            Job(str(folder), runtime.execution.backends[task], files[CONFIG], None)
+            Job(str(folder), runtime.execution.backends[task], files[CONFIG], None, task=task)
         )
         target = open_target(str(folder), options, quiet.progress)
         evidence = quiet.examine(target, options, Selection((replace(runtime, habits=habits),)))

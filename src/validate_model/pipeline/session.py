@@ -109,7 +109,11 @@ class Session:
 
     def open_related(self, name: str, role: str, depth: Depth | None) -> Target:
         """A second repo, such as a base or a source."""
-        options = Options(depth=depth, trust_remote_code=self.options.trust_remote_code)
+        options = Options(
+            depth=depth,
+            trust_remote_code=self.options.trust_remote_code,
+            offline=self.options.offline,
+        )
         try:
             return open_target(name, options, self.progress)
         except CannotCheck as obstacle:

@@ -75,6 +75,8 @@ def figures(result: Result) -> str:
         )
     if measured.reference_error is not None:
         parts.append(f"twin {measured.reference_error:.0e} from transformers")
+    if measured.reference_cosine is not None:
+        parts.append(f"cosine {measured.reference_cosine:.4f} to sentence-transformers")
     if measured.adapter_retained is not None:
         parts.append(f"{measured.adapter_retained:.0%} of the adapter kept")
     if measured.device:

@@ -8,9 +8,10 @@ from validate_model.analysis.facts import ImageTrace, ModelFile, Staged, Tokeniz
 from validate_model.analysis.known_issues import MetIssue
 from validate_model.analysis.loading import Unexplained, Unsupported, WrongType
 from validate_model.analysis.predicted_facts import NoArchitecture, NotInTables
+from validate_model.analysis.tasks import OtherTask
 from validate_model.rules.common import issue_claims
 from validate_model.rules.rule import Claim, Rule, offered
-from validate_model.runtimes.registry import Runtime
+from validate_model.runtimes.registry import Runtime, not_installed, select
 from validate_model.schema.edits import SetKeys
 from validate_model.schema.phrasing import listed
 from validate_model.schema.problems import shown
@@ -80,14 +81,36 @@ def _(unsupported: Unsupported, runtime: Runtime) -> Iterator[Claim]:
     if failure.phase == "dependency":
         message = f"{name} cannot load `model_type` {kind} as installed: {failure.message}"
         fix = f"Install the package that {name} asks for when it loads this model."
+    elif failure.lacks_task:
+        message = f"{name} cannot run this {kind} model as what it is: {failure.message}"
+        usual = select((), "rerank")[0].name
+        fix = "Use transformers." if name == usual else f"Try {usual} (`--runtime {usual}`)."
     else:
         message = f"{name} does not support the architecture {kind} (`model_type`)"
-        fix = f"Upgrade {name} if the architecture is new; it runs generative models only."
+        fix = f"Upgrade {name} if the architecture is new; until then, use transformers."
         if elsewhere := unsupported.elsewhere:
             fix = f"Use {elsewhere}, which has this architecture (`--runtime {elsewhere}`)."
-        elif "auto_map" in config:
+        elif absent := [profile.name for profile in not_installed()]:
+            message += f", nor does any other MLX runtime here ({', '.join(absent)}: not installed)"
+        else:
+            message += ", nor does any other MLX runtime"
+        if "auto_map" in config and not elsewhere:
             message += "; the repo's own code (`auto_map`) is for transformers, and of no use to it"
     yield Claim(message, fix, CONFIG, "model_type")
+
+
+@UNSUPPORTED_ARCHITECTURE.check
+def _(other: OtherTask, runtime: Runtime) -> Iterator[Claim]:
+    nouns = {
+        "embed": "an embedding model",
+        "rerank": "a reranker or classifier",
+        "transcribe": "a speech model",
+    }
+    usual = select((), other.kind)[0].name
+    message = (
+        f"this is {nouns.get(other.kind, 'a text generator')}, which {runtime.name} does not run"
+    )
+    yield Claim(message, f"Use {usual} (`--runtime {usual}`).", subject="task")
 
 
 @UNSUPPORTED_ARCHITECTURE.check

@@ -12,6 +12,7 @@ from validate_model.rules.rule import Claim, Rule, offered
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.edits import AddFile, SetKeys, StripByteOrderMark
 from validate_model.schema.problems import shown
+from validate_model.schema.results import Severity
 from validate_model.schema.snapshot import (
     CHAT_TEMPLATE,
     CONFIG,
@@ -20,7 +21,12 @@ from validate_model.schema.snapshot import (
     Snapshot,
     template_file,
 )
-from validate_model.worker.protocol import ChatFacts, SamplingFault, TokenizerFacts
+from validate_model.worker.protocol import (
+    ChatFacts,
+    EngineDifference,
+    SamplingFault,
+    TokenizerFacts,
+)
 
 _TUNED = re.compile(r"(?<![a-z])(instruct|chat(?![-_ ]?templ)|it$|it(?=-))(?![a-z])")
 _ROLE = re.compile(r"<\|(system|user|assistant|prompter|model|human|bot)\|>", re.IGNORECASE)
@@ -86,6 +92,44 @@ def _(chat: ChatFacts, target: Target) -> Iterator[Claim]:
             file,
             _SUBJECT,
         )
+
+
+_CHATS = {
+    "message": "a single user message",
+    "turns": "several turns",
+    "system": "a system message",
+    "tools": "a chat with a tool call",
+}
+
+
+@TEMPLATE_BROKEN.check
+def _(found: EngineDifference, target: Target) -> Iterator[Claim]:
+    if found.error:
+        message = f"under minijinja, the chat template fails on {_CHATS[found.chat]}: {found.error}"
+        fix = "Rewrite that construct, or give the runtime another template."
+        severity: Severity = "error" if found.chat in ("message", "turns") else "warning"
+        yield Claim(message, fix, template_file(target.snapshot), _SUBJECT, severity=severity)
+
+
+TEMPLATE_DIFFERS = Rule(
+    "template-differs",
+    "warning",
+    "wrong-output",
+    "The runtime's template engine writes another prompt than Jinja2, which the model was trained "
+    "on.",
+    "Rewrite that part so that both agree; `tojson` writes a value alike in each.",
+)
+
+
+@TEMPLATE_DIFFERS.check
+def _(found: EngineDifference, target: Target) -> Iterator[Claim]:
+    if not found.error:
+        message = (
+            f"for {_CHATS[found.chat]}, minijinja writes {shown(found.written)} where Jinja2 "
+            "writes "
+            f"{shown(found.meant)}"
+        )
+        yield Claim(message, None, template_file(target.snapshot), _SUBJECT)
 
 
 TEMPLATE_DROPS_TEXT = Rule(

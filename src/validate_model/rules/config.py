@@ -9,7 +9,7 @@ from validate_model.analysis.weight_files import WeightFiles, usual_float
 from validate_model.loaders.targets import Target
 from validate_model.rules.common import PASS_RULES
 from validate_model.rules.rule import Claim, Rule
-from validate_model.runtimes.registry import profiles
+from validate_model.runtimes.registry import runtimes_for
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.phrasing import listed
 from validate_model.schema.problems import Problem
@@ -35,8 +35,6 @@ def _(_: NoConfig, target: Target) -> Iterator[Claim]:
         return
     deeper = [name for name in names if name.endswith(f"/{CONFIG}")]
     hint = f"; there is {listed(deeper)}" if deeper else ""
-    if any(name.endswith(".gguf") for name in names):
-        hint += "; it holds GGUF files, which are for llama.cpp"
     yield Claim(f"the repo has no `{CONFIG}`{hint}", None, CONFIG, CONFIG)
 
 
@@ -57,7 +55,9 @@ CONFIG_TYPE = Rule(
 def _(bad: BadValue) -> Iterator[Claim]:
     if (problem := bad.problem).kind not in ("type", "quoted"):
         return
-    everywhere = f"; {', '.join(profiles())} all fail on a string where they use a number"
+    everywhere = (
+        f"; {', '.join(runtimes_for('generate'))} all fail on a string where they use a number"
+    )
     more = everywhere * (problem.kind == "quoted")
     if bad.tolerated and problem.plain_value is False:
         yield replace(

@@ -8,6 +8,7 @@ from pathlib import Path
 from validate_model.analysis.facts import NoAdapterWeights
 from validate_model.analysis.loading import LostShardsUnneeded
 from validate_model.analysis.predicted_facts import PredictedInputs
+from validate_model.analysis.tasks import GgufOnly
 from validate_model.analysis.weight_files import (
     LostShards,
     Unreadable,
@@ -20,7 +21,7 @@ from validate_model.analysis.weight_files import (
 from validate_model.loaders.targets import Target
 from validate_model.rules.common import defect_claims
 from validate_model.rules.rule import Claim, Rule, offered_in_a_copy
-from validate_model.runtimes.registry import Runtime
+from validate_model.runtimes.registry import Runtime, profiles
 from validate_model.schema.edits import (
     Edit,
     LeaveOutShards,
@@ -61,8 +62,6 @@ def _(files: WeightFiles, target: Target, runtime: Runtime) -> Iterator[Claim]:
             "Put the weights beside `config.json`, named `model.safetensors` or "
             "`model-*.safetensors`."
         )
-    elif others and all(name.endswith(".gguf") for name in others):
-        fix = "Use the original safetensors model; GGUF files are for llama.cpp."
     elif others:
         fix = "Load the model in transformers, and save it with `save_pretrained` as safetensors."
     else:
@@ -98,6 +97,14 @@ def _(files: WeightFiles, target: Target, runtime: Runtime, options: Options) ->
             subject=part,
             severity="error" if own else "warning",
         )
+
+
+@WEIGHTS_MISSING.check
+def _(gguf: GgufOnly, runtime: Runtime) -> Iterator[Claim]:
+    openers = "; ".join(f"{p.name} opens it {p.gguf}" for p in profiles().values() if p.gguf)
+    message = f"the weights are GGUF ({listed(gguf.files, 2)}), which {runtime.name} does not open"
+    fix = f"Use the original safetensors model, or a runtime for GGUF: {openers}."
+    yield Claim(message, fix, gguf.files[0], gguf.files[0])
 
 
 @WEIGHTS_MISSING.check
@@ -259,7 +266,12 @@ def _(files: WeightFiles, target: Target, runtime: Runtime) -> Iterator[Claim]:
     if (index := files.index) is None or files.tensors is None:
         return
     headers = target.snapshot.headers
-    actual = {key: name for name in files.names if name in headers for key in headers[name].tensors}
+    actual = {
+        key: name
+        for name in files.names
+        if name in headers and name not in files.modules
+        for key in headers[name].tensors
+    }
     wrong = [key for key, file in actual.items() if index.get(key) != file]
     phantom = [] if files.lost else [key for key in index if key not in actual]
     absent = sorted(set(index.values()) - set(files.names))

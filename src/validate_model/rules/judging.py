@@ -78,7 +78,16 @@ def _claims(evidence: Evidence) -> Iterator[_Made]:
             ]
             if all(found is not None or optional for found, optional in needed):
                 for claim in check.test(fact, *(found for found, _ in needed)):
+                    claim = _as_loaded(claim, view.get(Runtime))
                     yield _Made(check, claim, None if claim.general else claim.runtime or runtime)
+
+
+def _as_loaded(claim: Claim, runtime: Runtime | None) -> Claim:
+    execution = runtime.profile.execution if runtime else None
+    if execution and execution.lenient and claim.misfit and "shape" not in claim.misfit:
+        message = f"{claim.message}; the loader does not complain"
+        return replace(claim, message=message, effect="wrong-output")
+    return claim
 
 
 def _borrowed(borrowed: Borrowed, predicted: Runtime) -> Iterator[_Made]:

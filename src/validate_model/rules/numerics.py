@@ -59,6 +59,8 @@ LOGITS_CONSTANT = Rule(
 def _(computed: Pass) -> Iterator[Claim]:
     if computed.facts.constant:
         message = "the logits are constant whatever the input, so one token repeats, such as `!!!!`"
+        if not computed.facts.vocabulary:
+            message = "the output is constant whatever the input"
         yield Claim(message, subject="logits")
 
 

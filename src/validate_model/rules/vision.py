@@ -36,7 +36,7 @@ PROCESSOR_BROKEN = Rule(
     "processor-broken",
     "error",
     "crash",
-    "The image processor is missing, or fails to load.",
+    "The image or audio processor is missing, or fails to load.",
     "Copy `preprocessor_config.json` and `processor_config.json` from the original model.",
     shared=True,
 )

@@ -14,6 +14,8 @@ from validate_model.worker.protocol import (
     Attempt,
     ChatFacts,
     Draw,
+    EncoderFacts,
+    EngineDifference,
     ForwardFacts,
     Habits,
     Job,
@@ -78,6 +80,10 @@ class Transformers(Client):
         name = "backends.transformers_config.without_module"
         return self._ask(list[str], name, untagged(config), names)
 
+    def in_minijinja(self, template: str, tokens: dict[str, str]) -> list[EngineDifference]:
+        name, seconds = "probes.minijinja_engine.differences", limits.TEMPLATE_SECONDS
+        return self._ask(list[EngineDifference], name, template, tokens, seconds=seconds)
+
     def types_of(self, architecture: str) -> list[str]:
         return self._ask(list[str], "backends.transformers_config.types_of", architecture)
 
@@ -110,6 +116,9 @@ class Reference(Client):
             output,
             seconds=limits.TWIN_SECONDS,
         )
+
+    def sentences(self, folder: str, texts: list[str], trusted: bool) -> list[list[float]]:
+        return list(self._compute("backends.transformers_sentences.embed", folder, texts, trusted))
 
     def real(
         self,
@@ -178,6 +187,15 @@ class Worker(Client):
     def vocabularies(self, job: Job, draft: Job) -> UseOutcome:
         jobs = (replace(model, tensors=None) for model in (job, draft))
         return self._ask(UseOutcome, "probes.cache_uses.vocabularies", *jobs)
+
+    def encoder_twin(self, job: Job, ids: list[int]) -> EncoderFacts:
+        return self._ask(EncoderFacts, "probes.encoders.on_twin", job, ids)
+
+    def longest_input(self, job: Job, beyond: int) -> int:
+        return self._ask(int, "probes.encoders.longest_input", replace(job, tensors=None), beyond)
+
+    def embed(self, job: Job, files: list[str]) -> dict[str, list[float]]:
+        return dict(self._compute("probes.encoders.embed", job, files))
 
     def twin_slip(self, job: Job, ids: list[int]) -> Slip | None:
         return self._ask_optional(Slip, "probes.twin.slips", job, ids)

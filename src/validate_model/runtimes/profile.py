@@ -161,6 +161,8 @@ class Tokenizer(Data):
     components: dict[str, tuple[str, ...]] = {}
     decoders: tuple[str, ...] = ()
     renders_chat: bool = True
+    # The series of minijinja with which it renders, if it does.
+    minijinja: str | None = None
     looks_up_stop_ids: bool = False
 
 
@@ -195,6 +197,14 @@ class Execution(Data):
     # Where the search for the oldest release that works begins.
     oldest: str
     extra: str | None = None
+    # For an app that is not run: the library whose loader stands in for it.
+    distribution: str | None = None
+    # The backend that takes over for a text model when its cache is quantized.
+    with_kv_bits: str | None = None
+    # Beside an encoder's own weights, those in its modules' folders.
+    module_weights: tuple[str, ...] = ()
+    # Its loader takes what tensors there are, and leaves the other parameters random.
+    lenient: bool = False
     # The kinds of repo for which it is the runtime that is chosen when none is named.
     default_for: tuple[str, ...] = ()
     sees_images: bool = False
@@ -202,8 +212,18 @@ class Execution(Data):
     own_tokenizer_settings: tuple[str, ...] = ()
 
 
+class Reading(Data):
+    """The commit of an app's open part that was read."""
+
+    commit: str
+    note: str
+
+
 class Profile(Data):
     name: str
+    read_from: Reading | None = None
+    # How it opens GGUF files, if it does.
+    gguf: str | None = None
     json_accepts: tuple[Dialect, ...] = ()
     files: Files
     quant_methods: tuple[str, ...] = ()
@@ -213,4 +233,12 @@ class Profile(Data):
 
     @property
     def basis(self) -> Literal["executed", "predicted"]:
-        return "predicted" if self.prediction else "executed"
+        return "predicted" if self.prediction or self.read_from else "executed"
+
+    @property
+    def tasks(self) -> tuple[Task, ...]:
+        return tuple(self.execution.backends) if self.execution else ("generate",)
+
+    @property
+    def distribution(self) -> str:
+        return (self.execution and self.execution.distribution) or self.name

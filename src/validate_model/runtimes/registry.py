@@ -8,15 +8,17 @@ from dataclasses import dataclass, replace
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal
 
 from packaging.version import InvalidVersion, Version
 
 from validate_model.runtimes.process import OURS, Environment
 from validate_model.runtimes.profile import Execution, Profile, Tables
 from validate_model.schema.errors import UsageError
-from validate_model.worker.protocol import Habits
+from validate_model.worker.protocol import Habits, Task
 
 DATA = Path(__file__).parent / "data"
+Kind = Literal["text", "vision", "embed", "rerank", "transcribe"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,9 @@ class Runtime:
     habits: Habits = Habits()  # noqa: RUF009  (it is frozen)
     # The obstacle lies in this release, and not in the network or the disk.
     unsupported: bool = False
+    task: Task = "generate"
+    # It does not do what the target is for.
+    other_task: bool = False
 
     @property
     def name(self) -> str:
@@ -40,6 +45,10 @@ class Runtime:
     def execution(self) -> Execution:
         assert self.profile.execution is not None
         return self.profile.execution
+
+    @property
+    def is_executed(self) -> bool:
+        return self.profile.basis == "executed"
 
     @property
     def label(self) -> str:
@@ -59,7 +68,9 @@ def profiles() -> dict[str, Profile]:
     loaded = [
         Profile.model_validate(tomllib.loads(f.read_text("utf-8"))) for f in DATA.glob("*.toml")
     ]
-    return {p.name: p for p in sorted(loaded, key=lambda p: (p.basis, p.name))}
+    return {
+        p.name: p for p in sorted(loaded, key=lambda p: (p.basis, p.read_from is not None, p.name))
+    }
 
 
 @functools.cache
@@ -76,6 +87,10 @@ def resolve(spec: str) -> Runtime:
     if profile is None:
         raise UsageError(f"unknown runtime {name!r}; choose from {', '.join(profiles())} or all")
     wanted = wanted.removeprefix("v")
+    if profile.read_from:
+        if wanted not in ("", profile.read_from.commit):
+            raise UsageError(f"{profile.name} is known at commit {profile.read_from.commit} only")
+        return Runtime(profile, profile.read_from.commit)
     if profile.prediction:
         try:
             Version(wanted or "0")
@@ -87,15 +102,24 @@ def resolve(spec: str) -> Runtime:
     return Runtime(profile, wanted or None)
 
 
-def expanded(specs: Iterable[str]) -> list[str]:
-    names = (name for spec in specs for name in (profiles() if spec == "all" else [spec]))
-    return list(dict.fromkeys(names))
+def runtimes_for(task: Task) -> list[str]:
+    return [name for name, profile in profiles().items() if task in profile.tasks]
 
 
-def select(specs: Iterable[str], kind: str = "text") -> list[Runtime]:
+def expanded(specs: Iterable[str], task: Task | None = None) -> list[str]:
+    """``all`` stands for the runtimes that do the ``task``."""
+    every = runtimes_for(task) if task else list(profiles())
+    return list(dict.fromkeys(n for spec in specs for n in (every if spec == "all" else [spec])))
+
+
+def select(specs: Iterable[str], kind: Kind = "text") -> list[Runtime]:
     """With no ``specs``, the executed runtime that suits this kind of repo."""
     usual = [p.name for p in profiles().values() if p.execution and kind in p.execution.default_for]
-    return [resolve(spec) for spec in expanded(specs) or usual]
+    task: Task = "generate" if kind == "text" or kind == "vision" else kind
+    runtimes = map(resolve, expanded(specs, task) or usual)
+    return [
+        replace(r, task=task if task in r.profile.tasks else r.profile.tasks[0]) for r in runtimes
+    ]
 
 
 def selection_of(runtimes: Iterable[Runtime]) -> Selection:
@@ -125,12 +149,16 @@ def nearest_tables(runtime: Runtime) -> tuple[str, Tables]:
 
 def runtime_with(model_type: str, *, besides: str) -> str | None:
     """Another installed runtime that has a module for this type, found without importing it."""
-    for profile in profiles().values():
-        if profile.basis == "executed" and profile.name != besides:
-            spec = find_spec(profile.name.replace("-", "_"))
-            folders = [
-                f"{folder}/models" for folder in (spec and spec.submodule_search_locations) or ()
-            ]
-            if any(module.name == model_type for module in pkgutil.iter_modules(folders)):
-                return profile.name
+    for name in reversed(profiles()):
+        if profiles()[name].basis == "executed" and name != besides:
+            spec = find_spec(name.replace("-", "_"))
+            packages = (spec and spec.submodule_search_locations) or ()
+            folders = [f"{path}/{part}" for path in packages for part in ("models", "stt/models")]
+            if model_type.replace("-", "_") in (m.name for m in pkgutil.iter_modules(folders)):
+                return name
     return None
+
+
+def not_installed() -> list[Profile]:
+    executed = (profile for profile in profiles().values() if profile.basis == "executed")
+    return [profile for profile in executed if installed_version(profile.name) is None]

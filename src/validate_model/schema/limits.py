@@ -2,6 +2,7 @@
 
 CONFIG_BYTES = 16 * 2**20
 SMALL_FILE_BYTES = 128 * 2**20
+CARD_BYTES = 2**20
 HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 JSON_DEPTH = 64
 JSON_VALUES = 5_000_000

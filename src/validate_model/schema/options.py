@@ -35,6 +35,8 @@ class Options:
     draft_model: str | None = None
     # The repo that a folder is about to become, by whose name it is judged.
     published_as: str | None = None
+    # Hub repos are read from the cache alone.
+    offline: bool = False
     # Also run the further trials that show an edit to be the only one that fits.
     for_repair: bool = False
 

@@ -101,6 +101,7 @@ class Measurements(Frozen):
     adapter_retained: float | None = None
     oldest_release: str | None = None
     reference_error: float | None = None
+    reference_cosine: float | None = None
     layers: tuple[LayerRange, ...] = ()
     layer_errors: tuple[LayerError, ...] = ()
 

@@ -19,6 +19,9 @@ CHAT_TEMPLATE = "chat_template.jinja"
 INDEX = "model.safetensors.index.json"
 README = "README.md"
 GITIGNORE = ".gitignore"
+MODULES = "modules.json"
+SENTENCE_CONFIG = "sentence_bert_config.json"
+PROMPTS_CONFIG = "config_sentence_transformers.json"
 PREPROCESSOR = "preprocessor_config.json"
 MLX_ADAPTER = "adapters.safetensors"
 PEFT_ADAPTER = "adapter_model.safetensors"
@@ -30,6 +33,11 @@ _SMALL_FILES = (
     ADAPTER_CONFIG,
     GENERATION_CONFIG,
     INDEX,
+    MODULES,
+    SENTENCE_CONFIG,
+    PROMPTS_CONFIG,
+    "[0-9]*_*/config.json",
+    "normalizer.json",
     "hf_quant_config.json",
     "*processor_config.json",
     "tokenizer*.json",
@@ -75,8 +83,30 @@ def is_small_file(name: str, *, with_code: bool) -> bool:
     return any(matches(name, pattern) for pattern in patterns)
 
 
+def is_card(name: str, size: int | None) -> bool:
+    """It is read for the task that it names. Some hold megabytes of benchmark scores."""
+    return name == README and (size or 0) <= limits.CARD_BYTES
+
+
+def gguf_files(names: Collection[str]) -> list[str]:
+    """Where they are the only weights that could be opened."""
+    others = any(name.endswith(".safetensors") for name in names)
+    return [] if others else sorted(name for name in names if name.lower().endswith(".gguf"))
+
+
 def template_file(snapshot: Snapshot) -> str:
     return CHAT_TEMPLATE if CHAT_TEMPLATE in snapshot.sizes else TOKENIZER_CONFIG
+
+
+def chat_template(snapshot: Snapshot) -> str | None:
+    """The text of the default one."""
+    if CHAT_TEMPLATE in snapshot.contents:
+        return snapshot.contents[CHAT_TEMPLATE].decode(errors="replace")
+    stated = snapshot.json(TOKENIZER_CONFIG).get("chat_template")
+    if isinstance(stated, list):
+        named = (entry for entry in stated if isinstance(entry, dict))
+        stated = next((e.get("template") for e in named if e.get("name") == "default"), None)
+    return stated if isinstance(stated, str) else None
 
 
 def holds_adapter(names: Collection[str]) -> bool:

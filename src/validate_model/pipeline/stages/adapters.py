@@ -34,7 +34,7 @@ def on_its_base(session: Session, evidence: Evidence) -> Iterator[object]:
     adapter, options = evidence[Target], evidence[Options]
     loaders = []
     for runtime in evidence[Selection].runtimes:
-        if runtime.profile.execution and not runtime.obstacle:
+        if runtime.is_executed and runtime.task == "generate" and not runtime.obstacle:
             loaders.append(runtime)
             yield from _layout(adapter, runtime.label)
         else:
@@ -71,7 +71,7 @@ def examine_related(
 
 
 def on_the_target(session: Session, evidence: Evidence) -> Iterator[object]:
-    runs = [evidence.about(r.label) for r in evidence[Selection].runtimes if r.profile.execution]
+    runs = [evidence.about(r.label) for r in evidence[Selection].runtimes if r.is_executed]
     if not runs:
         raise CannotCheck("adapters are checked for mlx-lm and mlx-vlm only")
     for run in runs:

@@ -1,22 +1,37 @@
 """Read the config, and in the end settle which of its odd values matter."""
 
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 
 from validate_model.analysis.adapter_layouts import is_for_vlm
 from validate_model.analysis.causes import Load
 from validate_model.analysis.facts import JsonFlaw, NoConfig, Pass
 from validate_model.analysis.predicted_facts import Borrowed
 from validate_model.analysis.suspect_values import BadValue, open_suspects
+from validate_model.analysis.tasks import GgufOnly, OtherTask, Purpose, purpose
 from validate_model.analysis.weight_files import Unreadable
 from validate_model.loaders.targets import Target
 from validate_model.pipeline.preparing import prepared
 from validate_model.pipeline.session import Note, Session
-from validate_model.runtimes.registry import Runtime, Selection, select, selection_of
+from validate_model.runtimes.registry import (
+    Kind,
+    Runtime,
+    Selection,
+    installed_version,
+    select,
+    selection_of,
+)
 from validate_model.schema.config_reading import ParsedConfig, read_config
-from validate_model.schema.evidence import Evidence
+from validate_model.schema.evidence import About, Evidence
 from validate_model.schema.json_text import read_object
 from validate_model.schema.options import Options
-from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Snapshot
+from validate_model.schema.snapshot import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GENERATION_CONFIG,
+    Snapshot,
+    gguf_files,
+)
 
 
 def read(session: Session, evidence: Evidence) -> Iterator[object]:
@@ -25,8 +40,8 @@ def read(session: Session, evidence: Evidence) -> Iterator[object]:
     if snapshot.caveat:
         yield Note(snapshot.caveat)
     if target.is_adapter:
-        kind = "vision" if is_for_vlm(snapshot.json(ADAPTER_CONFIG)) else "text"
-        runtimes = yield from _choose(session, evidence, kind)
+        kind: Kind = "vision" if is_for_vlm(snapshot.json(ADAPTER_CONFIG)) else "text"
+        runtimes = yield from _choose(session, evidence, Purpose(kind, True))
         yield from flaws_in(snapshot, ADAPTER_CONFIG, runtimes)
         return
     config = (
@@ -34,9 +49,17 @@ def read(session: Session, evidence: Evidence) -> Iterator[object]:
         if CONFIG in snapshot.contents
         else ParsedConfig(None, None, ())
     )
-    runtimes = yield from _choose(session, evidence, "vision" if config.has_tower else "text")
+    yield (meant := purpose(snapshot, config))
+    runtimes = yield from _choose(session, evidence, meant)
     yield from flaws_in(snapshot, CONFIG, runtimes)
-    if CONFIG not in snapshot.contents and CONFIG not in snapshot.unreadable:
+    if gguf := gguf_files(snapshot.sizes):
+        yield from (
+            About(r.label, fact)
+            for r in runtimes
+            if not r.profile.gguf
+            for fact in (r, GgufOnly(tuple(gguf)))
+        )
+    elif CONFIG not in snapshot.contents and CONFIG not in snapshot.unreadable:
         yield NoConfig()
     yield config
     if GENERATION_CONFIG in snapshot.contents and target.depth != "config":
@@ -51,11 +74,26 @@ def read(session: Session, evidence: Evidence) -> Iterator[object]:
 
 
 def _choose(
-    session: Session, evidence: Evidence, kind: str
-) -> Generator[Selection, None, tuple[Runtime, ...]]:
-    if (selection := evidence.get(Selection)) is None:
-        asked = select(evidence[Options].runtimes, kind)
-        yield (selection := selection_of(prepared(session, runtime) for runtime in asked))
+    session: Session, evidence: Evidence, meant: Purpose
+) -> Generator[object, None, tuple[Runtime, ...]]:
+    if (selection := evidence.get(Selection)) is not None:
+        return selection.runtimes
+    is_gguf = gguf_files(evidence[Target].snapshot.sizes)
+
+    def made_ready(runtime: Runtime) -> Runtime:
+        if is_gguf and runtime.profile.gguf:
+            reason = f"{runtime.name} opens GGUF {runtime.profile.gguf}, which is not checked here"
+            return replace(runtime, obstacle=reason)
+        if not meant.suits(runtime):
+            version = runtime.version or installed_version(runtime.name)
+            return replace(runtime, version=version, other_task=True)
+        return prepared(session, runtime)
+
+    yield (
+        selection := selection_of(map(made_ready, select(evidence[Options].runtimes, meant.kind)))
+    )
+    for runtime in (runtime for runtime in selection.runtimes if runtime.other_task):
+        yield from (About(runtime.label, fact) for fact in (runtime, OtherTask(meant.kind)))
     return selection.runtimes
 
 

@@ -36,6 +36,11 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
     if ours is None or not ours[Load].works:
         raise CannotCheck("the model does not load, so it cannot be compared")
     name, runtime = str(options.against), ours[Runtime]
+    if runtime.task != "generate":
+        if ours.get(SourceCompared) is None:
+            raise CannotCheck("an encoder is compared with its source only with --reference")
+        yield Note(f"transformers ran {name}, layer by layer")
+        return
     source = session.open_related(name, "the source", "config" if depth == "config" else "headers")
     theirs = adapters.examine_related(session, source, [runtime]).about(runtime.label)
     base, adapter_name = theirs, options.adapter

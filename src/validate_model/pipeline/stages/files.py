@@ -9,13 +9,15 @@ from validate_model.pipeline.session import Session
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.evidence import Evidence
+from validate_model.schema.snapshot import gguf_files
 
 
 def find(session: Session, evidence: Evidence) -> Iterator[object]:
     snapshot, earlier = evidence[Target].snapshot, evidence.of_any_runtime(WeightFiles)
     index = earlier[0].index if earlier else weight_files.weight_map(snapshot)
     files = weight_files.find(evidence[Runtime].profile, snapshot, index)
-    if files.names or evidence[ParsedConfig].config:
+    files = weight_files.with_modules(files, evidence[Runtime], snapshot)
+    if files.names or (evidence[ParsedConfig].config and not gguf_files(snapshot.sizes)):
         yield from (
             weight_files.describe_file(snapshot, n) for n in sorted(files.names + files.leftovers)
         )

@@ -36,10 +36,16 @@ def stage(session: Session, evidence: Evidence) -> Iterator[Staged]:
     folder = session.cleanup.enter_context(staged(contents, next(formats, "mlx")))
     if target.depth == "weights" and snapshot.folder and files.tensors is not None:
         session.scans.start(snapshot.folder, {name: snapshot.headers[name] for name in files.names})
-    backend, config = evidence[Runtime].execution.backends["generate"], evidence[ParsedConfig].raw
-    yield Staged(
-        Job(str(folder), backend, config or {}, files.tensors, session.options.trust_remote_code)
+    runtime, options, config = (
+        evidence[Runtime],
+        evidence[Options],
+        evidence[ParsedConfig].raw or {},
     )
+    backend = runtime.execution.backends[runtime.task]
+    if "kv-quant" in options.needed_uses and "vision_config" not in config:
+        backend = runtime.execution.with_kv_bits or backend
+    job = Job(str(folder), backend, config, files.tensors, session.options.trust_remote_code)
+    yield Staged(replace(job, task=runtime.task, name=target.model_name))
 
 
 def load(session: Session, evidence: Evidence) -> Iterator[object]:
@@ -107,7 +113,7 @@ def measure(session: Session, evidence: Evidence) -> Iterator[object]:
     built = evidence[Load].attempt
     if evidence[Load].job.tensors is not None:
         yield Footprint(built)
-        per_token = sum(cache.per_token for cache in built.caches)
+        per_token = sum(cache.per_token for cache in built.caches) if built.caches else None
         yield Measurements(weight_bytes=built.weight_bytes, kv_bytes_per_token=per_token)
     elif evidence[Options].max_memory and evidence[Target].depth == "config":
         raise CannotCheck("--max-memory needs --depth headers, for the stored dtypes")

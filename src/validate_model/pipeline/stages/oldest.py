@@ -21,7 +21,7 @@ from validate_model.schema.results import Finding, Measurements, Stage
 
 
 def search(session: Session, evidence: Evidence) -> Iterator[object]:
-    runtimes = (runtime for runtime in evidence[Selection].runtimes if runtime.profile.execution)
+    runtimes = (runtime for runtime in evidence[Selection].runtimes if runtime.is_executed)
     if (runtime := next(runtimes, None)) is None:
         raise CannotCheck("--oldest needs an executed runtime, such as mlx-lm")
     name = runtime.name
@@ -89,7 +89,7 @@ def _faults(session: Session, evidence: Evidence, runtime: Runtime, version: str
         adapter=None if asked.against else asked.adapter,
     )
     with session.nested() as own:
-        release = prepared(own, Runtime(runtime.profile, version))
+        release = prepared(own, Runtime(runtime.profile, version, task=runtime.task))
         if release.obstacle:
             raise (UnsupportedRelease if release.unsupported else CannotCheck)(release.obstacle)
         target = replace(target, depth="headers") if target.depth == "weights" else target

@@ -22,14 +22,15 @@ from validate_model.pipeline.preparing import prepared
 from validate_model.pipeline.session import Session
 from validate_model.pipeline.stages import config as config_stage
 from validate_model.rules.predicted_packing import packing_refusal
-from validate_model.runtimes.registry import Runtime, Selection, select
+from validate_model.runtimes.registry import Runtime, Selection, installed_version, select
 from validate_model.schema.config_reading import ParsedConfig
-from validate_model.schema.errors import CannotCheck
-from validate_model.schema.evidence import Evidence
+from validate_model.schema.errors import CannotCheck, installing
+from validate_model.schema.evidence import About, Evidence
 from validate_model.schema.options import Options
+from validate_model.schema.problems import value_at
 from validate_model.schema.results import Measurements, Stage
-from validate_model.schema.snapshot import CONFIG, matches_any
-from validate_model.worker.protocol import MLX_DTYPES
+from validate_model.schema.snapshot import CONFIG, TOKENIZER_CONFIG, chat_template, matches_any
+from validate_model.worker.protocol import MLX_DTYPES, ChatFacts
 
 
 def outcomes(
@@ -70,7 +71,8 @@ def outcomes(
                 "known"
             )
         yield Borrowed(run, config, "misfits")
-    yield Borrowed(run, config, "shared")
+    in_own_engine = yield from _template_outcomes(session, run, config)
+    yield Borrowed(in_own_engine, config, "shared")
     if (tokenizer := needs.own_tokenizer(run)) and config.facts.tokenizer.looks_up_stop_ids:
         yield PredictedStops(config, tokenizer)
     if (computed := run.get(Pass)) and config.facts.computes_in_float16:
@@ -83,6 +85,37 @@ def outcomes(
             s.model_copy(update={"runtime": evidence.runtime}) for s in _stages(run) if not s.missed
         )
     return run
+
+
+def _template_outcomes(
+    session: Session, run: Evidence, config: DecodedConfig
+) -> Generator[object, None, Evidence]:
+    """Returns the run, less any failure of Jinja2's where the runtime's own engine has spoken."""
+    series, snapshot = config.facts.tokenizer.minijinja, run[Target].snapshot
+    template = chat_template(snapshot)
+    if not (series and template and run.get(ChatFacts)):
+        return run
+    if not (installed_version("minijinja") or "").startswith(f"{series}."):
+        reason = f"the chat template needs minijinja {series}: {installing('mistralrs')}"
+        yield NotKnown(reason)
+        return run
+    settings = snapshot.json("special_tokens_map.json") | snapshot.json(TOKENIZER_CONFIG)
+    tokens = {f"{role}_token": settings.get(f"{role}_token") for role in ("bos", "eos", "unk")}
+    texts = {key: value_at(token, ("content",), token) for key, token in tokens.items()}
+    found = session.transformers.in_minijinja(
+        template, {k: t for k, t in texts.items() if isinstance(t, str)}
+    )
+    yield from sorted(found, key=lambda d: d.error is None or d.chat == "tools")[:1]
+    entries = tuple(
+        About(
+            owner,
+            replace(fact, failure=None, later_failure=None)
+            if isinstance(fact, ChatFacts)
+            else fact,
+        )
+        for owner, fact in run.entries
+    )
+    return replace(run, entries=entries)
 
 
 def _executed_run(

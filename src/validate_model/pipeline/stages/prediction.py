@@ -22,7 +22,7 @@ from validate_model.analysis.suspect_values import open_suspects
 from validate_model.analysis.typed_decoding import Decoder
 from validate_model.analysis.weight_files import WeightFiles
 from validate_model.loaders.targets import Target
-from validate_model.pipeline.session import Session, skip
+from validate_model.pipeline.session import Note, Session, skip
 from validate_model.pipeline.stages import config as config_stage
 from validate_model.pipeline.stages import predicted_files
 from validate_model.runtimes.registry import Runtime, nearest_tables
@@ -199,3 +199,9 @@ def _foreign_outcome(
             f"whether {runtime.name} loads this {foreign.method} checkpoint is not known"
         )
     return None if foreign.method in runtime.profile.quant_methods else foreign
+
+
+def note_reading(session: Session, evidence: Evidence) -> Iterator[Note]:
+    """For an app whose engine is made of loaders that were executed."""
+    if reading := evidence[Runtime].profile.read_from:
+        yield Note(reading.note)

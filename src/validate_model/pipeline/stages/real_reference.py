@@ -63,7 +63,13 @@ def compare(session: Session, evidence: Evidence, outcome: Outcome) -> Iterator[
 
     def recorded(name: str, rounding: Any) -> Recorded:
         given = Job(
-            str(folder), job.backend, theirs, None, job.trust_remote_code, with_images=bool(image)
+            str(folder),
+            job.backend,
+            theirs,
+            None,
+            job.trust_remote_code,
+            with_images=bool(image),
+            task=job.task,
         )
         trace = reference.real(given, files, ids, image, rounding, str(file := folder / name))
         if trace.failure:

@@ -11,16 +11,18 @@ from validate_model.analysis.facts import Pass
 from validate_model.analysis.ignored_keys import IgnoredKey
 from validate_model.analysis.misreads import MisreadSearch, RopeMisread
 from validate_model.analysis.second_traces import DiscardedBiases
+from validate_model.analysis.sentence_modules import Declared
 from validate_model.analysis.shrinking import VOCABULARY, ordinary_ids
 from validate_model.analysis.twin import Twins
 from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
 from validate_model.pipeline.session import Note, Session
-from validate_model.pipeline.stages import own_twin, real_reference
+from validate_model.pipeline.stages import encoders, own_twin, real_reference
 from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
+from validate_model.schema.options import Options
 from validate_model.schema.phrasing import listed
 from validate_model.schema.results import LayerError, Measurements
 from validate_model.worker.protocol import Job, Meaning
@@ -30,6 +32,8 @@ _TOKENS = 40
 
 def compare(session: Session, evidence: Evidence) -> Iterator[object]:
     session.reference(evidence[Target])
+    if evidence[Runtime].task == "transcribe":
+        raise CannotCheck("speech models are not compared with transformers")
     if not needs.unaltered_model(evidence):
         evidence = _from_the_config_alone(session, evidence)
     try:
@@ -46,15 +50,21 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
     yield TwinCompared(outcome.run.agrees)
     if outcome.unread:
         notes.append(f"transformers ignores {listed(outcome.unread)}, so the twin went without")
-    if evidence[ParsedConfig].has_tower and evidence[Runtime].execution.sees_images:
+    if (
+        evidence[ParsedConfig].has_tower
+        and needs.generates(evidence)
+        and evidence[Runtime].execution.sees_images
+    ):
         notes += ["the twin saw no image"] * (not evidence[Load].stated.with_images)
     if outcome.divergence:
         yield outcome.divergence
     elif evidence.get(Pass) is None:  # or the forward stage has done so
-        yield from own_twin.find_slip(session, evidence)
+        yield from own_twin.find_slip(session, evidence) if needs.generates(evidence) else ()
     elif outcome.run.agrees and not evidence.all(DiscardedBiases):
         try:
             yield from real_reference.compare(session, evidence, outcome)
+            if evidence.get(Declared) and not evidence[Options].against:
+                yield from encoders.beside_sentence_transformers(session, evidence)
         except real_reference.Unreadable as reason:
             notes.append(f"only the twin was compared: {reason}")
     layers = outcome.run.sides.errors_by_layer().items()
@@ -67,7 +77,7 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
 
 
 def refuse_predictions(session: Session, evidence: Evidence) -> Iterator[object]:
-    if not any(runtime.profile.execution for runtime in evidence[Selection].runtimes):
+    if not any(runtime.is_executed for runtime in evidence[Selection].runtimes):
         raise CannotCheck("--reference needs an executed runtime, such as mlx-lm")
     return iter(())
 

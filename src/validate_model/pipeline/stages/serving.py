@@ -1,6 +1,7 @@
 """``--serving`` and ``--need``: each way of using the model, on the runtime's own code."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from validate_model.analysis.causes import Load
@@ -31,6 +32,9 @@ _ON_THE_TWIN = ("batch", "draft", "prompt-cache")
 def try_uses(session: Session, evidence: Evidence) -> Iterator[object]:
     options, outcomes, draft = evidence[Options], dict[UseName, UseOutcome](), None
     names = options.tried_uses
+    if evidence[Runtime].task != "generate":
+        yield from (TriedUse(n, UseOutcome("absent", "the model generates no text")) for n in names)
+        return
 
     def unless_hindered(group: list[UseName], attempt: Callable[[], list[UseOutcome]]) -> None:
         try:
@@ -63,9 +67,9 @@ def try_uses(session: Session, evidence: Evidence) -> Iterator[object]:
         yield Stage(name="serving", status="ran", runtime=evidence.runtime)
 
 
-def _model(evidence: Evidence) -> Load:
+def _model(evidence: Evidence, *, in_an_app: bool = False) -> Load:
     runtime = evidence[Runtime]
-    if runtime.profile.prediction:
+    if not (runtime.is_executed or (in_an_app and runtime.profile.read_from)):
         raise CannotCheck(f"{runtime.name} is not run here")
     if not needs.unaltered_model(evidence):
         raise CannotCheck(runtime.obstacle or "the model does not load")
@@ -74,7 +78,8 @@ def _model(evidence: Evidence) -> Load:
 
 def _of_the_chat(session: Session, evidence: Evidence, name: UseName) -> list[UseOutcome]:
     template = evidence.get(UnusableTemplate)
-    if needs.own_tokenizer(evidence) is None or (template and template.kind != "absent"):
+    broken = template and template.kind != "absent"
+    if broken or needs.own_tokenizer(evidence) is None or not evidence[Runtime].is_executed:
         _model(evidence)
         lone = evidence[Target].depth == "config"
         raise CannotCheck(
@@ -85,7 +90,11 @@ def _of_the_chat(session: Session, evidence: Evidence, name: UseName) -> list[Us
 
 
 def _quantized(session: Session, evidence: Evidence) -> list[UseOutcome]:
-    job, settings = _model(evidence).job, evidence[Options].cache_quantization
+    job, settings = _model(evidence, in_an_app=True).job, evidence[Options].cache_quantization
+    if backend := evidence[Runtime].execution.with_kv_bits:
+        if "vision_config" in job.config:
+            return [UseOutcome("crashes", "it refuses a quantized cache for any vision model")]
+        job = replace(job, backend=backend)
     return [session.trials(evidence).worker.quantized_cache(job, *settings)]
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from validate_model.analysis.causes import Load
@@ -35,9 +36,13 @@ def tokenize(session: Session, evidence: Evidence) -> Iterator[object]:
     facts = yield from _load(session, evidence, job)
     if facts is None:
         return
-    chat = yield from _render(
-        session.trials(evidence).worker, job, facts, evidence[Target].snapshot
-    )
+    chat = None
+    if job.task != "generate":  # nothing starts, stops or is decoded there
+        facts = replace(facts, special_ids={"bos": None})
+    else:
+        chat = yield from _render(
+            session.trials(evidence).worker, job, facts, evidence[Target].snapshot
+        )
     rows = (load and load.attempt.vocabulary) or (config and config.text.vocab_size)
     rows = rows if isinstance(rows, int) and rows > 0 else None
     yield Tokenizer(facts, chat, rows)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from validate_model.analysis.causes import Load
-from validate_model.analysis.facts import OnDisk, Pass, Scan, UntiedHead
+from validate_model.analysis.facts import OnDisk, Pass, Scan, Tokenizer, UntiedHead
 from validate_model.analysis.key_names import text_section
 from validate_model.analysis.loading import Unexplained
 from validate_model.analysis.weight_files import WeightFiles
@@ -57,7 +57,7 @@ def prompt_ids(evidence: Evidence) -> tuple[list[int], bool]:
     """And whether they are real text."""
     tokenizer = needs.own_tokenizer(evidence)
     tokens = list(tokenizer.sentence_ids[:_MOST_TOKENS]) if tokenizer else []
-    is_text = bool(tokens) and max(tokens) < (evidence[Load].attempt.vocabulary or 0)
+    is_text = bool(tokens) and max(tokens) < (evidence[Tokenizer].rows or 0)
     return tokens if is_text else _FALLBACK_IDS, is_text
 
 
@@ -90,7 +90,8 @@ def scan(session: Session, evidence: Evidence) -> Iterator[object]:
         name: evidence[Target].snapshot.headers[name] for name in evidence[WeightFiles].names
     }
     tokens = tokenizer.highest_ordinary_id + 1 if tokenizer else None
-    yield Scan(session.scans.faults(folder, headers), headers, load.attempt.vocabulary, tokens)
+    rows = evidence[Tokenizer].rows if tokenizer else load.attempt.vocabulary
+    yield Scan(session.scans.faults(folder, headers), headers, rows, tokens)
     yield from _untied_head(load, folder, headers)
 
 

@@ -8,11 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..protocol import Habits, Job, Obstacle, Task
+from ..protocol import Habits, Job, Obstacle
 
 
 class ProcessorFailed(Exception):
     """Its cause is what the image processor raised."""
+
+
+class NotForTask(Exception):
+    """The runtime has no model of this kind for the job's task."""
 
 
 @dataclass(frozen=True)
@@ -20,10 +24,10 @@ class Text:
     """A tokenizer from transformers, with what the runtime puts around it."""
 
     tokenizer: Any
-    stop_ids: Any
-    new_detokenizer: Callable[[], Any]
+    stop_ids: Any = ()
+    new_detokenizer: Callable[[], Any] | None = None
     # Takes messages and ``add_generation_prompt``. None where there is no chat template.
-    render: Callable[..., Any] | None
+    render: Callable[..., Any] | None = None
     # The runtime's own object, which its server works with.
     wrapper: Any = None
 
@@ -72,8 +76,9 @@ class Server(ABC):
 
 
 class Interface(ABC):
-    task: Task
     disabled_modules: tuple[str, ...] = ()
+    # The loader passes over whatever tensors it has no place for.
+    lenient = False
     prompt_ids: tuple[int, ...] = ()
 
     def __init__(self, job: Job) -> None:
@@ -90,23 +95,19 @@ class Interface(ABC):
     @abstractmethod
     def load_text(self) -> Text: ...
 
-
-class Generator(Interface):
-    task: Task = "generate"
-    samplers: Any
+    def new_cache(self, model: Any) -> list[Any]:
+        return []
 
     @abstractmethod
-    def apply_adapter(self, model: Any, folder: str) -> Any: ...
+    def logits(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
+        """A row for each position; for a model that predicts no token, its last states."""
 
     @abstractmethod
-    def new_cache(self, model: Any) -> list[Any]: ...
+    def short_pass(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
+        """Lazily, the rows of output that show whether the model works."""
 
-    @abstractmethod
-    def logits(self, model: Any, ids: list[int], cache: list[Any]) -> Any: ...
-
-    def server(self) -> Server:
-        server: Server = importlib.import_module(f"{type(self).__module__}_server").Serving()
-        return server
+    def apply_adapter(self, model: Any, folder: str) -> Any:
+        raise Obstacle("adapters are checked for text generators only")
 
     def image_logits(self, model: Any, count: int) -> list[Any]:
         """Logits for one prompt with each of ``count`` images; none for a text-only runtime."""
@@ -120,23 +121,80 @@ class Generator(Interface):
         raise Obstacle("this runtime takes no images")
 
 
+class Generator(Interface):
+    samplers: Any
+
+    def short_pass(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
+        import mlx.core as mx
+
+        # With one key, attention returns V whatever Q, K and rope are; so a prefill comes first.
+        return mx.concatenate([self.logits(model, part, cache)[0] for part in (ids[:-1], ids[-1:])])
+
+    def server(self) -> Server:
+        server: Server = importlib.import_module(f"{type(self).__module__}_server").Serving()
+        return server
+
+
+class Encoder(Interface):
+    """Gives a vector for a text, or a score for a pair of them."""
+
+    # Its texts are always padded to one length, so it takes no mask.
+    pads_always = False
+
+    @abstractmethod
+    def call(self, model: Any, ids: Any, mask: Any) -> Any: ...
+
+    @abstractmethod
+    def result(self, output: Any) -> Any:
+        """The vectors or the scores."""
+
+    @abstractmethod
+    def tokenized(self, tokenizer: Any, text: str) -> list[int]:
+        """As the runtime's own front end cuts it."""
+
+    def set_pooling(self, model: Any) -> None:
+        """Whatever its front end does beyond loading."""
+
+    def _alone(self, model: Any, ids: list[int]) -> Any:
+        import mlx.core as mx
+
+        return self.call(model, mx.array([ids]), mx.ones((1, len(ids)), mx.int32))
+
+    def logits(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
+        output = self._alone(model, ids)
+        states = getattr(output, "last_hidden_state", None) if self.job.task == "embed" else None
+        return self.result(output).reshape(1, 1, -1) if states is None else states
+
+    def short_pass(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
+        import mlx.core as mx
+
+        batch = mx.array([ids, [ids[0], *ids[-2:0:-1], ids[-1]]])
+        return self.result(self.call(model, batch, mx.ones_like(batch))).reshape(2, -1)
+
+
 def import_runtime(name: str) -> None:
     from ..compat import quick_import
 
-    if name.startswith("mlx"):
+    if not name.startswith("transformers"):
         from ..compat import cpu_kernels
 
         cpu_kernels.use_cpu_without_a_device()
         cpu_kernels.stand_in_for_metal_kernels()
     # Only some image and audio processors have a use for torch.
-    with quick_import.importing_quickly(without_torch=name == "mlx_lm"):
+    with quick_import.importing_quickly(without_torch=name in ("mlx_lm", "mlx_audio")):
         importlib.import_module(f"{__name__}.{name}")
 
 
-def backend_for(job: Job) -> Generator:
+def generator_for(job: Job) -> Generator:
+    backend = backend_for(job)
+    assert isinstance(backend, Generator)
+    return backend
+
+
+def backend_for(job: Job) -> Interface:
     """The runtime reads the config from the folder, so the job's is put there."""
     # Some releases run `model_file` unasked.
     config = {k: v for k, v in job.config.items() if k != "model_file" or job.trust_remote_code}
     Path(job.folder, "config.json").write_text(json.dumps(config))
-    backend: Generator = importlib.import_module(f"{__name__}.{job.backend}").Backend(job)
+    backend: Interface = importlib.import_module(f"{__name__}.{job.backend}").Backend(job)
     return backend

@@ -26,6 +26,7 @@ class Serving(Server):
     def tool_calls(self, text: Text, ids: list[int], tools: list[Any]) -> list[Any] | None:
         if not text.wrapper.has_tool_calling:
             return None
+        assert text.new_detokenizer is not None
         stream, pieces = text.new_detokenizer(), []
         stream.reset()
         for token in ids:

@@ -52,6 +52,8 @@ def _unfilled(job: Job) -> Any:
         )
     sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    if job.task != "generate":
+        auto = _encoder_class(job)
     with torch_loading.parameters_without_data():
         try:
             return auto.from_config(config, **options).eval()
@@ -60,6 +62,24 @@ def _unfilled(job: Job) -> Any:
                 raise
             text = config.get_text_config(decoder=True)
             return transformers.AutoModelForCausalLM.from_config(text, **options).eval()
+
+
+def _encoder_class(job: Job) -> Any:
+    if job.task == "embed":
+        return transformers.AutoModel
+    if "ForTokenClassification" in str(job.config.get("architectures")):
+        return transformers.AutoModelForTokenClassification
+    return transformers.AutoModelForSequenceClassification
+
+
+def _output(model: Any, ids: Any, inputs: dict[str, Any]) -> Any:
+    """In the shape of a backend's ``logits``."""
+    if model.can_generate():
+        return model(input_ids=ids, use_cache=False, **inputs).logits
+    if hasattr(model, "get_text_features"):
+        return torch.nn.functional.normalize(model.get_text_features(ids).pooler_output)[None]
+    output = model(input_ids=ids)
+    return output.logits.reshape(1, 1, -1) if "logits" in output else output.last_hidden_state
 
 
 def twin(
@@ -201,6 +221,6 @@ def _trace(
     for marks in {"mm_token_type_ids", "token_type_ids"} & (takes.keys() - inputs) if image else ():
         inputs[marks] = (torch.tensor([ids]) == model.config.image_token_id).long()
     with recording_calls(model, deepest) as (calls, arrays):
-        logits = model(input_ids=torch.tensor([ids]), use_cache=False, **inputs).logits
+        logits = _output(model, torch.tensor([ids]), inputs)
     save_file(arrays | {"logits": logits.float().contiguous()}, output)
     return Trace(tuple(calls))

@@ -1,11 +1,13 @@
 """Small patches that let a runtime's own code run on weights that hold no data."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from .patching import patched
 
@@ -92,3 +94,31 @@ def reporting_downloads_often() -> Any:
     from huggingface_hub import constants
 
     return patched(constants, "DOWNLOAD_CHUNK_SIZE", 2**16)
+
+
+def without_model(utils: Any, config: dict[str, Any]) -> Any:
+    """mlx-embeddings 0.1.0 chooses its tokenizer only in ``load``, by the model's config."""
+    parts = {key: value for key, value in config.items() if key == "vision_config"}
+    model = SimpleNamespace(config=SimpleNamespace(**parts))
+    return patched(utils, "load_model", lambda *_, **__: model)
+
+
+class _ValueRead(BaseException):
+    pass
+
+
+@contextmanager
+def until_a_value_is_read(has_begun: Callable[[], bool]) -> Iterator[None]:
+    """Ends the block where decoding asks for a token, which would compute all that is lazy."""
+
+    def stop(read: Any, value: Any, *more: Any, **options: Any) -> Any:
+        if isinstance(value, mx.array) and has_begun():
+            raise _ValueRead
+        return read(value, *more, **options)
+
+    with ExitStack() as stack, suppress(_ValueRead):
+        for name in ("item", "tolist", "__bool__", "__int__", "__float__"):
+            stack.enter_context(intercepting(mx.array, name, stop))
+        for name in ("array", "asarray"):
+            stack.enter_context(intercepting(np, name, stop))
+        yield

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backends import Generator, Lacking, Step, backend_for
+from ..backends import Generator, Lacking, Step, generator_for
 from ..compat.cpu_kernels import tracing_metal_kernels
 from ..compat.hooks import never_computing
 from ..protocol import Job, Obstacle, UseName, UseOutcome, one_line
@@ -38,7 +38,7 @@ def _guarded(probe: Callable[[], UseOutcome], doing: str) -> UseOutcome:
 
 def quantized(job: Job, group_size: int, bits: int) -> UseOutcome:
     """On the lazy model at its real size, since shapes are checked as the graph is built."""
-    backend = backend_for(job)
+    backend = generator_for(job)
     server = backend.server()
 
     def run(group: int) -> UseOutcome:
@@ -161,7 +161,7 @@ class _Trial:
 
 
 def on_twin(job: Job, names: list[UseName], ids: list[int], window: int | None) -> list[UseOutcome]:
-    backend = backend_for(job)
+    backend = generator_for(job)
     twin = random_twin(backend)
     try:
         finite = mx.isfinite(backend.logits(twin(0), ids, backend.new_cache(twin(0))).max()).item()

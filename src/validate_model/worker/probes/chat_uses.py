@@ -8,7 +8,7 @@ import re
 import uuid
 from typing import Any
 
-from ..backends import Server, Text, backend_for
+from ..backends import Server, Text, generator_for
 from ..protocol import Job, UseName, UseOutcome, one_line
 from .failures import raise_if_ours
 from .tokenizer import loaded_text
@@ -63,7 +63,7 @@ def attempt(job: Job, name: UseName) -> UseOutcome:
         return UseOutcome("absent", "there is no chat template", "Add `chat_template.jinja`.")
     probe = {"system": _system, "tools": _tools, "thinking": _thinking}[name]
     try:
-        return probe(_Chat(backend_for(job).server(), text))
+        return probe(_Chat(generator_for(job).server(), text))
     except _Raised as raised:
         return UseOutcome("crashes", str(raised))
 

@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
-from ..backends import Generator, ProcessorFailed, backend_for
+from ..backends import Interface, backend_for
 from ..compat import releases
 from ..compat.cpu_kernels import tracing_metal_kernels
 from ..compat.hooks import never_computing
@@ -20,11 +20,17 @@ from .failures import describe
 from .loading import dtype_name, load, settings_read, stand_ins
 from .rope import watching_rope
 
-# With one key, attention returns V whatever Q, K and rope are; so a prefill comes first.
-_PREFILL, _NEXT_TOKEN = [1, 2, 3], [4]
+_IDS = [1, 2, 3, 4]
 
 
 def attempt(job: Job) -> Attempt:
+    result = _attempt(job)
+    # A lone config comes with no processor, without which a speech model gets no further.
+    excused = result.failure and result.failure.phase == "processor" and job.tensors is None
+    return replace(result, failure=None) if excused else result
+
+
+def _attempt(job: Job) -> Attempt:
     backend = backend_for(job)
     weights = None if job.tensors is None else stand_ins(job.tensors)
     with never_computing(), tracing_metal_kernels(), recording() as recorder:
@@ -48,11 +54,9 @@ def attempt(job: Job) -> Attempt:
     )
 
 
-def _trace_image(backend: Generator, model: Any) -> Failure | None:
+def _trace_image(backend: Interface, model: Any) -> Failure | None:
     try:
         backend.image_logits(model, 1)
-    except ProcessorFailed as error:
-        return describe(error.__cause__ or error, "processor")
     except Exception as error:
         return describe(error, "image", model)
     return None
@@ -87,12 +91,11 @@ def _describe_model(result: Attempt, model: Any, stored: dict[str, mx.array]) ->
     )
 
 
-def _trace(result: Attempt, backend: Generator, model: Any, recorder: Recorder) -> Attempt:
+def _trace(result: Attempt, backend: Interface, model: Any, recorder: Recorder) -> Attempt:
     cache = backend.new_cache(model)
     windows = caches.watch_masks(cache)
     with watching_layers(model) as layers, watching_rope(layers) as ropes:
-        backend.logits(model, _PREFILL, cache)
-        logits = backend.logits(model, _NEXT_TOKEN, cache)
+        logits = backend.short_pass(model, _IDS, cache)
     for entry in cache:
         entry.state  # noqa: B018  (generation reads it after the prefill)
     windowed = tuple(any(map(caches.window_of, caches.leaves([entry]))) for entry in cache)
@@ -109,7 +112,7 @@ def _trace(result: Attempt, backend: Generator, model: Any, recorder: Recorder) 
         uses = ropes.uses()
     return replace(
         result,
-        vocabulary=logits.shape[-1],
+        vocabulary=logits.shape[-1] if backend.job.task == "generate" else None,
         layer_dtypes={name: dtype_name(outputs[0]) for name, outputs in layers.outputs.items()},
         caches=tuple(map(caches.cost_of, caches.leaves(cache))),
         behaviour=replace(behaviour, ropes=uses),

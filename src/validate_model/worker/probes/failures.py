@@ -7,6 +7,7 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
+from ..backends import NotForTask, ProcessorFailed
 from ..protocol import Failure, Obstacle, Phase, one_line
 
 _THIS_MACHINE = re.compile(
@@ -17,7 +18,7 @@ _THIS_MACHINE = re.compile(
     re.IGNORECASE,
 )
 _CONVERSION = re.compile(r"sanitize|quantiz|_transform_")
-_IMPORTING = ("_get_classes", "get_model_and_args")
+_IMPORTING = ("_get_classes", "get_model_and_args", "get_model_class")
 
 
 def gist(error: BaseException, limit: int) -> str:
@@ -27,6 +28,10 @@ def gist(error: BaseException, limit: int) -> str:
 
 def describe(error: BaseException, phase: Phase, model: Any = None) -> Failure:
     """Raises ``Obstacle`` where the fault is this machine's, not the model's."""
+    if isinstance(error, NotForTask):
+        return Failure("unsupported", "ValueError", one_line(error), lacks_task=True)
+    if isinstance(error, ProcessorFailed):
+        return describe(error.__cause__ or error, "processor")
     raise_if_ours(error)
     message = gist(error, 400)
     if isinstance(error, MemoryError) or _THIS_MACHINE.search(message):
@@ -91,6 +96,6 @@ def _import_failure(error: BaseException, message: str) -> tuple[Phase, str]:
     package = getattr(cause, "name", None)
     if isinstance(error, SystemExit):
         return "dependency", "its module exits on import, for want of an optional package"
-    if isinstance(cause, ImportError) and package and not package.startswith(("mlx_lm", "mlx_vlm")):
+    if isinstance(cause, ImportError) and package and not package.startswith("mlx_"):
         raise Obstacle(f"this architecture needs the package `{package}`; install it")
     return "unsupported", message

@@ -43,6 +43,8 @@ def run(job: Job, files: list[str], ids: list[int], logprobs_file: str | None) -
         gc.collect()
         layers = _compute_layers(graph.layers, graph.reads)
         channel.progress("forward pass: logits")
+        if job.task != "generate":
+            return replace(_judge_states(graph), layers=layers)
         facts = _judge(graph, ids, logprobs_file)
         sampled = facts.finite and not facts.constant
         faults = sampling.faults(job, ids, graph.logits[-1:]) if sampled else ()
@@ -63,9 +65,9 @@ def _build(job: Job, files: list[str], ids: list[int]) -> _Graph:
         cache = backend.new_cache(model)
         with watching_layers(model) as log:
             image_logits = backend.image_logits(model, 2)
-            parts = [backend.logits(model, part, cache)[0] for part in (ids[:-1], ids[-1:])]
+            logits = backend.short_pass(model, ids, cache)
     reads = weights_by_layer(model, list(log.outputs)) if _on_gpu() else {}
-    return _Graph(log.outputs, mx.concatenate(parts), image_logits, reads)
+    return _Graph(log.outputs, logits, image_logits, reads)
 
 
 def _on_gpu() -> bool:
@@ -91,6 +93,13 @@ def _compute_layers(
         remaining = f", about {math.ceil(left / 60)} min left" if left > 60 else ""
         channel.progress(f"forward pass: {len(names) - len(pending)} of {len(names)}{remaining}")
     return tuple(done)
+
+
+def _judge_states(graph: _Graph) -> ForwardFacts:
+    mx.eval(graph.reads)
+    rows = np.array(graph.logits.astype(mx.float32))
+    constant = bool((rows == rows[0]).all() if len(rows) > 1 else not rows.any())
+    return ForwardFacts(device(), finite=bool(np.isfinite(rows).all()), constant=constant)
 
 
 def _judge(graph: _Graph, ids: list[int], logprobs_file: str | None) -> ForwardFacts:

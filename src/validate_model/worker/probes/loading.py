@@ -7,12 +7,13 @@ import json
 import re
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from ..backends import Generator
+from ..backends import Encoder, Interface
 from ..compat import hooks
 from ..protocol import MLX_DTYPES, Failure, Mismatch, Obstacle, Tensor, one_line
 from .failures import describe
@@ -37,7 +38,7 @@ def stand_ins(tensors: dict[str, Tensor]) -> dict[str, mx.array]:
     return {name: zeros[tensor.dtype, tensor.shape][...] for name, tensor in tensors.items()}
 
 
-def load(backend: Generator, weights: dict[str, mx.array] | None) -> Loaded:
+def load(backend: Interface, weights: dict[str, mx.array] | None) -> Loaded:
     """With no ``weights``, the model keeps the lazy random ones that it is built with."""
     loaded = Loaded()
     unpackable: dict[str, str] = {}
@@ -57,6 +58,12 @@ def load(backend: Generator, weights: dict[str, mx.array] | None) -> Loaded:
         if weights is None:
             return model
         loaded.mismatches = _mismatches(model, dict(given), unpackable)
+        if backend.lenient:  # but a layer that it passes over is part of the model
+            loaded.mismatches = [
+                m
+                for m in loaded.mismatches
+                if m.kind != "unexpected" or re.search(r"\.\d+\.", m.name)
+            ]
         only_dtypes = all(mismatch.kind == "dtype" for mismatch in loaded.mismatches)
         return install(model, given, strict=False) if only_dtypes else model
 
@@ -88,10 +95,25 @@ def load(backend: Generator, weights: dict[str, mx.array] | None) -> Loaded:
     return loaded
 
 
-def load_real(backend: Generator, files: list[str]) -> Any:
+def load_real(backend: Interface, files: list[str]) -> Any:
     """The model, with its adapter, on weights that are read only when they are computed with."""
     try:
-        weights = {name: array for file in files for name, array in mx.load(file).items()}
+        # An encoder's loader names the tensors of a module's folder after that folder.
+        top = min((Path(file).parent for file in files), key=lambda folder: len(folder.parts))
+        weights = {
+            ".".join(
+                (
+                    *(
+                        Path(file).parent.relative_to(top).parts
+                        if isinstance(backend, Encoder)
+                        else ()
+                    ),
+                    name,
+                )
+            ): array
+            for file in files
+            for name, array in mx.load(file).items()
+        }
     except (RuntimeError, ValueError) as error:
         raise Obstacle(f"the weights could not be opened again: {error}") from None
     loaded = load(backend, weights)

@@ -32,5 +32,7 @@ def write(job: Job) -> Habits:
     weights = {
         name: mx.random.normal(array.shape) * 0.1 + (array.ndim == 1) for name, array in parameters
     }
+    for mismatch in load(backend, weights).mismatches:  # some loaders turn each convolution
+        weights[mismatch.name] = weights[mismatch.name].swapaxes(-1, -2)
     mx.save_safetensors(str(backend.folder / "model.safetensors"), weights, {"format": "mlx"})
     return backend.habits()

@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..backends import backend_for
+from ..backends import generator_for
 from ..compat import hooks, releases
 from ..protocol import Job, SamplingFault, one_line
 from .failures import raise_if_ours
@@ -21,7 +21,7 @@ def faults_without_weights(job: Job, ids: list[int], vocabulary: int) -> tuple[S
 
 
 def faults(job: Job, ids: list[int], logits: mx.array) -> tuple[SamplingFault, ...]:
-    samplers, path = backend_for(job).samplers, Path(job.folder) / "generation_config.json"
+    samplers, path = generator_for(job).samplers, Path(job.folder) / "generation_config.json"
     stated = json.loads(path.read_bytes()) if path.exists() else {}
     known = (*_SAMPLER, *_PENALTIES, "suppress_tokens")
     settings = {key: stated[key] for key in known if stated.get(key) is not None}

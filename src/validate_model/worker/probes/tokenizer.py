@@ -1,8 +1,10 @@
 """Load the tokenizer as the runtime does, and try it on text and on a chat."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
@@ -49,7 +51,7 @@ def examine(job: Job) -> TokenizerFacts:
     except BaseException as error:  # a panic in the tokenizers library is no Exception
         return TokenizerFacts(describe(error, "tokenizer"))
     _loaded[job.folder] = text
-    return _beside_file(facts, backend.folder / "tokenizer.json")
+    return _beside_file(facts, backend.folder / "tokenizer.json") if facts.round_trips else facts
 
 
 def loaded_text(job: Job) -> Text:
@@ -73,17 +75,22 @@ def _facts(text: Text) -> TokenizerFacts:
         stop_ids=frozenset(
             int(i) for i in text.stop_ids if isinstance(i, int | float) and i % 1 == 0
         ),
-        round_trips=tuple(_round_trip(text, *sample) for sample in _SAMPLES.items()),
+        round_trips=tuple(_round_trips(text)),
         sentence_ids=tuple(tokenizer.encode(SENTENCE)),
         passage_ids=tuple(tokenizer.encode(PASSAGE)),
         has_template=text.render is not None,
     )
 
 
-def _round_trip(loaded: Text, topic: str, text: str) -> RoundTrip:
-    tokenizer = loaded.tokenizer
+def _round_trips(text: Text) -> Iterator[RoundTrip]:
+    """None for a tokenizer through which nothing is generated."""
+    if text.new_detokenizer:
+        for sample in _SAMPLES.items():
+            yield _round_trip(text.tokenizer, text.new_detokenizer(), *sample)
+
+
+def _round_trip(tokenizer: Any, stream: Any, topic: str, text: str) -> RoundTrip:
     ids = tokenizer.encode(text, add_special_tokens=False)
-    stream = loaded.new_detokenizer()
     stream.reset()
     try:
         for token in ids:

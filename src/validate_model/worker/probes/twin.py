@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from .. import channel
-from ..backends import Generator, backend_for
+from ..backends import Interface, backend_for
 from ..compat.cpu_kernels import cpu_kernels
 from ..compat.hooks import never_computing
 from ..compat.module_calls import CallLog, recording_calls
@@ -24,7 +24,7 @@ _MOST_PARAMETERS = 200_000_000
 _TOLERANCE = 1e-3
 
 
-def random_twin(backend: Generator) -> Callable[[int], Any]:
+def random_twin(backend: Interface) -> Callable[[int], Any]:
     """Gives the one model, with the random weights of a seed."""
     with never_computing():
         loaded = load(backend, None)
@@ -72,7 +72,7 @@ def _distance(one: mx.array, other: mx.array) -> float:
     return float((((one - other) ** 2).sum() / ((other**2).sum() + 1e-30)).item() ** 0.5)
 
 
-def _slip(backend: Generator, model: Any, ids: list[int]) -> Slip | None:
+def _slip(backend: Interface, model: Any, ids: list[int]) -> Slip | None:
     def passes(record: bool) -> list[tuple[mx.array, CallLog]]:
         cache, done = backend.new_cache(model), []
         parts = [ids[:-_STEPS], *([token] for token in ids[-_STEPS:])]

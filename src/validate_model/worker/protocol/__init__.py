@@ -10,7 +10,7 @@ Phase = Literal[
 ]
 
 
-Task = Literal["generate", "embed", "transcribe"]
+Task = Literal["generate", "embed", "rerank", "transcribe"]
 
 # What mx.load of MLX 0.32.5 makes of each dtype. Any other makes it refuse the whole file.
 MLX_DTYPES = {
@@ -71,6 +71,9 @@ class Job:
     trust_remote_code: bool = False
     adapter: str | None = None
     with_images: bool = False
+    task: Task = "generate"
+    # What the model is called, from which some loaders take settings.
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,8 @@ class Failure:
     lost_tensor: str | None = None
     named_key: str | None = None
     needs_repo_code: bool = False
+    # The runtime has the architecture, but not for this task; the message says what it lacks.
+    lacks_task: bool = False
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.message}"
@@ -325,3 +330,24 @@ class UseOutcome(NamedTuple):
     reason: str | None = None
     way_round: str | None = None
     quantized: tuple[bool, ...] = ()
+
+
+@dataclass(frozen=True)
+class EncoderFacts:
+    """What a twin does with a padded batch. ``pooling`` is None where it is no usual kind."""
+
+    failure: Failure | None = None
+    pooling: str | None = None
+    # The same, for a caller who does not hand the model its pooling settings.
+    bare_pooling: str | None = None
+    normalised: bool = False
+    padding_error: float = 0.0
+
+
+class EngineDifference(NamedTuple):
+    """A chat that another template engine fails on, or else writes otherwise than Jinja2."""
+
+    chat: Literal["message", "turns", "system", "tools"]
+    error: str | None
+    written: str = ""
+    meant: str = ""

@@ -1,0 +1,69 @@
+"""Embeddings and rerankers: what the repo declares, beside what the runtime does."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+import numpy as np
+
+from validate_model.analysis import sentence_modules
+from validate_model.analysis.causes import Load
+from validate_model.analysis.sentence_modules import Declared, SentencesDiffer, Truncation
+from validate_model.analysis.shrinking import ordinary_ids
+from validate_model.analysis.weight_files import WeightFiles
+from validate_model.loaders.staging import staged
+from validate_model.loaders.targets import Target
+from validate_model.pipeline import needs
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stages import own_twin, weights
+from validate_model.schema.errors import CannotCheck, installing
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.results import Measurements
+from validate_model.schema.snapshot import INDEX
+from validate_model.worker.protocol import EncoderFacts, Job
+
+
+def declare(session: Session, evidence: Evidence) -> Iterator[Declared]:
+    if declared := sentence_modules.declared(evidence[Target].snapshot):
+        yield declared
+
+
+def encode(session: Session, evidence: Evidence) -> Iterator[object]:
+    worker, declared = session.trials(evidence).worker, evidence.get(Declared)
+
+    def on_twin(twin: Job, _: object) -> EncoderFacts:
+        return worker.encoder_twin(twin, ordinary_ids(twin.config, 16))
+
+    yield (facts := own_twin.with_twin(session, evidence, on_twin))
+    if declared and declared.longest and needs.own_tokenizer(evidence):
+        yield Truncation(
+            declared.longest, worker.longest_input(evidence[Load].job, declared.longest)
+        )
+    if declared and declared.pooling and not (facts.pooling or facts.failure):
+        raise CannotCheck("how the runtime pools this model could not be told")
+
+
+def beside_sentence_transformers(session: Session, evidence: Evidence) -> Iterator[object]:
+    target, facts = evidence[Target], evidence.get(EncoderFacts)
+    if find_spec("sentence_transformers") is None:
+        raise CannotCheck(f"--reference needs sentence-transformers: {installing('reference')}")
+    if facts is None or facts.failure or needs.own_tokenizer(evidence) is None:
+        return
+    paths = weights.weight_paths(session, evidence)
+    ours = session.trials(evidence).worker.embed(evidence[Load].stated, paths)
+    # Without the repo's other files, so that no pickle is opened.
+    folder = session.cleanup.enter_context(staged(target.snapshot.contents))
+    (folder / "model.safetensors").unlink()
+    for name, path in zip(evidence[WeightFiles].names, paths, strict=True):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).symlink_to(path)
+    if INDEX in target.snapshot.contents:
+        (folder / INDEX).write_bytes(target.snapshot.contents[INDEX])
+    theirs = session.reference(target).sentences(
+        str(folder), list(ours), session.options.trust_remote_code
+    )
+    cosines = (
+        np.dot(a, b) / (np.linalg.norm(a) * np.linalg.norm(b)) if len(a) == len(b) else 0
+        for a, b in zip(ours.values(), theirs, strict=True)
+    )
+    yield SentencesDiffer(cosine := float(np.nan_to_num(min(cosines))))
+    yield Measurements(reference_cosine=cosine)

@@ -1,0 +1,202 @@
+"""What an embedding model declares, and the runtime refuses or silently loses."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from validate_model.analysis.causes import Load
+from validate_model.analysis.sentence_modules import Declared, SentencesDiffer, Truncation
+from validate_model.loaders.targets import Target
+from validate_model.rules.rule import Claim, Rule
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.problems import shown
+from validate_model.schema.snapshot import MODULES, PROMPTS_CONFIG, SENTENCE_CONFIG
+from validate_model.worker.protocol import EncoderFacts
+
+_PLAIN_MODULES = ("Transformer", "Pooling", "Normalize")
+_PADDING_TOLERANCE = 2e-3  # rounding leaves about 1e-6
+_SAME_DIRECTION = 0.99
+
+MODULE_MISSING = Rule(
+    "module-missing",
+    "error",
+    "wrong-output",
+    "`modules.json`, or the settings of a module that it lists, is absent or cannot be read.",
+    "Copy the file from the original model.",
+)
+
+
+@MODULE_MISSING.check
+def _(declared: Declared, target: Target) -> Iterator[Claim]:
+    if file := declared.unreadable:
+        state = "cannot be read" if file in target.snapshot.sizes else "is absent"
+        message = f"`{file}` {state}, so nothing says how the model's states are pooled"
+        yield Claim(message, None, file, file, general=True)
+
+
+MODULE_UNSUPPORTED = Rule(
+    "module-unsupported",
+    "error",
+    "crash",
+    "The model has a further module, such as a Dense projection, that the runtime does not apply.",
+    "Use sentence-transformers, or apply the module to the runtime's vectors yourself.",
+)
+
+
+@MODULE_UNSUPPORTED.superseding("tensor-unexpected", "tensor-prefix", "embedding-normalised")
+def _(declared: Declared, load: Load, runtime: Runtime) -> Iterator[Claim]:
+    for module in (m for m in declared.modules if m.kind not in _PLAIN_MODULES and m.folder):
+        own = {name for name in load.stated.tensors or () if name.startswith(f"{module.folder}.")}
+        refused = (
+            any(m.name in own for m in load.attempt.mismatches)
+            or not own <= (load.job.tensors or {}).keys()
+        )
+        ignored = load.works and load.job.tensors is not None and own <= set(load.attempt.unused)
+        if refused or ignored:
+            outcome = (
+                "refuses its tensors" if refused else "leaves it out, and so gives other vectors"
+            )
+            message = (
+                f"the model has a {module.kind} module (`{module.folder}`), but {runtime.name} "
+                f"{outcome}"
+            )
+            yield Claim(
+                message, None, MODULES, module.folder, effect=None if refused else "wrong-output"
+            )
+            return
+
+
+POOLING_MISMATCH = Rule(
+    "pooling-mismatch",
+    "error",
+    "wrong-output",
+    "The runtime pools the tokens' states otherwise than the repo declares, or refuses to.",
+    "Pool `last_hidden_state` yourself, or use a runtime that reads the pooling file.",
+)
+
+
+@POOLING_MISMATCH.check
+def _(facts: EncoderFacts, declared: Declared, runtime: Runtime) -> Iterator[Claim]:
+    if not (declared.pooling and (module := declared.first("Pooling"))):
+        return
+    stated = f"`{declared.pooling}` pooling is declared, but {runtime.name}"
+    claim = Claim("", None, module.config, "pooling_mode")
+    # That one differs from the mean in length alone.
+    meant = declared.pooling.replace("mean_sqrt_len_tokens", "mean")
+    if facts.failure:
+        yield replace(claim, message=f"{stated} raises {facts.failure}", effect="crash")
+    elif facts.pooling not in (None, meant):
+        yield replace(claim, message=f"{stated} returns the `{facts.pooling}` of the states")
+    elif facts.bare_pooling != facts.pooling:
+        message = (
+            f"{stated} returns the `{facts.bare_pooling}` unless it is told, as its server does"
+        )
+        fix = "In your own code, set `model.pooling_config = read_pooling_config(folder)`."
+        yield replace(claim, message=message, fix=fix, severity="info")
+
+
+EMBEDDING_NORMALISED = Rule(
+    "embedding-normalised",
+    "warning",
+    "wrong-output",
+    "The runtime scales vectors to length 1 where the repo does not, or the reverse. Cosines are "
+    "the same; dot products and distances differ.",
+    "Compare the vectors by their cosine.",
+)
+
+
+@EMBEDDING_NORMALISED.check
+def _(facts: EncoderFacts, declared: Declared, runtime: Runtime) -> Iterator[Claim]:
+    if (
+        declared.pooling
+        and not facts.failure
+        and facts.normalised != bool(declared.first("Normalize"))
+    ):
+        has, does = ("no", "normalises anyway") if facts.normalised else ("a", "does not normalise")
+        message = (
+            f"the model has {has} Normalize module, but {runtime.name} {does}, so dot products "
+            "differ"
+        )
+        yield Claim(message, None, MODULES, "Normalize")
+
+
+PROMPT_IGNORED = Rule(
+    "prompt-ignored",
+    "warning",
+    "wrong-output",
+    "The repo has a default prompt, which the runtime does not put before a text.",
+    "Put the prompt before each text yourself.",
+)
+
+
+@PROMPT_IGNORED.check
+def _(declared: Declared, runtime: Runtime, _: EncoderFacts) -> Iterator[Claim]:
+    if declared.prompt:
+        message = (
+            f"the default prompt is {shown(declared.prompt)}, which {runtime.name} does not add"
+        )
+        yield Claim(message, None, PROMPTS_CONFIG, "default_prompt_name")
+
+
+TRUNCATION_DIFFERS = Rule(
+    "truncation-differs",
+    "warning",
+    "wrong-output",
+    "The runtime cuts a long text at another length than `max_seq_length`.",
+    "Cut texts to that length yourself.",
+)
+
+
+@TRUNCATION_DIFFERS.check
+def _(cut: Truncation, runtime: Runtime, target: Target) -> Iterator[Claim]:
+    if cut.used != cut.declared:
+        message = (
+            f"`max_seq_length` is {cut.declared:,}, but {runtime.name} does not cut a text there: "
+            f"vectors differ past {min(cut.used, cut.declared):,} tokens"
+        )
+        fix = f"Tokenize with `truncation=True, max_length={cut.declared}`."
+        file = SENTENCE_CONFIG if SENTENCE_CONFIG in target.snapshot.sizes else None
+        yield Claim(message, fix, file, "max_seq_length")
+
+
+PADDING_DIFFERS = Rule(
+    "padding-differs",
+    "error",
+    "wrong-output",
+    "A text in a padded batch gets another vector or score than it gets alone.",
+    "Encode one text at a time, and report it to the runtime.",
+)
+
+
+@PADDING_DIFFERS.check
+def _(facts: EncoderFacts, runtime: Runtime, declared: Declared | None) -> Iterator[Claim]:
+    if facts.failure and not (declared and (declared.pooling or declared.unreadable)):
+        yield Claim(
+            f"{runtime.name} fails on a padded batch: {facts.failure}",
+            None,
+            None,
+            "attention_mask",
+            effect="crash",
+        )
+    elif not facts.padding_error < _PADDING_TOLERANCE:
+        message = (
+            f"in {runtime.name}, padding moves a text's result by {facts.padding_error:.2g} "
+            "(relative L2)"
+        )
+        yield Claim(message, subject="attention_mask")
+
+
+EMBEDDING_DIVERGES = Rule(
+    "embedding-diverges",
+    "error",
+    "wrong-output",
+    "With `--reference`: the vectors differ from sentence-transformers', for no cause found.",
+    "Use sentence-transformers for this model.",
+    vague=True,
+)
+
+
+@EMBEDDING_DIVERGES.check
+def _(found: SentencesDiffer, declared: Declared) -> Iterator[Claim]:
+    if found.cosine < _SAME_DIRECTION and not declared.prompt:
+        message = f"a text's vector has a cosine of {found.cosine:.2f} to sentence-transformers'"
+        yield Claim(message, subject=MODULES)

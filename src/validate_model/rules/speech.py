@@ -1,0 +1,51 @@
+"""A speech model's processor, and which of the two Whisper libraries its layout is for."""
+
+from collections.abc import Iterator
+
+from validate_model.analysis.facts import Built
+from validate_model.analysis.loading import NoProcessor
+from validate_model.analysis.tokenizer_files import vocabulary_file
+from validate_model.loaders.targets import Target
+from validate_model.rules.architecture import RUNTIME_USAGE
+from validate_model.rules.rule import Claim
+from validate_model.rules.vision import PROCESSOR_BROKEN
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.phrasing import listed
+from validate_model.schema.snapshot import CONFIG, PREPROCESSOR, TOKENIZER, Snapshot
+
+_OWN_LAYOUT = "the layout is mlx-whisper's"
+
+
+def _is_for_mlx_whisper(snapshot: Snapshot) -> bool:
+    return "n_audio_ctx" in snapshot.json(CONFIG)
+
+
+@PROCESSOR_BROKEN.superseding("tokenizer-broken", "runtime-usage")
+def _(failed: NoProcessor, target: Target, runtime: Runtime) -> Iterator[Claim]:
+    snapshot = target.snapshot
+    lacking = [PREPROCESSOR] * (not {PREPROCESSOR, "processor_config.json"} & snapshot.sizes.keys())
+    lacking += [TOKENIZER] * (vocabulary_file(snapshot) is None)
+    cause = f"the repo has no {listed(lacking)}" if lacking else "the processor does not load"
+    message = f"{cause}, so {runtime.name} loads the model and then fails: {failed.failure}"
+    fix = f"Copy {listed(lacking or [PREPROCESSOR])} from the original model."
+    if _is_for_mlx_whisper(snapshot):
+        message += f"; {_OWN_LAYOUT}, which needs no processor"
+        fix = f"Open it with mlx-whisper. For {runtime.name}: {fix[0].lower()}{fix[1:]}"
+    file = next(iter(lacking), PREPROCESSOR)
+    yield Claim(message, fix, file, file)
+
+
+@RUNTIME_USAGE.check
+def _(built: Built, target: Target, runtime: Runtime) -> Iterator[Claim]:
+    snapshot = target.snapshot
+    if runtime.task != "transcribe":
+        return
+    if _is_for_mlx_whisper(snapshot):
+        both = "weights.safetensors" in snapshot.sizes
+        who = "both open it" if both else "mlx-whisper wants the file named `weights.safetensors`"
+        yield Claim(f"{_OWN_LAYOUT}, and {runtime.name} reads it too: {who}", "Use either.", CONFIG)
+    elif snapshot.json(CONFIG).get("model_type") == "whisper":
+        message = (
+            f"the layout is transformers', which {runtime.name} opens and mlx-whisper does not"
+        )
+        yield Claim(message, f"Open it with {runtime.name}.", CONFIG)

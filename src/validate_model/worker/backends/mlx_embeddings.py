@@ -1,0 +1,49 @@
+"""mlx-embeddings."""
+
+import inspect
+from typing import Any
+
+import mlx.core as mx
+from mlx_embeddings import utils
+
+from ..compat import hooks
+from . import Encoder, NotForTask, Text
+
+
+class Backend(Encoder):
+    def load(self) -> Any:
+        config = self.job.config
+        self.pads_always = "siglip" in str(config.get("model_type"))
+        # It reads SigLIP's sizes from the repo's name, of which a lone config has none.
+        sizes = {"patch_size": 16, "image_size": 224} | (config.get("vision_config") or {})
+        name = self.job.name or f"patch{sizes['patch_size']}-{sizes['image_size']}"
+        model = utils.load_model(self.folder, lazy=True, path_to_repo=name)
+        if self.job.task == "rerank" and not {"classifier", "score"} & model.keys():
+            raise NotForTask("its model has no scoring head")
+        return model
+
+    def load_text(self) -> Text:
+        options = {"trust_remote_code": self.job.trust_remote_code}
+        with hooks.without_model(utils, self.job.config):
+            loaded = utils.load(str(self.folder), options)[1]
+        return Text(getattr(loaded, "tokenizer", None) or loaded._tokenizer)
+
+    def call(self, model: Any, ids: mx.array, mask: mx.array) -> Any:
+        if not self.pads_always:
+            return model(ids, attention_mask=mask)
+        side = model.config.vision_config.image_size
+        image = mx.random.normal((1, side, side, 3), key=mx.random.key(0))
+        return model(ids, pixel_values=image)
+
+    def result(self, output: Any) -> mx.array:
+        return output.text_embeds if self.job.task == "embed" else output.pooler_output
+
+    def short_pass(self, model: Any, ids: list[int], cache: list[Any]) -> mx.array:
+        if not self.pads_always:
+            return super().short_pass(model, ids, cache)
+        output = self._alone(model, ids)
+        return mx.concatenate([output.text_embeds, output.image_embeds])
+
+    def tokenized(self, tokenizer: Any, text: str) -> list[int]:
+        longest = inspect.signature(utils.generate).parameters["max_length"].default
+        return list(tokenizer(text, truncation=True, max_length=longest)["input_ids"])

@@ -1,0 +1,97 @@
+"""How an encoder pools, pads and cuts its input: on a twin, and on the real weights."""
+
+from typing import Any
+
+import mlx.core as mx
+
+from ..backends import Encoder, backend_for
+from ..compat.cpu_kernels import cpu_kernels
+from ..compat.module_calls import recording_calls
+from ..protocol import EncoderFacts, Job, Obstacle
+from .failures import describe
+from .loading import load_real
+from .tokenizer import PASSAGE, SENTENCE, loaded_text
+from .twin import random_twin
+
+_SHORT = 5
+
+
+def _encoder(job: Job) -> Encoder:
+    backend = backend_for(job)
+    assert isinstance(backend, Encoder)
+    return backend
+
+
+def _unit(vector: mx.array) -> mx.array:
+    return vector / mx.linalg.norm(vector)
+
+
+def _pooling(backend: Encoder, model: Any, ids: list[int]) -> tuple[str | None, bool]:
+    """By which summary of the states it returns, or gives to a projection; and if of length 1."""
+    with recording_calls(model, deepest=0) as log:
+        output = backend.call(model, mx.array([ids]), mx.ones((1, len(ids)), mx.int32))
+    vector, states = backend.result(output)[0], getattr(output, "last_hidden_state", None)
+    normalised = abs(mx.linalg.norm(vector).item() - 1) < 1e-3
+    if states is None:
+        return None, normalised
+    states, calls = states[0], enumerate(log.calls)
+    summaries = {
+        "cls": states[0],
+        "mean": states.mean(0),
+        "max": states.max(0),
+        "lasttoken": states[-1],
+    }
+    projected = (log.arrays[f"{n}.in"][0] for n, call in calls if call.path.startswith("dense"))
+    for candidate in (vector, *projected):
+        for mode, summary in summaries.items():
+            if candidate.shape == summary.shape and mx.allclose(
+                _unit(candidate), _unit(summary), atol=1e-4
+            ):
+                return mode, normalised
+    return None, normalised
+
+
+def on_twin(job: Job, ids: list[int]) -> EncoderFacts:
+    backend = _encoder(job)
+    model = random_twin(backend)(0)
+    try:
+        bare = _pooling(backend, model, ids)[0] if job.task == "embed" else None
+    except Exception as error:
+        raise Obstacle(f"the twin does not run ({describe(error, 'trace')})") from None
+    try:
+        backend.set_pooling(model)
+        pooling, normalised = (
+            _pooling(backend, model, ids) if job.task == "embed" else (None, False)
+        )
+        moved = 0.0 if backend.pads_always else _padding_error(backend, model, ids)
+    except Exception as raised:
+        return EncoderFacts(describe(raised, "trace"))
+    return EncoderFacts(None, pooling, bare, normalised, moved)
+
+
+def _padding_error(backend: Encoder, model: Any, ids: list[int]) -> float:
+    pad, missing = getattr(model.config, "pad_token_id", None) or 0, len(ids) - _SHORT
+    batch = mx.array([ids, ids[:_SHORT] + [pad] * missing])
+    mask = mx.array([[1] * len(ids), [1] * _SHORT + [0] * missing])
+    padded = backend.result(backend.call(model, batch, mask))[1]
+    alone = backend.result(backend.call(model, batch[1:, :_SHORT], mask[1:, :_SHORT]))[0]
+    # A token classifier has a row for each token, and a score may lie near zero.
+    padded = padded[:_SHORT] if alone.ndim > 1 else padded
+    return float(mx.linalg.norm(padded - alone).item() / max(mx.linalg.norm(alone).item(), 0.1))
+
+
+def longest_input(job: Job, beyond: int) -> int:
+    """The tokens that are left of a text which has more than ``beyond``."""
+    return len(_encoder(job).tokenized(loaded_text(job).tokenizer, "a " * 2 * beyond))
+
+
+def embed(job: Job, files: list[str]) -> dict[str, list[float]]:
+    """By text."""
+    backend, vectors = _encoder(job), {}
+    with cpu_kernels():
+        model = load_real(backend, files)
+        backend.set_pooling(model)
+        for text in (SENTENCE, PASSAGE):
+            ids = mx.array([backend.tokenized(loaded_text(job).tokenizer, text)])
+            vectors[text] = backend.result(backend.call(model, ids, mx.ones_like(ids)))[0].tolist()
+    return vectors
