@@ -16,7 +16,7 @@ from huggingface_hub import snapshot_download
 import validate_model
 from benchmarks.processes import alternating, peak_megabytes, seconds
 from fixtures.hub import LoopbackHub
-from fixtures.repos import ARCHITECTURES, build
+from fixtures.repos import ARCHITECTURES, Repo, build
 from fixtures.sparse import NOISE, build_sparse
 from validate_model.runtimes.environments import built_python
 
@@ -60,7 +60,7 @@ def environment_for(hub, root):
 def real_weights(_):
     folder = smol()
     figures = alternating(lambda: seconds([[OURS, folder]]), lambda: seconds([generate(folder)]), 5)
-    report("SmolLM2-135M, beside mlx_lm.generate", figures, "s", 1.0)
+    report("SmolLM2-135M, beside mlx_lm.generate", figures, "s", 0.6)
 
 
 def old_release(_):
@@ -89,7 +89,7 @@ def memory(root):
     figures = alternating(
         lambda: peak_megabytes([OURS, deep]), lambda: peak_megabytes(generate(deep)), 1
     )
-    report("3.1 GB checkpoint, beside mlx_lm.generate", figures, "MB", 0.25)
+    report("3.1 GB checkpoint, beside mlx_lm.generate", figures, "MB", 0.1)
     print(f"  with 2 layers in place of 22: {peak_megabytes([OURS, checkpoint(root, 2)]):,.0f} MB")
 
 
@@ -182,6 +182,32 @@ def other_tasks(_):
         report(f"{name}, beside its library on one input", figures, "s", 1.0)
 
 
+def real_shapes(root):
+    if not (corpus := os.environ.get("VALIDATE_MODEL_CORPUS")):
+        print("real shapes: not run, since VALIDATE_MODEL_CORPUS is not set")
+        return
+    for name, library in (
+        ("deepseek-r1", "mlx_lm"),
+        ("kimi-k2", "mlx_lm"),
+        ("google-gemma-4-31b-it", "mlx_vlm"),
+    ):
+        # transformers gives the tensors' names, and needs torch for that.
+        building = [WITH_TORCH / "python", "-m", "fixtures.full_size", name, corpus, root]
+        seconds([building])
+        # Kimi's tokenizer needs code from its repo, so it goes by the architecture that it copies.
+        folder = Repo(root / name)
+        if name == "kimi-k2":
+            folder.set(model_type="deepseek_v3").unset("auto_map")
+        theirs = [
+            sys.executable,
+            "-c",
+            f"import {library}; {library}.load({str(folder.path)!r}, lazy=True)",
+        ]
+        ours = [OURS, folder.path, "--depth", "headers"]
+        figures = alternating(partial(seconds, [ours]), partial(seconds, [theirs]), 3)
+        report(f"{name} shape, beside {library}.load(lazy=True)", figures, "s", 1.0)
+
+
 def large_repo(root):
     with LoopbackHub(latency=0.03) as hub:
         name, environment = (
@@ -193,7 +219,7 @@ def large_repo(root):
             lambda: seconds([[DOCTOR, "check", "hf", name]], environment, (0, 1)),
             7,
         )
-        report("405B shape at 30 ms a request, beside mlx-model-doctor", figures, "s", 1.0)
+        report("405B shape at 30 ms a request, beside mlx-model-doctor", figures, "s", 0.8)
         shutil.rmtree(root / "hf", ignore_errors=True)
         hub.bytes_sent = 0
         peak = peak_megabytes([OURS, name], environment)
@@ -258,6 +284,7 @@ PARTS = (
     reference,
     serving,
     rewriting,
+    real_shapes,
     other_tasks,
     large_repo,
     many_folders,

@@ -107,6 +107,11 @@ def test_siglip_is_an_encoder(runtime, tmp_path):
         text_config=sizes | {"vocab_size": 320}, vision_config=sizes | {"image_size": 32}
     )
     transformers.SiglipModel(config).save_pretrained(folder := tmp_path / "siglip-patch16-32")
+    # As Google published it: mlx-embeddings refuses any further key.
+    Repo(folder).set(
+        text_config=sizes | {"vocab_size": 320},
+        vision_config=sizes | {"image_size": 32, "patch_size": 16},
+    )
     write_tokenizer(folder, chat_template=None)
     Repo(folder).write("preprocessor_config.json", {"image_processor_type": "SiglipImageProcessor"})
     result = validate(folder, runtimes=runtime)

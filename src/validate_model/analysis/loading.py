@@ -39,6 +39,8 @@ class Unsupported:
     job: Job
     failure: Failure
     elsewhere: str | None
+    # The type of the whole model, under which the runtime builds this text-only one.
+    whole_type: str | None = None
 
 
 @dataclass(frozen=True)
@@ -104,11 +106,18 @@ class LoadSearch:
             others = [] if stated in implied else implied[:1]
         for other in (other for other in others if other != stated):
             job = replace(load.job, config=config | {"model_type": other})
+            if built.clean and self._build_alike(load.job, job):
+                continue
             after = self.trials.worker.dry_run(job)
             if after.clean and (not built.clean or after.behaviour != built.behaviour):
                 yield WrongType(stated, other, None if unsupported else name, built.clean)
                 return load if built.clean else replace(load, job=job, attempt=after)
         return load
+
+    def _build_alike(self, *jobs: Job) -> bool:
+        """Without the tensors, which for many experts take most of the time."""
+        one, other = (self.trials.worker.dry_run(replace(job, tensors=None)) for job in jobs)
+        return one.clean and one.behaviour == other.behaviour
 
     def _single_cause(self, load: Load, lost_shards: bool) -> object | None:
         """A cause that spoils the whole load, so that nothing is learnt by looking further."""
@@ -117,7 +126,8 @@ class LoadSearch:
             kind = self.config.model_type
             if kind is None and job.config.get("model_type") is not None:
                 return None  # it is no string, which the config's own check says
-            return Unsupported(job, failure, kind and runtime_with(kind, besides=self.runtime.name))
+            elsewhere = kind and runtime_with(kind, besides=self.runtime.name)
+            return Unsupported(job, failure, elsewhere, self._whole_type(job, kind or ""))
         no_vocabulary = job.task == "transcribe" and vocabulary_file(self.target.snapshot) is None
         if failure and (
             failure.phase == "processor" or (failure.phase == "trace" and no_vocabulary)
@@ -134,6 +144,12 @@ class LoadSearch:
             return replace(foreign, refusal=failure.message if failure else "")
         lora = tuple(name for name in job.tensors or () if _LORA.search(name))
         return UnmergedLora(lora) if lora else None
+
+    def _whole_type(self, job: Job, kind: str) -> str | None:
+        if (whole := kind.removesuffix("_text")) == kind or job.tensors is None:
+            return None
+        job = replace(job, config=job.config | {"model_type": whole})
+        return whole if self.trials.worker.dry_run(job).clean else None
 
     def _is_sure_to_fail(self, method: str, job: Job, attempt: Attempt) -> bool:
         """Judged with no tensors to look at."""

@@ -81,6 +81,11 @@ def _(unsupported: Unsupported, runtime: Runtime) -> Iterator[Claim]:
     if failure.phase == "dependency":
         message = f"{name} cannot load `model_type` {kind} as installed: {failure.message}"
         fix = f"Install the package that {name} asks for when it loads this model."
+    elif whole := unsupported.whole_type:
+        message = f"{name} has no `model_type` {kind}, but loads this very model as {shown(whole)}"
+        fix = offered(f"Set `model_type` to {shown(whole)}.", certain=True)
+        yield Claim(message, fix, CONFIG, "model_type", edits=(SetKeys({("model_type",): whole}),))
+        return
     elif failure.lacks_task:
         message = f"{name} cannot run this {kind} model as what it is: {failure.message}"
         usual = select((), "rerank")[0].name

@@ -27,6 +27,9 @@ def with_twin(session: Session, evidence: Evidence, use: Callable[[Job, dict[int
     load = evidence[Load]
     defaults = _defaults(load, session.transformers.with_defaults(load.job.config))
 
+    if load.job.task != "generate":  # some encoders refuse a key that they have no use for
+        defaults = _without_token_ids(defaults)
+
     def attempt(*, gently: bool) -> T:
         config, ids = shrunk(load.job.config, defaults, gently=gently)
         return use(replace(load.job, config=config, tensors=None), ids)
@@ -38,6 +41,11 @@ def with_twin(session: Session, evidence: Evidence, use: Callable[[Job, dict[int
             return attempt(gently=True)
         except CannotCheck:
             raise obstacle from None
+
+
+def _without_token_ids(config: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if not key.endswith("token_id")}
+    return {k: _without_token_ids(v) if isinstance(v, dict) else v for k, v in kept.items()}
 
 
 def _defaults(load: Load, usual: dict[str, Any]) -> dict[str, Any]:

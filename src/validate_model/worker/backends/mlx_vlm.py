@@ -1,13 +1,13 @@
 """mlx-vlm: its own loader and processor, with generated images in the pass."""
 
 import contextlib
+import json
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from mlx_vlm import prompt_utils, utils
 from mlx_vlm.models.cache import make_prompt_cache
-from mlx_vlm.tokenizer_utils import load_tokenizer
 from PIL import Image
 
 from ..compat import hooks, releases
@@ -15,6 +15,8 @@ from ..protocol import Habits, Obstacle
 from . import Generator, ProcessorFailed, Text
 
 _IMAGE_SIDE = 112
+# It takes seconds to load, and the tokenizer, the trace and the pass all need it.
+_last_processor: dict[tuple[str, str], Any] = {}
 
 
 class Backend(Generator):
@@ -31,6 +33,13 @@ class Backend(Generator):
         return model
 
     def _processor(self) -> Any:
+        key = (self.job.folder, json.dumps(self.job.config))
+        if key not in _last_processor:
+            _last_processor.clear()
+            _last_processor[key] = self._load_processor()
+        return _last_processor[key]
+
+    def _load_processor(self) -> Any:
         # Given no options at all, mlx-vlm 0.8.6 trusts a repo's code here.
         options = {"trust_remote_code": self.job.trust_remote_code}
         config = utils.load_config(self.folder)
@@ -43,13 +52,13 @@ class Backend(Generator):
         return processor
 
     def load_text(self) -> Text:
+        _last_processor.clear()  # its files may have been edited
         processor = self._processor()
         tokenizer = getattr(processor, "tokenizer", processor)
         tokenizer.chat_template = (
             getattr(processor, "chat_template", None) or tokenizer.chat_template
         )
         stop_ids = getattr(getattr(tokenizer, "stopping_criteria", None), "eos_token_ids", None)
-        detokenizer = load_tokenizer(self.folder, return_tokenizer=False)
 
         def render(messages: list[dict[str, str]], **options: Any) -> Any:
             config = utils.load_config(self.folder)
@@ -57,7 +66,7 @@ class Backend(Generator):
 
         stop_ids = [*(stop_ids or ()), tokenizer.eos_token_id]
         template = render if tokenizer.chat_template else None
-        return Text(tokenizer, stop_ids, lambda: detokenizer(tokenizer), template, processor)
+        return Text(tokenizer, stop_ids, lambda: processor.detokenizer, template, processor)
 
     def apply_adapter(self, model: Any, folder: str) -> Any:
         with contextlib.redirect_stdout(None):

@@ -18,6 +18,8 @@ _TAKE_CONSTANTS = {
     *(f"__{side}{operator}__" for side in ("", "r", "i") for operator in ("add", "mul", "truediv")),
     *("clip", "minimum", "maximum", "scaled_dot_product_attention", "power", "__rpow__"),
 }
+# A loader that goes on past so many operations is doing the same to each of its experts.
+_FULLY_RECORDED = 10_000
 _CACHED_FUNCTION = type(functools.cache(int))
 _EPSILON_POSITION = {"rms_norm": 2, "layer_norm": 3}
 
@@ -28,8 +30,21 @@ class Recorder:
         self.constants: set[float] = set()
         self.epsilons: set[float] = set()
         self.activations: set[str] = set()
+        self._count = 0
+        # While weights are loaded: the operations that came too late to be recorded in full.
+        self.repeated: set[tuple[Any, ...]] | None = set()
+
+    def begin_pass(self) -> None:
+        self.digest.update(repr(sorted(map(repr, self.repeated or ()))).encode())
+        for name, *numbers in self.repeated or ():
+            self.constants.update(numbers if name in _TAKE_CONSTANTS else ())
+        self.repeated = None
 
     def note(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._count += 1
+        if self._count > _FULLY_RECORDED and self.repeated is not None:
+            self.repeated.add((name, *[value for value in args if type(value) in (int, float)]))
+            return
         values = (*args, *kwargs.values())
         self.digest.update(repr((name, *map(self._summary, values))).encode())
         if name in _TAKE_CONSTANTS:

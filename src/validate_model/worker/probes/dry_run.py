@@ -14,6 +14,7 @@ from ..compat.cpu_kernels import tracing_metal_kernels
 from ..compat.hooks import never_computing
 from ..compat.layer_calls import watching_layers
 from ..compat.recorder import Recorder, recording
+from ..compat.shortcuts import without_collecting
 from ..protocol import Attempt, Behaviour, Failure, Job
 from . import caches
 from .failures import describe
@@ -24,7 +25,8 @@ _IDS = [1, 2, 3, 4]
 
 
 def attempt(job: Job) -> Attempt:
-    result = _attempt(job)
+    with without_collecting():
+        result = _attempt(job)
     # A lone config comes with no processor, without which a speech model gets no further.
     excused = result.failure and result.failure.phase == "processor" and job.tensors is None
     return replace(result, failure=None) if excused else result
@@ -92,6 +94,7 @@ def _describe_model(result: Attempt, model: Any, stored: dict[str, mx.array]) ->
 
 
 def _trace(result: Attempt, backend: Interface, model: Any, recorder: Recorder) -> Attempt:
+    recorder.begin_pass()
     cache = backend.new_cache(model)
     windows = caches.watch_masks(cache)
     with watching_layers(model) as layers, watching_rope(layers) as ropes:

@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from ..backends import Text, backend_for
+from ..compat.shortcuts import listing_each_vocabulary_once, without_collecting
 from ..protocol import ChatFacts, Job, Obstacle, RoundTrip, TokenizerFacts, one_line
 from .failures import describe
 
@@ -36,8 +37,9 @@ def examine(job: Job) -> TokenizerFacts:
     backend = backend_for(job)
     _loaded.clear()
     try:
-        text = backend.load_text()
-        facts = _facts(text)
+        with without_collecting(), listing_each_vocabulary_once():
+            text = backend.load_text()
+            facts = _facts(text)
     except ImportError as error:
         if (error.name or "").startswith(
             f"{job.backend}."
