@@ -43,7 +43,7 @@ def score(fixtures):
         reports = {
             "validate-model": " ".join(f"{f.subject} {f.message}" for f in notable(result)),
             "mlx-model-doctor": " ".join(v for k, v in _doctor(repo).items() if k not in usual),
-            "load and generate": error or "",
+            "load and generate": f"{type(error).__name__}: {error}" if error else "",
         }
         rows.append((label, fixture.subject, reports))
     print(f"\nBeside the peers: {len(rows)} fixtures")

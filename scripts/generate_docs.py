@@ -20,7 +20,7 @@ may be milder, as when the runtime is seen to cope.
 
 def generated() -> dict[Path, str]:
     rows = (
-        f"| `{r.name}` | {r.severity} | {r.effect} | {r.summary} | {r.fix} |\n"
+        f"| `{r.name}` | {r.severity} | {r.effect} | {r.summary} | {r.advice} |\n"
         for r in RULES.values()
     )
     schemas = {"config": ModelConfig.model_json_schema(), "report": Report.model_json_schema()}

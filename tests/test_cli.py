@@ -1,4 +1,6 @@
 import json
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +11,7 @@ import pytest
 
 from fixtures.findings import rules
 from validate_model import UsageError, ValidationFailed, validate
+from validate_model.reports import text
 from validate_model.schema import Report
 
 STALE = {"quantization": {"bits": 4, "group_size": 64}}
@@ -20,6 +23,21 @@ def test_a_healthy_repo_takes_a_few_lines_and_is_left_as_it_was(tiny, cli):
     assert (done.returncode, done.stdout[:4], "\x1b" in done.stdout) == (0, "PASS", False)
     assert len(done.stdout.splitlines()) <= 4
     assert {path: path.read_bytes() for path in tiny.path.iterdir()} == before
+
+
+def test_the_text_and_the_progress_need_no_manual(tiny):
+    said = []
+    result = validate(tiny, progress=said.append)
+    assert {"mapping", "trace", "meaning"} <= {stage.name for stage in result.stages}
+    assert not re.search(r"\b(mapping|trace|meaning)\b", text.render([result]))
+    assert {message.partition(": ")[0] for message in said} == {str(tiny.path)}
+
+
+def test_the_help_opens_with_examples_and_breaks_no_word(cli):
+    narrow, wide = (cli("--help", env=os.environ | {"COLUMNS": n}).stdout for n in ("60", "200"))
+    assert set(narrow.split()) == set(wide.split())
+    assert not re.search(r"<\w|\u2026", narrow)
+    assert narrow.partition("--depth")[0].count("validate-model ") >= 4
 
 
 def test_the_json_report_keeps_the_order_and_follows_its_schema(tiny, tmp_path, cli):

@@ -2,6 +2,7 @@ import mlx.core as mx
 import pytest
 from mlx.utils import tree_flatten
 
+from fixtures.explained import assert_agrees
 from fixtures.findings import notable, rules, says_crash
 from fixtures.repos import Repo, build, build_adapter, fuse
 from fixtures.vision import build_vision
@@ -14,14 +15,14 @@ def parameters(**values):
     return lambda a: a.set(CONFIG, lora_parameters=a.read(CONFIG)["lora_parameters"] | values)
 
 
-def really_loads(base, adapter):
+def real_error(base, adapter):
     import mlx_lm
 
     try:
         mlx_lm.load(str(base.path), adapter_path=str(adapter.path))
-    except Exception:
-        return False
-    return True
+    except Exception as error:
+        return error
+    return None
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mixtral", "phi3"])
@@ -55,7 +56,9 @@ def test_an_adapter_fault_is_named(edit, rule, subject, tiny, tmp_path):
     result = validate(adapter)
     (finding,) = notable(result)
     assert (finding.rule, finding.subject) == (rule, subject or finding.subject)
-    assert says_crash(result) != really_loads(tiny, adapter)
+    error = real_error(tiny, adapter)
+    assert says_crash(result) == bool(error)
+    assert_agrees(finding, error)
 
 
 @pytest.mark.parametrize(("width", "expected"), [(64, []), (96, ["adapter-mismatch"])])

@@ -3,10 +3,11 @@ import json
 import mlx.core as mx
 import pytest
 
+from fixtures.explained import assert_agrees
 from fixtures.faults import BROKEN
 from fixtures.findings import notable, rules, says_crash
 from fixtures.legal import SOUND
-from fixtures.repos import build, really_crashes, tiny_config
+from fixtures.repos import build, real_error, really_crashes, tiny_config
 from fixtures.tokenizers import CHAT_TEMPLATE
 from validate_model import validate
 
@@ -22,9 +23,11 @@ def test_one_cause_is_one_finding(fixture, tmp_path):
     )
     assert found[0].subject == (fixture.subject or found[0].subject)
     assert result.verdict == ("fail" if fixture.severity == "error" else "warn")
+    error = real_error(repo)
+    assert_agrees(found[0], error)
     # mlx_lm.generate takes its sampling settings from the caller, not from the repo.
     if fixture.rule != "generation-setting":
-        assert says_crash(result) == really_crashes(repo)
+        assert says_crash(result) == bool(error)
 
 
 @pytest.mark.parametrize("fixture", SOUND, ids=lambda fixture: fixture.name)

@@ -3,6 +3,7 @@ import mlx_lm
 import pytest
 
 from fixtures import served
+from fixtures.explained import assert_explained
 from fixtures.findings import notable, rules
 from fixtures.repos import build
 from fixtures.tokenizers import CHAT_TEMPLATE, write_tokenizer
@@ -47,7 +48,11 @@ def statuses(result):
 )
 def test_the_uses_of_the_cache_are_those_of_really_serving(model_type, settings, failing, tmp_path):
     repo = build(tmp_path / "model", model_type, mx.float32, **settings)
-    truth = served.really_served(mlx_lm.load(str(repo.path))[0], tmp_path)
+    truth = served.really_served(
+        mlx_lm.load(str(repo.path))[0],
+        tmp_path,
+        lambda use, error: assert_explained(error, f"--need {use}"),
+    )
     result = validate(repo, depth="headers", serving=True)
     assert statuses(result).items() >= truth.items()
     assert {name for name, status in truth.items() if status != "works"} == failing

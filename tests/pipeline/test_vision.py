@@ -1,8 +1,9 @@
 import mlx.core as mx
 import pytest
 
+from fixtures.explained import assert_agrees
 from fixtures.findings import notable, says_crash
-from fixtures.vision import VISION_ARCHITECTURES, build_vision, vision_really_crashes
+from fixtures.vision import VISION_ARCHITECTURES, build_vision, real_vision_error
 from validate_model import validate
 
 pytest.importorskip("mlx_vlm", reason="the vlm extra is not installed")
@@ -53,7 +54,7 @@ FAULTS = [
 @pytest.mark.parametrize("model_type", VISION_ARCHITECTURES)
 def test_a_sound_vision_model_passes_in_mlx_vlm_by_default(model_type, tmp_path):
     repo = build_vision(tmp_path / "model", model_type)
-    assert not vision_really_crashes(repo)
+    assert not real_vision_error(repo)
     result = validate(repo)
     assert (notable(result), result.obstacles) == ([], ())
     assert [(r.name, r.basis, r.verdict) for r in result.runtimes] == [
@@ -71,7 +72,9 @@ def test_a_vision_fault_is_named(model_type, edit, rule, subject, tmp_path):
         notable(result),
         result.obstacles,
     )
-    assert says_crash(result) == vision_really_crashes(repo)
+    error = real_vision_error(repo)
+    assert says_crash(result) == bool(error)
+    assert_agrees(notable(result)[0], error)
 
 
 def test_without_the_extra_the_rest_is_checked_and_the_verdict_is_open(tmp_path, monkeypatch):

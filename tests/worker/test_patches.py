@@ -13,7 +13,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from fixtures.architectures import tiny_transformers_config
 from fixtures.repos import build
-from validate_model.worker.compat import cpu_kernels, hooks
+from validate_model.worker.compat import cpu_kernels, hooks, shortcuts
 from validate_model.worker.compat.layer_calls import watching_layers
 from validate_model.worker.compat.module_calls import recording_calls
 from validate_model.worker.compat.patching import patched
@@ -177,3 +177,27 @@ def test_a_streamed_transformers_model_gives_the_logits_of_a_loaded_one(tmp_path
     with torch.no_grad(), torch_loading.streaming(model, files, lambda _, weight: weight):
         assert torch.allclose(model(ids).logits, whole(ids).logits, atol=1e-6)
     assert all(parameter.is_meta for parameter in model.parameters())
+
+
+def test_a_block_ends_where_a_value_is_first_read():
+    reached = []
+    with hooks.until_a_value_is_read(lambda: bool(reached)):
+        reached.append(mx.array(1).item())
+        reached.append(mx.array(2).item())
+    assert (reached, mx.array(3).item()) == ([1], 3)
+
+
+def test_mlx_embeddings_gives_its_tokenizer_without_weights(tiny):
+    embeddings = pytest.importorskip("mlx_embeddings.utils", reason="the extra is not installed")
+    with hooks.without_model(embeddings, tiny.read()):
+        tokenizer = embeddings.load(str(tiny.remove("model.safetensors").path))[1]
+    assert tokenizer.encode("Hi") == utils.load_tokenizer(tiny.path).encode("Hi")
+
+
+def test_a_vocabulary_is_listed_again_only_when_it_grows(tiny):
+    tokenizer = utils.load_tokenizer(tiny.path)._tokenizer
+    with shortcuts.listing_each_vocabulary_once():
+        assert tokenizer.get_vocab() is tokenizer.get_vocab()
+        tokenizer.add_tokens(["<new>"])
+        listed = tokenizer.get_vocab()
+    assert ("<new>" in listed, listed) == (True, tokenizer.get_vocab())

@@ -38,6 +38,9 @@ class SourceCompared:
 
     kl: float
     agreement: float
+    loss: float | None = None
+    source_loss: float | None = None
+    tokens: int | None = None
 
 
 @dataclass(frozen=True)

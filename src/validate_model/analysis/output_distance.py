@@ -11,6 +11,10 @@ def kl_and_agreement(source: np.ndarray, other: np.ndarray) -> tuple[float, floa
     return max(kl, 0.0), float((source.argmax(-1) == other.argmax(-1)).mean())
 
 
+def loss_of(logits: np.ndarray, ids: list[int]) -> float:
+    return float(-_logprobs(logits)[np.arange(len(ids) - 1), ids[1:]].mean())
+
+
 def _logprobs(logits: np.ndarray) -> np.ndarray:
     shifted = np.maximum(logits - logits.max(axis=-1, keepdims=True), -1e4)
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))

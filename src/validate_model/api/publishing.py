@@ -99,6 +99,7 @@ def check_and_upload(
         adapter=None,
         oldest=False,
         reference=False,
+        text=None,
     )
     remote = check(f"{repo_id}@{commit}", again, progress)
     if remote.verdict not in ("pass", "warn"):

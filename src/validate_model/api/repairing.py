@@ -22,6 +22,7 @@ from validate_model.rules.misreads import DEFAULT_DIFFERS, KEY_IGNORED, ROPE_MIS
 from validate_model.schema.errors import CannotCheck, UsageError
 from validate_model.schema.options import Depth, Options, Progress
 from validate_model.schema.phrasing import listed
+from validate_model.schema.progress import named
 from validate_model.schema.results import Mended, Result, Stage, unchecked
 from validate_model.schema.secrets import redacted
 from validate_model.schema.snapshot import CONFIG, INDEX, holds_adapter
@@ -95,6 +96,7 @@ class Proposal:
             for change in self.small_files:
                 change.apply()
             return
+        progress = named(progress, self.source.snapshot.name)
         if self.left_out:
             progress(f"note: the copy goes without {listed(self.left_out)}")
         with new_session(self.options, progress) as session:
@@ -102,7 +104,7 @@ class Proposal:
 
 
 def propose(target: str, into: str | None, options: Options, progress: Progress) -> Proposal:
-    location = locate(target)
+    location, progress = locate(target), named(progress, target)
     is_file = isinstance(location, Path) and not location.is_dir()
     if into is None and not isinstance(location, Path):
         raise UsageError(f"{target} is no local folder; `--fix --into DIR` writes a repaired copy")

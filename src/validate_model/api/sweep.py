@@ -13,6 +13,7 @@ from validate_model.loaders.targets import HubRepo, locate
 from validate_model.runtimes.process import stop_all
 from validate_model.schema.errors import CannotCheck, UsageError, installing
 from validate_model.schema.options import Options, Progress
+from validate_model.schema.progress import NOTE
 from validate_model.schema.results import Result, encodable, unchecked
 
 _MOST_DEFAULT_JOBS = 4
@@ -95,7 +96,7 @@ def _one_by_one(
     targets: list[str], options: Options, cache: bool, progress: Progress
 ) -> Iterator[Result]:
     for count, target in enumerate(targets, 1):
-        suffix = f" ({target}, {count:,} of {len(targets):,})" if len(targets) > 1 else ""
+        suffix = f" ({count:,} of {len(targets):,})" if len(targets) > 1 else ""
         yield check_one(target, options, cache, lambda text, suffix=suffix: progress(text + suffix))  # type: ignore[misc]
 
 
@@ -128,7 +129,7 @@ def _gather(
             else:
                 cause = "it was cancelled" if future.cancelled() else repr(future.exception())
                 results[index] = unchecked(targets[index], f"the executor lost this check: {cause}")
-            progress(f"checked {len(results):,} of {len(targets):,}")
+            progress(f"{targets[index]}: done ({len(results):,} of {len(targets):,})")
     finally:
         for future in pending:
             future.cancel()
@@ -136,7 +137,7 @@ def _gather(
 
 
 def _notes_to(progress: Progress) -> Progress:
-    return lambda text: progress(text) if text.startswith("note: ") else None
+    return lambda text: progress(text) if text.startswith(NOTE) else None
 
 
 def _submit(

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, get_args
 
+from validate_model.loaders.passage import read_passage
 from validate_model.loaders.targets import HubRepo
 from validate_model.pipeline.run import examined, result_of
 from validate_model.rules import RULES
@@ -41,6 +42,7 @@ def validate(
     kv_bits: int | None = None,
     kv_group_size: int | None = None,
     draft_model: Name | None = None,
+    text: Name | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Result:
     """Check a model folder, a lone config, a Hub id or a huggingface.co URL.
@@ -81,11 +83,13 @@ def make_options(**given: Any) -> Options:
         given[name] = tuple(
             part.strip() for item in items for part in item.split(",") if part.strip()
         )
-    for name in ("against", "adapter", "base", "python", "draft_model"):
+    for name in ("against", "adapter", "base", "python", "draft_model", "text"):
         if given.get(name) is not None:
             given[name] = os.fspath(given[name])
             if not given[name]:
                 raise UsageError(f"--{name.replace('_', '-')} was given an empty value")
+    if given.get("text"):
+        given["text"] = read_passage(given["text"])
     given["need"] = tuple(name.lower().replace("_", "-") for name in given["need"])
     if isinstance(given.get("max_memory"), str):
         given["max_memory"] = bytes_in(given["max_memory"])

@@ -8,11 +8,13 @@ from typing import Annotated, Any
 import typer
 
 from validate_model import __version__
+from validate_model.cli.help import PlainHelp
 from validate_model.schema.errors import UsageError
 
 app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
@@ -42,25 +44,22 @@ _CHECK, _SERVE, _REPORT, _COMPARE, _ACT, _SWEEP = (
     "Checking",
     "Serving",
     "Report",
-    "Adapters and conversions",
+    "Fine-tunes and conversions",
     "Repair and publish",
     "Sweeps",
 )
 
 
-@app.command()
+@app.command(cls=PlainHelp)
 def command(
-    targets: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="TARGET...",
-            help="A model folder, a config.json, org/name, org/name@revision or a URL.",
-        ),
-    ] = None,
+    targets: Annotated[list[str] | None, typer.Argument(metavar="TARGET")] = None,
     depth: Annotated[
         Depth | None,
         _option(
-            _CHECK, "--depth", "How far to go. Default: weights if they are on disk, else headers."
+            _CHECK,
+            "--depth",
+            "config, headers or weights. Default: weights if they are on disk, else headers.",
+            "DEPTH",
         ),
     ] = None,
     runtime: Annotated[
@@ -132,7 +131,15 @@ def command(
     draft_model: Annotated[
         str | None, _option(_SERVE, "--draft-model", "It is served with this draft.", "TARGET")
     ] = None,
-    report_format: Annotated[Format, _option(_REPORT, "--format", "Default: text.")] = Format.text,
+    report_format: Annotated[
+        Format,
+        _option(
+            _REPORT,
+            "--format",
+            "text (the default), json, markdown, github, junit or html.",
+            "FORMAT",
+        ),
+    ] = Format.text,
     output: Annotated[
         Path | None, _option(_REPORT, "--output", "Write the report here.", "FILE", "-o")
     ] = None,
@@ -163,6 +170,10 @@ def command(
             "With --against: the adapter that was fused in. Alone: one to check on the target.",
             "FOLDER",
         ),
+    ] = None,
+    text: Annotated[
+        str | None,
+        _option(_COMPARE, "--text", "Measure the loss, and compare, on this text.", "FILE"),
     ] = None,
     diff: Annotated[bool, _option(_ACT, "--diff", "Show the repairs that are certain.")] = False,
     fix: Annotated[bool, _option(_ACT, "--fix", "Apply them, and check again.")] = False,
@@ -201,12 +212,8 @@ def command(
     scheduler: Annotated[
         str | None, _option(_SWEEP, "--scheduler", "Run on this Dask cluster.", "ADDRESS")
     ] = None,
-    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    version: Annotated[bool, _option("About", "--version", "Print the version.")] = False,
 ) -> None:
-    """Will this model load and compute the right thing on Apple silicon? If not, why not?
-
-    Exit 0: passed or warned. 1: a target failed. 2: something could not be checked.
-    """
     if version:
         print(f"validate-model {__version__}")
         return
@@ -245,6 +252,7 @@ def command(
         kv_bits=kv_bits,
         kv_group_size=kv_group_size,
         draft_model=draft_model,
+        text=text,
     )
     selection = commands.Targets(
         targets or [], cached, author, limit, from_file, jobs, not no_cache, scheduler

@@ -112,11 +112,19 @@ def model_and_prompt(evidence: Evidence) -> bool:
     return bool(load and load.attempt.clean and load.job.tensors is not None and not no_prompt)
 
 
-def sound_pass(evidence: Evidence) -> bool:
+def finite_pass(evidence: Evidence) -> bool:
     computed = evidence.get(Pass)
-    return bool(
-        computed and computed.facts.finite and generates(evidence) and unaltered_model(evidence)
-    )
+    return computed is not None and computed.facts.finite
+
+
+def sound_pass(evidence: Evidence) -> bool:
+    return finite_pass(evidence) and generates(evidence) and unaltered_model(evidence)
+
+
+def wants_loss(evidence: Evidence) -> bool:
+    """With ``--against``, the comparison measures it."""
+    options = evidence[Options]
+    return bool(options.text) and not options.against and is_executed(evidence)
 
 
 def wants_reference(evidence: Evidence) -> bool:

@@ -15,6 +15,7 @@ from validate_model.pipeline.stages import (
     model,
     oldest,
     own_twin,
+    passage,
     prediction,
     publishing,
     reference,
@@ -59,6 +60,7 @@ PLANS = (
     _executed("scan", weights.compare_head, "headers", needs.model_to_repair, reported=False),
     _executed("forward", weights.forward, "weights", needs.working_model, after=("vision",)),
     _executed("forward", own_twin.find_slip, "weights", needs.sound_pass, reported=False),
+    _executed("loss", passage.measure_loss, "weights", needs.finite_pass, applies=needs.wants_loss),
     _executed(
         "generation", text.sample, "headers", needs.logits_and_tokens, applies=needs.generates
     ),

@@ -20,6 +20,7 @@ from validate_model.schema.json_edit import key_lines
 from validate_model.schema.json_text import read_object
 from validate_model.schema.options import Options, Progress
 from validate_model.schema.problems import KeyPath
+from validate_model.schema.progress import named
 from validate_model.schema.results import (
     Finding,
     Measurements,
@@ -55,6 +56,7 @@ def new_session(options: Options, progress: Progress) -> Iterator[Session]:
 def examined(
     target: str | Target, options: Options, progress: Progress, pinned: HubRepo | None = None
 ) -> Iterator[Evidence]:
+    progress = named(progress, target if isinstance(target, str) else target.snapshot.name)
     with new_session(options, progress) as session:
         if options.reference and find_spec("torch"):
             session.process(REFERENCE)
@@ -86,7 +88,8 @@ def result_of(evidence: Evidence) -> Result:
     findings = sorted(_located(kept, target.snapshot), key=lambda f: _SEVERITIES.index(f.severity))
     stages = _stages(evidence)
     measured: dict[str, Any] = {}
-    for figures in evidence.of_any_runtime(Measurements):  # the first runtime's stand
+    # The first runtime's stand, but a loss on the passage replaces that on one sentence.
+    for figures in sorted(evidence.of_any_runtime(Measurements), key=lambda m: m.tokens is None):
         measured = {name: getattr(figures, name) for name in figures.model_fields_set} | measured
     return Result(
         target=encodable(target.snapshot.name),

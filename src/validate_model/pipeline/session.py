@@ -18,6 +18,7 @@ from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.errors import CannotCheck, installing
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Depth, Options, Progress
+from validate_model.schema.progress import named, stage_in_words
 from validate_model.schema.results import Stage, encodable
 from validate_model.schema.snapshot import CONFIG
 
@@ -69,6 +70,10 @@ class Session:
         with ExitStack() as cleanup:
             yield replace(self, cleanup=cleanup, _processes=dict(self._processes))
 
+    def about(self, model: str) -> "Session":
+        """The same one, whose progress names another model."""
+        return replace(self, progress=named(self.progress, model))
+
     def process(self, environment: Environment) -> Process:
         if environment not in self._processes:
             self._processes[environment] = self.cleanup.enter_context(borrowed(environment))
@@ -82,7 +87,8 @@ class Session:
         process = self.process(evidence[Runtime].environment)
         if evidence[Target].snapshot.has_code and self.options.trust_remote_code:
             self.cleanup.callback(process.retire)  # a repo's code may change the runtime for good
-        return Trials(Worker(process, self.progress, self.options.timeout), self.transformers)
+        progress = self.about(evidence[Target].snapshot.name).progress
+        return Trials(Worker(process, progress, self.options.timeout), self.transformers)
 
     def reference(self, target: Target) -> Reference:
         if find_spec("torch") is None:
@@ -90,7 +96,7 @@ class Session:
         process = self.process(REFERENCE)
         if self.options.trust_remote_code and "auto_map" in target.snapshot.json(CONFIG):
             self.cleanup.callback(process.retire)
-        return Reference(process, self.progress, self.options.timeout)
+        return Reference(process, self.about(target.snapshot.name).progress, self.options.timeout)
 
     def on_disk(self, target: Target, names: Sequence[str]) -> Path:
         """The folder that holds these files, which are downloaded if need be."""
@@ -103,9 +109,8 @@ class Session:
         # The small files come too, so that the cache holds a model that loads offline.
         wanted = [*target.snapshot.contents, *names]
         folder = hub_cache.cached_folder(target.location, target.snapshot, wanted)
-        return folder or hub_cache.download(
-            target.location, target.snapshot, wanted, self.transformers.download
-        )
+        fetch = self.about(target.snapshot.name).transformers.download
+        return folder or hub_cache.download(target.location, target.snapshot, wanted, fetch)
 
     def open_related(self, name: str, role: str, depth: Depth | None) -> Target:
         """A second repo, such as a base or a source."""
@@ -115,7 +120,7 @@ class Session:
             offline=self.options.offline,
         )
         try:
-            return open_target(name, options, self.progress)
+            return open_target(name, options, self.about(name).progress)
         except CannotCheck as obstacle:
             raise CannotCheck(f"{role}: {obstacle}") from None
 
@@ -124,15 +129,16 @@ class Session:
     ) -> Evidence:
         """``selection`` holds runtimes that are prepared already."""
         evidence = Evidence().plus(options, target, *filter(None, [selection]))
+        run = self.about(target.snapshot.name)._run
         for scope, group in itertools.groupby(self.plans, lambda plan: plan.scope):
             plans = list(group)
             if scope == "target":
-                evidence = self._run(plans, evidence.about(None))
+                evidence = run(plans, evidence.about(None))
                 continue
             runtimes = evidence[Selection].runtimes
             # Predictions build on the executed runs, so those come first.
             for runtime in sorted(runtimes, key=lambda r: scope == "runtime" and r.profile.basis):
-                evidence = self._run(plans, evidence.about(runtime.label).plus(runtime))
+                evidence = run(plans, evidence.about(runtime.label).plus(runtime))
         return evidence.about(None)
 
     def execute(self, evidence: Evidence) -> Evidence:
@@ -162,7 +168,7 @@ class Session:
     def _facts(self, plan: Plan, evidence: Evidence) -> Iterator[object]:
         owner, note = evidence.runtime if plan.scope == "runtime" else None, None
         if plan.reported:
-            self.progress(plan.name)
+            self.progress(f"checking {stage_in_words(plan.name)}")
         try:
             for fact in plan.run(self, evidence):
                 if isinstance(fact, Note):

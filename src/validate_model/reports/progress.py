@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from validate_model.reports.wording import printable
+from validate_model.schema.progress import NOTE
 
 _LOG_EVERY_SECONDS = 10.0
-_NOTE = "note: "
 
 
 @contextmanager
@@ -23,7 +23,7 @@ def showing_progress() -> Iterator[Callable[[str], None]]:
     with console.status("starting") as status:
 
         def show(message: str) -> None:
-            if message.startswith(_NOTE):
+            if message.startswith(NOTE):
                 console.print(Text(printable(message)))
             else:
                 status.update(Text(printable(message)))
@@ -36,7 +36,7 @@ def _logger() -> Callable[[str], None]:
 
     def log(message: str) -> None:
         nonlocal last
-        if message.startswith(_NOTE) or time.monotonic() - last > _LOG_EVERY_SECONDS:
+        if message.startswith(NOTE) or time.monotonic() - last > _LOG_EVERY_SECONDS:
             last = time.monotonic()
             print(printable(message), file=sys.stderr, flush=True)
 

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from validate_model.schema.options import USES
-from validate_model.schema.results import Finding, Result
+from validate_model.schema.progress import stage_in_words
+from validate_model.schema.results import Finding, Measurements, Result
 from validate_model.schema.sizes import size_in_words
 
 _BEYOND_ASCII = re.compile(r"[^ -~]")
@@ -33,8 +34,8 @@ def place(finding: Finding) -> str:
 def stage_lines(result: Result) -> list[str]:
     """What ran and what did not, with each reason given once."""
     several = len(result.runtimes) > 1
-    ran = dict.fromkeys(stage.name for stage in result.stages if stage.status == "ran")
-    lines = [f"ran: {', '.join(ran)}"] if ran else []
+    ran = [stage.name for stage in result.stages if stage.status == "ran"]
+    lines = [f"checked: {_in_words(ran)}"] if ran else []
     lines += (
         f"{s.runtime or 'note'}: {s.reason}"
         for s in result.stages
@@ -49,9 +50,13 @@ def stage_lines(result: Result) -> list[str]:
         if not ran:
             lines.append(f"could not check: {reason}")
         else:
-            label = "could not check" if missed and result.verdict != "fail" else "not run"
-            lines.append(f"{label}: {', '.join(dict.fromkeys(names))} ({reason})")
+            label = "could not check" if missed and result.verdict != "fail" else "not checked"
+            lines.append(f"{label}: {_in_words(names)} ({reason})")
     return lines
+
+
+def _in_words(stages: list[str]) -> str:
+    return ", ".join(dict.fromkeys(map(stage_in_words, stages)))
 
 
 def closing_lines(result: Result) -> list[str]:
@@ -68,7 +73,7 @@ def figures(result: Result) -> str:
     if measured.kv_bytes_per_token is not None:
         parts.append(f"KV cache {size_in_words(measured.kv_bytes_per_token)} a token")
     if measured.loss is not None:
-        parts.append(f"loss {measured.loss:.2f} (chance {measured.chance_loss:.1f})")
+        parts.append(_loss(measured))
     if measured.kl_divergence is not None:
         parts.append(
             f"KL {measured.kl_divergence:.3g}, top-1 agreement {measured.top1_agreement:.0%}"
@@ -82,6 +87,14 @@ def figures(result: Result) -> str:
     if measured.device:
         parts.append(f"on {measured.device}")
     return ", ".join(parts)
+
+
+def _loss(measured: Measurements) -> str:
+    if measured.tokens is None:
+        return f"loss {measured.loss:.2f} (chance {measured.chance_loss:.1f})"
+    source = measured.source_loss
+    beside = f"chance {measured.chance_loss:.1f}" if source is None else f"source {source:.3f}"
+    return f"loss {measured.loss:.3f} ({beside}) on {measured.tokens:,} tokens"
 
 
 def tally(results: Sequence[Result]) -> str:

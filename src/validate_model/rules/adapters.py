@@ -18,7 +18,8 @@ ADAPTER_LAYOUT = Rule(
     "error",
     "crash",
     "The adapter's files or settings are not in the layout that the runtime loads.",
-    "Fuse the adapter with the library that trained it, and convert the result.",
+    "Convert the adapter to the runtime's layout, or merge it into its base.",
+    repaired_by="--fix --into DIR",
 )
 
 

@@ -47,6 +47,7 @@ MODEL_TYPE_MISMATCH = Rule(
     "crash",
     "`model_type` is misspelt, or names another architecture than `architectures` does.",
     "Set `model_type` to that of the model that this one was made from.",
+    repaired_by="--fix",
 )
 
 

@@ -44,6 +44,7 @@ TEMPLATE_BROKEN = Rule(
     "The chat template fails to render, never ends, or holds a byte order mark.",
     "Mend the template, or copy it from the original model.",
     in_chat=True,
+    repaired_by="--fix",
 )
 
 
@@ -196,6 +197,7 @@ TEMPLATE_MISSING = Rule(
     "wrong-output",
     "A model named as tuned for chat has no chat template that the runtime reads.",
     "Add the template as `chat_template.jinja`.",
+    repaired_by="--fix",
 )
 
 
@@ -226,6 +228,7 @@ STOP_TOKEN = Rule(
     "The token that ends a turn is not among the stop ids, so generation runs on.",
     "Add its id to `eos_token_id` in `generation_config.json`.",
     in_chat=True,
+    repaired_by="--fix",
 )
 
 

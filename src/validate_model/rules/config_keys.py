@@ -24,6 +24,7 @@ CONFIG_KEY_MISSING = Rule(
     "The runtime requires a key that the config lacks, or reads it from another place. "
     "transformers often has a default for it.",
     "Add the key where the runtime reads it.",
+    repaired_by="--fix",
 )
 
 

@@ -47,6 +47,7 @@ WEIGHTS_MISSING = Rule(
     "There is no weight file that the runtime would open: none at all, or only other formats or "
     "names.",
     "Add the weights as `model.safetensors` or `model-00001-of-0000N.safetensors`.",
+    repaired_by="--fix --into DIR",
 )
 
 
@@ -202,6 +203,7 @@ DTYPE_UNSUPPORTED = Rule(
     "crash",
     "MLX refuses a whole file for one tensor of a dtype that it lacks.",
     "Cast the tensor to float32 or bfloat16, and save the file again.",
+    repaired_by="--fix --into DIR",
 )
 
 
@@ -226,6 +228,7 @@ LEFTOVER_WEIGHTS = Rule(
     "Several weight files hold the same tensors. All are opened, and the order of the directory "
     "decides which copy is used.",
     "Delete the files left from the earlier save.",
+    repaired_by="--fix --into DIR",
 )
 
 

@@ -57,6 +57,7 @@ JSON_DIALECT = Rule(
     "literals or a bare `Infinity`. Its meaning is plain, so checking goes on, but some runtimes "
     "refuse it.",
     "Save the file as standard JSON in UTF-8.",
+    repaired_by="--fix",
 )
 
 

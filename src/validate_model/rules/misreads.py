@@ -104,6 +104,7 @@ DEFAULT_DIFFERS = Rule(
     "wrong-output",
     "A key is absent, and the runtime's default for it is not that of transformers.",
     "Write the key out with transformers' value.",
+    repaired_by="--fix",
 )
 
 

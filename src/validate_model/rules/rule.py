@@ -4,7 +4,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from validate_model.schema.edits import Edit
 from validate_model.schema.results import Effect, Severity
@@ -50,6 +50,15 @@ class Rule:
     in_chat: bool = False
     # A symptom, which any error found before it explains.
     vague: bool = False
+    # The options with which it is repaired, where its cure is certain.
+    repaired_by: Literal["--fix", "--fix --into DIR"] | None = None
+
+    @property
+    def advice(self) -> str:
+        """The fix, for someone who has no finding yet."""
+        if self.repaired_by is None or "`--fix" in self.fix:
+            return self.fix
+        return f"{self.fix} Where a cure is certain, `{self.repaired_by}` applies it."
 
     def __post_init__(self) -> None:
         RULES[self.name] = self

@@ -16,7 +16,7 @@ from validate_model.worker.protocol import CacheCost
 
 _DEFAULT_CONTEXT = 4096
 _QUANTIZED_FROM = 5000  # the default of mlx-lm 0.32.2 and of mlx-vlm 0.8.6
-_WAYS_ROUND = {
+WAYS_ROUND = {
     "system": "Put the instructions in the first user message, or mend the template.",
     "tools": "Use a template that writes tools, calls and answers, as the model's makers give it.",
     "thinking": "Use a model whose template has the switch.",
@@ -46,7 +46,7 @@ def _(use: TriedUse, options: Options) -> Iterator[Claim]:
     if use.name in options.needed_uses and status in ways:
         verb, effect = ways[status]
         message = f"`{use.name}` is needed, but {verb}: {reason}"
-        yield Claim(message, way_round or _WAYS_ROUND[use.name], subject=use.name, effect=effect)
+        yield Claim(message, way_round or WAYS_ROUND[use.name], subject=use.name, effect=effect)
 
 
 CONTEXT_TOO_LONG = Rule(

@@ -30,6 +30,7 @@ SHAPE_MISMATCH = Rule(
     "crash",
     "A size or count in the config does not fit the weights.",
     "Set the key to the value that the weights fit.",
+    repaired_by="--fix",
 )
 
 
@@ -57,6 +58,7 @@ FLAG_MISMATCH = Rule(
     "crash",
     "A switch in the config, such as a bias flag, does not fit the tensors that the weights have.",
     "Set the key to the value that the weights fit.",
+    repaired_by="--fix",
 )
 
 

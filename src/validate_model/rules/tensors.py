@@ -23,6 +23,7 @@ TENSOR_PREFIX = Rule(
     "crash",
     "Tensor names carry, or lack, a prefix: one added by a wrapper or by `torch.compile`, say.",
     "Rename the tensors, or save the unwrapped model.",
+    repaired_by="--fix --into DIR",
 )
 
 
@@ -112,6 +113,7 @@ TENSOR_LAYOUT = Rule(
     "crash",
     "Tensors are transposed, or fused or split another way than the runtime expects.",
     "Convert the model again from the original checkpoint, once.",
+    repaired_by="--fix --into DIR",
 )
 
 
@@ -210,6 +212,7 @@ HEAD_DISCARDED = Rule(
     "The config ties the embeddings, but the weights hold a different, trained `lm_head`, which "
     "is dropped.",
     "Set `tie_word_embeddings` to false.",
+    repaired_by="--fix",
 )
 
 

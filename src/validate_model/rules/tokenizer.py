@@ -29,6 +29,7 @@ TOKENIZER_BROKEN = Rule(
     "The tokenizer is missing, fails to load, or loads with no vocabulary.",
     "Copy `tokenizer.json` and `tokenizer_config.json` from the original model.",
     shared=True,
+    repaired_by="--fix",
 )
 
 
@@ -140,6 +141,7 @@ TOKENIZER_ROUND_TRIP = Rule(
     "wrong-output",
     "Text changes on its way through the tokenizer and back.",
     "Copy `tokenizer.json` and `tokenizer_config.json` from the original model.",
+    repaired_by="--fix",
 )
 
 

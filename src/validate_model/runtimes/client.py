@@ -157,6 +157,9 @@ class Worker(Client):
     def tokenizer(self, job: Job) -> TokenizerFacts:
         return self._ask(TokenizerFacts, "probes.tokenizer.examine", replace(job, tensors=None))
 
+    def encode(self, job: Job, text: str) -> list[int]:
+        return self._ask(list[int], "probes.tokenizer.encode", replace(job, tensors=None), text)
+
     def chat(self, job: Job) -> ChatFacts:
         """With the tokenizer that was loaded last."""
         return self._ask(

@@ -33,6 +33,8 @@ class Options:
     kv_bits: int | None = None
     kv_group_size: int | None = None
     draft_model: str | None = None
+    # The content of the file that was named.
+    text: str | None = None
     # The repo that a folder is about to become, by whose name it is judged.
     published_as: str | None = None
     # Hub repos are read from the cache alone.
@@ -57,7 +59,7 @@ class Options:
     def without_trials(self) -> "Options":
         """For a run that another rests on, which needs no reference and tries no use."""
         plain = replace(self, reference=False, serving=False, need=(), draft_model=None)
-        return replace(plain, kv_bits=None, kv_group_size=None)
+        return replace(plain, kv_bits=None, kv_group_size=None, text=None)
 
     def for_uses(self) -> "Options":
         """Those that say how the model is served, and no others."""

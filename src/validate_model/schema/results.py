@@ -96,6 +96,8 @@ class Measurements(Frozen):
     kv_bytes_per_token: int | None = None
     loss: float | None = None
     chance_loss: float | None = None
+    source_loss: float | None = None
+    tokens: int | None = None
     kl_divergence: float | None = None
     top1_agreement: float | None = None
     adapter_retained: float | None = None

@@ -18,8 +18,8 @@ from validate_model.analysis.loading import Unexplained
 from validate_model.analysis.weight_files import describe_file, opens
 from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
-from validate_model.pipeline.session import Session, skip
-from validate_model.pipeline.stages import config, weights
+from validate_model.pipeline.session import Note, Session, skip
+from validate_model.pipeline.stages import config, passage, weights
 from validate_model.rules.judging import errors_in
 from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.errors import CannotCheck
@@ -149,6 +149,11 @@ def _run(session: Session, adapter: Target, base: Evidence, folder: Path) -> Ite
             if isinstance(fact, Unexplained):
                 raise CannotCheck("the base model fails in the forward pass; check it by itself")
             yield fact
+        for fact in (
+            passage.measure_loss(session, base, str(folder)) if session.options.text else ()
+        ):
+            if not isinstance(fact, Note):  # the report gives the count of tokens in any case
+                yield fact
     except CannotCheck as obstacle:
         yield skip("forward", str(obstacle), base.runtime)
     else:

@@ -5,17 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from validate_model.analysis.adapter_layouts import is_peft
 from validate_model.analysis.causes import Load
 from validate_model.analysis.divergences import SourceCompared
 from validate_model.analysis.facts import Comparison, Drift, Tokenizer
 from validate_model.analysis.output_distance import kl_and_agreement
+from validate_model.analysis.traces import distance
 from validate_model.analysis.weight_files import WeightFiles
 from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
 from validate_model.pipeline import mending, needs
 from validate_model.pipeline.session import Note, Session, skip
-from validate_model.pipeline.stages import adapters, weights
+from validate_model.pipeline.stages import adapters, passage, weights
 from validate_model.repairs.draft import Draft
 from validate_model.repairs.merging import merged
 from validate_model.runtimes.registry import Runtime, Selection
@@ -23,7 +26,7 @@ from validate_model.schema.config_reading import parsed
 from validate_model.schema.errors import CannotCheck, UsageError
 from validate_model.schema.evidence import About, Evidence
 from validate_model.schema.options import Options
-from validate_model.schema.results import Measurements
+from validate_model.schema.results import LayerError, Measurements
 from validate_model.schema.snapshot import ADAPTER_CONFIG, PEFT_ADAPTER
 
 
@@ -56,6 +59,9 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
     ):
         if through := ours.get(SourceCompared):
             yield Note(f"{name} does not load in {runtime.name}, so transformers ran it")
+            yield Measurements(
+                loss=through.loss, source_loss=through.source_loss, tokens=through.tokens
+            )
             yield from _figures(ours, Comparison(name, through.kl, through.agreement, None))
             return
         advice = (
@@ -110,18 +116,25 @@ def _expected_merge(
 def _compare_outputs(
     session: Session, ours: Evidence, theirs: Evidence, adapter: Path | None, base: Evidence
 ) -> Iterator[object]:
-    name, ids = theirs[Target].snapshot.name, list(theirs[Tokenizer].facts.passage_ids)
-    if max(ids) >= (ours[Load].attempt.vocabulary or 0):
+    name, text = theirs[Target].snapshot.name, passage.tokenized(session, theirs)
+    if max(map(max, text.windows)) >= (ours[Load].attempt.vocabulary or 0):
         raise CannotCheck(f"{name} has another vocabulary, so the outputs cannot be compared")
     # The source is run as its config means it, with any misread mended.
     stated, meant = (
         ours[Load].stated,
         replace(theirs[Load].job, adapter=str(adapter) if adapter else None),
     )
-    converted, source = (
-        weights.logprobs(session, ours, stated, ids),
-        weights.logprobs(session, theirs, meant, ids),
-    )
+    by_window = []
+    for ids in text.windows:
+        converted = passage.scored(session, ours, stated, ids)
+        source = passage.scored(session, theirs, meant, ids)
+        distances = kl_and_agreement(source.logprobs, converted.logprobs)
+        by_window.append((*distances, converted.loss, source.loss))
+        if len(by_window) == 1:
+            yield Measurements(layer_errors=_layer_errors(converted, source))
+    kl, agreement, loss, source_loss = (text.mean(list(v)) for v in zip(*by_window, strict=True))
+    yield Measurements(loss=loss, source_loss=source_loss, tokens=text.tokens)
+    yield from text.notes()
     kept = None
     if adapter:
         paths = weights.weight_paths(session, theirs), weights.weight_paths(session, ours)
@@ -131,7 +144,12 @@ def _compare_outputs(
             (run[Load].stated, weights.weight_paths(session, run)) for run in (base, theirs, ours)
         ]
         kept = session.trials(ours).worker.merge_retained(*zip(*models, strict=True))
-    yield from _figures(ours, Comparison(name, *kl_and_agreement(source, converted), kept))
+    yield from _figures(ours, Comparison(name, kl, agreement, kept))
+
+
+def _layer_errors(converted: passage.Scored, source: passage.Scored) -> tuple[LayerError, ...]:
+    errors = {n: distance(a, source.states.get(n), np.median) for n, a in converted.states.items()}
+    return tuple(LayerError(name=n, error=e) for n, e in errors.items() if e is not None)
 
 
 def _figures(run: Evidence, found: Comparison) -> Iterator[object]:

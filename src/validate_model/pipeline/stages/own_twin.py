@@ -12,7 +12,7 @@ from validate_model.analysis.output_distance import centred
 from validate_model.analysis.shrinking import WINDOW, ordinary_ids, shrunk
 from validate_model.analysis.traces import errors_by_row
 from validate_model.pipeline.session import Session
-from validate_model.pipeline.stages import weights
+from validate_model.pipeline.stages import passage, weights
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.problems import value_at
@@ -84,7 +84,9 @@ def find_slip(session: Session, evidence: Evidence) -> Iterator[OwnSlip]:
 def _on_real_weights(session: Session, evidence: Evidence) -> Slip | None:
     """The pass takes its last token through the cache; one token more puts it in the prefill."""
     job, ids = evidence[Load].job, weights.prompt_ids(evidence)[0]
-    cached, whole = (weights.logprobs(session, evidence, job, part) for part in (ids[:-1], ids))
+    cached, whole = (
+        passage.scored(session, evidence, job, part).logprobs for part in (ids[:-1], ids)
+    )
     errors = errors_by_row(centred(cached), centred(whole[:-1]))
     if errors[:-1].mean() > _BEYOND_ROUNDING:
         return Slip("future", "model", 0, float(errors[:-1].mean()))

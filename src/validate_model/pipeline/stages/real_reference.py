@@ -8,7 +8,7 @@ from typing import Any
 from validate_model.analysis.causes import Load
 from validate_model.analysis.divergence_search import Outcome
 from validate_model.analysis.divergences import SourceCompared
-from validate_model.analysis.output_distance import kl_and_agreement
+from validate_model.analysis.output_distance import kl_and_agreement, loss_of
 from validate_model.analysis.real_traces import RealTraces, rounding_of
 from validate_model.analysis.traces import Recorded
 from validate_model.analysis.weight_files import usual_float, weight_map
@@ -16,7 +16,7 @@ from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
 from validate_model.pipeline.session import Session
-from validate_model.pipeline.stages import weights
+from validate_model.pipeline.stages import passage, weights
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
@@ -24,6 +24,9 @@ from validate_model.schema.problems import changed
 from validate_model.schema.results import Measurements
 from validate_model.schema.snapshot import CONFIG, Snapshot
 from validate_model.worker.protocol import Job
+
+# Every layer's output is kept for each token, three times over.
+_MOST_TOKENS = 512
 
 
 class Unreadable(CannotCheck):
@@ -46,7 +49,7 @@ def compare(session: Session, evidence: Evidence, outcome: Outcome) -> Iterator[
         source = session.open_related(options.against, "the source", "headers")
         theirs = changed(source.snapshot.json(CONFIG), outcome.excused)
         if (facts := needs.own_tokenizer(evidence)) and facts.passage_ids:
-            ids = list(facts.passage_ids)
+            ids = passage.tokenized(session, evidence).windows[0][:_MOST_TOKENS]
     image = None
     if load.stated.with_images:
         ids, image = image_prompt(session, evidence)
@@ -81,7 +84,12 @@ def compare(session: Session, evidence: Evidence, outcome: Outcome) -> Iterator[
     yield from filter(None, [traces.divergence(options.against)])
     yield Measurements(layer_errors=traces.layers())
     if options.against:
-        yield SourceCompared(*kl_and_agreement(exact.logits, traces.ours.logits))
+        kl, agreement = kl_and_agreement(exact.logits, traces.ours.logits)
+        if job.task != "generate" or image:  # no text is predicted
+            yield SourceCompared(kl, agreement)
+            return
+        losses = loss_of(traces.ours.logits, ids), loss_of(exact.logits, ids)
+        yield SourceCompared(kl, agreement, *losses, len(ids))
 
 
 def _own_trace(

@@ -4,18 +4,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from validate_model.analysis.causes import Load
 from validate_model.analysis.facts import OnDisk, Pass, Scan, Tokenizer, UntiedHead
 from validate_model.analysis.key_names import text_section
 from validate_model.analysis.loading import Unexplained
 from validate_model.analysis.weight_files import WeightFiles
-from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
 from validate_model.pipeline.session import Session
-from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.header import Header
 from validate_model.schema.results import LayerRange, Measurements
@@ -43,14 +40,13 @@ def compute(
     return session.trials(evidence).worker.forward(job, paths, ids, seconds, logprobs_file)
 
 
-def logprobs(session: Session, run: Evidence, job: Job, ids: list[int]) -> Any:
-    from safetensors.numpy import load_file
-
-    file = session.cleanup.enter_context(staged({})) / "logprobs.safetensors"
-    compute(session, run, job, ids, str(file))
-    if not file.exists():
-        raise CannotCheck(f"{run[Target].snapshot.name} gives no finite logits to compare")
-    return load_file(file)["logprobs"]
+def say_if_slow(session: Session, evidence: Evidence, ids: list[int], way_round: str) -> None:
+    minutes = _cpu_seconds(evidence, ids) / 60
+    if minutes >= 2 and session.trials(evidence).worker.device().startswith("cpu"):
+        session.progress(
+            f"note: there is no Metal here, so a pass over {len(ids):,} tokens may take "
+            f"{minutes:.0f} minutes on the CPU; {way_round}"
+        )
 
 
 def prompt_ids(evidence: Evidence) -> tuple[list[int], bool]:
@@ -63,12 +59,7 @@ def prompt_ids(evidence: Evidence) -> tuple[list[int], bool]:
 
 def forward(session: Session, evidence: Evidence, adapter: str | None = None) -> Iterator[object]:
     load, (ids, is_text) = evidence[Load], prompt_ids(evidence)
-    minutes = _cpu_seconds(evidence, ids) / 60
-    if minutes >= 2 and session.trials(evidence).worker.device().startswith("cpu"):
-        session.progress(
-            f"note: there is no Metal here, so the forward pass may take {minutes:.0f} minutes on "
-            "the CPU; --depth headers leaves it out"
-        )
+    say_if_slow(session, evidence, ids, "--depth headers leaves it out")
     yield OnDisk(session.on_disk(evidence[Target], evidence[WeightFiles].names))
     facts = compute(session, evidence, replace(load.stated, adapter=adapter), ids)
     if facts.failure:

@@ -19,6 +19,8 @@ from . import sampling
 from .failures import describe
 from .loading import dtype_name, load_real
 
+_KEPT_POSITIONS = 64
+
 
 @dataclass
 class _Graph:
@@ -41,11 +43,12 @@ def run(job: Job, files: list[str], ids: list[int], logprobs_file: str | None) -
         graph = _build(job, files, ids)
         # Only the graph holds the weights now, and it lets go of each one once it is used.
         gc.collect()
-        layers = _compute_layers(graph.layers, graph.reads)
+        states: dict[str, mx.array] | None = {} if logprobs_file else None
+        layers = _compute_layers(graph.layers, graph.reads, states)
         channel.progress("forward pass: logits")
         if job.task != "generate":
             return replace(_judge_states(graph), layers=layers)
-        facts = _judge(graph, ids, logprobs_file)
+        facts = _judge(graph, ids, logprobs_file, states or {})
         sampled = facts.finite and not facts.constant
         faults = sampling.faults(job, ids, graph.logits[-1:]) if sampled else ()
         return replace(facts, layers=layers, sampling_faults=faults)
@@ -76,7 +79,9 @@ def _on_gpu() -> bool:
 
 
 def _compute_layers(
-    pending: dict[str, list[mx.array]], reads: dict[str, list[mx.array]]
+    pending: dict[str, list[mx.array]],
+    reads: dict[str, list[mx.array]],
+    states: dict[str, mx.array] | None,
 ) -> tuple[LayerOutput, ...]:
     """A layer's prefill and cached step run together, so its weights are read once."""
     done: list[LayerOutput] = []
@@ -86,6 +91,8 @@ def _compute_layers(
         outputs = [output for output in pending.pop(name) if output.size]
         peaks = [mx.abs(output).max().astype(mx.float32) for output in outputs]
         mx.eval(peaks)
+        if outputs and states is not None:
+            states[name] = _last_rows(outputs)
         if outputs:
             peak = float(np.max([peak.item() for peak in peaks]))
             done.append(LayerOutput(name, peak, dtype_name(outputs[0])))
@@ -95,6 +102,13 @@ def _compute_layers(
     return tuple(done)
 
 
+def _last_rows(outputs: list[mx.array]) -> mx.array:
+    width = outputs[-1].shape[-1]
+    rows = [output.reshape(-1, width) for output in outputs if output.shape[-1] == width]
+    # Through NumPy, since a slice would keep the whole output in memory.
+    return mx.array(np.array(mx.concatenate(rows)[-_KEPT_POSITIONS:].astype(mx.float32)))
+
+
 def _judge_states(graph: _Graph) -> ForwardFacts:
     mx.eval(graph.reads)
     rows = np.array(graph.logits.astype(mx.float32))
@@ -102,7 +116,9 @@ def _judge_states(graph: _Graph) -> ForwardFacts:
     return ForwardFacts(device(), finite=bool(np.isfinite(rows).all()), constant=constant)
 
 
-def _judge(graph: _Graph, ids: list[int], logprobs_file: str | None) -> ForwardFacts:
+def _judge(
+    graph: _Graph, ids: list[int], logprobs_file: str | None, states: dict[str, mx.array]
+) -> ForwardFacts:
     mx.eval(graph.reads)
     mx.eval(graph.logits, graph.image_logits)
     logits, *images = (np.array(a.astype(mx.float32)) for a in (graph.logits, *graph.image_logits))
@@ -114,7 +130,7 @@ def _judge(graph: _Graph, ids: list[int], logprobs_file: str | None) -> ForwardF
     logprobs -= np.log(np.exp(logprobs).sum(axis=-1, keepdims=True))
     np.maximum(logprobs, -1e4, out=logprobs)
     if logprobs_file:
-        mx.save_safetensors(logprobs_file, {"logprobs": mx.array(logprobs)})
+        mx.save_safetensors(logprobs_file, states | {"logprobs": mx.array(logprobs)})
     flat = (logits.max(axis=-1) == logits.min(axis=-1)).all()
     return replace(
         facts,

@@ -60,6 +60,10 @@ def loaded_text(job: Job) -> Text:
     return _loaded.get(job.folder) or backend_for(job).load_text()
 
 
+def encode(job: Job, text: str) -> list[int]:
+    return list(loaded_text(job).tokenizer.encode(text))
+
+
 def _facts(text: Text) -> TokenizerFacts:
     tokenizer = text.tokenizer
     added = {i: (t.content, t.special) for i, t in tokenizer.added_tokens_decoder.items()}

@@ -1,0 +1,44 @@
+"""The page that ``--help`` prints. Typer's own names Python types, and breaks words."""
+
+import itertools
+import shutil
+import textwrap
+from typing import Any
+
+from typer.core import TyperCommand, TyperOption
+
+_OPENING = """\
+Usage: validate-model TARGET... [options]
+
+Examples:
+  validate-model org/name                      Will it run? Reads only headers
+  validate-model org/name --serving            With tools, batches, a draft?
+  validate-model my-model --fix --into fixed   Write a repaired copy
+  validate-model my-4bit --against org/name    Compare with its source
+  validate-model my-4bit --publish me/my-4bit  Check, upload and verify
+  validate-model --explain "Missing 3 parameters"
+
+Will this model load and compute the right thing on Apple silicon? If not, why?
+A TARGET is a folder, a config.json, org/name, org/name@revision or a URL.
+Exit 0: passed or warned. 1: failed. 2: something could not be checked.
+"""
+_COLUMN = 28
+
+
+class PlainHelp(TyperCommand):
+    def get_help(self, ctx: Any) -> str:
+        wrapper = textwrap.TextWrapper(
+            min(max(shutil.get_terminal_size().columns, 60), 100),
+            subsequent_indent=" " * _COLUMN,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        options = [option for option in self.params if isinstance(option, TyperOption)]
+        lines = [_OPENING.rstrip()]
+        for panel, group in itertools.groupby(options, lambda option: option.rich_help_panel):
+            lines += ["", f"{panel}:"]
+            for option in group:
+                names = ", ".join([*sorted(option.opts, key=len), *option.secondary_opts])
+                wrapper.initial_indent = f"  {names} {option.metavar or ''} ".ljust(_COLUMN)
+                lines.append(wrapper.fill(option.help or ""))
+        return "\n".join(lines)

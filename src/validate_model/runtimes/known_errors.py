@@ -1,0 +1,47 @@
+"""The runtimes' error messages, each with the rules that find its cause."""
+
+import functools
+import re
+import tomllib
+from collections.abc import Iterable
+
+from validate_model.runtimes.profile import Data
+from validate_model.runtimes.registry import DATA
+from validate_model.worker.protocol import UseName
+
+_OF_A_RUNTIME = re.compile(r"mlx|transformers|tokenizers")
+
+
+class KnownError(Data):
+    """The fields are described in ``data/errors/known.toml``."""
+
+    messages: tuple[str, ...]
+    within: str = ""
+    vague: bool = False
+    cause: str
+    rules: tuple[str, ...] = ()
+    use: UseName | None = None
+    # For one that is no fault of a model.
+    fix: str | None = None
+    # What the command that confirms it needs.
+    runtime: str | None = None
+    option: str = ""
+
+
+@functools.cache
+def known_errors() -> list[KnownError]:
+    entries = tomllib.loads((DATA / "errors" / "known.toml").read_text("utf-8"))["errors"]
+    return [KnownError(**entry) for entry in entries]
+
+
+def is_found(patterns: Iterable[str], text: str) -> bool:
+    return any(re.search(pattern.replace(".*", ".{0,400}"), text, re.I) for pattern in patterns)
+
+
+def first_known(text: str) -> KnownError | None:
+    is_foreign = 'File "' in text and not _OF_A_RUNTIME.search(text)
+    for error in known_errors():
+        fits = is_found(error.messages, text) and re.search(error.within, text)
+        if fits and not (error.vague and is_foreign):
+            return error
+    return None

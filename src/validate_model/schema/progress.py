@@ -1,0 +1,44 @@
+"""What a check says while it works, and the stages in words that need no manual."""
+
+from dataclasses import dataclass
+
+from validate_model.schema.options import Progress
+
+# A message that starts so stays on the screen.
+NOTE = "note: "
+_STAGES = {
+    "mapping": "tensor names and shapes",
+    "trace": "a dry run",
+    "meaning": "misread settings",
+    "encoding": "pooling and padding",
+    "scan": "stored values",
+    "forward": "a run on the weights",
+    "loss": "the loss on --text",
+    "generation": "sampling",
+    "vision": "an image",
+    "reference": "the maths against transformers",
+    "prediction": "the runtime's known limits",
+    "against": "likeness to the source",
+    "divergence": "output against the source's",
+    "oldest": "older releases",
+    "publishing": "the upload",
+    "staging": "loading",
+}
+
+
+def stage_in_words(name: str) -> str:
+    return _STAGES.get(name, name)
+
+
+@dataclass(frozen=True)
+class _Named:
+    tell: Progress
+    model: str
+
+    def __call__(self, message: str) -> None:
+        self.tell(f"{NOTE * message.startswith(NOTE)}{self.model}: {message.removeprefix(NOTE)}")
+
+
+def named(progress: Progress, model: str) -> Progress:
+    """Each message is about ``model``, whichever it was about before."""
+    return _Named(progress.tell if isinstance(progress, _Named) else progress, model)
