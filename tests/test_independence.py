@@ -63,7 +63,7 @@ def test_deepseek_v4_gets_one_verdict(corpus, tmp_path):
 @pytest.mark.parametrize("error", [RuntimeError, pytest.fail.Exception])
 def test_an_exception_during_a_call_leaves_no_answer_for_the_next_check(error, tiny):
     def interrupt(message):
-        if message.startswith("forward pass"):
+        if ": forward pass" in message:
             raise error("from the callback")
 
     try:
@@ -78,7 +78,7 @@ def test_a_stalled_machine_does_not_break_a_template(tiny):
     tiny.write("chat_template.jinja", slow + CHAT_TEMPLATE)
 
     def stall(message):
-        if message.startswith("tokenizer"):
+        if ": tokenizer" in message:
             for child in workers():
                 threading.Timer(0.1, child.send_signal, [signal.SIGSTOP]).start()
                 threading.Timer(4, child.send_signal, [signal.SIGCONT]).start()

@@ -13,7 +13,7 @@ def test_one_test_per_target_and_runtime_with_no_test_file(pytester, tiny, broke
     arguments += ["--validate-model-runtime=mlx-lm", "--validate-model-runtime=mlx-swift"]
     run = pytester.runpytest(*arguments, "--junitxml=out.xml")
     run.assert_outcomes(passed=2, failed=2)
-    run.stdout.fnmatch_lines(["*fix: Set `num_key_value_heads` to 2."])
+    run.stdout.fnmatch_lines(["*fix: Set `num_key_value_heads` to 2;*"])
     run.stdout.no_fnmatch_line("*pytest_plugin.py*")
     assert len(ElementTree.parse(pytester.path / "out.xml").findall(".//failure")) == 2
     pytester.runpytest(*arguments, "-k", "swift and not broken").assert_outcomes(

@@ -122,7 +122,7 @@ def test_a_place_where_something_could_be_lost_is_refused(tiny, tmp_path, monkey
 
 def test_a_write_that_fails_leaves_nothing(tiny, tmp_path):
     def fill_up(message):
-        if message.startswith("writing"):
+        if ": writing" in message:
             raise OSError(errno.ENOSPC, "No space left on device")
 
     result = repair(tiny.respell("", "module."), into=tmp_path / "copy", progress=fill_up)

@@ -83,10 +83,8 @@ def test_a_405b_model_is_judged_from_its_headers(hub, tmp_path):
     assert hub.bytes_sent < 20 * 10**6
     assert sum(path.endswith(".safetensors") for _, path, _ in hub.requests) < 2 * 127
     (finding,) = notable(validate(hub.host("org/405b", repo.set(num_key_value_heads=16))))
-    assert (finding.subject, finding.fix) == (
-        "num_key_value_heads",
-        "Set `num_key_value_heads` to 8.",
-    )
+    assert finding.subject == "num_key_value_heads"
+    assert finding.fix.startswith("Set `num_key_value_heads` to 8;")
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from fixtures.repos import build, build_adapter
 from validate_model import repair, validate
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+BERT = "google-bert/bert-base-uncased"
 
 
 def converted(smol, folder, **how):
@@ -44,16 +45,17 @@ def test_the_streamed_loss_and_cache_size_are_those_of_mlx_lm(smol):
 
 
 @pytest.mark.parametrize(
-    ("name", "rule", "subject"),
+    ("name", "asked", "expected"),
     [
-        ("distilbert/distilgpt2", "tensor-prefix", "transformer."),
-        ("google-bert/bert-base-uncased", "unsupported-architecture", "model_type"),
+        ("distilbert/distilgpt2", (), ("tensor-prefix", "transformer.", "mlx-lm")),
+        (BERT, (), ("tensor-prefix", "LayerNorm.gamma", "mlx-vlm")),
+        (BERT, "mlx-lm", ("unsupported-architecture", "task", "mlx-lm")),
     ],
 )
-def test_a_model_that_really_does_not_load(name, rule, subject, download):
+def test_a_model_that_really_does_not_load(name, asked, expected, download):
     download(SMOL)
-    found = notable(validate(name, depth="headers"))
-    assert [(f.rule, f.subject, f.runtime) for f in found] == [(rule, subject, "mlx-lm")]
+    found = notable(validate(name, depth="headers", runtimes=asked))
+    assert [(f.rule, f.subject, f.runtime) for f in found] == [expected]
 
 
 @pytest.mark.parametrize("how", [{"quantize": True, "q_bits": 4}, {"dtype": "float16"}], ids=str)

@@ -144,8 +144,8 @@ def test_airllm_overflows_where_bfloat16_does_not(tiny):
 
 def test_all_gives_a_matrix(tiny, cli):
     done = cli(tiny.set(rope_theta=5e5), "--runtime", "all")
-    rows = {line.split()[0]: line.split()[2:4] for line in done.stdout.splitlines()[1:6]}
-    assert rows.keys() == profiles().keys()
+    rows = {line.split()[0]: line.split()[2:4] for line in done.stdout.splitlines()[1:7]}
+    assert rows.keys() == profiles().keys() - {"mlx-embeddings", "mlx-audio"}
     assert (rows["mlx-lm"], rows["airllm"]) == (["pass", "executed"], ["fail", "predicted"])
     assert "mx.array(ids)" in done.stdout
 

@@ -189,7 +189,7 @@ def test_a_block_ends_where_a_value_is_first_read():
 
 def test_mlx_embeddings_gives_its_tokenizer_without_weights(tiny):
     embeddings = pytest.importorskip("mlx_embeddings.utils", reason="the extra is not installed")
-    with hooks.without_model(embeddings, tiny.read()):
+    with hooks.without_model(embeddings, tiny.set(model_type="qwen3").read()):
         tokenizer = embeddings.load(str(tiny.remove("model.safetensors").path))[1]
     assert tokenizer.encode("Hi") == utils.load_tokenizer(tiny.path).encode("Hi")
 

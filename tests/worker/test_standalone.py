@@ -6,7 +6,7 @@ from validate_model import worker
 
 LIBRARIES = {"mlx", "mlx_lm", "mlx_vlm", "transformers", "tokenizers", "huggingface_hub"}
 LIBRARIES |= {"numpy", "jinja2", "tqdm", "PIL", "safetensors"}  # these come with the runtimes
-LIBRARIES |= {"torch"}
+LIBRARIES |= {"torch", "sentence_transformers", "mlx_embeddings", "mlx_audio", "minijinja"}
 
 
 def test_the_worker_is_python_3_10_and_imports_only_its_runtimes():

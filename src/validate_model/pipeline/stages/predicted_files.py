@@ -28,6 +28,7 @@ from validate_model.schema.errors import CannotCheck, installing
 from validate_model.schema.evidence import About, Evidence
 from validate_model.schema.options import Options
 from validate_model.schema.problems import value_at
+from validate_model.schema.progress import stage_in_words
 from validate_model.schema.results import Measurements, Stage
 from validate_model.schema.snapshot import CONFIG, TOKENIZER_CONFIG, chat_template, matches_any
 from validate_model.worker.protocol import MLX_DTYPES, ChatFacts
@@ -152,7 +153,9 @@ def _gaps(run: Evidence) -> Iterator[NotKnown]:
     name, load = run[Runtime].name, run.get(Load)
     for failed in (failed for failed in run.all(TokenizerFailure) if failed.own_setting):
         yield NotKnown(f"{name} fails on `{failed.key}`, so no tokenizer was tried")
-    for stage in (stage for stage in _stages(run) if stage.missed):
-        yield NotKnown(f"{name} could not supply the {stage.name} evidence: {stage.reason}")
+    missed = [stage for stage in _stages(run) if stage.missed]
+    for reason in dict.fromkeys(stage.reason for stage in missed):
+        names = ", ".join(stage_in_words(s.name) for s in missed if s.reason == reason)
+        yield NotKnown(f"{name} could not check {names}: {reason}")
     if load and load.attempt.failure:
         yield NotKnown(f"{name} cannot build this model, so whether the tensors fit is not known")
