@@ -198,6 +198,8 @@ def real_shapes(root):
         folder = Repo(root / name)
         if name == "kimi-k2":
             folder.set(model_type="deepseek_v3").unset("auto_map")
+            folder.set("tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+            folder.unset("auto_map", file="tokenizer_config.json")
         theirs = [
             sys.executable,
             "-c",

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, get_args
 from validate_model.analysis.trials import Trials
 from validate_model.loaders.opening import open_target
 from validate_model.loaders.targets import HubRepo, Target
+from validate_model.pipeline.early_tokenizers import EarlyTokenizer
 from validate_model.pipeline.scans import Scans
 from validate_model.runtimes.client import Reference, Transformers, Worker
 from validate_model.runtimes.process import OURS, REFERENCE, Environment, Process, borrowed
@@ -62,6 +63,8 @@ class Session:
     progress: Progress
     cleanup: ExitStack
     scans: Scans
+    # By the folder of the job that each is for.
+    early_tokenizers: dict[str, EarlyTokenizer] = field(default_factory=dict)
     _processes: dict[Environment, Process] = field(default_factory=dict)
 
     @contextmanager

@@ -15,6 +15,7 @@ from validate_model.analysis.misreads import MisreadSearch
 from validate_model.analysis.weight_files import WeightFiles
 from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
+from validate_model.pipeline.early_tokenizers import MANY_TENSORS, loading_early
 from validate_model.pipeline.session import Session
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.config_reading import ParsedConfig
@@ -45,7 +46,11 @@ def stage(session: Session, evidence: Evidence) -> Iterator[Staged]:
     if "kv-quant" in options.needed_uses and "vision_config" not in config:
         backend = runtime.execution.with_kv_bits or backend
     job = Job(str(folder), backend, config, files.tensors, session.options.trust_remote_code)
-    yield Staged(replace(job, task=runtime.task, name=target.model_name))
+    job = replace(job, task=runtime.task, name=target.model_name)
+    if len(job.tensors or ()) >= MANY_TENSORS:
+        early = loading_early(job, contents, runtime.environment, session.options.timeout)
+        session.early_tokenizers[job.folder] = session.cleanup.enter_context(early)
+    yield Staged(job)
 
 
 def load(session: Session, evidence: Evidence) -> Iterator[object]:

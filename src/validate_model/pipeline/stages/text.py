@@ -33,16 +33,19 @@ from validate_model.worker.protocol import ChatFacts, Failure, Job, SamplingFaul
 def tokenize(session: Session, evidence: Evidence) -> Iterator[object]:
     load, config = evidence.get(Load), evidence[ParsedConfig].config
     job = load.job if load else evidence[Staged].job
-    facts = yield from _load(session, evidence, job)
+    worker, early = session.trials(evidence).worker, session.early_tokenizers.pop(job.folder, None)
+    if early and (first := early.sound_facts(job)):
+        worker, job = early.worker, early.job
+    else:
+        first = worker.tokenizer(job)
+    facts = yield from _settled(session, evidence, job, first)
     if facts is None:
         return
     chat = None
     if job.task != "generate":  # nothing starts, stops or is decoded there
         facts = replace(facts, special_ids={"bos": None})
     else:
-        chat = yield from _render(
-            session.trials(evidence).worker, job, facts, evidence[Target].snapshot
-        )
+        chat = yield from _render(worker, job, facts, evidence[Target].snapshot)
     rows = (load and load.attempt.vocabulary) or (config and config.text.vocab_size)
     rows = rows if isinstance(rows, int) and rows > 0 else None
     yield Tokenizer(facts, chat, rows)
@@ -50,11 +53,11 @@ def tokenize(session: Session, evidence: Evidence) -> Iterator[object]:
         yield chat
 
 
-def _load(
-    session: Session, evidence: Evidence, job: Job
+def _settled(
+    session: Session, evidence: Evidence, job: Job, facts: TokenizerFacts
 ) -> Generator[object, None, TokenizerFacts | None]:
+    """The facts of a tokenizer that works, if need be at a second try; or else the cause."""
     worker, snapshot = session.trials(evidence).worker, evidence[Target].snapshot
-    facts = worker.tokenizer(job)
     works = facts.failure is None and not is_empty(facts)
     unreadable = [
         n for n in snapshot.unreadable if is_small_file(n, with_code=False) and n != INDEX

@@ -1,16 +1,20 @@
 """Stand in for the MLX CPU kernels that are missing or very slow. Metal needs none of this."""
 
 import functools
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from .patching import patched
 from .releases import after
 
 _CHUNK_VALUES = 2**23
+_MOST_CORES = 8
+_FEWEST_VALUES_TO_SHARE = 2**16
 
 # Compiled functions would hide their operations from the recorder, and cost seconds on a CPU.
 mx.disable_compile()
@@ -24,6 +28,33 @@ def _has_16_bit_addmm() -> bool:
         return bool(mx.addmm(ones, ones, ones).item() == 2)
     except RuntimeError:
         return False
+
+
+@functools.cache
+def _streams() -> list[Any]:
+    return [mx.new_stream(mx.cpu) for _ in range(min(os.cpu_count() or 1, _MOST_CORES))]
+
+
+def _product_on_every_core(x: mx.array, weight: mx.array) -> mx.array:
+    """MLX multiplies on one core for each stream. Each row's sum is what it would be whole."""
+    streams = _streams()
+    step = -(-weight.shape[0] // len(streams))
+    starts = range(0, weight.shape[0], step)
+    parts = [
+        mx.matmul(x, weight[start : start + step].T, stream=stream)
+        for start, stream in zip(starts, streams, strict=False)
+    ]
+    return mx.concatenate(parts, axis=-1)
+
+
+def _shared_out(native: Any) -> Any:
+    def product(module: Any, x: mx.array) -> Any:
+        weight = module["weight"]
+        if "bias" in module or weight.ndim != 2 or weight.size < _FEWEST_VALUES_TO_SHARE:
+            return native(module, x)
+        return _product_on_every_core(x, weight)
+
+    return product
 
 
 @contextmanager
@@ -67,6 +98,8 @@ def cpu_kernels() -> Iterator[None]:
         if mx.default_device() == mx.cpu:
             if not _has_16_bit_addmm():
                 stack.enter_context(patched(mx, "addmm", lambda c, a, b: a @ b + c))
+            for owner, name in ((nn.Linear, "__call__"), (nn.Embedding, "as_linear")):
+                stack.enter_context(patched(owner, name, _shared_out(getattr(owner, name))))
             stack.enter_context(patched(mx, "gather_mm", gather_in_float32))
             stack.enter_context(patched(mx, "quantized_matmul", unpack_and_multiply))
         yield

@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..backends import Generator, Lacking, Step, generator_for
-from ..compat.cpu_kernels import tracing_metal_kernels
+from ..compat.cpu_kernels import cpu_kernels, tracing_metal_kernels
 from ..compat.hooks import never_computing
 from ..protocol import Job, Obstacle, UseName, UseOutcome, one_line
 from . import caches
@@ -160,6 +160,7 @@ class _Trial:
         return self._first_wrong(held + more, [Step(0, logprobs)]) is not None
 
 
+@cpu_kernels()
 def on_twin(job: Job, names: list[UseName], ids: list[int], window: int | None) -> list[UseOutcome]:
     backend = generator_for(job)
     twin = random_twin(backend)

@@ -57,7 +57,11 @@ def examine(job: Job) -> TokenizerFacts:
 
 
 def loaded_text(job: Job) -> Text:
-    return _loaded.get(job.folder) or backend_for(job).load_text()
+    if job.folder not in _loaded:
+        text = backend_for(job).load_text()
+        _loaded.clear()
+        _loaded[job.folder] = text
+    return _loaded[job.folder]
 
 
 def encode(job: Job, text: str) -> list[int]:

@@ -1,0 +1,45 @@
+"""With very many tensors, a second worker loads the tokenizer while the first builds the model."""
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from validate_model.analysis.tokenizer_files import is_empty
+from validate_model.loaders.staging import staged
+from validate_model.runtimes.client import Worker
+from validate_model.runtimes.process import Environment, borrowed
+from validate_model.worker.protocol import Job, TokenizerFacts
+
+MANY_TENSORS = 20_000  # whose dry run takes longer than a worker takes to start
+
+
+@dataclass(frozen=True)
+class EarlyTokenizer:
+    worker: Worker
+    job: Job
+    loading: Future[TokenizerFacts]
+
+    def sound_facts(self, job: Job) -> TokenizerFacts | None:
+        """None where the dry run has mended the config, or where there is a fault to look into."""
+        if job.config != self.job.config or self.loading.exception():
+            return None
+        facts = self.loading.result()
+        return None if facts.failure or is_empty(facts) else facts
+
+
+@contextmanager
+def loading_early(
+    job: Job, contents: Mapping[str, bytes], environment: Environment, timeout: float | None
+) -> Iterator[EarlyTokenizer]:
+    # A folder of its own, since each worker writes its job's config there.
+    with (
+        staged(contents) as folder,
+        borrowed(environment) as process,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        worker, own = Worker(process, lambda _: None, timeout), replace(job, folder=str(folder))
+        try:
+            yield EarlyTokenizer(worker, own, pool.submit(worker.tokenizer, own))
+        finally:
+            process.retire()  # or an interrupted check would wait for it
