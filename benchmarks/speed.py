@@ -23,6 +23,7 @@ from validate_model.runtimes.environments import built_python
 BIN = Path(sys.executable).parent
 OURS, DOCTOR = BIN / "validate-model", BIN / "mlx-model-doctor"
 WITH_TORCH = Path(__file__).parents[1] / ".venv" / "bin"
+CORPUS = os.environ.get("VALIDATE_MODEL_CORPUS")
 NARROW = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 8, "vocab_size": 320}
 
 
@@ -119,7 +120,9 @@ def reference(root):
 
 
 def serving(root):
-    for name, folder in (("SmolLM2", smol()), ("405B shape", build_sparse(root / "405b"))):
+    folders = {"SmolLM2": smol(), "405B shape": build_sparse(root / "405b")}
+    folders |= {"DeepSeek-R1 shape": real_shape("deepseek-r1", root)} if CORPUS else {}
+    for name, folder in folders.items():
         plain = [OURS, folder, "--depth", "headers"]
         figures = alternating(
             lambda plain=plain: seconds([[*plain, "--serving"]]),
@@ -144,7 +147,7 @@ def rewriting(root):
         return measure(command)
 
     figures = alternating(
-        lambda: afresh(seconds, [ours]), lambda: afresh(seconds, [["cp", "-R", deep, copy]]), 3
+        lambda: afresh(seconds, [ours]), lambda: afresh(seconds, [["cp", "-R", deep, copy]]), 7
     )
     report("3.1 GB checkpoint rewritten and checked, beside cp", figures, "s", 2.0)
     size = sum(path.stat().st_size for path in deep.iterdir()) / 1e6
@@ -182,8 +185,20 @@ def other_tasks(_):
         report(f"{name}, beside its library on one input", figures, "s", 1.0)
 
 
+def real_shape(name, root):
+    # transformers gives the tensors' names, and needs torch for that.
+    seconds([[WITH_TORCH / "python", "-m", "fixtures.full_size", name, CORPUS, root]])
+    folder = Repo(root / name)
+    # Kimi's tokenizer needs code from its repo, so it goes by the architecture that it copies.
+    if name == "kimi-k2":
+        folder.set(model_type="deepseek_v3").unset("auto_map")
+        folder.set("tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+        folder.unset("auto_map", file="tokenizer_config.json")
+    return folder.path
+
+
 def real_shapes(root):
-    if not (corpus := os.environ.get("VALIDATE_MODEL_CORPUS")):
+    if not CORPUS:
         print("real shapes: not run, since VALIDATE_MODEL_CORPUS is not set")
         return
     for name, library in (
@@ -191,21 +206,13 @@ def real_shapes(root):
         ("kimi-k2", "mlx_lm"),
         ("google-gemma-4-31b-it", "mlx_vlm"),
     ):
-        # transformers gives the tensors' names, and needs torch for that.
-        building = [WITH_TORCH / "python", "-m", "fixtures.full_size", name, corpus, root]
-        seconds([building])
-        # Kimi's tokenizer needs code from its repo, so it goes by the architecture that it copies.
-        folder = Repo(root / name)
-        if name == "kimi-k2":
-            folder.set(model_type="deepseek_v3").unset("auto_map")
-            folder.set("tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
-            folder.unset("auto_map", file="tokenizer_config.json")
+        folder = real_shape(name, root)
         theirs = [
             sys.executable,
             "-c",
-            f"import {library}; {library}.load({str(folder.path)!r}, lazy=True)",
+            f"import {library}; {library}.load({str(folder)!r}, lazy=True)",
         ]
-        ours = [OURS, folder.path, "--depth", "headers"]
+        ours = [OURS, folder, "--depth", "headers"]
         figures = alternating(partial(seconds, [ours]), partial(seconds, [theirs]), 3)
         report(f"{name} shape, beside {library}.load(lazy=True)", figures, "s", 1.0)
 

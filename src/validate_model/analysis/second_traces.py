@@ -68,7 +68,8 @@ def second_conversion(
 
 def discarded_biases(worker: Worker, load: Load) -> Iterator[DiscardedBiases]:
     """A bias that was renamed or reshaped is unused too, but the model cannot load without it."""
-    matched = filter(None, map(_ROUTING_BIAS.fullmatch, load.attempt.unused))
+    unused = (name for name in load.attempt.unused if name.endswith("_bias"))
+    matched = filter(None, map(_ROUTING_BIAS.fullmatch, unused))
     # Layers past the last are those of a draft head.
     layers = {name.rpartition(".")[2] for name in load.attempt.layer_dtypes}
     biases = tuple(match[0] for match in matched if match[1] in layers)

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -139,7 +140,10 @@ def write_file(
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
-    for _, source in ordered:
-        for chunk in source.chunks():
+    chunks = (chunk for _, source in ordered for chunk in source.chunks())
+    with ThreadPoolExecutor(1) as reader:  # reads the next chunk while this one is written
+        ahead = reader.submit(next, chunks, None)
+        while (chunk := ahead.result()) is not None:
+            ahead = reader.submit(next, chunks, None)
             file.write(chunk)
             tick(len(chunk))

@@ -86,6 +86,8 @@ def _of_the_chat(session: Session, evidence: Evidence, name: UseName) -> list[Us
             "needs --depth headers" if lone else "the tokenizer or template is broken"
         )
     job = (evidence.get(Load) or evidence[Staged]).job
+    if early := session.early_tokenizers.get(job.folder):
+        return [early.worker.chat_use(early.job, name)]
     return [session.trials(evidence).worker.chat_use(job, name)]
 
 

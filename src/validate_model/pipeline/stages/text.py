@@ -35,6 +35,7 @@ def tokenize(session: Session, evidence: Evidence) -> Iterator[object]:
     job = load.job if load else evidence[Staged].job
     worker, early = session.trials(evidence).worker, session.early_tokenizers.pop(job.folder, None)
     if early and (first := early.sound_facts(job)):
+        session.early_tokenizers[job.folder] = early  # it serves the uses of the chat too
         worker, job = early.worker, early.job
     else:
         first = worker.tokenizer(job)
