@@ -29,7 +29,8 @@ def _configs():
     for file in sorted(Path(os.environ.get("VALIDATE_MODEL_CORPUS", "")).glob("*/config.json")):
         config = json.loads(file.read_bytes())
         kind = str(config.get("model_type"))
-        if MODEL_REMAPPING.get(kind, kind) in modules:
+        is_encoder = config.get("use_bidirectional_attention") is True
+        if MODEL_REMAPPING.get(kind, kind) in modules and not is_encoder:
             found.setdefault(kind, []).append(config)
     for kind in shared_architectures():
         found.setdefault(kind, []).append(tiny_config(kind))

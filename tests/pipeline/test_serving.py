@@ -9,6 +9,7 @@ from fixtures.repos import build
 from fixtures.tokenizers import CHAT_TEMPLATE, write_tokenizer
 from fixtures.vision import build_vision
 from validate_model import validate
+from validate_model.analysis.twin_layers import with_few_layers
 
 JSON_CALL = "{{ {'name': tool_call.name, 'arguments': tool_call.arguments} | tojson }}"
 XML_CALL = (
@@ -186,3 +187,9 @@ def test_many_targets_give_a_matrix(form, row, tiny, cli):
 def test_mlx_vlm_is_served_by_its_own_code(tmp_path):
     found = statuses(validate(build_vision(tmp_path, "qwen2_vl"), depth="headers", serving=True))
     assert (found["system"], found["batch"], found["kv-quant"]) == ("works", "works", "crashes")
+
+
+def test_a_twin_keeps_a_kind_of_layer_that_a_nested_list_names():
+    kinds = {"kda_layers": [1, 2, 3, 5, 6, 7], "full_attn_layers": [4, 8]}
+    twin = with_few_layers({"num_hidden_layers": 8, "linear_attn_config": kinds})
+    assert 4 <= twin["num_hidden_layers"] < 8

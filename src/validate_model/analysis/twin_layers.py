@@ -83,5 +83,9 @@ def _kept_layers(config: dict[str, Any], per_layer: dict[str, Any], total: int) 
     for layer in range(total):
         kind = (layer < dense, [v[layer] for v in kinds], [layer in v for v in marked])
         firsts.setdefault(str(kind), layer)
-    prefix = max(_FEWEST, period, *(layer + 1 for layer in firsts.values() if layer < _MOST))
+    # A nested list may count from 0 or from 1, so it stays as it is, and its first layer is kept.
+    sections = (v for v in config.values() if isinstance(v, dict) and not v.keys() & {*_COUNTS})
+    nested = [min(v) for section in sections for k, v in section.items() if _is_indices(k, v)]
+    early = (layer + 1 for layer in (*firsts.values(), *nested) if layer < _MOST)
+    prefix = max(_FEWEST, period, *early)
     return sorted({*range(min(prefix, total)), *firsts.values()})

@@ -18,7 +18,7 @@ from validate_model.schema.header import Header
 from validate_model.schema.results import LayerRange, Measurements
 from validate_model.worker.protocol import ForwardFacts, Job
 
-_CPU_SECONDS_PER_TOKEN_AND_BILLION = 0.7  # MLX 0.32.5 on x86-64, in 16 bits
+_CPU_SECONDS_PER_TOKEN_AND_BILLION = 0.7  # MLX 0.32.5 on one x86-64 core, in 16 bits
 _MOST_TOKENS = 32  # the sentence takes about 20, but far more in a vocabulary of bytes
 _FALLBACK_IDS = [5, 6, 7, 8]
 

@@ -91,7 +91,7 @@ def cpu_kernels() -> Iterator[None]:
                 else [a[rows].astype(mx.float32) for a in (scales, biases)]
             )
             unpacked = mx.dequantize(packed, *ranges, **how).astype(mx.float32)
-            parts.append(x.astype(mx.float32) @ mx.contiguous(unpacked.T))
+            parts.append(_product_on_every_core(x.astype(mx.float32), unpacked))
         return mx.concatenate(parts, axis=-1).astype(native.dtype)
 
     with ExitStack() as stack:
