@@ -77,6 +77,20 @@ def test_a_head_count_is_not_told_from_a_head_width(tmp_path):
     assert repair(repo.set(head_dim=32), depth="headers").repairs == ()
 
 
+def test_more_heads_are_not_told_from_fewer_groups(tiny):
+    result = repair(tiny.unset("head_dim").set(num_attention_heads=8), depth="headers")
+    (finding,) = notable(result)
+    assert (result.repairs, "`num_attention_heads` to 4" in finding.fix) == ((), True)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_head_that_the_runtime_cannot_hold_is_refused(tmp_path, monkeypatch):
+    options = {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}
+    monkeypatch.setitem(mendable.ADAPTERS, "gemma", ("gemma", {}, "Lora", options, True))
+    result = repair(mendable.trained_adapter(tmp_path, "gemma")[1], into=tmp_path / "copy")
+    assert ("tied head" in result.obstacles[0], (tmp_path / "copy").exists()) == (True, False)
+
+
 def test_small_files_are_repaired_in_place(tiny):
     template = CHAT_TEMPLATE.replace("<|im_end|>", "<|endoftext|>")
     tiny.unset("chat_template", file="tokenizer_config.json")

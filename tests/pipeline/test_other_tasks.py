@@ -49,6 +49,32 @@ def test_an_embedding_fault_is_what_the_libraries_show(name, runtime, minilm):
     assert outcome(result) == encoders.real_outcome(minilm, runtime)
 
 
+def cased(repo):
+    normalizer = repo.read("tokenizer.json")["normalizer"] | {"lowercase": False}
+    repo.set("tokenizer.json", normalizer=normalizer).set(
+        "tokenizer_config.json", do_lower_case=False
+    )
+    return repo.set("sentence_bert_config.json", do_lower_case=True)
+
+
+@pytest.mark.parametrize(
+    ("key", "edit"),
+    [
+        ("do_lower_case", cased),
+        ("truncate_dim", lambda r: r.set(PROMPTS, truncate_dim=128)),
+        ("is_decoder", lambda r: r.set(is_decoder=True)),
+    ],
+)
+def test_a_setting_that_is_silently_lost_is_named(key, edit, minilm):
+    (finding,) = notable(validate(edit(minilm), depth="headers"))
+    assert (finding.subject, encoders.real_outcome(minilm, "mlx-vlm")) == (key, "wrong")
+
+
+def test_padding_on_the_left_moves_absolute_positions(minilm):
+    result = validate(minilm.set("tokenizer_config.json", padding_side="left"), depth="headers")
+    assert [(f.rule, f.subject) for f in notable(result)] == [("padding-differs", "padding_side")]
+
+
 def test_a_text_past_max_seq_length_really_differs(minilm):
     minilm.set("sentence_bert_config.json", max_seq_length=8)
     assert rules(validate(minilm, depth="headers")) == ["truncation-differs"]

@@ -8,7 +8,7 @@ from fixtures.findings import notable, rules
 from fixtures.repos import build
 from fixtures.tokenizers import CHAT_TEMPLATE, write_tokenizer
 from fixtures.vision import build_vision
-from validate_model import validate
+from validate_model import repair, validate
 from validate_model.analysis.twin_layers import with_few_layers
 
 JSON_CALL = "{{ {'name': tool_call.name, 'arguments': tool_call.arguments} | tojson }}"
@@ -193,3 +193,15 @@ def test_a_twin_keeps_a_kind_of_layer_that_a_nested_list_names():
     kinds = {"kda_layers": [1, 2, 3, 5, 6, 7], "full_attn_layers": [4, 8]}
     twin = with_few_layers({"num_hidden_layers": 8, "linear_attn_config": kinds})
     assert 4 <= twin["num_hidden_layers"] < 8
+
+
+def test_a_calling_turns_stop_id_is_repaired(tiny, ask):
+    marks = ["<tool_call>", "</tool_call>", "<|eom|>"]
+    write_tokenizer(tiny.path, chat_template=calling(JSON_CALL, end="<|eom|>"), extra_special=marks)
+    assert repair(tiny, need="tools", depth="headers").verdict == "pass"
+    assert served.really_calls_tools(ask, tiny)
+
+
+def test_the_server_does_not_batch_with_a_draft(tiny):
+    result = validate(tiny, depth="headers", need="batch", draft_model=tiny)
+    assert (statuses(result), result.verdict) == ({"batch": "absent", "draft": "works"}, "fail")

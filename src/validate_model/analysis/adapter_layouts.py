@@ -5,6 +5,8 @@ from collections.abc import Collection
 from typing import Any
 
 from validate_model.analysis.facts import AdapterTrial
+from validate_model.analysis.peft_layout import as_in_memory
+from validate_model.schema.header import FLOAT_DTYPES
 from validate_model.schema.problems import value_at
 from validate_model.schema.snapshot import MLX_ADAPTER, PEFT_ADAPTER
 from validate_model.worker.protocol import Shape
@@ -29,7 +31,12 @@ def needed_shapes(trial: AdapterTrial) -> dict[str, Shape | None]:
     if trial.file != PEFT_ADAPTER:
         return {name: trial.facts.parameters.get(name) for name in trial.tensors}
     # `sanitize` may change how a path starts, but not what follows the layer's number.
-    modules = {_tail(path): widths for path, widths in trial.facts.modules.items()}
+    # It may also take a stored weight apart, and leave no module of that name.
+    modules = {
+        _tail(name.removesuffix(".weight")): (tensor.shape[0], tensor.shape[1])
+        for name, tensor in trial.base_tensors.items()
+        if len(tensor.shape) == 2 and tensor.dtype in FLOAT_DTYPES
+    } | {_tail(path): widths for path, widths in trial.facts.modules.items()}
     # A tied head is no module of its own, and has the embedding's widths.
     modules.setdefault("lm_head", modules.get("embed_tokens") or modules.get("wte") or (0, 0))
     stated = None if trial.settings.get("rank_pattern") else trial.settings.get("r")
@@ -39,7 +46,7 @@ def needed_shapes(trial: AdapterTrial) -> dict[str, Shape | None]:
             widths, is_down = modules.get(_tail(match[1])), match[2] == "A"
             # The adapter brings that weight itself, or the runtime stacks it with other experts.
             if f"{name.partition('.lora_')[0]}.base_layer.weight" in trial.tensors or (
-                widths is None and ".experts." in name
+                ".experts." in name and (widths is None or trial.settings.get("target_parameters"))
             ):
                 continue
             rank = stated if isinstance(stated, int) else tensor.shape[0 if is_down else 1]
@@ -55,5 +62,5 @@ def idle_keys(trial: AdapterTrial) -> list[str]:
 
 
 def _tail(path: str) -> str:
-    match = re.search(r"\.\d+\..*", path)
+    match = re.search(r"\.\d+\..*", as_in_memory(path))
     return match.group() if match else path.rpartition(".")[2]

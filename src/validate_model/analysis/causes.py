@@ -45,6 +45,8 @@ class Cause:
     after: Attempt
     # The edit writes out what the config means, so `--fix` may make it.
     certain: bool = False
+    # Another edit that the tensors fit as well.
+    rival: Candidate | None = None
 
     @property
     def cured(self) -> list[Mismatch]:

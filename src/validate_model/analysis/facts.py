@@ -175,6 +175,7 @@ class AdapterTrial:
     tensors: dict[str, Tensor]
     facts: AdapterFacts
     base: str
+    base_tensors: dict[str, Tensor]
 
 
 @dataclass(frozen=True)

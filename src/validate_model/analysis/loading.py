@@ -9,7 +9,12 @@ from validate_model.analysis.causes import Load
 from validate_model.analysis.foreign_formats import foreign_format
 from validate_model.analysis.mismatch_groups import mismatch_groups
 from validate_model.analysis.safe_edits import is_certain
-from validate_model.analysis.settled_edits import is_only_cure, may_be_settled, unused_tensors
+from validate_model.analysis.settled_edits import (
+    is_only_cure,
+    may_be_settled,
+    rival_head_count,
+    unused_tensors,
+)
 from validate_model.analysis.suspect_values import Confirmed, Explained, suspects_in
 from validate_model.analysis.tokenizer_files import vocabulary_file
 from validate_model.analysis.trials import Trials
@@ -184,9 +189,15 @@ class LoadSearch:
             else:
                 yield Explained(mended)
                 certain = is_certain(self.trials, cause, found, meaning)
-                if self.for_repair and is_whole and not certain and may_be_settled(cause):
+                rival = rival_head_count(self.trials.worker, job, cause)
+                if (
+                    self.for_repair
+                    and is_whole
+                    and not (certain or rival)
+                    and may_be_settled(cause)
+                ):
                     certain = is_only_cure(self.trials.worker, job, cause, usual)
-                yield replace(cause, certain=certain)
+                yield replace(cause, certain=certain, rival=rival)
             job = applied(job, cause.candidate)
         yield from self._residue(load.stated, found.job, found.attempt)
         # Only dtypes differ, which the loader does not check.

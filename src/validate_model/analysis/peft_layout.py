@@ -13,14 +13,15 @@ from validate_model.worker.protocol import Tensor
 
 _PREFIX = "base_model.model."
 _PART = re.compile(
-    r"(.+?)\.(lora_[AB](?=\.weight|\.default\.weight)|lora_embedding_[AB]|lora_magnitude_vector"
+    r"(.+?)\.(lora_[AB](?=\.weight|\.default\.weight)|lora_B\.bias|lora_embedding_[AB]"
+    r"|lora_magnitude_vector"
     r"|ia3_l|hada_w[12]_[ab]|lokr_w[12](?:_[ab])?|token_adapter\.trainable_tokens_delta)"
     r"(?:\.default)?(?:\.weight)?"
 )
 _WHOLE = re.compile(r"(.+?)(?:\.token_adapter)?(?:\.base_layer)?\.(weight|bias)")
 _KINDS = ("LORA", "IA3", "LOHA", "LOKR")
 # With these, the adapter is no fixed change to the published base's weights.
-_NOT_A_DELTA = """alora_invocation_tokens layer_replication target_parameters use_qalora use_bdlora
+_NOT_A_DELTA = """alora_invocation_tokens layer_replication use_qalora use_bdlora
     arrow_config kasa_config"""
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
@@ -37,7 +38,12 @@ class PeftAdapter:
         patterns = self.settings.get(key) or {}
         return next((v for p, v in patterns.items() if re.match(rf"(.*\.)?({p})$", module)), usual)
 
+    def targets(self, parameter: str) -> bool:
+        names = self.settings.get("target_parameters") or ()
+        return any(f".{parameter}".endswith(f".{name}") for name in names)
+
     def scale(self, module: str) -> float:
+        module += ".weight" * self.targets(f"{module}.weight")
         rank = self._by_pattern("rank_pattern", module, self.settings.get("r", 8))
         usual = self.settings.get("lora_alpha", self.settings.get("alpha", 8))
         alpha = self._by_pattern("alpha_pattern", module, usual)
@@ -47,6 +53,13 @@ class PeftAdapter:
         """From a weight that it was tied to."""
         saved = self.settings.get("modules_to_save") or ()
         return module.endswith(tuple(saved)) and not self.settings.get("ensure_weight_tying")
+
+
+def refusal(oddity: str) -> CannotCheck:
+    return CannotCheck(
+        f"an adapter with {oddity} is not converted; where PEFT can merge it, use its "
+        "`merge_and_unload()`"
+    )
 
 
 def read_peft(settings: dict[str, Any], tensors: dict[str, Tensor]) -> PeftAdapter:
@@ -67,9 +80,7 @@ def read_peft(settings: dict[str, Any], tensors: dict[str, Tensor]) -> PeftAdapt
         elif whole:
             adapter.whole[f"{whole[1]}.{whole[2]}"] = stored
     if odd:
-        raise CannotCheck(
-            f"an adapter with {odd[0]} is not converted; merge it with PEFT's `merge_and_unload()`"
-        )
+        raise refusal(odd[0])
     try:
         for module, roles in adapter.parts.items():
             adapter.scale(module)
@@ -82,13 +93,20 @@ def read_peft(settings: dict[str, Any], tensors: dict[str, Tensor]) -> PeftAdapt
     return adapter
 
 
+def as_in_memory(name: str) -> str:
+    """transformers 5 renames these parts of a stored name, and PEFT goes by the new ones."""
+    roles = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+    name = re.sub(r"(experts\.\d+\.)(w[123])\b", lambda m: m[1] + roles[m[2]], name)
+    return name.replace(".block_sparse_moe.", ".mlp.")
+
+
 def counterparts(names: Iterable[str]) -> Callable[[str], str | None]:
     """Finds the one name that stands for a module or tensor, whatever its path starts with."""
     by_tail = defaultdict(list)
 
     def tail(name: str) -> tuple[str, bool]:
         stem = name.removesuffix(".weight").removesuffix(".bias")
-        numbered = re.search(r"\.\d+\..*", name)
+        numbered = re.search(r"\.\d+\..*", as_in_memory(name))
         in_tower = bool(re.search("vis(ion|ual)|audio", name))
         return numbered[0] if numbered else name[stem.rfind(".") + 1 :], in_tower
 

@@ -43,6 +43,9 @@ class Declared:
     prompt: str | None
     longest: int | None
     unreadable: str | None = None
+    lower_cases: bool = False
+    # The vectors are cut to this length.
+    dimensions: int | None = None
 
     def first(self, kind: str) -> Module | None:
         return next((module for module in self.modules if module.kind == kind), None)
@@ -57,6 +60,8 @@ class Truncation:
 @dataclass(frozen=True)
 class SentencesDiffer:
     cosine: float
+    length: int
+    true_length: int
 
 
 def declared(snapshot: Snapshot) -> Declared | None:
@@ -76,6 +81,12 @@ def declared(snapshot: Snapshot) -> Declared | None:
     elif type(positions := snapshot.json(CONFIG).get("max_position_embeddings")) is int:
         longest = min(longest, positions)
     found = Declared(modules, None, str(prompt) if prompt else None, longest)
+    cut = prompts.get("truncate_dim")
+    found = replace(
+        found,
+        lower_cases=snapshot.json(SENTENCE_CONFIG).get("do_lower_case") is True,
+        dimensions=cut if type(cut) is int else None,
+    )
     if (module := found.first("Pooling")) is None:
         return found
     if not (settings := snapshot.json(module.config)):

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from validate_model.analysis.candidates import candidates
 from validate_model.analysis.cause_search import applied
-from validate_model.analysis.causes import Cause
+from validate_model.analysis.causes import Candidate, Cause
 from validate_model.runtimes.client import Transformers, Worker
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.phrasing import pattern_of
+from validate_model.schema.problems import value_at
 from validate_model.worker.protocol import Attempt, Job, Meaning
 
 _COUNTS_LAYERS = re.compile("layer|depth|block")
@@ -32,6 +33,23 @@ def may_be_settled(cause: Cause) -> bool:
         counts = any(_COUNTS_LAYERS.search(path[-1]) for path in candidate.changes)
         return not counts and kinds <= {"shape", "packing"}
     return bool(candidate.recipes) or (candidate.kind == "flag" and kinds == {"unexpected"})
+
+
+def rival_head_count(worker: Worker, job: Job, cause: Cause) -> Candidate | None:
+    """Where no head width is stated, twice the heads fit as well as half the groups."""
+    path, groups = next(iter(cause.candidate.changes.items()), (("",), None))
+    if cause.candidate.kind != "size" or path[-1] != "num_key_value_heads" or not groups:
+        return None
+    key = (*path[:-1], "num_attention_heads")
+    heads, stated = value_at(job.config, key), value_at(job.config, path)
+    if type(heads) is not int or type(stated) is not int or heads * stated % groups:
+        return None
+    rival = Candidate("size", {key: heads * stated // groups})
+    with contextlib.suppress(CannotCheck):
+        after = worker.dry_run(applied(job, rival))
+        if not after.failure and set(after.mismatches) <= set(cause.after.mismatches):
+            return rival
+    return None
 
 
 def is_only_cure(worker: Worker, job: Job, cause: Cause, meaning: Meaning | None) -> bool:

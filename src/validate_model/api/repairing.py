@@ -107,9 +107,14 @@ def propose(target: str, into: str | None, options: Options, progress: Progress)
     location, progress = locate(target), named(progress, target)
     is_file = isinstance(location, Path) and not location.is_dir()
     if into is None and not isinstance(location, Path):
-        raise UsageError(f"{target} is no local folder; `--fix --into DIR` writes a repaired copy")
+        raise UsageError(f"{target} is no local folder; add `--into DIR` for a repaired copy")
     if into is not None and (not into or is_file or options.depth == "config"):
-        raise UsageError("--into takes a folder's name, and needs a whole model: no lone config")
+        raise UsageError(
+            "--into takes a folder's name, and needs a whole model: no single file, and no "
+            "--depth config"
+        )
+    if into is not None and options.adapter and not options.against:
+        raise UsageError("to convert an adapter, name it as the target, and its model with --base")
     depth: Depth = "config" if is_file or options.depth == "config" else "headers"
     light = replace(
         options.without_trials(),
@@ -118,6 +123,7 @@ def propose(target: str, into: str | None, options: Options, progress: Progress)
         adapter=None,
         pre_publish=False,
         oldest=False,
+        need=tuple(use for use in options.need if use == "tools"),  # a stop id may mend it
     )
     with new_session(light, progress) as session:
         folder = copying.destination(into, [location]) if into else None

@@ -171,7 +171,8 @@ def _repair(
         _say(f"{target}: not repaired: {obstacle}")
         return None
     if not proposal.done:
-        _say(f"{target}: nothing that can be repaired safely")
+        more = "" if actions.into else " in place; `--into DIR` also repairs tensors and adapters"
+        _say(f"{target}: nothing that can be repaired safely{more}")
     return proposal.done if actions.fix else ()
 
 

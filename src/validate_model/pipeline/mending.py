@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 from pathlib import Path
 
+from validate_model.analysis.causes import Load
 from validate_model.analysis.facts import AdapterTrial, BaseModel
 from validate_model.analysis.weight_files import WeightFile, WeightFiles
 from validate_model.loaders.targets import Target
@@ -53,6 +54,8 @@ def mend(
             break
         after, changes = _edited(draft, evidence, proposed)
         later = examine(after)
+        if isinstance(proposed[0][1], ConvertPeft):
+            _require_own_head(_first_executed(later))
         standing = {(finding.rule, finding.message) for finding, _ in judge(later)}
         # An edit counts once its finding is seen to be gone; else the round is made without it.
         if unproven := {(f.rule, f.message) for f, _ in proposed} & standing:
@@ -60,6 +63,17 @@ def mend(
         else:
             draft, evidence, done = after, later, done + changes
     return draft, tuple(dict.fromkeys(done))
+
+
+def _require_own_head(merge: Evidence) -> None:
+    load = merge.get(Load)
+    if load and load.stated.config.get("tie_word_embeddings") is False:
+        strays = (m.name for m in load.attempt.mismatches if m.kind == "unexpected")
+        if any(name.endswith("lm_head.weight") for name in (*strays, *load.attempt.unused)):
+            raise CannotCheck(
+                "the adapter trains the head apart from the embedding, and for this architecture "
+                f"{merge.runtime} has only a tied head; train with `ensure_weight_tying`"
+            )
 
 
 def _first_executed(evidence: Evidence) -> Evidence:

@@ -141,7 +141,7 @@ def wants_uses(evidence: Evidence) -> bool:
 
 
 def model_to_repair(evidence: Evidence) -> bool:
-    return evidence[Options].for_repair and unaltered_model(evidence)
+    return evidence[Options].for_repair and evidence.get(Load) is not None
 
 
 def generates(evidence: Evidence) -> bool:
@@ -160,9 +160,10 @@ def has_tokenizer(evidence: Evidence) -> bool:
     """Speech models that are not in transformers' layout bring their vocabulary in other ways."""
     if not is_executed(evidence):
         return False
-    return evidence[Runtime].task != "transcribe" or "transformers_version" in (
-        evidence[ParsedConfig].raw or {}
-    )
+    raw = evidence[ParsedConfig].raw or {}
+    if "num_channels" in raw and not raw.keys() & {"vocab_size", "text_config"}:
+        return False  # it takes images alone
+    return evidence[Runtime].task != "transcribe" or "transformers_version" in raw
 
 
 def is_app(evidence: Evidence) -> bool:

@@ -111,7 +111,7 @@ def _uses(evidence: Evidence) -> Iterator[Use]:
         if isinstance(fact, BaseModel):
             yield from _uses(fact.evidence)
         elif isinstance(fact, TriedUse):
-            status, reason, way_round, _ = fact.outcome
+            status, reason, way_round = fact.outcome[:3]
             reason = f"{reason}. {way_round}" if way_round else reason
             reason = reason and encodable(redacted(reason))
             yield Use(name=fact.name, runtime=str(runtime), status=status, reason=reason)

@@ -12,6 +12,7 @@ from validate_model.analysis.key_names import text_section
 from validate_model.analysis.peft_layout import PeftAdapter, counterparts, read_peft
 from validate_model.loaders.rewriting import Source, computed, values
 from validate_model.repairs.draft import Draft
+from validate_model.repairs.expert_merging import is_stack, merged_experts
 from validate_model.schema.config_reading import parsed
 from validate_model.schema.edits import AddFile, SetKeys
 from validate_model.schema.errors import CannotCheck
@@ -79,7 +80,8 @@ def _changed_tensors(
             raise CannotCheck(f"the base has no one tensor of floats for the adapter's `{name}`")
         return found
 
-    new, apart = {}, set()
+    new: dict[str, Source] = {}
+    apart = set()
     for name, key in peft.whole.items():
         dtype, shape = old[home(name)].tensor.dtype, stored[key].tensor.shape
         new[home(name)] = computed(dtype, shape, partial(values, stored[key]))
@@ -87,13 +89,20 @@ def _changed_tensors(
     before = old | new
     if tied_to in new and tied_to not in apart and _HEAD not in apart:
         before[_HEAD] = new[tied_to]
+    new |= merged_experts(peft, stored, before, find)
     for module, roles in peft.parts.items():
+        if is_stack(module):
+            continue
         name, parts = home(f"{module}.weight"), {role: stored[key] for role, key in roles.items()}
         weight = before[name]
         compute = partial(_adapted, peft, module, weight, parts)
         new[name] = computed(weight.tensor.dtype, weight.tensor.shape, compute)
         if "trainable_tokens_delta" not in roles and not peft.settings.get("ensure_weight_tying"):
             apart.add(name)
+        if "bias" in parts:
+            bias, scale = before[home(f"{module}.bias")], peft.scale(module)
+            added = partial(lambda b, d, s: values(b) + s * values(d), bias, parts["bias"], scale)
+            new[home(f"{module}.bias")] = computed(*bias.tensor[:2], added)
         if "ia3_l" in parts and parts["ia3_l"].tensor.shape[1] == 1 and find(f"{module}.bias"):
             bias = before[home(f"{module}.bias")]
             scaled = partial(lambda b, by: values(b) * values(by)[:, 0], bias, parts["ia3_l"])

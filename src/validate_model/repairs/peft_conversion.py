@@ -15,6 +15,7 @@ from validate_model.analysis.weight_files import WeightFiles
 from validate_model.loaders.rewriting import Source, computed, values
 from validate_model.loaders.targets import Target
 from validate_model.repairs.draft import Draft
+from validate_model.repairs.expert_merging import is_stack
 from validate_model.repairs.merging import merged
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.evidence import Evidence
@@ -56,6 +57,12 @@ def _why_merged(
         return f"it replaces {listed(peft.whole, 2)}"
     if added := _added_tokens(snapshot) - _added_tokens(base[Target].snapshot):
         return f"it adds {listed(sorted(added), 2)} to the vocabulary"
+    if any(map(is_stack, peft.parts)):
+        return "the runtime cannot adapt a stack of experts as PEFT does"
+    # A quantized base cannot take a merge, and the adapter is worth more than nothing.
+    pairs = zip(_chat_settings(snapshot), _chat_settings(base[Target].snapshot), strict=True)
+    if any(own and own != usual for own, usual in pairs) and not (load and load.attempt.quantized):
+        return "it has a template or an EOS token of its own"
     if not roles <= _ROLES or {"lora_embedding_A", "lora_magnitude_vector"} <= roles:
         return "the runtime lacks its method"
     if load is None or not load.works:
@@ -68,6 +75,14 @@ def _why_merged(
     if changed and not peft.settings.get("fan_in_fan_out"):
         return f"the runtime rearranges `{min(changed)}` as it loads it"
     return None
+
+
+def _chat_settings(snapshot: Snapshot) -> tuple[object, object]:
+    settings = snapshot.json(TOKENIZER_CONFIG)
+    file, eos = snapshot.contents.get(CHAT_TEMPLATE), settings.get("eos_token")
+    template = file.decode(errors="replace") if file else settings.get("chat_template")
+    words = template.split() if isinstance(template, str) else None
+    return words, eos.get("content") if isinstance(eos, dict) else eos
 
 
 def _added_tokens(snapshot: Snapshot) -> set[str]:

@@ -270,13 +270,17 @@ def _runs_on(chat: ChatFacts, facts: TokenizerFacts, snapshot: Snapshot, runtime
         f"the chat template ends a turn with `{facts.added[end][0]}` (id {end}), but {stops}, so "
         "generation runs on past the answer"
     )
+    edit = adding_stop(end, facts, snapshot, runtime)
+    fix = offered(f"Add {end} to `eos_token_id` in `{edit.file}`.", certain=True)
+    return Claim(message, fix, edit.file, "eos_token_id", edits=(edit,))
+
+
+def adding_stop(token: int, facts: TokenizerFacts, snapshot: Snapshot, runtime: Runtime) -> SetKeys:
     file = GENERATION_CONFIG if runtime.habits.reads_generation_config else CONFIG
     # The one file's ids take the place of the other's, so those are written along.
     stated = snapshot.json(file).get("eos_token_id", snapshot.json(CONFIG).get("eos_token_id"))
     kept = token_ids(stated) or sorted(facts.stop_ids)
-    edit = SetKeys({("eos_token_id",): [*kept, end]}, file)
-    fix = offered(f"Add {end} to `eos_token_id` in `{file}`.", certain=True)
-    return Claim(message, fix, file, "eos_token_id", edits=(edit,))
+    return SetKeys({("eos_token_id",): [*kept, token]}, file)
 
 
 GENERATION_SETTING = Rule(

@@ -42,6 +42,12 @@ def cause_claim(cause: Cause, message: str, fix: str, subject: str | None = None
     if recipes:
         verb = {"renamed": "rename", "transposed": "transpose"}.get(cause.candidate.kind)
         edit, fix = RemakeTensors(recipes, verb or "rearrange"), offered_in_a_copy(fix)
+    elif cause.rival:
+        ((path, value),) = cause.rival.changes.items()
+        fix = (
+            f"{fix.removesuffix('.')}; or else `{dotted(path)}` to {value}, which the tensors fit "
+            "too. Only the original config tells which, so neither is written for you."
+        )
     elif cause.certain or not may_be_settled(cause):
         fix = offered(fix, certain=cause.certain)
     else:

@@ -1,15 +1,24 @@
 """What an embedding model declares, and the runtime refuses or silently loses."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from validate_model.analysis.causes import Load
+from validate_model.analysis.facts import Tokenizer
 from validate_model.analysis.sentence_modules import Declared, SentencesDiffer, Truncation
 from validate_model.loaders.targets import Target
+from validate_model.rules.misreads import KEY_IGNORED
 from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.problems import shown
-from validate_model.schema.snapshot import MODULES, PROMPTS_CONFIG, SENTENCE_CONFIG
+from validate_model.schema.snapshot import (
+    CONFIG,
+    MODULES,
+    PROMPTS_CONFIG,
+    SENTENCE_CONFIG,
+    TOKENIZER_CONFIG,
+)
 from validate_model.worker.protocol import EncoderFacts
 
 _PLAIN_MODULES = ("Transformer", "Pooling", "Normalize")
@@ -137,6 +146,27 @@ def _(declared: Declared, runtime: Runtime, _: EncoderFacts) -> Iterator[Claim]:
         yield Claim(message, None, PROMPTS_CONFIG, "default_prompt_name")
 
 
+@KEY_IGNORED.check
+def _(
+    facts: EncoderFacts,
+    load: Load,
+    runtime: Runtime,
+    declared: Declared | None,
+    text: Tokenizer | None,
+) -> Iterator[Claim]:
+    config, name = load.stated.config, runtime.name
+    if config.get("is_decoder") is True and facts.looks_ahead:
+        message = f"`is_decoder` is true, but in {name} each token also sees those after it"
+        yield Claim(message, None, CONFIG, "is_decoder")
+    if declared and declared.lower_cases and text and text.facts.keeps_case:
+        message = f"`do_lower_case` is true, but {name} gives the tokenizer the text as it is"
+        yield Claim(message, "Lower-case each text yourself.", SENTENCE_CONFIG, "do_lower_case")
+    if declared and (cut := declared.dimensions) and cut < config.get("hidden_size", math.inf):
+        message = f"`truncate_dim` is {cut:,}, but {name} returns the whole vector"
+        fix = f"Keep the first {cut:,} values of each vector."
+        yield Claim(message, fix, PROMPTS_CONFIG, "truncate_dim")
+
+
 TRUNCATION_DIFFERS = Rule(
     "truncation-differs",
     "warning",
@@ -168,7 +198,9 @@ PADDING_DIFFERS = Rule(
 
 
 @PADDING_DIFFERS.check
-def _(facts: EncoderFacts, runtime: Runtime, declared: Declared | None) -> Iterator[Claim]:
+def _(
+    facts: EncoderFacts, runtime: Runtime, declared: Declared | None, text: Tokenizer | None
+) -> Iterator[Claim]:
     if facts.failure and not (declared and (declared.pooling or declared.unreadable)):
         yield Claim(
             f"{runtime.name} fails on a padded batch: {facts.failure}",
@@ -182,7 +214,11 @@ def _(facts: EncoderFacts, runtime: Runtime, declared: Declared | None) -> Itera
             f"in {runtime.name}, padding moves a text's result by {facts.padding_error:.2g} "
             "(relative L2)"
         )
-        yield Claim(message, subject="attention_mask")
+        if text and text.facts.pads_left:
+            fix = 'The tokenizer pads on the left; set `padding_side` to "right".'
+            yield Claim(message, fix, TOKENIZER_CONFIG, "padding_side")
+        else:
+            yield Claim(message, subject="attention_mask")
 
 
 EMBEDDING_DIVERGES = Rule(
@@ -197,6 +233,9 @@ EMBEDDING_DIVERGES = Rule(
 
 @EMBEDDING_DIVERGES.check
 def _(found: SentencesDiffer, declared: Declared) -> Iterator[Claim]:
-    if found.cosine < _SAME_DIRECTION and not declared.prompt:
+    if found.length != found.true_length:
+        message = f"a vector has {found.length:,} values, and the reference's {found.true_length:,}"
+        yield Claim(message, subject=MODULES)
+    elif found.cosine < _SAME_DIRECTION and not declared.prompt:
         message = f"a text's vector has a cosine of {found.cosine:.2f} to sentence-transformers'"
         yield Claim(message, subject=MODULES)

@@ -3,9 +3,13 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
-from validate_model.analysis.facts import Footprint, ServingCosts, TriedUse
-from validate_model.rules.rule import Claim, Rule
+from validate_model.analysis.facts import Footprint, ServingCosts, Tokenizer, TriedUse
+from validate_model.loaders.targets import Target
+from validate_model.rules.chat import adding_stop
+from validate_model.rules.rule import Claim, Rule, offered
+from validate_model.runtimes.registry import Runtime
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.options import Options
 from validate_model.schema.results import Effect
@@ -32,12 +36,15 @@ USE_FAILS = Rule(
     "wrong-output",
     "A use that is needed (`--need`, `--kv-bits`, `--draft-model`) crashes, is wrong or is absent.",
     "Take the way round that the finding gives, or serve the model without that use.",
+    repaired_by="--fix",
 )
 
 
 @USE_FAILS.check
-def _(use: TriedUse, options: Options) -> Iterator[Claim]:
-    status, reason, way_round, _ = use.outcome
+def _(
+    use: TriedUse, options: Options, target: Target, runtime: Runtime, text: Tokenizer | None
+) -> Iterator[Claim]:
+    status, reason, way_round = use.outcome[:3]
     ways: dict[str, tuple[str, Effect]] = {
         "crashes": ("crashes", "crash"),
         "wrong": ("goes wrong", "wrong-output"),
@@ -46,7 +53,11 @@ def _(use: TriedUse, options: Options) -> Iterator[Claim]:
     if use.name in options.needed_uses and status in ways:
         verb, effect = ways[status]
         message = f"`{use.name}` is needed, but {verb}: {reason}"
-        yield Claim(message, way_round or WAYS_ROUND[use.name], subject=use.name, effect=effect)
+        claim = Claim(message, way_round or WAYS_ROUND[use.name], subject=use.name, effect=effect)
+        if text and (stop := use.outcome.lacking_stop) is not None:
+            edit = adding_stop(stop, text.facts, target.snapshot, runtime)
+            claim = replace(claim, fix=offered(str(way_round), certain=True), edits=(edit,))
+        yield claim
 
 
 CONTEXT_TOO_LONG = Rule(

@@ -191,8 +191,8 @@ class Worker(Client):
         jobs = (replace(model, tensors=None) for model in (job, draft))
         return self._ask(UseOutcome, "probes.cache_uses.vocabularies", *jobs)
 
-    def encoder_twin(self, job: Job, ids: list[int]) -> EncoderFacts:
-        return self._ask(EncoderFacts, "probes.encoders.on_twin", job, ids)
+    def encoder_twin(self, job: Job, ids: list[int], pads_left: bool) -> EncoderFacts:
+        return self._ask(EncoderFacts, "probes.encoders.on_twin", job, ids, pads_left)
 
     def longest_input(self, job: Job, beyond: int) -> int:
         return self._ask(int, "probes.encoders.longest_input", replace(job, tensors=None), beyond)

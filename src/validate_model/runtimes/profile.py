@@ -201,6 +201,8 @@ class Execution(Data):
     distribution: str | None = None
     # The backend that takes over for a text model when its cache is quantized.
     with_kv_bits: str | None = None
+    # With any of these options, its server takes one request at a time.
+    unbatched_with: tuple[Literal["kv_bits", "draft_model"], ...] = ()
     # Beside an encoder's own weights, those in its modules' folders.
     module_weights: tuple[str, ...] = ()
     # Its loader takes what tensors there are, and leaves the other parameters random.

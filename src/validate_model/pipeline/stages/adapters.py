@@ -117,7 +117,7 @@ def fit(
         folder = session.cleanup.enter_context(staged(files))
     tensors = snapshot.headers[file].tensors
     facts = session.trials(base).worker.adapter(load.job, str(folder) if folder else None, tensors)
-    trial = AdapterTrial(settings, file, tensors, facts, base_name)
+    trial = AdapterTrial(settings, file, tensors, facts, base_name, load.job.tensors)
     yield About(runtime.label, trial)
     if folder is None or not on_weights or errors_in(Evidence().plus(trial)):
         return None

@@ -70,11 +70,8 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
         raise CannotCheck(f"the source {name} does not load in {runtime.name}; {advice}")
     here, there = _aspects(session, ours), _aspects(session, theirs)
     for aspect in sorted(here.keys() & there.keys()):
-        # A fine-tune's own template may need a stop id more than its base has.
-        more = (
-            theirs is not base and aspect == "eos_token_id" and {*here[aspect]} >= {*there[aspect]}
-        )
-        if here[aspect] != there[aspect] and not more:
+        is_tuned = theirs is not base and aspect == "eos_token_id"
+        if here[aspect] != there[aspect] and not (is_tuned and _stops_as_tuned(ours, theirs, base)):
             yield Drift(aspect, here[aspect], there[aspect], name)
     adapter = None
     if adapter_name:
@@ -87,6 +84,14 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
         raise CannotCheck("the source's tokenizer or adapter does not load")
     else:
         yield from _compare_outputs(session, ours, theirs, adapter, base)
+
+
+def _stops_as_tuned(*runs: Evidence) -> bool:
+    """A fine-tune may add stop ids to its base's, or put its own in their place."""
+    ours, tuned, base = (
+        f.stop_ids if (f := needs.own_tokenizer(run)) else frozenset[int]() for run in runs
+    )
+    return ours >= (tuned - base or tuned)
 
 
 def _expected_merge(

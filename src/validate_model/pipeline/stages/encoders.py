@@ -30,11 +30,13 @@ def declare(session: Session, evidence: Evidence) -> Iterator[Declared]:
 def encode(session: Session, evidence: Evidence) -> Iterator[object]:
     worker, declared = session.trials(evidence).worker, evidence.get(Declared)
 
+    pads_left = bool((tokenizer := needs.own_tokenizer(evidence)) and tokenizer.pads_left)
+
     def on_twin(twin: Job, _: object) -> EncoderFacts:
-        return worker.encoder_twin(twin, ordinary_ids(twin.config, 16))
+        return worker.encoder_twin(twin, ordinary_ids(twin.config, 16), pads_left)
 
     yield (facts := own_twin.with_twin(session, evidence, on_twin))
-    if declared and declared.longest and needs.own_tokenizer(evidence):
+    if declared and declared.longest and tokenizer:
         yield Truncation(
             declared.longest, worker.longest_input(evidence[Load].job, declared.longest)
         )
@@ -65,5 +67,6 @@ def beside_sentence_transformers(session: Session, evidence: Evidence) -> Iterat
         np.dot(a, b) / (np.linalg.norm(a) * np.linalg.norm(b)) if len(a) == len(b) else 0
         for a, b in zip(ours.values(), theirs, strict=True)
     )
-    yield SentencesDiffer(cosine := float(np.nan_to_num(min(cosines))))
+    lengths = len(next(iter(ours.values()))), len(theirs[0])
+    yield SentencesDiffer(cosine := float(np.nan_to_num(min(cosines))), *lengths)
     yield Measurements(reference_cosine=cosine)

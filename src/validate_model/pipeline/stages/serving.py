@@ -33,7 +33,8 @@ def try_uses(session: Session, evidence: Evidence) -> Iterator[object]:
     options, outcomes, draft = evidence[Options], dict[UseName, UseOutcome](), None
     names = options.tried_uses
     if evidence[Runtime].task != "generate":
-        yield from (TriedUse(n, UseOutcome("absent", "the model generates no text")) for n in names)
+        absent = UseOutcome("absent", "it is no chat model", "Ask for uses of chat models only.")
+        yield from (TriedUse(name, absent) for name in names)
         return
 
     def unless_hindered(group: list[UseName], attempt: Callable[[], list[UseOutcome]]) -> None:
@@ -55,6 +56,8 @@ def try_uses(session: Session, evidence: Evidence) -> Iterator[object]:
                 outcomes["draft"] = _beside_draft(session, evidence, draft)
         except CannotCheck as obstacle:
             outcomes["draft"] = UseOutcome("unchecked", str(obstacle))
+    if "batch" in names and (unbatched := _unbatched(evidence[Runtime], options)):
+        outcomes["batch"] = unbatched
     yield from (TriedUse(name, outcomes[name]) for name in names)
     quantizes = options.kv_bits or options.kv_group_size
     yield ServingCosts(
@@ -65,6 +68,15 @@ def try_uses(session: Session, evidence: Evidence) -> Iterator[object]:
         yield skip("serving", f"{name}: {unchecked[name]}", evidence.runtime)
     if len(unchecked) < len(names):
         yield Stage(name="serving", status="ran", runtime=evidence.runtime)
+
+
+def _unbatched(runtime: Runtime, options: Options) -> UseOutcome | None:
+    for name in runtime.execution.unbatched_with if runtime.is_executed else ():
+        if getattr(options, name):
+            flag = f"`--{name.replace('_', '-')}`"
+            reason = f"with {flag}, the server takes one request at a time"
+            return UseOutcome("absent", reason, f"Serve it without {flag}.")
+    return None
 
 
 def _model(evidence: Evidence, *, in_an_app: bool = False) -> Load:
@@ -114,6 +126,8 @@ def _on_the_twin(session: Session, evidence: Evidence, names: list[UseName]) -> 
 def _examined_draft(session: Session, evidence: Evidence, name: str) -> Evidence:
     runtime, opened = evidence[Runtime], session.open_related(name, "the draft", "headers")
     _model(evidence)
+    if opened.is_adapter:
+        raise CannotCheck(f"the draft {name} cannot be read: it is an adapter, and no whole model")
     draft = adapters.examine_related(session, opened, [runtime]).about(runtime.label)
     if not needs.tensors(draft) or draft.get(Load) is None or draft.get(Tokenizer) is None:
         why = next((error.message for error in errors_in(draft)), "it is no whole model")

@@ -9,6 +9,7 @@ from validate_model.analysis.causes import Load
 from validate_model.analysis.facts import OnDisk, Pass, Scan, Tokenizer, UntiedHead
 from validate_model.analysis.key_names import text_section
 from validate_model.analysis.loading import Unexplained
+from validate_model.analysis.settled_edits import UnusedTensors
 from validate_model.analysis.weight_files import WeightFiles
 from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
@@ -21,6 +22,7 @@ from validate_model.worker.protocol import ForwardFacts, Job
 _CPU_SECONDS_PER_TOKEN_AND_BILLION = 0.7  # MLX 0.32.5 on one x86-64 core, in 16 bits
 _MOST_TOKENS = 32  # the sentence takes about 20, but far more in a vocabulary of bytes
 _FALLBACK_IDS = [5, 6, 7, 8]
+_HEAD = "lm_head.weight"
 
 
 def weight_paths(session: Session, evidence: Evidence) -> list[str]:
@@ -86,12 +88,18 @@ def scan(session: Session, evidence: Evidence) -> Iterator[object]:
     yield from _untied_head(load, folder, headers)
 
 
-def compare_head(session: Session, evidence: Evidence) -> Iterator[UntiedHead]:
+def compare_head(session: Session, evidence: Evidence) -> Iterator[object]:
     """For a repair, which otherwise reads no weight."""
-    snapshot = evidence[Target].snapshot
-    if snapshot.folder and evidence[Load].works:
-        headers = {name: snapshot.headers[name] for name in evidence[WeightFiles].names}
-        yield from _untied_head(evidence[Load], snapshot.folder, headers)
+    snapshot, load = evidence[Target].snapshot, evidence[Load]
+    if snapshot.folder is None or load.stated.tensors is None:
+        return
+    headers = {name: snapshot.headers[name] for name in evidence[WeightFiles].names}
+    if load.works:
+        yield from _untied_head(load, snapshot.folder, headers)
+    elif any(m.kind == "unexpected" and m.name.endswith(_HEAD) for m in load.attempt.mismatches):
+        head, _, is_copy = _head_beside_embedding(snapshot.folder, headers) or ("", "", False)
+        if is_copy and (unused := evidence.get(UnusedTensors)):
+            yield UnusedTensors(unused.names | {head})
 
 
 def _untied_head(load: Load, folder: Path, headers: dict[str, Header]) -> Iterator[UntiedHead]:
@@ -99,12 +107,21 @@ def _untied_head(load: Load, folder: Path, headers: dict[str, Header]) -> Iterat
     tied = load.attempt.settings.get("tie_word_embeddings") is True and not load.attempt.has_head
     if not tied or load.job.config != load.stated.config:
         return
+    if (found := _head_beside_embedding(folder, headers)) and not found[2]:
+        yield UntiedHead(*found[:2], (text_section(load.job.config), ()))
+
+
+def _head_beside_embedding(
+    folder: Path, headers: dict[str, Header]
+) -> tuple[str, str, bool] | None:
+    """Their names, and whether they hold the same bytes."""
     from validate_model.loaders.scan import digest
 
     stored = {
         name: (folder / file, t) for file, h in headers.items() for name, t in h.tensors.items()
     }
-    if head := next((name for name in stored if name.endswith("lm_head.weight")), None):
+    if head := next((name for name in stored if name.endswith(_HEAD)), None):
         alike = [n for n, (_, t) in stored.items() if t[:2] == stored[head][1][:2] and n != head]
-        if len(alike) == 1 and digest(*stored[head]) != digest(*stored[alike[0]]):
-            yield UntiedHead(head, alike[0], (text_section(load.job.config), ()))
+        if len(alike) == 1:
+            return head, alike[0], digest(*stored[head]) == digest(*stored[alike[0]])
+    return None

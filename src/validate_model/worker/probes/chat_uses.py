@@ -166,8 +166,10 @@ def _runs_on(chat: _Chat, ending: list[int]) -> UseOutcome:
     added = chat.text.tokenizer.added_tokens_decoder
     marks = [i for i in ending if i in added and not re.search("call|arg|param", added[i].content)]
     reason = "the turn that calls a tool ends in no stop id, so the model invents the tool's answer"
-    fix = marks and f"Add {marks[0]} (`{added[marks[0]].content}`) to `eos_token_id`."
-    return UseOutcome("wrong", reason, fix or None)
+    if not marks:
+        return UseOutcome("wrong", reason)
+    fix = f"Add {marks[0]} (`{added[marks[0]].content}`) to `eos_token_id`."
+    return UseOutcome("wrong", reason, fix, lacking_stop=marks[0])
 
 
 def _thinking(chat: _Chat) -> UseOutcome:

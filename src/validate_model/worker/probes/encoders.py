@@ -51,7 +51,7 @@ def _pooling(backend: Encoder, model: Any, ids: list[int]) -> tuple[str | None, 
     return None, normalised
 
 
-def on_twin(job: Job, ids: list[int]) -> EncoderFacts:
+def on_twin(job: Job, ids: list[int], pads_left: bool) -> EncoderFacts:
     backend = _encoder(job)
     model = random_twin(backend)(0)
     try:
@@ -63,20 +63,27 @@ def on_twin(job: Job, ids: list[int]) -> EncoderFacts:
         pooling, normalised = (
             _pooling(backend, model, ids) if job.task == "embed" else (None, False)
         )
-        moved = 0.0 if backend.pads_always else _padding_error(backend, model, ids)
+        moved = 0.0 if backend.pads_always else _padding_error(backend, model, ids, pads_left)
+        ahead = job.config.get("is_decoder") is not True or _looks_ahead(backend, model, ids)
     except Exception as raised:
         return EncoderFacts(describe(raised, "trace"))
-    return EncoderFacts(None, pooling, bare, normalised, moved)
+    return EncoderFacts(None, pooling, bare, normalised, moved, ahead)
 
 
-def _padding_error(backend: Encoder, model: Any, ids: list[int]) -> float:
-    pad, missing = getattr(model.config, "pad_token_id", None) or 0, len(ids) - _SHORT
-    batch = mx.array([ids, ids[:_SHORT] + [pad] * missing])
-    mask = mx.array([[1] * len(ids), [1] * _SHORT + [0] * missing])
+def _looks_ahead(backend: Encoder, model: Any, ids: list[int]) -> bool:
+    whole, part = (backend.logits(model, some, [])[0, 0] for some in (ids, ids[:_SHORT]))
+    return not mx.allclose(whole, part, atol=1e-4).item()
+
+
+def _padding_error(backend: Encoder, model: Any, ids: list[int], pads_left: bool) -> float:
+    text = slice(-_SHORT, None) if pads_left else slice(_SHORT)
+    short, seen = [getattr(model.config, "pad_token_id", None) or 0] * len(ids), [0] * len(ids)
+    short[text], seen[text] = ids[:_SHORT], [1] * _SHORT
+    batch, mask = mx.array([ids, short]), mx.array([[1] * len(ids), seen])
     padded = backend.result(backend.call(model, batch, mask))[1]
-    alone = backend.result(backend.call(model, batch[1:, :_SHORT], mask[1:, :_SHORT]))[0]
+    alone = backend.result(backend.call(model, batch[1:, text], mask[1:, text]))[0]
     # A token classifier has a row for each token, and a score may lie near zero.
-    padded = padded[:_SHORT] if alone.ndim > 1 else padded
+    padded = padded[text] if alone.ndim > 1 else padded
     return float(mx.linalg.norm(padded - alone).item() / max(mx.linalg.norm(alone).item(), 0.1))
 
 

@@ -89,6 +89,8 @@ def _facts(text: Text) -> TokenizerFacts:
         sentence_ids=tuple(tokenizer.encode(SENTENCE)),
         passage_ids=tuple(tokenizer.encode(PASSAGE)),
         has_template=text.render is not None,
+        pads_left=getattr(tokenizer, "padding_side", None) == "left",
+        keeps_case=tokenizer.encode(SENTENCE) != tokenizer.encode(SENTENCE.lower()),
     )
 
 

@@ -234,6 +234,8 @@ class TokenizerFacts:
     sentence_ids: tuple[int, ...] = ()
     passage_ids: tuple[int, ...] = ()
     has_template: bool = False
+    pads_left: bool = False
+    keeps_case: bool = False
 
 
 class SamplingFault(NamedTuple):
@@ -330,6 +332,8 @@ class UseOutcome(NamedTuple):
     reason: str | None = None
     way_round: str | None = None
     quantized: tuple[bool, ...] = ()
+    # For `tools`: the token that should be a stop id.
+    lacking_stop: int | None = None
 
 
 @dataclass(frozen=True)
@@ -342,6 +346,8 @@ class EncoderFacts:
     bare_pooling: str | None = None
     normalised: bool = False
     padding_error: float = 0.0
+    # A token's state depends on those after it.
+    looks_ahead: bool = False
 
 
 class EngineDifference(NamedTuple):
