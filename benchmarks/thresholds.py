@@ -19,6 +19,10 @@ def show(name, target, **options):
         "KL": measured.kl_divergence,
         "top-1": measured.top1_agreement,
         "adapter kept": measured.adapter_retained,
+        "times the noise": max(
+            (layer.error / layer.noise for layer in measured.layer_errors if layer.noise),
+            default=None,
+        ),
     }
     shown = ", ".join(f"{key} {value:.5g}" for key, value in figures.items() if value is not None)
     print(f"{name}: {result.verdict}, {shown}", flush=True)
@@ -26,12 +30,12 @@ def show(name, target, **options):
 
 def main(root):
     source = Repo(smol())
-    show("original", source)
+    show("original", source, reference=True)
     conversions = {"float16": {"dtype": "float16"}}
     conversions |= {f"{bits}-bit": {"quantize": True, "q_bits": bits} for bits in (8, 4, 3, 2)}
     for name, how in conversions.items():
         mlx_lm.convert(str(source.path), str(root / name), **how)
-        show(name, root / name, against=source)
+        show(name, root / name, against=source, reference=True)
     show(
         "heads 18/6", source.copy(root / "heads").set(num_attention_heads=18, num_key_value_heads=6)
     )
