@@ -206,8 +206,12 @@ def test_a_vocabulary_is_listed_again_only_when_it_grows(tiny):
 @on_the_cpu
 def test_a_product_on_every_core_is_the_native_one_bit_for_bit():
     layer, table = nn.Linear(256, 301, bias=False), nn.Embedding(301, 256)
-    x = mx.random.normal((1, 5, 256)).astype(mx.bfloat16)
-    for module, product in ((layer, layer), (table, lambda x: table.as_linear(x))):
+    biased, x = nn.Linear(256, 301), mx.random.normal((1, 5, 256)).astype(mx.bfloat16)
+    for module, product in (
+        (layer, layer),
+        (biased, biased),
+        (table, lambda x: table.as_linear(x)),
+    ):
         module.set_dtype(mx.bfloat16)
         native = product(x)
         with cpu_kernels.cpu_kernels():

@@ -130,8 +130,11 @@ def built_python(distribution: str, version: str, progress: Progress) -> str:
     if python.exists():
         return str(python)
     with (_home() / ".lock").open("w") as lock:
-        progress(f"waiting for another build before {distribution} {version}")
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            progress(f"waiting for another build before {distribution} {version}")
+            fcntl.flock(lock, fcntl.LOCK_EX)
         if not python.exists():
             for stale in (folder, *_home().glob(".*.partial")):
                 shutil.rmtree(stale, ignore_errors=True)

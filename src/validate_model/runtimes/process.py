@@ -34,6 +34,8 @@ _VARIABLES = {
     "PYTHONUTF8": "1",
     "PYTHONHASHSEED": "0",  # some runtimes print sets in their errors
 }
+# glibc would keep torch's freed weights in its heap, which then grows with every layer.
+_FREEING_AT_ONCE = {"MALLOC_MMAP_THRESHOLD_": str(4 * 2**20)}
 
 
 class Environment(NamedTuple):
@@ -52,6 +54,7 @@ class Environment(NamedTuple):
             inherited
             | _VARIABLES
             | ({"PYTHONDONTWRITEBYTECODE": "1"} if self.kind == "users" else {})
+            | (_FREEING_AT_ONCE if self == REFERENCE else {})
         )
 
 

@@ -35,24 +35,26 @@ def _streams() -> list[Any]:
     return [mx.new_stream(mx.cpu) for _ in range(min(os.cpu_count() or 1, _MOST_CORES))]
 
 
-def _product_on_every_core(x: mx.array, weight: mx.array) -> mx.array:
+def _product_on_every_core(x: mx.array, weight: mx.array, bias: mx.array | None = None) -> mx.array:
     """MLX multiplies on one core for each stream. Each row's sum is what it would be whole."""
     streams = _streams()
     step = -(-weight.shape[0] // len(streams))
-    starts = range(0, weight.shape[0], step)
-    parts = [
-        mx.matmul(x, weight[start : start + step].T, stream=stream)
-        for start, stream in zip(starts, streams, strict=False)
-    ]
+    parts = []
+    for start, stream in zip(range(0, weight.shape[0], step), streams, strict=False):
+        rows = slice(start, start + step)
+        with mx.stream(stream):
+            columns = weight[rows].T
+            parts.append(x @ columns if bias is None else mx.addmm(bias[rows], x, columns))
     return mx.concatenate(parts, axis=-1)
 
 
 def _shared_out(native: Any) -> Any:
     def product(module: Any, x: mx.array) -> Any:
-        weight = module["weight"]
-        if "bias" in module or weight.ndim != 2 or weight.size < _FEWEST_VALUES_TO_SHARE:
+        weight, bias = module["weight"], module.get("bias")
+        fits = weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1])
+        if not fits or weight.size < _FEWEST_VALUES_TO_SHARE:
             return native(module, x)
-        return _product_on_every_core(x, weight)
+        return _product_on_every_core(x, weight, bias)
 
     return product
 
