@@ -51,6 +51,19 @@ def test_several_releases_give_a_matrix(index, tmp_path):
     ]
 
 
+def test_asking_an_old_mlx_for_a_kernel_that_it_lacks_corrupts_no_memory(index):
+    python = environments.built_python("mlx-lm", "0.27.1", lambda _: None)
+    code = """
+import mlx.core as mx
+from worker.compat.cpu_kernels import _has_16_bit_addmm
+mx.set_default_device(mx.cpu)
+for _ in range(3000):
+    assert not _has_16_bit_addmm.__wrapped__()
+    [mx.random.uniform(shape=(2,)) for _ in range(5)]"""
+    package = Path(environments.__file__).parents[1]
+    assert subprocess.run([python, "-B", "-c", code], cwd=package, check=False).returncode == 0
+
+
 def test_an_old_release_is_told_of_the_file_that_it_reads(index, tmp_path):
     repo = VARIED["stop-id-in-generation-config"].build(tmp_path / "model")
     (finding,) = notable(validate(repo, runtimes="mlx-lm@0.28.4"))
@@ -164,6 +177,7 @@ def test_concurrent_builds_after_an_interrupted_one_make_one_environment(index, 
         )
     assert sorted(path.name for path in own_cache.iterdir()) == [".lock", "mlx-lm-0.28.4"]
     assert sum(note.startswith("note: building") for note in notes) == 1
+    assert sum(note.startswith("waiting") for note in notes) <= 1
     ask = "from importlib.metadata import version; print(version('mlx'), version('transformers'))"
     assert subprocess.check_output([python, "-c", ask], text=True).split() == ["0.30.0", "4.57.3"]
 

@@ -230,6 +230,8 @@ class Worker(Client):
             "probes.forward.run", job, files, ids, logprobs_file, seconds=seconds
         )
         facts: ForwardFacts = decoder(ForwardFacts)(answer)
+        if facts.failure:  # an error in mid-computation can corrupt MLX's heap, as in 0.28
+            self.process.stop()
         return facts
 
     def adapter(self, job: Job, folder: str | None, tensors: dict[str, Tensor]) -> AdapterFacts:

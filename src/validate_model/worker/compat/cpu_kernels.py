@@ -23,7 +23,8 @@ mx.disable_compile()
 @functools.cache
 def _has_16_bit_addmm() -> bool:
     """On the CPU, MLX has it from 0.30."""
-    ones = mx.ones((1, 1), mx.bfloat16)
+    # Not lazy: as it raises, MLX frees the inputs while its thread may still be writing them.
+    ones = mx.array([[1]], mx.bfloat16)
     try:
         return bool(mx.addmm(ones, ones, ones).item() == 2)
     except RuntimeError:
