@@ -13,6 +13,7 @@ import pytest
 from uv import find_uv_bin
 
 from fixtures.findings import notable, rules
+from fixtures.repos import Repo
 from fixtures.variations import VARIATIONS
 from validate_model import validate
 from validate_model.pipeline.stages.oldest import _boundary
@@ -189,3 +190,51 @@ def test_the_settings_choose_a_release_but_a_model_names_no_program(index, tiny,
     tiny.write("pyproject.toml", '[tool.validate-model]\npython = "./run.sh"')
     done = cli(".", cwd=tiny)
     assert (done.returncode, "may not name a program" in done.stderr) == (2, True)
+
+
+def test_the_users_uv_settings_do_not_choose_the_release(index, tmp_path, monkeypatch):
+    newest = environments.newest_release("mlx-lm", ">=0.26")
+    (tmp_path / "uv").mkdir()
+    settings = 'resolution = "lowest-direct"\nexclude-newer = "2025-09-01"'
+    (tmp_path / "uv" / "uv.toml").write_text(settings)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    assert environments.newest_release("mlx-lm", ">=0.26") == newest
+
+
+@pytest.mark.parametrize("status", [401, 403])
+def test_an_index_that_refuses_us_is_no_missing_release(status, own_cache, hub, tiny, monkeypatch):
+    hub.fault = lambda request: request.answer(status)
+    monkeypatch.setenv("UV_DEFAULT_INDEX", f"{hub.url}/simple")
+    assert f"refuses access ({status}" in validate(tiny, runtimes="mlx-lm@0.28.4").obstacles[0]
+
+
+def test_an_environment_that_lost_a_file_is_not_blamed_on_the_model(index, own_cache, tiny):
+    options = {"runtimes": "mlx-lm@0.28.4", "depth": "headers"}
+    assert validate(tiny, **options).verdict == "pass"
+    next(own_cache.glob("*/lib/*/site-packages/mlx_lm/models/qwen2.py")).unlink()
+    result = validate(tiny.set(model_type="qwen2"), **options)
+    assert (result.verdict, notable(result)) == ("incomplete", [])
+
+
+@pytest.mark.parametrize("version", ["0.26.4", "0.31.3"])
+def test_no_release_imports_code_that_is_not_trusted(version, index, tmp_path):
+    (tmp_path / "planted.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    settings = {"tokenizer_class": "T", "auto_map": {"AutoTokenizer": [None, "planted.T"]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    code = f"""
+from worker.compat import confinement
+confinement.guard_repo_code()
+from transformers import AutoTokenizer
+with confinement.confined(trusted=False):
+    AutoTokenizer.from_pretrained({str(tmp_path)!r}, trust_remote_code=True)"""
+    python = environments.built_python("mlx-lm", version, lambda _: None)
+    package = Path(environments.__file__).parents[1]
+    done = subprocess.run([python, "-B", "-c", code], cwd=package, capture_output=True, text=True)
+    assert ("RefusedCode" in done.stderr, (tmp_path / "ran").exists()) == (True, False)
+
+
+def test_lm_studio_lacks_what_its_pinned_mlx_vlm_lacks(index, tmp_path):
+    config = Repo(tmp_path).write("config.json", {"model_type": "glm5_next"})
+    assert rules(validate(config / "config.json", runtimes="lm-studio")) == [
+        "unsupported-architecture"
+    ]

@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import signal
@@ -8,6 +9,9 @@ from multiprocessing import get_context
 import pytest
 
 from validate_model import validate_many
+from validate_model.api import sweep_cache
+from validate_model.loaders.targets import HubRepo
+from validate_model.schema.options import Options
 
 
 @pytest.fixture
@@ -162,3 +166,13 @@ def test_a_list_takes_paths_and_comments_as_people_type_them(tiny, tmp_path, cli
         *((name, "pass") for name in ("run #2", "run #2", "run", "my model", "my model")),
         ("run #3", "incomplete"),
     ]
+
+
+@pytest.mark.parametrize("library", ["mlx-audio", "mlx-embeddings", "torch"])
+def test_the_cache_follows_each_librarys_version(library, monkeypatch):
+    entry = functools.partial(sweep_cache.entry_for, HubRepo("org/name"), "a" * 40, Options())
+    before, usual = entry(), sweep_cache.installed_version
+    monkeypatch.setattr(
+        sweep_cache, "installed_version", lambda n: "9" if n == library else usual(n)
+    )
+    assert entry() != before

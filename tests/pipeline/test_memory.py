@@ -9,6 +9,7 @@ from fixtures.sparse import NOISE, build_sparse
 from validate_model import validate
 from validate_model.loaders.folder import read_header
 from validate_model.loaders.staging import staged
+from validate_model.worker.compat import device
 from validate_model.worker.probes import forward
 from validate_model.worker.protocol import Job
 
@@ -66,5 +67,6 @@ def test_a_long_pass_on_the_cpu_is_announced_before_the_download(hub, tmp_path):
 
 
 def test_reading_each_layer_before_its_gpu_work_still_streams(tmp_path, monkeypatch):
-    monkeypatch.setattr(forward, "_on_gpu", lambda: True)
+    for module in (forward, device):
+        monkeypatch.setattr(module, "is_on_gpu", lambda: True)
     assert peak_bytes(tmp_path / "deep", 30) < 1.5 * peak_bytes(tmp_path / "shallow", 3)

@@ -205,3 +205,21 @@ def test_a_calling_turns_stop_id_is_repaired(tiny, ask):
 def test_the_server_does_not_batch_with_a_draft(tiny):
     result = validate(tiny, depth="headers", need="batch", draft_model=tiny)
     assert (statuses(result), result.verdict) == ({"batch": "absent", "draft": "works"}, "fail")
+
+
+def test_the_token_that_ends_a_call_is_advised_as_a_stop_id(tiny):
+    marks = ["<tool_call>", "</tool_call>", "<|call|>"]
+    write_tokenizer(
+        tiny.path, chat_template=calling(JSON_CALL, end="<|call|>"), extra_special=marks
+    )
+    (finding,) = notable(validate(tiny, depth="headers", need="tools"))
+    assert "`<|call|>`" in finding.fix
+
+
+def test_mlx_vlm_takes_thinking_marks_from_a_response_template(tiny):
+    template = CHAT_TEMPLATE + "{% if enable_thinking %}<|reasoning|>{% endif %}"
+    fields = {"thinking": {"open": "<|reasoning|>", "close": "<|done|>"}, "content": {}}
+    for settings, status in (({}, "wrong"), ({"response_template": {"fields": fields}}, "works")):
+        write_tokenizer(tiny.path, chat_template=template, **settings)
+        result = validate(tiny, depth="headers", runtimes="mlx-vlm", need="thinking")
+        assert statuses(result) == {"thinking": status}

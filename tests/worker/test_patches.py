@@ -13,11 +13,13 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from fixtures.architectures import tiny_transformers_config
 from fixtures.repos import build
-from validate_model.worker.compat import cpu_kernels, hooks, shortcuts
+from validate_model.runtimes.registry import profiles
+from validate_model.schema import limits
+from validate_model.worker.compat import cpu_kernels, device, downloads, hooks, shortcuts
 from validate_model.worker.compat.layer_calls import watching_layers
 from validate_model.worker.compat.module_calls import recording_calls
 from validate_model.worker.compat.patching import patched
-from validate_model.worker.compat.recorder import recording
+from validate_model.worker.compat.recorder import note_kernel, recording
 from validate_model.worker.protocol import Obstacle
 
 on_the_cpu = pytest.mark.skipif(mx.default_device() != mx.cpu, reason="the patch is for the CPU")
@@ -81,7 +83,7 @@ def test_mlx_vlm_switches_off_a_tower_without_weights(tmp_path):
 def test_a_download_reads_its_chunk_size_from_the_constants():
     from huggingface_hub.file_download import http_get
 
-    with hooks.reporting_downloads_often():
+    with downloads.reporting_downloads_often():
         assert "constants.DOWNLOAD_CHUNK_SIZE" in inspect.getsource(http_get)
 
 
@@ -113,21 +115,40 @@ def test_the_unpacked_product_is_the_native_one():
         assert mx.allclose(layer(x), native, atol=1e-4)
 
 
-def test_a_metal_that_denies_its_device_gives_way_to_the_cpu(monkeypatch):
+def test_without_a_metal_device_the_worker_says_so(monkeypatch):
     def denied(*_):
         raise RuntimeError("[metal::load_device] No Metal device available.")
 
-    chosen = []
-    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
     monkeypatch.setattr(mx, "eval", denied)
-    monkeypatch.setattr(mx, "set_default_device", chosen.append)
-    cpu_kernels.use_cpu_without_a_device()
-    assert (chosen, mx.metal.is_available()) == ([mx.cpu], False)
+    with pytest.raises(Obstacle, match="no Metal device"):
+        device.prepare_device()
+
+
+def test_the_cache_of_freed_buffers_is_bounded_well_below_the_memory_guard():
+    usual = mx.set_cache_limit(2**40)
+    device.prepare_device()
+    assert mx.set_cache_limit(usual) < limits.TRIAL_MEMORY_BYTES / 8
+
+
+def test_a_constant_that_reaches_a_kernel_is_recorded_and_nothing_is_computed():
+    lazy = mx.ones((2**20, 2**20)).sum()
+    with recording() as recorder:
+        note_kernel([mx.array(0.25), lazy], [("D", 8)])
+    assert recorder.constants == {0.25, 8}
+
+
+def test_the_runtimes_servers_still_quantize_the_cache_where_the_profiles_say():
+    from mlx_lm.generate import setup_arg_parser
+
+    start = setup_arg_parser().get_default("quantized_kv_start")
+    assert profiles()["mlx-lm"].execution.quantized_kv_start == start
 
 
 QUICK_IMPORT = """
 import sys
+from validate_model.worker.compat.confinement import go_offline
 from validate_model.worker.compat.quick_import import importing_quickly
+go_offline()
 with importing_quickly(without_torch=sys.argv[1] == 'hide'):
     import mlx_lm
 assert sys.argv[1] == "show" or not {"torch", "huggingface_hub.hf_api"} & sys.modules.keys()

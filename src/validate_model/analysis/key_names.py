@@ -1,6 +1,7 @@
 """Find transformers' value for a key, under the name by which a runtime asks for it."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 from validate_model.schema.config_layouts import ALIASES
@@ -46,15 +47,24 @@ def rope_spellings(values: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def lookup(key: str, values: dict[str, Any]) -> Any:
-    """Raises ``KeyError`` where the config says nothing of ``key``."""
+def other_names(key: str, fields: Collection[str] = ()) -> list[str]:
+    """The synonyms of a key, less those for which the runtime has ``fields`` of their own.
+
+    A runtime that has both `rms_norm_eps` and `layer_norm_epsilon` means two settings by them.
+    """
+    names = (name for group in _SYNONYMS if key in group for name in group)
+    return [name for name in names if name != key and name not in fields]
+
+
+def lookup(key: str, values: dict[str, Any], fields: Collection[str] = ()) -> Any:
+    """The value that ``values`` give a key, under any of its names. Raises ``KeyError`` if none."""
     known = values | rope_spellings(values)
     if _LOCAL_BASE.search(key):
         key = key if key in known else "rope_local_base_freq"
     if key in known:
         return known[key]
-    for names in _SYNONYMS:
-        if key in names and (other := next((n for n in names if known.get(n) is not None), None)):
+    for other in other_names(key, fields):
+        if known.get(other) is not None:
             return known[other]
     heads, hidden = known.get("num_attention_heads"), known.get("hidden_size")
     if key == "head_dim" and isinstance(heads, int) and isinstance(hidden, int) and heads > 0:

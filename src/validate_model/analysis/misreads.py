@@ -8,7 +8,7 @@ from validate_model.analysis import ignored_keys, rope
 from validate_model.analysis.causes import Load
 from validate_model.analysis.ignored_keys import IgnoredKey, OtherDefault
 from validate_model.analysis.key_names import is_rope_key, is_synonym, lookup, text_section
-from validate_model.analysis.safe_edits import Changes, keeps_meaning, stated_values
+from validate_model.analysis.safe_edits import Changes, is_attested, keeps_meaning, stated_values
 from validate_model.analysis.trials import Trials
 from validate_model.schema.config import ModelConfig
 from validate_model.schema.config_reading import parsed
@@ -81,6 +81,7 @@ class MisreadSearch:
                 # transformers itself keeps a stored head, even where its default is to tie.
                 if after.clean and self._differs(after) and after.has_head >= before.has_head:
                     certain = self._adopt(meaning, {(*place, key): value}, after)
+                    certain = certain and is_attested((*place, key), value, config, meaning, used)
                     gains_head = after.has_head and not before.has_head
                     # Without the weights, a head that is missing cannot be told from one discarded.
                     certain = certain and not (gains_head and self.job.tensors is None)
@@ -144,6 +145,8 @@ class MisreadSearch:
         for unseen in ignored_keys.unseen_keys(meaning, built.behaviour):
             if stated.get(unseen.key, unseen.meant) != unseen.meant:
                 continue  # transformers counts this one in its own way
+            if unseen.key == "use_bidirectional_attention" and self.job.task != "generate":
+                continue  # an encoder's twin shows which tokens see each other
             if isinstance(unseen.meant, bool) and unseen.key in built.settings_read:
                 continue  # a flag for a part that this config switches off
             if isinstance(unseen.meant, int | float) and unseen.key in built.folded:
@@ -165,7 +168,7 @@ def _meant(built: Attempt, values: dict[str, Any]) -> dict[str, Any]:
     found = {}
     for key, used in built.settings.items():
         try:
-            if (value := lookup(key, values)) is not None and value != used:
+            if (value := lookup(key, values, built.settings)) is not None and value != used:
                 found[key] = value
         except KeyError:
             continue

@@ -12,6 +12,8 @@ from validate_model.worker.protocol import RopeUse, Rotation
 
 _TOLERANCE = 1e-3  # float32 leaves about 1e-6
 _VISIBLE_RADIANS = 0.1
+# In the order in which one overrules another.
+_AMPLITUDE_KEYS = ("short_mscale", "attention_factor", "mscale_all_dim", "mscale")
 
 
 @dataclass(frozen=True)
@@ -149,7 +151,9 @@ def _explain(
         return RopeDifference("rope_type", meant, f"applies none; {onset}")
     if _same(near._replace(amplitude=None), used):
         meant = f"rotated values are meant to be multiplied by {near.amplitude:.4g}"
-        return RopeDifference("rope_type", meant, f"uses {used.amplitude:.4g}, at every position")
+        stated = (key for key in _AMPLITUDE_KEYS if getattr(rope, key, None))
+        how = f"uses {used.amplitude:.4g}, at every position"
+        return RopeDifference(next(stated, "rope_type"), meant, how)
     meant = (
         f"`{_kind(rope)}` rope{factor} with base {theta:,.10g} is meant, whose slowest pair turns "
         f"{near.frequencies[-1]:.3g} rad a token"

@@ -1,11 +1,13 @@
 """Decide which edits are safe enough for ``--fix``."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 from validate_model.analysis.causes import Cause, Diagnosis
-from validate_model.analysis.key_names import is_rope_key
+from validate_model.analysis.ignored_keys import is_inert
+from validate_model.analysis.key_names import is_rope_key, other_names
 from validate_model.analysis.trials import Trials
 from validate_model.schema.config_reading import parsed
 from validate_model.schema.problems import KeyPath, changed, value_at
@@ -28,25 +30,62 @@ def is_certain(trials: Trials, cause: Cause, found: Diagnosis, meaning: Meaning 
         return False
     # transformers has a default even for a lost head count, and it fits more shapes than it should.
     heads = (path for path in candidate.changes if re.search("heads?$", path[-1]) and fills_gap)
-    if not all(_is_settled(trials, path, found) for path in (*candidate.guessed, *heads)):
+    unattested = (
+        path
+        for path, value in candidate.changes.items()
+        if candidate.kind != "retyped"
+        and not is_attested(path, value, cause.config, meaning, found.attempt.settings)
+    )
+    guesses = dict.fromkeys((*candidate.guessed, *heads, *unattested))
+    if not all(_is_settled(trials, path, found) for path in guesses):
         return False
     return keeps_meaning(trials, meaning, cause.config, candidate.changes)
 
 
-def _is_settled(trials: Trials, path: KeyPath, found: Diagnosis) -> bool:
-    """A guess stands if the weights allow no other value, or if the value has no effect."""
-    value = value_at(found.job.config, path)
-    if not isinstance(value, int):
+def is_attested(
+    path: KeyPath,
+    value: Any,
+    config: dict[str, Any],
+    meaning: Meaning | None,
+    fields: Collection[str],
+) -> bool:
+    """Whether a value is the author's, or the default of a key that transformers has and reads.
+
+    ``fields`` are the runtime's own settings. A value that no maths depends on needs no witness.
+    """
+    key = path[-1]
+    names = [key, *other_names(key, fields)]
+    if value == config or any(value in stated_values(config, name) for name in names):
+        return True
+    if meaning is None:
         return False
-    for other in (
-        [not value] if isinstance(value, bool) else {value + 1, value * 2, value // 2} - {value}
-    ):
-        after = trials.worker.dry_run(
-            replace(found.job, config=changed(found.job.config, {path: other}))
-        )
-        if after.clean and after.behaviour != found.attempt.behaviour:
+    if any(map(is_rope_key, path)) and "rope_parameters" in meaning.used:
+        return True  # `keeps_meaning` compares the rotations themselves
+    if value is None or (is_inert(key) and not is_rope_key(key)):
+        return True
+    read = meaning.used & meaning.defaults.keys()
+    return any(name in read and meaning.values.get(name) == value for name in names)
+
+
+def _is_settled(trials: Trials, path: KeyPath, found: Diagnosis) -> bool:
+    """Whether the tensors allow no other value for a key, or its value has no effect."""
+    value = value_at(found.job.config, path)
+    is_size = isinstance(value, int)
+    for other in _other_values(value):
+        config = changed(found.job.config, {path: other})
+        after = trials.worker.dry_run(replace(found.job, config=config))
+        has_effect = after.behaviour != found.attempt.behaviour
+        if has_effect and (after.clean or not (is_size or after.mismatches)):
             return False
     return True
+
+
+def _other_values(value: Any) -> list[Any]:
+    if isinstance(value, bool):
+        return [not value]
+    if isinstance(value, int):
+        return sorted({value + 1, value * 2, value // 2} - {value})
+    return [value * 2 + 1e-3] if isinstance(value, float) else [None]
 
 
 def keeps_meaning(

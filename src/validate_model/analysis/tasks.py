@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from validate_model.loaders.cards import card_metadata
 from validate_model.runtimes.registry import Kind, Runtime
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.snapshot import MODULES, README, Snapshot
@@ -13,11 +14,10 @@ _SPEECH_TYPE = re.compile(
 )
 _SPEECH_HEAD = re.compile(r"For(CTC|TDT|RNNT|SpeechToText|SpeechSeq2Seq)|^Speech2Text|^SpeechEnc")
 _ENCODER_TYPE = re.compile(r"bert|mpnet|electra|siglip|clip|bidirec|embedding|^col(qwen|pali|idef)")
-_CARD_TASK = re.compile(rb"\A\W*---.*?^pipeline_tag:[ \t'\"]*([\w-]+)", re.DOTALL | re.MULTILINE)
-_TAGS: dict[bytes, Kind] = {
-    b"sentence-similarity": "embed",
-    b"feature-extraction": "embed",
-    b"automatic-speech-recognition": "transcribe",
+_TAGS: dict[str, Kind] = {
+    "sentence-similarity": "embed",
+    "feature-extraction": "embed",
+    "automatic-speech-recognition": "transcribe",
 }
 
 
@@ -49,8 +49,7 @@ def purpose(snapshot: Snapshot, config: ParsedConfig) -> Purpose:
     kind, classes = str(raw.get("model_type")), raw.get("architectures")
     name = str(classes[0]) if isinstance(classes, list) and classes else ""
     generates = bool(_GENERATES.search(name))
-    tag = _CARD_TASK.match(snapshot.contents.get(README, b""))
-    tagged = _TAGS.get(tag[1]) if tag else None
+
     if _SPEECH_TYPE.search(kind) or _SPEECH_HEAD.search(name) or "n_audio_ctx" in raw:
         return Purpose("transcribe", False)
     # The loader for scores also says of any other head on an encoder that it is not for it.
@@ -58,7 +57,8 @@ def purpose(snapshot: Snapshot, config: ParsedConfig) -> Purpose:
         _ENCODER_TYPE.search(kind) and re.search("For(QuestionAnswering|MultipleChoice)", name)
     ):
         return Purpose("rerank", False)
-    if b"Pooling" in snapshot.contents.get(MODULES, b"") or tagged == "embed":
+    tagged = "embed" if b"Pooling" in snapshot.contents.get(MODULES, b"") else _tagged(snapshot)
+    if tagged == "embed":
         return Purpose("embed", generates)
     if not generates and (
         _ENCODER_TYPE.search(kind)
@@ -69,3 +69,14 @@ def purpose(snapshot: Snapshot, config: ParsedConfig) -> Purpose:
     if tagged and not generates:
         return Purpose(tagged, False)
     return Purpose("vision" if config.has_tower else "text", True)
+
+
+def _tagged(snapshot: Snapshot) -> Kind | None:
+    """The task in the card's ``pipeline_tag``."""
+    card = snapshot.contents.get(README, b"")
+    if not any(tag.encode() in card for tag in _TAGS):  # the parser is slow to import
+        return None
+    try:
+        return _TAGS.get(str(card_metadata(card).get("pipeline_tag")))
+    except ValueError:
+        return None

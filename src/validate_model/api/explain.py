@@ -12,7 +12,7 @@ from validate_model.runtimes.profile import Issue
 from validate_model.runtimes.registry import profiles
 from validate_model.schema.errors import UsageError
 
-_LONGEST_TEXT = 2**20
+LONGEST_TEXT = 2**20
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 # Rich draws a box around a traceback.
 _BORDER = re.compile("[\u2500-\u257f]")
@@ -27,7 +27,7 @@ def explain(text: str) -> str:
             f"{rule.name} (usually {rule.severity}{effect})\n"
             f"  {rule.summary}\n  fix: {rule.advice}\n"
         )
-    text = _COLOUR.sub("", text[-_LONGEST_TEXT:])
+    text = _COLOUR.sub("", text[-LONGEST_TEXT:])
     # It may be wrapped anywhere, or be quoted inside a server's JSON.
     pasted = " ".join(_BORDER.sub(" ", text).replace("\\n", " ").split())
     answers = [

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from validate_model.api.validation import Name, check, make_options
+from validate_model.api.validation import Name, check, for_a_copy_of, make_options
 from validate_model.loaders.opening import open_target
 from validate_model.loaders.targets import Target, locate
 from validate_model.pipeline import mending
@@ -47,6 +47,8 @@ def repair(
         proposal.carry_out(told)
     except CannotCheck as obstacle:
         return unchecked(name, f"not repaired: {obstacle}")
+    if place:
+        settings = for_a_copy_of(name, settings)
     return check(place or name, settings, told).model_copy(update={"repairs": proposal.done})
 
 
@@ -130,6 +132,9 @@ def propose(target: str, into: str | None, options: Options, progress: Progress)
         source = open_target(target, light, progress)
         if folder and not source.snapshot.headers:
             raise CannotCheck("it has no safetensors weights, and pickles are never opened")
+        closed = [name for name in source.snapshot.unreadable if name.endswith("/")]
+        if folder and closed:
+            raise CannotCheck(f"the folder `{closed[0]}` cannot be read, so a copy would lack it")
         in_place = folder is None
         draft, done = mending.mend(session, source, light, in_place=in_place)
         edited = draft.snapshot.contents.get(CONFIG) != source.snapshot.contents.get(CONFIG)

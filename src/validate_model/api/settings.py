@@ -1,6 +1,9 @@
 """``[tool.validate-model]`` in the nearest ``pyproject.toml``."""
 
+import os
+import subprocess
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +25,7 @@ _WORDS = {bool: "true or false", list: "a list of names", str: "a path"}
 
 def with_settings(start: Path, **given: Any) -> dict[str, Any]:
     """What is ``given`` and not None overrules the table, but both lists of ignored rules count."""
-    stored = _load(start)
+    stored, _ = _load(start)
     ignored = [*stored.get("ignore", ()), *(given.get("ignore") or ())]
     return (
         stored
@@ -31,8 +34,47 @@ def with_settings(start: Path, **given: Any) -> dict[str, Any]:
     )
 
 
-def _load(start: Path) -> dict[str, Any]:
-    """Looks upwards from the working folder, and not in the target."""
+def refuse_a_models_python(start: Path, targets: Iterable[object]) -> None:
+    """Raise ``UsageError`` if the table's ``python`` may have come with one of the targets.
+
+    That is so where the table's folder holds both, unless it is an environment that git does not
+    track: a clone brings only what is tracked.
+    """
+    stored, home = _load(start)
+    if "python" not in stored or not _holds(home, python := Path(stored["python"])):
+        return
+    if not python.is_absolute():
+        return  # a name that is looked up on the PATH
+    paths = (Path(str(target)).expanduser() for target in targets if target)
+    if not any(os.path.lexists(path) and _holds(home, path) for path in paths):
+        return
+    venv = python if python.is_dir() else python.parents[1]
+    is_environment = (venv / "pyvenv.cfg").is_file() or (venv / "conda-meta").is_dir()
+    if not is_environment or venv == home or _is_tracked(venv):
+        why = "git tracks it" if is_environment else "it is no virtual environment"
+        raise UsageError(
+            f"`python` in {home / 'pyproject.toml'} may have come with the model, since {why}; "
+            "a model may not name a program to run. If you trust it, pass it as --python"
+        )
+
+
+def _holds(folder: Path, path: Path) -> bool:
+    """Whether a path lies in a folder, as it is written or once links are followed."""
+    written = Path(os.path.abspath(path))  # noqa: PTH100  (it must not follow links)
+    return written.is_relative_to(folder) or path.resolve().is_relative_to(folder.resolve())
+
+
+def _is_tracked(folder: Path) -> bool:
+    # The repo's own settings could otherwise have git run a file monitor.
+    command = ["git", "-c", "core.fsmonitor=false", "-c", "safe.directory=*", "ls-files"]
+    try:
+        return bool(subprocess.run(command, cwd=folder, capture_output=True, check=False).stdout)
+    except FileNotFoundError:
+        return False
+
+
+def _load(start: Path) -> tuple[dict[str, Any], Path]:
+    """The nearest table from the working folder upwards, and the folder that has it."""
     for folder in (start, *start.parents):
         path = folder / "pyproject.toml"
         try:
@@ -46,8 +88,8 @@ def _load(start: Path) -> dict[str, Any]:
         if names[1:]:
             raise UsageError(f"{path} has both [tool.{names[0]}] and [tool.{names[1]}]; keep one")
         if names:
-            return _checked(tables[names[0]], path)
-    return {}
+            return _checked(tables[names[0]], path), folder
+    return {}, start
 
 
 def _checked(table: object, path: Path) -> dict[str, Any]:
@@ -71,7 +113,6 @@ def _checked(table: object, path: Path) -> dict[str, Any]:
                 f"{place}: a model's own folder may not name a program to run; use --python"
             )
         beside = path.parent / Path(table["python"]).expanduser()
-        table["python"] = (
-            str(beside) if beside.exists() or "/" in table["python"] else table["python"]
-        )
+        if beside.exists() or "/" in table["python"]:
+            table["python"] = os.path.normpath(beside)
     return table

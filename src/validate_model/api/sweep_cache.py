@@ -15,11 +15,12 @@ from validate_model.loaders.hub_cache import cached_snapshot
 from validate_model.loaders.hub_http import cache_folder, endpoint
 from validate_model.loaders.targets import HubRepo
 from validate_model.runtimes.own_cache import own_code
-from validate_model.runtimes.registry import installed_version
+from validate_model.runtimes.registry import installed_version, profiles
 from validate_model.schema.options import Options
 from validate_model.schema.results import Report, Result
 
-_LIBRARIES = ("mlx", "mlx-lm", "mlx-vlm", "transformers", "tokenizers")
+# Beside the runtimes themselves.
+_LIBRARIES = ("mlx", "transformers", "tokenizers", "torch", "sentence-transformers", "minijinja")
 
 
 def entry_for(repo: HubRepo, commit: str, options: Options) -> Path:
@@ -27,7 +28,8 @@ def entry_for(repo: HubRepo, commit: str, options: Options) -> Path:
     on_disk = options.depth is None and sorted(
         p.name for p in cached_snapshot(repo, commit).glob("*.safetensors")
     )
-    versions = [__version__, own_code(), *map(installed_version, _LIBRARIES)]
+    runtimes = [profile.distribution for profile in profiles().values() if profile.execution]
+    versions = [__version__, own_code(), *map(installed_version, (*runtimes, *_LIBRARIES))]
     key = json.dumps([endpoint(), repo.id, commit, dataclasses.asdict(options), on_disk, versions])
     folder = (
         os.environ.get("VALIDATE_MODEL_CACHE") or Path(cache_folder()).parent / "validate-model"

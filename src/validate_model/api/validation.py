@@ -4,10 +4,12 @@ import difflib
 import os
 import traceback
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, get_args
 
+from validate_model.loaders.opening import model_name
 from validate_model.loaders.passage import read_passage
-from validate_model.loaders.targets import HubRepo
+from validate_model.loaders.targets import HubRepo, locate
 from validate_model.pipeline.run import examined, result_of
 from validate_model.rules import RULES
 from validate_model.runtimes.registry import select
@@ -75,6 +77,11 @@ def check(
         return unchecked(target, f"a bug in validate-model, not in the model: {error!r}; {advice}")
 
 
+def for_a_copy_of(source: str, options: Options) -> Options:
+    """The options with which a repaired copy is checked: it goes by its source's name."""
+    return replace(options, copied_from=model_name(locate(source)))
+
+
 def make_options(**given: Any) -> Options:
     """Raises ``UsageError`` for anything that is wrong whatever the target."""
     for name in ("runtimes", "ignore", "need"):
@@ -94,7 +101,8 @@ def make_options(**given: Any) -> Options:
     if isinstance(given.get("max_memory"), str):
         given["max_memory"] = bytes_in(given["max_memory"])
     if unknown := given.keys() - (
-        Options.__dataclass_fields__.keys() - {"published_as", "offline", "for_repair"}
+        Options.__dataclass_fields__.keys()
+        - {"published_as", "copied_from", "offline", "for_repair"}
     ):
         raise UsageError(f"unknown option {min(unknown)!r}")
     options = Options(**given)

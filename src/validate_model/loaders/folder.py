@@ -10,7 +10,14 @@ from pathlib import Path
 from validate_model.schema import limits
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.header import PREFIX_BYTES, Defect, Header, header_length, parse_header
-from validate_model.schema.snapshot import CONFIG, Snapshot, is_card, is_small_file, size_limit
+from validate_model.schema.snapshot import (
+    CONFIG,
+    Snapshot,
+    is_card,
+    is_loaded,
+    is_small_file,
+    size_limit,
+)
 
 
 def read_folder(
@@ -21,14 +28,27 @@ def read_folder(
     with_headers: bool = True,
     select: Callable[[list[str]], list[str]] = list,
 ) -> Snapshot:
-    is_cached = folder.parent.name == "snapshots" and re.fullmatch(r"[0-9a-f]{40}", folder.name)
-    snapshot = Snapshot(name, {}, folder.name if is_cached else None, folder)
+    snapshot = Snapshot(name, {}, folder.name if is_cached(folder) else None, folder)
     try:
         for file in select(sorted(list_files(folder))):
             _add(snapshot, file, folder / file, with_code, with_headers)
     except OSError as error:
         raise CannotCheck(f"cannot read {error.filename or folder}: {error.strerror}") from None
+    lost = [
+        file for file in snapshot.unreadable if is_loaded(file) and not (folder / file).exists()
+    ]
+    if is_cached(folder) and lost:
+        repo = folder.parents[1].name.removeprefix("models--").replace("--", "/")
+        raise CannotCheck(
+            f"the cached copy of {repo} is damaged: the content of `{lost[0]}` is gone; run "
+            f"`hf cache rm model/{repo}`"
+        )
     return snapshot
+
+
+def is_cached(folder: Path) -> bool:
+    """Whether this is the Hub cache's folder for one commit of a repo."""
+    return folder.parent.name == "snapshots" and bool(re.fullmatch(r"[0-9a-f]{40}", folder.name))
 
 
 def read_lone_config(name: str, path: Path) -> Snapshot:
@@ -41,9 +61,12 @@ def read_lone_config(name: str, path: Path) -> Snapshot:
 
 
 def list_files(folder: Path) -> Iterator[str]:
-    count = 0
-    for parent, folders, files in os.walk(folder, onerror=_raise_for(folder)):
-        folders[:] = [name for name in folders if name != ".git"]
+    """Every file's relative path, through links too. A folder that cannot be read ends in ``/``."""
+    count, closed = 0, list[Path]()
+    for parent, folders, files in os.walk(
+        folder, onerror=_noting_closed(folder, closed), followlinks=True
+    ):
+        folders[:] = [n for n in folders if n != ".git" and not _loops(Path(parent, n), folder)]
         count += len(files) + len(folders)
         if count > limits.FILES:
             raise CannotCheck(f"{folder} holds over {limits.FILES:,} files; name a model's folder")
@@ -51,6 +74,16 @@ def list_files(folder: Path) -> Iterator[str]:
         # A folder named like a weight file breaks a runtime's glob, so it is listed too.
         for name in files + [name for name in folders if name.endswith((".safetensors", ".json"))]:
             yield (prefix / name).as_posix()
+    # A disk's own `lost+found` is open to root alone.
+    yield from (f"{path.relative_to(folder)}/" for path in closed if path.name != "lost+found")
+
+
+def _loops(path: Path, top: Path) -> bool:
+    """Whether this is a link to a folder that holds it, and so holds nothing of its own."""
+    if not path.is_symlink():
+        return False
+    above = (parent for parent in path.parents if parent.is_relative_to(top))
+    return any(parent.resolve().is_relative_to(path.resolve()) for parent in above)
 
 
 def read_header(path: Path, size: int) -> Header:
@@ -61,16 +94,20 @@ def read_header(path: Path, size: int) -> Header:
         return parse_header(file.read(length), size)
 
 
-def _raise_for(top: Path) -> Callable[[OSError], None]:
+def _noting_closed(top: Path, closed: list[Path]) -> Callable[[OSError], None]:
     def handle(error: OSError) -> None:
         if Path(error.filename) == top:
             raise error
+        closed.append(Path(error.filename))
 
     return handle
 
 
 def _add(snapshot: Snapshot, name: str, path: Path, with_code: bool, with_headers: bool) -> None:
     snapshot.sizes[name] = None
+    if name.endswith("/"):
+        snapshot.unreadable[name] = "is a folder that cannot be read"
+        return
     try:
         status = path.stat()
     except OSError as error:

@@ -12,7 +12,7 @@ from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
 from validate_model.loaders.folder import read_folder
 from validate_model.loaders.hub_http import cache_folder, endpoint
-from validate_model.loaders.targets import HubRepo
+from validate_model.loaders.targets import HubName, HubRepo
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.snapshot import (
     ADAPTER_CONFIG,
@@ -26,6 +26,7 @@ from validate_model.schema.snapshot import (
 )
 
 _DOWNLOAD_SILENCE_SECONDS = 40.0
+Download = Callable[[str, list[str], dict[str, Any], float], None]
 
 
 def cached_snapshot(repo: HubRepo, commit: str) -> Path:
@@ -42,7 +43,7 @@ def download(
     repo: HubRepo,
     snapshot: Snapshot,
     names: list[str],
-    fetch: Callable[[str, list[str], dict[str, Any], float], None],
+    fetch: Download,
 ) -> Path:
     settings = {
         "revision": snapshot.revision,
@@ -89,19 +90,33 @@ def _repo_cache(repo: HubRepo) -> Path:
     return Path(cache_folder()) / f"models--{repo.id.replace('/', '--')}"
 
 
-def cached_models() -> list[str]:
-    """Their ids. One that has no copy of ``main`` comes with the commit that was fetched last."""
+def cached_revision(repo: HubRepo) -> Path | None:
+    """The cache's folder for a branch, tag or commit, if it has one."""
+    reference = _repo_cache(repo) / "refs" / repo.revision
+    try:
+        commit = reference.read_text().strip() if reference.is_file() else repo.revision
+        folder = cached_snapshot(repo, commit)
+        return folder if commit and folder.is_dir() else None
+    except (OSError, ValueError):
+        raise damaged_copy(repo) from None
+
+
+def cached_models() -> list[HubName]:
+    """The id of each cached model; with the commit fetched last, where ``main`` is not cached."""
     names = []
-    for snapshots in sorted(Path(cache_folder()).glob("models--*/snapshots")):
-        name = snapshots.parent.name.removeprefix("models--").replace("--", "/")
-        commits, main = (
-            [p for p in snapshots.iterdir() if p.is_dir()],
-            snapshots.parent / "refs" / "main",
-        )
-        if main.is_file() and snapshots / main.read_text().strip() in commits:
-            names.append(name)
-        elif commits:
-            names.append(f"{name}@{max(commits, key=lambda path: path.stat().st_mtime).name}")
+    for home in sorted(Path(cache_folder()).glob("models--*")):
+        name = home.name.removeprefix("models--").replace("--", "/")
+        try:
+            commits = [path for path in (home / "snapshots").iterdir() if path.is_dir()]
+            if not commits:
+                continue
+            if cached_revision(HubRepo(name)) is None:
+                name += f"@{max(commits, key=lambda path: path.stat().st_mtime).name}"
+        except FileNotFoundError:
+            continue  # nothing of it was ever downloaded
+        except (OSError, CannotCheck):
+            pass  # its own check says what is wrong with it
+        names.append(HubName(name))
     return names
 
 
@@ -109,14 +124,11 @@ def read_cached(
     name: str, repo: HubRepo, why: str, with_code: bool, with_headers: bool
 ) -> Snapshot:
     """A file that the cache lacks may well be in the repo: that is no fault."""
-    reference = _repo_cache(repo) / "refs" / repo.revision
-    commit = reference.read_text().strip() if reference.is_file() else repo.revision
-    folder = cached_snapshot(repo, commit)
-    if not folder.is_dir():
+    if (folder := cached_revision(repo)) is None:
         raise CannotCheck(f"{repo.id} is not a local path and is not cached, and {why}")
     snapshot = read_folder(name, folder, with_code=with_code, with_headers=with_headers)
     described = not snapshot.contents.keys().isdisjoint((CONFIG, ADAPTER_CONFIG))
-    whole = described and (not with_headers or _has_all(repo, commit, snapshot))
+    whole = described and (not with_headers or _has_all(repo, folder.name, snapshot))
     if not (whole or gguf_files(snapshot.sizes)):
         raise CannotCheck(f"only part of {repo.id} is cached, and {why}")
     suspect = [*snapshot.contents, *(n for n, header in snapshot.headers.items() if header.defect)]
@@ -131,7 +143,7 @@ def _has_all(repo: HubRepo, commit: str, snapshot: Snapshot) -> bool:
 
     try:
         listing = get_cached_repo_tree(repo.id, revision=commit, cache_dir=cache_folder())
-    except CachedRepoTreeNotFoundError:
+    except (CachedRepoTreeNotFoundError, ValueError):  # absent, or damaged
         listing = []
     lacking = {file.path for file in listing if is_loaded(file.path)} - snapshot.sizes.keys()
     # Beside tokenizer.json, the older vocabulary files go unread.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from validate_model.loaders.folder import read_folder, read_lone_config
+from validate_model.loaders.folder import is_cached, read_folder, read_lone_config
 from validate_model.loaders.targets import HubRepo, Target, locate
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.options import Options, Progress
@@ -56,8 +56,9 @@ def open_target(
     else:
         snapshot = read_folder(target, location, select=_selector(location, options), **reading)
     depth = options.depth or ("weights" if snapshot.folder or options.against else "headers")
-    name = options.published_as or _model_name(location, snapshot)
-    return Target(location, snapshot, depth, name, holds_adapter(snapshot.sizes))
+    name = options.published_as or model_name(location)
+    source_name = "" if options.published_as else options.copied_from or ""
+    return Target(location, snapshot, depth, name, holds_adapter(snapshot.sizes), source_name)
 
 
 def _refuse_a_cache(target: str, folder: Path) -> None:
@@ -73,11 +74,12 @@ def _refuse_a_cache(target: str, folder: Path) -> None:
         )
 
 
-def _model_name(location: Path | HubRepo, snapshot: Snapshot) -> str:
+def model_name(location: Path | HubRepo) -> str:
+    """What a model is called: its Hub id, or the name of its folder."""
     if isinstance(location, HubRepo):
         return location.id
     # In the Hub cache, the folder is models--org--name/snapshots/commit.
-    return location.parents[1].name.rpartition("--")[2] if snapshot.revision else location.name
+    return location.parents[1].name.rpartition("--")[2] if is_cached(location) else location.name
 
 
 def _selector(folder: Path, options: Options) -> Callable[[list[str]], list[str]]:

@@ -15,10 +15,16 @@ def staged(contents: Mapping[str, bytes], written_by: str = "mlx") -> Iterator[P
     # Older releases of mlx-vlm convert the weights unless the file says that MLX wrote it.
     header = json.dumps({"__metadata__": {"format": written_by}}).encode()
     weights = len(header).to_bytes(8, "little") + header
-    with tempfile.TemporaryDirectory(prefix="validate-model-") as name:
+    with tempfile.TemporaryDirectory(prefix="validate-model-", dir=_temporary_root()) as name:
         folder = Path(name)
         for file, data in {**contents, "model.safetensors": weights}.items():
             if file != INDEX:
                 (folder / file).parent.mkdir(exist_ok=True)
                 (folder / file).write_bytes(data)
         yield folder
+
+
+def _temporary_root() -> str:
+    """The runtimes find weights by a glob, which takes brackets in a folder's path as a pattern."""
+    usual = tempfile.gettempdir()
+    return "/tmp" if "[" in usual else usual

@@ -14,6 +14,10 @@ _REPO_ID = re.compile(r"(?!.*(?:--|\.\.))(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 
 
+class HubName(str):
+    """A target that the Hub or its cache listed, and so is never a local path of that spelling."""
+
+
 @dataclass(frozen=True)
 class HubRepo:
     id: str
@@ -32,11 +36,19 @@ class Target:
     depth: Depth
     model_name: str = ""
     is_adapter: bool = False
+    # For a repaired copy: the name of its source, which says more than that of its folder.
+    source_name: str = ""
+
+    @property
+    def telling_name(self) -> str:
+        """The name by which to judge whether the model is tuned for chat."""
+        return self.source_name or self.model_name
 
 
 def locate(target: str) -> Path | HubRepo:
     """A path that exists wins over a Hub id of the same spelling, as in mlx-lm."""
-    if target and "\0" not in target and os.path.lexists(path := os.path.expanduser(target)):  # noqa: PTH111
+    may_be_local = target and "\0" not in target and not isinstance(target, HubName)
+    if may_be_local and os.path.lexists(path := os.path.expanduser(target)):  # noqa: PTH111
         return Path(os.path.abspath(path))  # noqa: PTH100  (a symlink keeps its own name)
     if "://" in target or target.startswith(tuple(f"{host}/" for host in _HUB_HOSTS)):
         repo = _from_url(target if "://" in target else f"https://{target}")

@@ -1,7 +1,6 @@
 """The files that an upload sends, and the upload itself, through huggingface_hub."""
 
 import contextlib
-import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,7 +11,6 @@ from huggingface_hub import (
     CommitOperationAdd,
     CommitOperationDelete,
     HfApi,
-    ModelCard,
     get_session,
     hf_hub_url,
 )
@@ -27,15 +25,11 @@ from validate_model.loaders.targets import HubRepo
 from validate_model.schema import limits
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.options import Progress
-from validate_model.schema.snapshot import GITIGNORE
+from validate_model.schema.snapshot import GITIGNORE, is_litter
 
 _SILENCE_SECONDS = 45.0
 # The Hub allows a commit 60 s, and may finish it after the request has failed.
 _LOOKS_FOR_A_LATE_COMMIT = 4
-_LITTER = re.compile(
-    r"\.DS_Store|\._.*|__MACOSX|\.Spotlight-V100|\.Trashes|\.fseventsd|\.TemporaryItems|Icon\r"
-    r"|\.localized|(?i:thumbs\.db|ehthumbs\.db|desktop\.ini|\$recycle\.bin)|\.directory|\.Trash-\d+"
-)
 
 
 def sent_files(folder: Path, names: list[str]) -> list[str]:
@@ -43,7 +37,7 @@ def sent_files(folder: Path, names: list[str]) -> list[str]:
     offered = [
         name
         for name in filter_repo_objects(names, ignore_patterns=DEFAULT_IGNORE_PATTERNS)
-        if not any(part in FORBIDDEN_FOLDERS or _LITTER.fullmatch(part) for part in name.split("/"))
+        if not any(part in FORBIDDEN_FOLDERS or is_litter(part) for part in name.split("/"))
     ]
     if not (folder / GITIGNORE).is_file():
         return offered
@@ -58,16 +52,6 @@ def _ignored_by(gitignore: bytes, names: list[str]) -> set[str]:
     except ValueError as error:
         raise CannotCheck(f"`{GITIGNORE}` cannot be read: {error}") from None
     return set(rules.match_files(names))
-
-
-def card_metadata(text: str) -> dict[str, object]:
-    """Raises ``ValueError`` where the YAML block cannot be read."""
-    try:
-        return dict(ModelCard(text).data.to_dict())  # type: ignore[no-untyped-call]
-    except Exception as error:  # YAML's errors, and the card class's own for odd values
-        mark = getattr(error, "problem_mark", None)
-        # The error's text quotes the file, which may hold a secret.
-        raise ValueError(f"at line {mark.line + 2}" if mark else "as a mapping") from None
 
 
 def upload(

@@ -46,7 +46,7 @@ def mend(
     for _ in range(_MOST_ROUNDS):
         proposed = [
             (finding, edit)
-            for finding, edit in _proposals(evidence, options, in_place)
+            for finding, edit in _proposals(evidence, in_place)
             if (finding.rule, finding.message) not in tried
             and not (isinstance(edit, SetKeys) and edit.file == keep)
         ]
@@ -81,14 +81,13 @@ def _first_executed(evidence: Evidence) -> Evidence:
     return evidence.about(next((r for r in runtimes if r.is_executed), runtimes[0]).label)
 
 
-def _proposals(evidence: Evidence, options: Options, in_place: bool) -> list[tuple[Finding, Edit]]:
+def _proposals(evidence: Evidence, in_place: bool) -> list[tuple[Finding, Edit]]:
     """Two runtimes may want the weights in two layouts, so only the first one's wish counts."""
     first = (None, _first_executed(evidence).runtime)
     found = [
         (finding, edit)
         for finding, edits in judge(evidence)
         for edit in edits
-        if finding.rule not in options.ignore
         if isinstance(edit, SmallEdit) or (not in_place and finding.runtime in first)
     ]
     return [pair for pair in found if isinstance(pair[1], ConvertPeft)][:1] or found

@@ -86,8 +86,7 @@ def working_model(evidence: Evidence) -> bool:
     if evidence[Target].snapshot.folder:
         return True
     # There is no reason to download a model that is known to fail.
-    crashes = {finding.rule for finding in errors_in(evidence) if finding.effect == "crash"}
-    return crashes <= set(evidence[Options].ignore)
+    return all(finding.effect != "crash" for finding in errors_in(evidence))
 
 
 def weights_on_disk(evidence: Evidence) -> bool:

@@ -12,6 +12,7 @@ from validate_model.pipeline.stages import (
     conversion,
     encoders,
     files,
+    idle_options,
     model,
     oldest,
     own_twin,
@@ -96,4 +97,5 @@ PLANS = (
     Plan("against", conversion.compare, "target", applies=lambda e: e[Options].against),
     Plan("oldest", oldest.search, "target", applies=lambda e: e[Options].oldest),
     Plan("publishing", publishing.inspect, "target", applies=lambda e: e[Options].pre_publish),
+    Plan("options", idle_options.report_idle_options, "target", reported=False),
 )

@@ -16,7 +16,7 @@ from validate_model.runtimes import environments, registry
 from validate_model.runtimes.client import Worker
 from validate_model.runtimes.environments import UnsupportedRelease
 from validate_model.runtimes.own_cache import own_cache, own_code
-from validate_model.runtimes.process import Environment
+from validate_model.runtimes.process import CannotStart, Environment
 from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.errors import CannotCheck, installing
 from validate_model.schema.options import Options
@@ -49,7 +49,10 @@ def prepared(session: Session, runtime: Runtime) -> Runtime:
 def _located(session: Session, runtime: Runtime, task: Task) -> Runtime:
     name, backend = runtime.profile.distribution, runtime.execution.backends[task]
     version = installed = registry.installed_version(name)
-    if runtime.version and not runtime.profile.read_from:
+    if reading := runtime.profile.read_from:  # the app brings its own release
+        python = environments.built_python(name, reading.release, session.progress)
+        return replace(runtime, environment=Environment(python, name, backend, "built"))
+    if runtime.version:
         try:
             version = environments.exact_version(name, Version(runtime.version), installed)
         except InvalidVersion:
@@ -66,7 +69,7 @@ def _located(session: Session, runtime: Runtime, task: Task) -> Runtime:
         return replace(runtime, environment=Environment(python, name, backend, "users"))
     if version is None:
         raise CannotCheck(f"{name} is not installed: {installing(runtime.execution.extra)}")
-    version = runtime.version if runtime.profile.read_from else version
+
     return replace(
         runtime, version=version, environment=Environment(distribution=name, backend=backend)
     )
@@ -111,6 +114,8 @@ def _prove(session: Session, runtime: Runtime, task: Task) -> Habits:
         evidence = quiet.examine(target, options, Selection((replace(runtime, habits=habits),)))
         reasons = [finding.message for finding, _ in judge(evidence) if finding.severity != "info"]
         reasons += [str(stage.reason) for stage in evidence.of_any_runtime(Stage) if stage.missed]
+    except CannotStart:
+        raise
     except CannotCheck as obstacle:
         reasons = [str(obstacle)]
     if reasons:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from validate_model.analysis.facts import BaseModel, OnDisk, TriedUse
@@ -13,8 +14,10 @@ from validate_model.pipeline.plans import PLANS
 from validate_model.pipeline.scans import Scans
 from validate_model.pipeline.session import Session
 from validate_model.rules.judging import judge
+from validate_model.runtimes.client import Worker
 from validate_model.runtimes.process import OURS, REFERENCE
 from validate_model.runtimes.registry import Runtime, Selection
+from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.json_edit import key_lines
 from validate_model.schema.json_text import read_object
@@ -64,6 +67,7 @@ def examined(
             target = open_target(target, options, progress, pinned)
         evidence = session.examine(target, options)
         _blame_no_damaged_copy(evidence)
+        _blame_no_damaged_environment(session, evidence)
         yield evidence
 
 
@@ -82,9 +86,24 @@ def _blame_no_damaged_copy(evidence: Evidence) -> None:
         raise damaged_copy(target.location)
 
 
+def _blame_no_damaged_environment(session: Session, evidence: Evidence) -> None:
+    """A runtime that has lost a file since it was proven fails on sound models."""
+    if all(finding.severity == "info" for finding, _ in judge(evidence)):
+        return
+    for process in session.running_workers():
+        if lost := Worker(process, session.progress).lost_file():
+            python, built = Path(process.environment.python), process.environment.kind == "built"
+            cure = (
+                f"delete {python.parents[1]}, which is then built again"
+                if built
+                else "reinstall it"
+            )
+            raise CannotCheck(f"the runtime's environment has lost {lost}; {cure}")
+
+
 def result_of(evidence: Evidence) -> Result:
     target, options = evidence[Target], evidence[Options]
-    kept = dict.fromkeys(f for f, _ in judge(evidence) if f.rule not in options.ignore)
+    kept = dict.fromkeys(f for f, _ in judge(evidence))
     findings = sorted(_located(kept, target.snapshot), key=lambda f: _SEVERITIES.index(f.severity))
     stages = _stages(evidence)
     measured: dict[str, Any] = {}

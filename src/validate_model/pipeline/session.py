@@ -4,26 +4,35 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from validate_model.analysis.trials import Trials
 from validate_model.loaders.opening import open_target
 from validate_model.loaders.targets import HubRepo, Target
 from validate_model.pipeline.early_tokenizers import EarlyTokenizer
 from validate_model.pipeline.scans import Scans
-from validate_model.runtimes.client import Reference, Transformers, Worker
-from validate_model.runtimes.process import OURS, REFERENCE, Environment, Process, borrowed
+from validate_model.runtimes.client import Client, Downloader, Reference, Transformers, Worker
+from validate_model.runtimes.process import (
+    DOWNLOADER,
+    OURS,
+    REFERENCE,
+    Environment,
+    Process,
+    borrowed,
+)
 from validate_model.runtimes.registry import Runtime, Selection
-from validate_model.schema.errors import CannotCheck, installing
+from validate_model.schema.errors import CannotCheck, UnrunCode, installing
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Depth, Options, Progress
 from validate_model.schema.progress import named, stage_in_words
 from validate_model.schema.results import Stage, encodable
-from validate_model.schema.snapshot import CONFIG
+from validate_model.worker.protocol import Wanted
 
 _DEPTHS = get_args(Depth)
+C = TypeVar("C", bound=Client)
 
 
 class Note(NamedTuple):
@@ -82,24 +91,37 @@ class Session:
             self._processes[environment] = self.cleanup.enter_context(borrowed(environment))
         return self._processes[environment]
 
+    def running_workers(self) -> list[Process]:
+        return [process for process in self._processes.values() if process.is_ready]
+
     @property
     def transformers(self) -> Transformers:
         return Transformers(self.process(OURS), self.progress, self.options.timeout)
 
     def trials(self, evidence: Evidence) -> Trials:
         process = self.process(evidence[Runtime].environment)
-        if evidence[Target].snapshot.has_code and self.options.trust_remote_code:
-            self.cleanup.callback(process.retire)  # a repo's code may change the runtime for good
-        progress = self.about(evidence[Target].snapshot.name).progress
-        return Trials(Worker(process, progress, self.options.timeout), self.transformers)
+        return Trials(self._client(Worker, process, evidence[Target]), self.transformers)
 
     def reference(self, target: Target) -> Reference:
         if find_spec("torch") is None:
             raise CannotCheck(f"--reference needs torch: {installing('reference')}")
-        process = self.process(REFERENCE)
-        if self.options.trust_remote_code and "auto_map" in target.snapshot.json(CONFIG):
-            self.cleanup.callback(process.retire)
-        return Reference(process, self.about(target.snapshot.name).progress, self.options.timeout)
+        return self._client(Reference, self.process(REFERENCE), target)
+
+    def _client(self, kind: type[C], process: Process, target: Target) -> C:
+        if self.options.trust_remote_code and target.snapshot.names_code:
+            self.cleanup.callback(process.retire)  # a repo's code may change the runtime for good
+        own = self.about(target.snapshot.name)
+        fetch = partial(own._companion, with_weights=target.depth == "weights")
+        return kind(process, own.progress, self.options.timeout, fetch)
+
+    def _companion(self, wanted: Wanted, *, with_weights: bool) -> Path:
+        from validate_model.loaders.companions import fetch_companion
+
+        offline = self.options.offline
+        return fetch_companion(wanted, self._download, offline=offline, with_weights=with_weights)
+
+    def _download(self, *request: Any) -> None:
+        Downloader(self.process(DOWNLOADER), self.progress).download(*request)
 
     def on_disk(self, target: Target, names: Sequence[str]) -> Path:
         """The folder that holds these files, which are downloaded if need be."""
@@ -112,7 +134,7 @@ class Session:
         # The small files come too, so that the cache holds a model that loads offline.
         wanted = [*target.snapshot.contents, *names]
         folder = hub_cache.cached_folder(target.location, target.snapshot, wanted)
-        fetch = self.about(target.snapshot.name).transformers.download
+        fetch = self.about(target.snapshot.name)._download
         return folder or hub_cache.download(target.location, target.snapshot, wanted, fetch)
 
     def open_related(self, name: str, role: str, depth: Depth | None) -> Target:
@@ -179,6 +201,8 @@ class Session:
                 else:
                     yield fact
         except CannotCheck as obstacle:
+            if isinstance(obstacle, UnrunCode):
+                yield obstacle
             yield skip(plan.name, str(obstacle), owner)
         else:
             if plan.reported:

@@ -13,6 +13,7 @@ from validate_model.rules.common import issue_claims
 from validate_model.rules.rule import Claim, Rule, offered
 from validate_model.runtimes.registry import Runtime, not_installed, select
 from validate_model.schema.edits import SetKeys
+from validate_model.schema.errors import UnrunCode
 from validate_model.schema.phrasing import listed
 from validate_model.schema.problems import shown
 from validate_model.schema.snapshot import CONFIG, TOKENIZER_CONFIG
@@ -155,6 +156,16 @@ def _(code: ModelFile, runtime: Runtime) -> Iterator[Claim]:
     else:
         message = f"`model_file` is {shown(code.name)}, which is no Python file beside the config"
         yield Claim(message, "Add the file, or remove the key.", CONFIG, "model_file")
+
+
+@REPO_CODE.check
+def _(code: UnrunCode, runtime: Runtime) -> Iterator[Claim]:
+    message = (
+        f"the repo's `auto_map` names the code in {code.place}, which {runtime.name} runs without "
+        "asking; it was not run here"
+    )
+    fix = "Read the code; if you trust it, pass `--trust-remote-code`."
+    yield Claim(message, fix, subject="auto_map", severity="warning", effect="none")
 
 
 @REPO_CODE.check

@@ -207,7 +207,7 @@ def _(
 ) -> Iterator[Claim]:
     if template.kind != "absent":
         return
-    names = map(_last_part, (target.model_name, str(staged.job.config.get("_name_or_path", ""))))
+    names = map(_last_part, (target.telling_name, str(staged.job.config.get("_name_or_path", ""))))
     tuned = [name for name in names if _TUNED.search(name.lower()) and "base" not in name.lower()]
     if (file := "chat_template.json") in target.snapshot.sizes:
         message = f"the chat template is only in `{file}`, which {runtime.name} does not read"
@@ -238,7 +238,7 @@ def _(chat: ChatFacts, tokenizer: Tokenizer, target: Target, runtime: Runtime) -
         return
     claim = _runs_on(chat, tokenizer.facts, target.snapshot, runtime)
     # Base models often ship the template of their tuned sibling, but not its stop ids.
-    name = _last_part(target.model_name).lower()
+    name = _last_part(target.telling_name).lower()
     if _TUNED.search(name):
         yield claim
     elif re.search(r"[-_](base|pt|pretrain)\b", name):

@@ -158,6 +158,12 @@ def _(
     if config.get("is_decoder") is True and facts.looks_ahead:
         message = f"`is_decoder` is true, but in {name} each token also sees those after it"
         yield Claim(message, None, CONFIG, "is_decoder")
+    if config.get(key := "use_bidirectional_attention") is True and not (
+        facts.looks_ahead or facts.failure
+    ):
+        yield Claim(
+            f"`{key}` is true, but in {name} no token sees those after it", None, CONFIG, key
+        )
     if declared and declared.lower_cases and text and text.facts.keeps_case:
         message = f"`do_lower_case` is true, but {name} gives the tokenizer the text as it is"
         yield Claim(message, "Lower-case each text yourself.", SENTENCE_CONFIG, "do_lower_case")

@@ -1,6 +1,6 @@
 """From evidence to findings: run every check, and leave out what is superseded."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple, get_args
 
@@ -11,9 +11,12 @@ from validate_model.rules.rule import CHECKS, MISFITS, Check, Claim
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.edits import Edit
 from validate_model.schema.evidence import Evidence
+from validate_model.schema.options import Options
 from validate_model.schema.results import Finding, encodable
 from validate_model.schema.secrets import redacted
 from validate_model.schema.snapshot import CONFIG
+
+_GRAVITY = {"info": 0, "warning": 1, "error": 2}
 
 
 class Judged(NamedTuple):
@@ -33,17 +36,19 @@ class _Made(NamedTuple):
 
 
 def judge(evidence: Evidence) -> list[Judged]:
-    return [Judged(_finding(made), made.claim.edits) for made in _standing(evidence)]
+    """The findings, with their repairs. An ignored rule neither appears nor hides another."""
+    ignored = options.ignore if (options := evidence.get(Options)) else ()
+    return [Judged(_finding(made), made.claim.edits) for made in _standing(evidence, ignored)]
 
 
 def errors_in(evidence: Evidence) -> list[Finding]:
     return [finding for finding, _ in judge(evidence) if finding.severity == "error"]
 
 
-def _standing(evidence: Evidence) -> list[_Made]:
-    claims = list(_claims(evidence))
+def _standing(evidence: Evidence, ignored: Collection[str]) -> list[_Made]:
+    claims = [made for made in _claims(evidence, ignored) if made.check.rule.name not in ignored]
     superseding = [made for made in claims if made.check.supersedes]
-    own = {(made.check.rule, made.runtime) for made in claims if not made.borrowed}
+    own = [made for made in claims if not made.borrowed]
     standing = []
     with_errors: set[str | None] = set()
     for made in claims:
@@ -52,10 +57,20 @@ def _standing(evidence: Evidence) -> list[_Made]:
         superseded = any(
             names & set(other.check.supersedes)
             and (None in (made.runtime, other.runtime) or made.runtime == other.runtime)
+            and _GRAVITY[other.severity] >= _GRAVITY[made.severity]
             for other in superseding
         )
         explained = rule.vague and not made.borrowed and {None, made.runtime} & with_errors
-        repeated = made.borrowed and rule.shared and (rule, made.runtime) in own and made.runtime
+        repeated = (
+            made.borrowed
+            and rule.shared
+            and made.runtime
+            and any(
+                (other.check.rule, other.runtime) == (rule, made.runtime)
+                and _GRAVITY[other.severity] >= _GRAVITY[made.severity]
+                for other in own
+            )
+        )
         if made.claim.independent or not (superseded or explained or repeated):
             standing.append(made)
         if made.severity == "error":
@@ -63,13 +78,13 @@ def _standing(evidence: Evidence) -> list[_Made]:
     return standing
 
 
-def _claims(evidence: Evidence) -> Iterator[_Made]:
+def _claims(evidence: Evidence, ignored: Collection[str]) -> Iterator[_Made]:
     for runtime, fact in evidence.entries:
         view = evidence.about(runtime)
         if isinstance(fact, Borrowed):
-            yield from _borrowed(fact, view[Runtime])
+            yield from _borrowed(fact, view[Runtime], ignored)
         elif isinstance(fact, BaseModel):
-            for made in _standing(fact.evidence):
+            for made in _standing(fact.evidence, ignored):
                 message = f"in the base model: {made.claim.message}"
                 yield made._replace(claim=replace(made.claim, message=message, file=None, edits=()))
         for check in CHECKS.get(type(fact), ()):
@@ -90,7 +105,7 @@ def _as_loaded(claim: Claim, runtime: Runtime | None) -> Claim:
     return claim
 
 
-def _borrowed(borrowed: Borrowed, predicted: Runtime) -> Iterator[_Made]:
+def _borrowed(borrowed: Borrowed, predicted: Runtime, ignored: Collection[str]) -> Iterator[_Made]:
     """The run's evidence is judged as if the predicted runtime had given it."""
     run, facts = borrowed.run, borrowed.config.facts
     # Which files it opens, and what is wrong with them, the predicted runtime has said itself.
@@ -100,7 +115,7 @@ def _borrowed(borrowed: Borrowed, predicted: Runtime) -> Iterator[_Made]:
         if entry.runtime in (None, run.runtime)
         and not isinstance(entry.fact, WeightFiles | WeightFile)
     )
-    for made in _standing(Evidence(entries, run.runtime).plus(predicted)):
+    for made in _standing(Evidence(entries, run.runtime).plus(predicted), ignored):
         claim, rule = made.claim, made.check.rule
         shared = rule.shared or (rule.in_chat and facts.tokenizer.renders_chat)
         carried = made._replace(runtime=predicted.label, borrowed=True)

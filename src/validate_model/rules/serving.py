@@ -19,7 +19,7 @@ from validate_model.schema.snapshot import CONFIG
 from validate_model.worker.protocol import CacheCost
 
 _DEFAULT_CONTEXT = 4096
-_QUANTIZED_FROM = 5000  # the default of mlx-lm 0.32.2 and of mlx-vlm 0.8.6
+
 WAYS_ROUND = {
     "system": "Put the instructions in the first user message, or mend the template.",
     "tools": "Use a template that writes tools, calls and answers, as the model's makers give it.",
@@ -99,24 +99,31 @@ MEMORY_LIMIT = Rule(
 )
 
 
-def _cache_bytes(cost: CacheCost, tokens: int, quantization: tuple[int, int] | None) -> int:
+def _cache_bytes(
+    cost: CacheCost, tokens: int, quantization: tuple[int, int] | None, start: int
+) -> int:
     held = min(tokens, cost.window or tokens)
     if quantization is None or not cost.value_bytes:
         return cost.fixed + cost.per_token * held
     group_size, bits = quantization
     share = bits / 8 / cost.value_bytes + 2 / group_size  # each group has a scale and a bias
-    return math.ceil(cost.per_token * max(min(held, _QUANTIZED_FROM), held * share))
+    return math.ceil(cost.per_token * max(min(held, start), held * share))
 
 
 @MEMORY_LIMIT.check
-def _(footprint: Footprint, options: Options, costs: ServingCosts | None) -> Iterator[Claim]:
+def _(
+    footprint: Footprint, options: Options, runtime: Runtime, costs: ServingCosts | None
+) -> Iterator[Claim]:
+    start = runtime.profile.execution.quantized_kv_start if runtime.profile.execution else 0
     built, tokens = footprint.attempt, options.context_length or _DEFAULT_CONTEXT
     weights, cache = built.weight_bytes, 0
     for cost, quantized in itertools.zip_longest(built.caches, costs.quantized if costs else ()):
-        cache += _cache_bytes(cost, tokens, options.cache_quantization if quantized else None)
+        cache += _cache_bytes(
+            cost, tokens, options.cache_quantization if quantized else None, start
+        )
     if draft := costs and costs.draft:
         weights += draft.weight_bytes
-        cache += sum(_cache_bytes(cost, tokens, None) for cost in draft.caches)
+        cache += sum(_cache_bytes(cost, tokens, None, start) for cost in draft.caches)
     if (limit := options.max_memory) and weights + cache > limit:
         message = (
             f"{'with the draft, ' * bool(draft)}the weights take {size_in_words(weights)} and the "

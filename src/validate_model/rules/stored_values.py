@@ -93,7 +93,7 @@ def _(scan: Scan) -> Iterator[Claim]:
             yield Claim(message, general=True, file=file, subject=start)
         scattered += [fault for fault in damaged if fault.name not in tail]
     if not scattered:
-        yield from _holes(scan)
+        yield from sorted(_holes(scan), key=lambda claim: claim.severity != "error")[:1]
     else:
         first = scattered[0]
         state = "is all zeros" if first.kind == "zero" else f"ends in {first.amount:,} zero bytes"
@@ -127,7 +127,6 @@ def _holes(scan: Scan) -> Iterator[Claim]:
                 subject=fault.name,
                 severity="error" if grave else "warning",
             )
-            return
 
 
 def _grave_bytes(tensor: Tensor) -> float:

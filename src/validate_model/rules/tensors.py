@@ -37,6 +37,9 @@ def _(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
             f"tensor names lack the level `{new}`: {name} expects `{example[1]}` for `{example[0]}`"
         )
         fix = f"Add `{new}` to those names."
+    elif not new and _is_doubled(old, cause):
+        message = f"the prefix `{old}` is doubled in the tensor names; {name} expects it once"
+        fix = f"Strip one `{old}` from the tensor names."
     elif not old:
         message = f"tensor names lack the prefix `{new}` that {name} expects"
         fix = f"Add `{new}` to the tensor names."
@@ -47,6 +50,10 @@ def _(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
         message = f"tensor names carry the prefix `{old}`, which {name} does not expect"
         fix = f"Strip `{old}` from the tensor names."
     yield cause_claim(cause, message, fix, old or new)
+
+
+def _is_doubled(prefix: str, cause: Cause) -> bool:
+    return any(prefix * 2 in recipe.sources[0] for recipe in cause.candidate.recipes.values())
 
 
 TENSOR_MISSING = Rule(

@@ -147,15 +147,17 @@ TOKENIZER_ROUND_TRIP = Rule(
 
 @TOKENIZER_ROUND_TRIP.check
 def _(tokenizer: Tokenizer) -> Iterator[Claim]:
-    """The first that fails, since they share a cause."""
-    for trip in tokenizer.facts.round_trips:
+    """Only the gravest is reported, since they share a cause."""
+    claims = [
+        _garbled(tokenizer.facts, trip, path, text)
+        for trip in tokenizer.facts.round_trips
         for path, text in (
             ("the tokenizer", trip.decoded),
             ("the streaming detokenizer", trip.streamed),
-        ):
-            if _plain(text) != _plain(trip.text):
-                yield _garbled(tokenizer.facts, trip, path, text)
-                return
+        )
+        if _plain(text) != _plain(trip.text)
+    ]
+    yield from sorted(claims, key=lambda c: (c.severity == "info", c.severity == "warning"))[:1]
 
 
 def _plain(text: str) -> str:

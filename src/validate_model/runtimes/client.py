@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from validate_model.runtimes.process import Process, Silent
+from validate_model.runtimes.process import Fetch, Process, Silent
 from validate_model.schema import limits
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.json_text import untagged
@@ -41,12 +41,16 @@ class Client:
     process: Process
     progress: Progress
     timeout: float | None = None
+    # Gets the files of other repos that the runtime asks for.
+    fetch: Fetch | None = None
 
     def _ask(
         self, answer: type[T], name: str, *arguments: Any, seconds: float = limits.TRIAL_SECONDS
     ) -> T:
         bounds = (self.timeout or seconds, limits.TRIAL_MEMORY_BYTES)
-        value: T = _decoder(answer)(self.process.call(name, arguments, *bounds, self.progress))
+        value: T = _decoder(answer)(
+            self.process.call(name, arguments, *bounds, self.progress, self.fetch)
+        )
         return value
 
     def _ask_optional(self, answer: type[T], name: str, *arguments: Any) -> T | None:
@@ -56,7 +60,7 @@ class Client:
     def _compute(self, name: str, *arguments: Any, seconds: float = 0) -> Any:
         """Real weights take any amount of memory, and far longer."""
         seconds = max(self.timeout or 0, limits.LAYER_SECONDS, seconds)
-        return self.process.call(name, arguments, seconds, None, self.progress)
+        return self.process.call(name, arguments, seconds, None, self.progress, self.fetch)
 
 
 class Transformers(Client):
@@ -87,12 +91,16 @@ class Transformers(Client):
     def types_of(self, architecture: str) -> list[str]:
         return self._ask(list[str], "backends.transformers_config.types_of", architecture)
 
+
+class Downloader(Client):
+    """The one worker that is given the network."""
+
     def download(
         self, repo: str, names: list[str], settings: dict[str, Any], seconds: float
     ) -> None:
         try:
             arguments = (repo, names, settings)
-            self.process.call("probes.download.fetch", arguments, seconds, None, self.progress)
+            self.process.call("backends.hub.fetch", arguments, seconds, None, self.progress)
         except CannotCheck as error:
             reason = f"no answer within {seconds:.0f} s" if isinstance(error, Silent) else error
             raise CannotCheck(f"the download stopped: {reason}; try again later") from None
@@ -117,8 +125,8 @@ class Reference(Client):
             seconds=limits.TWIN_SECONDS,
         )
 
-    def sentences(self, folder: str, texts: list[str], trusted: bool) -> list[list[float]]:
-        return list(self._compute("backends.transformers_sentences.embed", folder, texts, trusted))
+    def sentences(self, job: Job, texts: list[str]) -> list[list[float]]:
+        return list(self._compute("backends.transformers_sentences.embed", job, texts))
 
     def real(
         self,
@@ -140,6 +148,9 @@ class Reference(Client):
 
 class Worker(Client):
     """What an executed runtime does."""
+
+    def lost_file(self) -> str | None:
+        return self._ask_optional(str, "compat.installation.lost_file")
 
     def write_sample(self, job: Job) -> Habits:
         return self._ask(Habits, "probes.sample.write", job)
@@ -175,9 +186,9 @@ class Worker(Client):
     def chat_use(self, job: Job, name: UseName) -> UseOutcome:
         return self._ask(UseOutcome, "probes.chat_uses.attempt", replace(job, tensors=None), name)
 
-    def quantized_cache(self, job: Job, group_size: int, bits: int) -> UseOutcome:
+    def quantized_cache(self, job: Job, group_size: int, bits: int, start: int) -> UseOutcome:
         job = replace(job, tensors=None)
-        return self._ask(UseOutcome, "probes.cache_uses.quantized", job, group_size, bits)
+        return self._ask(UseOutcome, "probes.cache_uses.quantized", job, group_size, bits, start)
 
     def twin_uses(
         self, job: Job, names: list[UseName], ids: list[int], window: int | None

@@ -1,6 +1,7 @@
 """Interpreters other than ours: the user's own, and those that uv builds for a release."""
 
 import fcntl
+import os
 import re
 import shutil
 import subprocess
@@ -23,6 +24,12 @@ _SAME_DATE = timedelta(days=2)
 _ASK_VERSION = "import sys; sys.exit(42 if sys.version_info >= (3, 10) else 43)"
 # Last year's MLX has no wheels for newer ones.
 _PYTHON = sys.executable if sys.version_info < (3, 14) else "3.12"
+
+
+# The user's settings say where the index is. They must not choose the versions.
+_NEWEST = ("--resolution", "highest", "--only-binary", ":all:")
+_PINNING_VARIABLES = ("UV_CONSTRAINT", "UV_OVERRIDE", "UV_EXCLUDE_NEWER", "UV_PRERELEASE")
+_INDEX_REFUSES = re.compile(r"40[13] (Unauthorized|Forbidden)")
 
 
 class Release(NamedTuple):
@@ -69,12 +76,16 @@ def _uv(*arguments: str | Path, given: str = "") -> str:
         [find_uv_bin(), "--quiet", "--color", "never", *arguments],
         input=given,
         cwd=_home(),
+        env={name: value for name, value in os.environ.items() if name not in _PINNING_VARIABLES},
         capture_output=True,
         text=True,
         check=False,
     )
     if done.returncode:
         text = one_line(re.sub(r"[^ -~\n]|error: ", " ", done.stderr), 400)
+        # uv also finds no solution where the index refused it, or was never asked.
+        if refusal := _INDEX_REFUSES.search(" ".join(done.stderr.split())):
+            raise CannotCheck(f"the package index refuses access ({refusal[0]}); sign in to it")
         unsolvable = "No solution found" in text and "network was disabled" not in done.stderr
         raise (_NoSolution if unsolvable else CannotCheck)(text)
     return done.stdout
@@ -82,9 +93,9 @@ def _uv(*arguments: str | Path, given: str = "") -> str:
 
 def newest_release(distribution: str, bound: str = "") -> Release | None:
     """Of those with a wheel that meet ``bound``, such as ``<0.30``."""
-    command = "pip compile - --no-deps --only-binary :all: --format pylock.toml --python"
+    command = "pip compile - --no-deps --exclude-newer false --format pylock.toml --python"
     try:
-        listing = _uv(*command.split(), sys.executable, given=distribution + bound)
+        listing = _uv(*command.split(), sys.executable, *_NEWEST, given=distribution + bound)
     except _NoSolution:
         return None
     except CannotCheck as error:
@@ -163,17 +174,7 @@ def _build(distribution: str, version: str, folder: Path, progress: Progress) ->
     date = (release.published + _SAME_DATE).isoformat()
     try:
         _uv("venv", "--no-project", "--relocatable", "--python", _PYTHON, folder)
-        _uv(
-            "pip",
-            "install",
-            "--python",
-            folder,
-            "--only-binary",
-            ":all:",
-            "--exclude-newer",
-            date,
-            *packages,
-        )
+        _uv("pip", "install", "--python", folder, *_NEWEST, "--exclude-newer", date, *packages)
     except CannotCheck as error:
         kind = UnsupportedRelease if isinstance(error, _NoSolution) else CannotCheck
         raise kind(f"no environment could be built for {distribution} {version}: {error}") from None

@@ -10,16 +10,16 @@ import subprocess
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from validate_model.runtimes.process_use import POLL_SECONDS, Deadline, footprint
 from validate_model.schema import limits
-from validate_model.schema.errors import CannotCheck
+from validate_model.schema.errors import CannotCheck, UnrunCode
 from validate_model.schema.options import Progress
-from validate_model.worker.protocol import Greeting
+from validate_model.worker.protocol import Greeting, Wanted
 from validate_model.worker.protocol.codec import decoder, encode
 
 _PROGRAM = Path(__file__).parents[1] / "worker" / "__main__.py"
@@ -34,6 +34,7 @@ _VARIABLES = {
     "PYTHONUTF8": "1",
     "PYTHONHASHSEED": "0",  # some runtimes print sets in their errors
 }
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_OFFLINE": "1"}
 # glibc would keep torch's freed weights in its heap, which then grows with every layer.
 _FREEING_AT_ONCE = {"MALLOC_MMAP_THRESHOLD_": str(4 * 2**20)}
 
@@ -55,11 +56,18 @@ class Environment(NamedTuple):
             | _VARIABLES
             | ({"PYTHONDONTWRITEBYTECODE": "1"} if self.kind == "users" else {})
             | (_FREEING_AT_ONCE if self == REFERENCE else {})
+            | ({} if self == DOWNLOADER else _OFFLINE)
         )
 
 
 OURS = Environment()
 REFERENCE = Environment(distribution="torch", backend="transformers_model")
+DOWNLOADER = Environment(distribution="huggingface-hub", backend="hub")
+Fetch = Callable[[Wanted], Path]
+
+
+class CannotStart(CannotCheck):
+    """The worker could not import or set up its runtime."""
 
 
 class Silent(CannotCheck):
@@ -72,6 +80,9 @@ class Runaway(Silent):
 
 class _Answered(Exception):
     """The worker reported an obstacle, and is ready for the next call."""
+
+    def __init__(self, obstacle: CannotCheck) -> None:
+        self.obstacle = obstacle
 
 
 class Process:
@@ -88,21 +99,22 @@ class Process:
         python, distribution, backend, _ = self.environment
         with theirs:
             self._process = subprocess.Popen(
-                [python, _PROGRAM, str(theirs.fileno()), str(os.getpid()), distribution, backend],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
+                [python, _PROGRAM, str(os.getpid()), distribution, backend],
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=None if os.environ.get("VALIDATE_MODEL_DEBUG") else subprocess.DEVNULL,
                 env=self.environment.variables(),
                 start_new_session=True,
             )
         self._connection = Connection(ours.detach())
+        self._pid = self._process.pid
         self._greeting: Greeting | None = None
         self._ready = False
 
     def greeting(self) -> Greeting:
         with self._talking():
             if self._greeting is None:
+                self._pid = self._answer(limits.STARTUP_SECONDS)
                 self._greeting = decoder(Greeting)(self._answer(limits.STARTUP_SECONDS))
             assert self._greeting is not None
             return self._greeting
@@ -114,6 +126,7 @@ class Process:
         seconds: float,
         memory: int | None,
         progress: Progress,
+        fetch: Fetch | None = None,
     ) -> Any:
         """Run a function of the worker. ``seconds`` bounds each silence."""
         if self._ready and self._process.poll() is not None:
@@ -124,7 +137,7 @@ class Process:
                 self._answer(limits.STARTUP_SECONDS)
                 self._ready = True
             self._connection.send_bytes(encode([name, arguments]))
-            return self._answer(seconds, memory, progress)
+            return self._answer(seconds, memory, progress, fetch)
 
     @contextlib.contextmanager
     def _talking(self) -> Iterator[None]:
@@ -134,10 +147,11 @@ class Process:
             self._start()
         try:
             yield
-        except _Answered as obstacle:
+        except _Answered as answer:
             if not self._ready:
                 self.stop()
-            raise CannotCheck(str(obstacle)) from None
+                raise CannotStart(str(answer.obstacle)) from None
+            raise answer.obstacle from None
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(1)
@@ -148,24 +162,35 @@ class Process:
             raise
 
     def _answer(
-        self, seconds: float, memory: int | None = None, progress: Progress | None = None
+        self,
+        seconds: float,
+        memory: int | None = None,
+        progress: Progress | None = None,
+        fetch: Fetch | None = None,
     ) -> Any:
-        clock = Deadline(self._process.pid, seconds)
+        clock = Deadline(self._pid, seconds)
         while True:
             if self._connection.poll(POLL_SECONDS):
                 kind, value = json.loads(self._connection.recv_bytes())
                 if kind == "ok":
                     return value
-                if kind == "error":
-                    raise _Answered(value)
-                clock = Deadline(self._process.pid, seconds)
-                if progress:
+                if kind in ("error", "code"):
+                    raise _Answered(UnrunCode(value) if kind == "code" else CannotCheck(value))
+                if kind == "fetch":
+                    self._supply(decoder(Wanted)(value), fetch)
+                elif progress:
                     progress(value)
+                clock = Deadline(self._pid, seconds)
             elif clock.has_passed():
                 kind = Runaway if clock.was_computing else Silent
                 raise kind(f"no answer within {seconds:.0f} s (--timeout allows longer)")
-            elif memory and footprint(self._process.pid) > memory:
+            elif memory and footprint(self._pid) > memory:
                 raise Runaway(f"it took more than {memory / 2**30:.0f} GiB with no weights loaded")
+
+    def _supply(self, wanted: Wanted, fetch: Fetch | None) -> None:
+        if fetch is None:
+            raise CannotCheck(f"the runtime asks for {wanted.repo}, which is not fetched for this")
+        self._connection.send_bytes(encode(str(fetch(wanted))))
 
     def stop(self) -> None:
         """The next call starts a new process."""
@@ -184,6 +209,11 @@ class Process:
     def retire(self) -> None:
         self.retired = True
         self._kill()
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it has imported its runtime, and is still there."""
+        return self._ready and not self.has_died
 
     @property
     def has_died(self) -> bool:

@@ -3,10 +3,13 @@
 import contextlib
 import ctypes
 import sys
+from collections import deque
 
 POLL_SECONDS = 0.25
 # Time in which the child was kept from running counts for this much, so that a deadline still ends.
 _STARVED_SHARE = 0.1
+# Even a starved process gets some work done in two seconds, and an idle one next to none.
+_IDLE_POLLS, _IDLE_CPU_SECONDS = 8, 0.005
 
 
 class Deadline:
@@ -15,6 +18,7 @@ class Deadline:
     def __init__(self, pid: int, seconds: float) -> None:
         self._pid, self._left = pid, seconds
         self._half, self._computed = seconds / 2, 0.0
+        self._recent_use: deque[float] = deque(maxlen=_IDLE_POLLS)
         self._cpu: float | None = None
 
     @property
@@ -31,11 +35,17 @@ class Deadline:
             cpu = sum(process.cpu_times()[:2])
             used = min(cpu - (cpu if self._cpu is None else self._cpu), POLL_SECONDS)
             self._cpu, self._computed = cpu, self._computed + used
-            # macOS calls every live process running, so there one that is idle counts as starved.
-            if process.status() != psutil.STATUS_SLEEPING:
+            self._recent_use.append(used)
+            if not self._is_idle(process.status()):
                 spent = max(used, POLL_SECONDS * _STARVED_SHARE)
         self._left -= spent
         return self._left <= 0
+
+    def _is_idle(self, status: str) -> bool:
+        # macOS calls every live process running, so there only its use of the CPU tells.
+        recent = self._recent_use
+        does_nothing = len(recent) == _IDLE_POLLS and sum(recent) < _IDLE_CPU_SECONDS
+        return status == "sleeping" or (status == "running" and does_nothing)
 
 
 class _Usage(ctypes.Structure):

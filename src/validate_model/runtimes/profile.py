@@ -201,6 +201,8 @@ class Execution(Data):
     distribution: str | None = None
     # The backend that takes over for a text model when its cache is quantized.
     with_kv_bits: str | None = None
+    # The token from which `--kv-bits` applies: the default of mlx-lm 0.32.2 and of mlx-vlm 0.8.6.
+    quantized_kv_start: int = 5000
     # With any of these options, its server takes one request at a time.
     unbatched_with: tuple[Literal["kv_bits", "draft_model"], ...] = ()
     # Beside an encoder's own weights, those in its modules' folders.
@@ -215,9 +217,10 @@ class Execution(Data):
 
 
 class Reading(Data):
-    """The commit of an app's open part that was read."""
+    """The commit of an app's open part that was read, and the ``release`` of its loader there."""
 
     commit: str
+    release: str
     note: str
 
 

@@ -28,6 +28,14 @@ class CannotCheck(Exception):
     """Something other than the model stands in the way. The message says what to do."""
 
 
+class UnrunCode(CannotCheck):
+    """The runtime would run a repo's code without asking. ``place`` names the file."""
+
+    def __init__(self, place: str) -> None:
+        super().__init__(f"the runtime loads {place}, which runs only with --trust-remote-code")
+        self.place = place
+
+
 class PublishError(Exception):
     """The model passed, but the upload failed or does not hold what was sent.
 

@@ -37,6 +37,8 @@ class Options:
     text: str | None = None
     # The repo that a folder is about to become, by whose name it is judged.
     published_as: str | None = None
+    # The name of the model that a repaired copy was made from.
+    copied_from: str | None = None
     # Hub repos are read from the cache alone.
     offline: bool = False
     # Also run the further trials that show an edit to be the only one that fits.

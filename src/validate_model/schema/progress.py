@@ -23,6 +23,7 @@ _STAGES = {
     "oldest": "older releases",
     "publishing": "the upload",
     "staging": "loading",
+    "options": "an option",
 }
 
 

@@ -19,5 +19,7 @@ def bytes_in(text: str) -> int:
     match = _SIZE.fullmatch(text.strip())
     if match is None:
         raise UsageError(f"{text!r} is not a size such as 16GB or 512MiB")
+    if text.strip()[-1].isdigit() and float(match[1]) < 1e6:
+        raise UsageError(f"{text.strip()} would be bytes; give a unit, as in {text.strip()}GB")
     power = " kmgt".index((match[2] or " ").lower())
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)

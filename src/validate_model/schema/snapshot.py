@@ -1,5 +1,6 @@
 """A repo as read once, at one commit."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -27,6 +28,11 @@ MLX_ADAPTER = "adapters.safetensors"
 PEFT_ADAPTER = "adapter_model.safetensors"
 
 OTHER_FORMATS = (".bin", ".gguf", ".pt", ".pth", ".npz", ".ckpt", ".h5", ".msgpack", ".onnx")
+_LITTER = re.compile(
+    r"\.DS_Store|\._.*|__MACOSX|\.Spotlight-V100|\.Trashes|\.fseventsd|\.TemporaryItems|Icon\r"
+    r"|\.localized|(?i:thumbs\.db|ehthumbs\.db|desktop\.ini|\$recycle\.bin)|\.directory|\.Trash-\d+"
+    r"|lost\+found"
+)
 # Everything that a runtime opens, other than weights and code.
 _SMALL_FILES = (
     CONFIG,
@@ -38,6 +44,7 @@ _SMALL_FILES = (
     PROMPTS_CONFIG,
     "[0-9]*_*/config.json",
     "normalizer.json",
+    "mlx_manifest.json",
     "hf_quant_config.json",
     "*processor_config.json",
     "tokenizer*.json",
@@ -70,8 +77,11 @@ class Snapshot:
     unreadable: dict[str, str] = field(default_factory=dict)
 
     @property
-    def has_code(self) -> bool:
-        return any(name.endswith(".py") for name in self.contents)
+    def names_code(self) -> bool:
+        """Whether the repo holds Python files, or refers to some in another repo."""
+        settings = (data for name, data in self.contents.items() if name != TOKENIZER)
+        refers = any(b"auto_map" in data for data in settings) or MODULES in self.contents
+        return refers or any(name.endswith(".py") for name in self.contents)
 
     def json(self, name: str) -> dict[str, Any]:
         """A small file's object; empty where it is absent or broken."""
@@ -81,6 +91,11 @@ class Snapshot:
 def is_small_file(name: str, *, with_code: bool) -> bool:
     patterns = (*_SMALL_FILES, "*.py") if with_code else _SMALL_FILES
     return any(matches(name, pattern) for pattern in patterns)
+
+
+def is_litter(name: str) -> bool:
+    """Whether a file or folder is one that an operating system leaves about."""
+    return bool(_LITTER.fullmatch(name))
 
 
 def is_card(name: str, size: int | None) -> bool:

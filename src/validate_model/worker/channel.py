@@ -1,19 +1,23 @@
 """The line to the parent. Each progress message also renews the call's deadline."""
 
 import json
+import os
 import threading
 from multiprocessing.connection import Connection
 from typing import Any
 
+from .protocol import Wanted
 from .protocol.codec import encode
 
 _connection: Connection | None = None
 _lock = threading.Lock()
 
 
-def connect(descriptor: int) -> None:
+def connect() -> None:
+    """Take over standard input, the one descriptor that any wrapper script passes on."""
     global _connection
-    _connection = Connection(descriptor)
+    _connection = Connection(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
 
 def receive() -> Any:
@@ -29,3 +33,9 @@ def send(kind: str, value: Any) -> None:
 
 def progress(message: str) -> None:
     send("progress", message)
+
+
+def fetch(wanted: Wanted) -> str:
+    """Have the parent download files of another repo, and return the folder that holds them."""
+    send("fetch", wanted)
+    return str(receive())

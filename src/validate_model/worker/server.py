@@ -7,33 +7,34 @@ import importlib
 import importlib.util
 import itertools
 import os
-import platform
-import re
 import threading
 import time
 import traceback
 import typing
-from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from . import channel
-from .protocol import Greeting, Obstacle
+from .compat import installation
+from .compat.confinement import confined
+from .protocol import Job, Obstacle, RefusedCode
 from .protocol.codec import decoder
 
 _CALLS_PER_COLLECTION = 25
-_LIBRARIES = ("mlx", "transformers", "tokenizers")
 
 
-def main(descriptor: str, parent: str, distribution: str, backend: str) -> None:
+def main(parent: str, distribution: str, backend: str) -> None:
     """``distribution`` is the runtime's, and ``backend`` is imported before the first call."""
     threading.Thread(target=_leave_with, args=(int(parent),), daemon=True).start()
-    channel.connect(int(descriptor))
-    channel.send("ok", _greeting(distribution))
+    channel.connect()
+    channel.send("ok", os.getpid())  # under a wrapper script, that is not the parent's child
+    channel.send("ok", installation.greeting(distribution))
     # Collecting garbage while importing costs a quarter of the time, and finds next to nothing.
     gc.disable()
     try:
         importlib.import_module(f"{__package__}.backends").import_runtime(backend)
+    except Obstacle as obstacle:
+        channel.send("error", str(obstacle))
+        return
     except Exception as error:
         channel.send("error", f"{distribution} does not import here ({error}); reinstall it")
         return
@@ -50,27 +51,12 @@ def main(descriptor: str, parent: str, distribution: str, backend: str) -> None:
 
 def _leave_with(parent: int) -> None:
     # A parent that is killed outright cannot stop this process.
-    while os.getppid() == parent:
-        time.sleep(0.5)
+    starter = os.getppid()
+    with contextlib.suppress(ProcessLookupError):
+        while os.getppid() == starter:
+            os.kill(parent, 0)  # a wrapper script outlives it
+            time.sleep(0.5)
     os._exit(1)
-
-
-def _greeting(distribution: str) -> Greeting:
-    versions = {}
-    for name in (distribution, *_LIBRARIES):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    spec = importlib.util.find_spec(distribution.replace("-", "_"))
-    if spec is None or spec.origin is None:
-        return Greeting(platform.python_version(), {}, "")
-    folder = Path(spec.origin).parent
-    # A checkout on the import path has no metadata, or hides that of an installed release.
-    stated = (path.read_text("utf-8") for path in sorted(folder.glob("*version.py")))
-    if match := re.search(r"__version__ = [\"']([^\"']+)", "".join(stated)):
-        versions[distribution] = match[1]
-    versions.setdefault(distribution, "0")
-    newest = max(path.stat().st_mtime_ns for path in folder.glob("*.py"))
-    return Greeting(platform.python_version(), versions, f"{folder} {newest}")
 
 
 @functools.cache
@@ -83,9 +69,11 @@ def _handler(name: str) -> tuple[Any, list[Any]]:
 def _answer(name: str, arguments: list[Any]) -> tuple[str, Any]:
     try:
         handler, decoders = _handler(name)
-        return "ok", handler(
-            *(read(value) for read, value in zip(decoders, arguments, strict=False))
-        )
+        given = [read(value) for read, value in zip(decoders, arguments, strict=False)]
+        with confined(trusted=any(isinstance(a, Job) and a.trust_remote_code for a in given)):
+            return "ok", handler(*given)
+    except RefusedCode as code:
+        return "code", str(code)
     except Obstacle as error:
         return "error", str(error)
     except MemoryError:

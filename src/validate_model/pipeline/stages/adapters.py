@@ -47,7 +47,12 @@ def on_its_base(session: Session, evidence: Evidence) -> Iterator[object]:
         base = session.open_related(name, "the base model", options.depth)
     except CannotCheck as obstacle:
         raise CannotCheck(f"{obstacle}; --base names another") from None
-    trials = replace(options.for_uses(), reference=options.reference)
+    trials = replace(
+        options.for_uses(),
+        reference=options.reference,
+        max_memory=options.max_memory,
+        context_length=options.context_length,
+    )
     examined = examine_related(session, replace(base, depth="headers"), loaders, trials)
     depth = base.depth if adapter.snapshot.folder or options.depth else "headers"
     yield replace(adapter, depth=depth)
@@ -72,6 +77,8 @@ def examine_related(
 
 def on_the_target(session: Session, evidence: Evidence) -> Iterator[object]:
     runs = [evidence.about(r.label) for r in evidence[Selection].runtimes if r.is_executed]
+    if evidence[Target].is_adapter:
+        raise CannotCheck("--adapter goes with a model, and this is an adapter itself")
     if not runs:
         raise CannotCheck("adapters are checked for mlx-lm and mlx-vlm only")
     for run in runs:

@@ -1,6 +1,7 @@
 """Embeddings and rerankers: what the repo declares, beside what the runtime does."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.util import find_spec
 
 import numpy as np
@@ -60,9 +61,8 @@ def beside_sentence_transformers(session: Session, evidence: Evidence) -> Iterat
         (folder / name).symlink_to(path)
     if INDEX in target.snapshot.contents:
         (folder / INDEX).write_bytes(target.snapshot.contents[INDEX])
-    theirs = session.reference(target).sentences(
-        str(folder), list(ours), session.options.trust_remote_code
-    )
+    job = replace(evidence[Load].stated, folder=str(folder), tensors=None)
+    theirs = session.reference(target).sentences(job, list(ours))
     cosines = (
         np.dot(a, b) / (np.linalg.norm(a) * np.linalg.norm(b)) if len(a) == len(b) else 0
         for a, b in zip(ours.values(), theirs, strict=True)

@@ -24,13 +24,15 @@ from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
 from validate_model.schema.problems import value_at
 from validate_model.schema.results import Measurements
-from validate_model.schema.snapshot import GENERATION_CONFIG
+from validate_model.schema.snapshot import GENERATION_CONFIG, matches
 from validate_model.worker.protocol import Job
 
 
 def stage(session: Session, evidence: Evidence) -> Iterator[Staged]:
     target, files = evidence[Target], evidence.get(WeightFiles) or WeightFiles()
-    snapshot, contents = target.snapshot, dict(target.snapshot.contents)
+    snapshot = target.snapshot
+    # Code that is not trusted is never read. An empty file tells the worker that it exists.
+    contents = {name: b"" for name in snapshot.sizes if matches(name, "*.py")} | snapshot.contents
     if GENERATION_CONFIG in contents:
         contents[GENERATION_CONFIG] = json.dumps(snapshot.json(GENERATION_CONFIG)).encode()
     formats = (snapshot.headers[n].metadata.get("format", "") for n in files.names if files.tensors)

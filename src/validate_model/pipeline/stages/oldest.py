@@ -94,7 +94,7 @@ def _faults(session: Session, evidence: Evidence, runtime: Runtime, version: str
             raise (UnsupportedRelease if release.unsupported else CannotCheck)(release.obstacle)
         target = replace(target, depth="headers") if target.depth == "weights" else target
         found = own.examine(target, replace(options, depth=target.depth), Selection((release,)))
-    findings = [f for f, _ in judge(found) if f.rule not in asked.ignore]
+    findings = [f for f, _ in judge(found)]
     grave = [f for f in findings if f.severity == "error"]
     missed = [stage.reason for stage in found.of_any_runtime(Stage) if stage.missed]
     if missed and not grave:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from validate_model.analysis.facts import Card, Secret, Upload
 from validate_model.analysis.weight_files import Unreadable, WeightFile
+from validate_model.loaders.cards import card_metadata
 from validate_model.loaders.folder import list_files
 from validate_model.loaders.targets import Target
 from validate_model.pipeline.session import Session
@@ -51,10 +52,9 @@ def inspect(session: Session, evidence: Evidence) -> Iterator[object]:
 
 
 def _card(path: Path, derived: bool) -> Card:
-    from validate_model.loaders.upload import card_metadata
 
     try:
-        return Card(card_metadata(path.read_bytes().decode("utf-8-sig", errors="replace")), derived)
+        return Card(card_metadata(path.read_bytes()), derived)
     except ValueError as error:
         return Card(None, unreadable=str(error))
 

@@ -109,7 +109,8 @@ def _quantized(session: Session, evidence: Evidence) -> list[UseOutcome]:
         if "vision_config" in job.config:
             return [UseOutcome("crashes", "it refuses a quantized cache for any vision model")]
         job = replace(job, backend=backend)
-    return [session.trials(evidence).worker.quantized_cache(job, *settings)]
+    start = evidence[Runtime].execution.quantized_kv_start
+    return [session.trials(evidence).worker.quantized_cache(job, *settings, start)]
 
 
 def _on_the_twin(session: Session, evidence: Evidence, names: list[UseName]) -> list[UseOutcome]:

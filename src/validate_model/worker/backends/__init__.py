@@ -55,7 +55,8 @@ class Server(ABC):
         """Each call's ``name``, ``arguments`` and any ``id``; None where it has no parser."""
 
     @abstractmethod
-    def thinking_marks(self, text: Text) -> list[tuple[str, str]]: ...
+    def thinking_marks(self, text: Text) -> list[str]:
+        """Regular expressions for the marks by which it tells reasoning from the answer."""
 
     @abstractmethod
     def batch(self, model: Any, prompts: list[list[int]], count: int) -> list[list[Step]]: ...
@@ -173,15 +174,21 @@ class Encoder(Interface):
 
 
 def import_runtime(name: str) -> None:
-    from ..compat import quick_import
+    """Import a backend's module, with the patches that must come before its library."""
+    if name == "hub":  # it runs no model
+        importlib.import_module(f"{__name__}.{name}")
+        return
+    from ..compat import confinement, quick_import
 
+    confinement.go_offline()
     if not name.startswith("transformers"):
-        from ..compat import cpu_kernels
+        from ..compat import device, metal_kernels
 
-        cpu_kernels.use_cpu_without_a_device()
-        cpu_kernels.stand_in_for_metal_kernels()
+        device.prepare_device()
+        metal_kernels.watch_metal_kernels()
     # Only some image and audio processors have a use for torch.
     with quick_import.importing_quickly(without_torch=name in ("mlx_lm", "mlx_audio")):
+        confinement.guard_repo_code()
         importlib.import_module(f"{__name__}.{name}")
 
 

@@ -1,6 +1,7 @@
 """The parts of mlx-lm that ``mlx_lm.server`` is made of."""
 
 import importlib
+import re
 from typing import Any
 
 import mlx.core as mx
@@ -38,9 +39,10 @@ class Serving(Server):
         parsed = [server_releases.parsed_call(text.wrapper, span, tools) for span in spans]
         return [call for one in parsed for call in (one if isinstance(one, list) else [one])]
 
-    def thinking_marks(self, text: Text) -> list[tuple[str, str]]:
+    def thinking_marks(self, text: Text) -> list[str]:
         wrapper = text.wrapper
-        return [(wrapper.think_start, wrapper.think_end)] if wrapper.has_thinking else []
+        marks = (wrapper.think_start, wrapper.think_end) if wrapper.has_thinking else ()
+        return [re.escape(mark) for mark in marks]
 
     def batch(self, model: Any, prompts: list[list[int]], count: int) -> list[list[Step]]:
         if not hasattr(generation, "BatchGenerator"):

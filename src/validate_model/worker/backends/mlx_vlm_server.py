@@ -32,8 +32,8 @@ class Serving(Server):
             for call in calls
         ]
 
-    def thinking_marks(self, text: Text) -> list[tuple[str, str]]:
-        return server_releases.vlm_thinking_marks()
+    def thinking_marks(self, text: Text) -> list[str]:
+        return server_releases.vlm_thinking_marks(text.wrapper)
 
     def batch(self, model: Any, prompts: list[list[int]], count: int) -> list[list[Step]]:
         from mlx_vlm.generate import BatchGenerator

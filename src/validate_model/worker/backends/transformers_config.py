@@ -69,6 +69,9 @@ def refusal(config: dict[str, Any]) -> Refusal:
 
 
 def _parsed(config: dict[str, Any]) -> Any:
+    # As AutoConfig does in transformers 5.27: Mistral's own class has one window for all layers.
+    if config["model_type"] == "mistral" and "layer_types" in config:
+        config = config | {"model_type": "ministral"}
     return CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
 
 

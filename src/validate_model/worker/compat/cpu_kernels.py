@@ -16,9 +16,6 @@ _CHUNK_VALUES = 2**23
 _MOST_CORES = 8
 _FEWEST_VALUES_TO_SHARE = 2**16
 
-# Compiled functions would hide their operations from the recorder, and cost seconds on a CPU.
-mx.disable_compile()
-
 
 @functools.cache
 def _has_16_bit_addmm() -> bool:
@@ -106,41 +103,3 @@ def cpu_kernels() -> Iterator[None]:
             stack.enter_context(patched(mx, "gather_mm", gather_in_float32))
             stack.enter_context(patched(mx, "quantized_matmul", unpack_and_multiply))
         yield
-
-
-_tracing: list[bool] = []
-
-
-def _traced_kernel(*, output_shapes: Any, output_dtypes: Any, **_: Any) -> list[mx.array]:
-    # Model modules keep their kernels, so this one must refuse once real numbers are wanted.
-    if not _tracing:
-        raise RuntimeError("this architecture has a kernel for Metal alone: No Metal back-end")
-    return list(map(mx.zeros, output_shapes, output_dtypes))
-
-
-def use_cpu_without_a_device() -> None:
-    """``mx.metal.is_available()`` is true even where a sandbox or a VM denies the device."""
-    if mx.metal.is_available():
-        try:
-            mx.eval(mx.ones(1) + 1)
-        except RuntimeError:
-            mx.set_default_device(mx.cpu)
-            mx.metal.is_available = lambda: False
-
-
-def stand_in_for_metal_kernels() -> None:
-    """A custom kernel is told its output shapes, so it can be traced without Metal.
-
-    Some are made as mlx-lm is imported, so this must come first.
-    """
-    if not mx.metal.is_available():
-        mx.fast.metal_kernel = lambda *_, **__: _traced_kernel
-
-
-@contextmanager
-def tracing_metal_kernels() -> Iterator[None]:
-    _tracing.append(True)
-    try:
-        yield
-    finally:
-        _tracing.pop()

@@ -89,13 +89,6 @@ def vlm_loader(utils: Any, *, has_weights: bool) -> Iterator[list[str]]:
         yield disabled
 
 
-def reporting_downloads_often() -> Any:
-    """huggingface_hub 2.8.0 reports progress every 10 MiB, so a slow line would look stalled."""
-    from huggingface_hub import constants
-
-    return patched(constants, "DOWNLOAD_CHUNK_SIZE", 2**16)
-
-
 def without_model(utils: Any, config: dict[str, Any]) -> Any:
     """mlx-embeddings 0.1.0 chooses its tokenizer only in ``load``, by the model's config."""
     parts = {key: value for key, value in config.items() if key == "vision_config"}

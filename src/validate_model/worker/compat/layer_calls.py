@@ -64,13 +64,16 @@ def watching_layers(model: Any) -> Iterator[LayerLog]:
         yield log
 
 
+def layer_of(path: str) -> str | None:
+    """The path of the layer that a module or parameter lies in."""
+    return path[: match.end()] if (match := _LAYER.search(path)) else None
+
+
 def weights_by_layer(model: Any, layers: list[str]) -> dict[str, list[mx.array]]:
     """Those outside any layer go with the first, but for the output head, which comes last."""
     groups: dict[str, list[mx.array]] = {}
     for name, array in tree_flatten(model.parameters()):
-        if match := _LAYER.search(name):
-            layer = name[: match.end()]
-        else:
+        if (layer := layer_of(name)) is None:
             layer = "lm_head" if "lm_head" in name or not layers else layers[0]
         if layer in (*layers, "lm_head"):
             groups.setdefault(layer, []).append(array)

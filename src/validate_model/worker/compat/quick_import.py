@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 # transformers and mlx-lm import these, and the whole Hub client with them, but get local paths.
-_HUB_NAMES = ("snapshot_download", "HfApi", "CommitOperationAdd", "ModelCard", "ModelCardData")
+_HUB_NAMES = ("HfApi", "CommitOperationAdd", "ModelCard", "ModelCardData")
 
 
 @contextlib.contextmanager

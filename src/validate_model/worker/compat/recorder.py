@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,10 +14,19 @@ import mlx.core as mx
 from .patching import patched
 
 _OPERATORS = "add radd iadd sub rsub mul rmul imul truediv rtruediv itruediv pow rpow getitem lt gt"
-_NOT_ARITHMETIC = ("load", "eval", "async_eval", "compile", "issubdtype", "clear_cache")
+_NOT_ARITHMETIC = (
+    "load",
+    "eval",
+    "async_eval",
+    "compile",
+    "issubdtype",
+    "clear_cache",
+    "metal_kernel",
+)
 _TAKE_CONSTANTS = {
     *(f"__{side}{operator}__" for side in ("", "r", "i") for operator in ("add", "mul", "truediv")),
     *("clip", "minimum", "maximum", "scaled_dot_product_attention", "power", "__rpow__"),
+    "metal_kernel",
 }
 # A loader that goes on past so many operations is doing the same to each of its experts.
 _FULLY_RECORDED = 10_000
@@ -80,6 +90,22 @@ class Recorder:
 _active: list[Recorder] = []
 
 
+def note_kernel(inputs: Any, template: Any) -> None:
+    """Record a call of a model's own Metal kernel, with the constants that it is given."""
+    if _active:
+        arguments = (*map(_as_constant, inputs), *(value for _, value in template))
+        _active[-1].note("metal_kernel", arguments, {})
+
+
+def _as_constant(value: Any) -> Any:
+    """The number in an array that was made from one, such as an epsilon; else the value itself."""
+    if type(value) is not mx.array or value.size != 1:
+        return value
+    # Reading an array that has operations behind it would compute them.
+    mx.export_to_dot(graph := io.StringIO(), value)
+    return value if "->" in graph.getvalue() else value.item()
+
+
 def _wrapped(name: str, function: Any) -> Any:
     def recorded(*args: Any, **kwargs: Any) -> Any:
         if _active:
@@ -103,7 +129,7 @@ _WRAPPERS = [
 def _forget_cached_results() -> None:
     """A cached function makes its calls only once, which would set the first model apart."""
     for name, module in list(sys.modules.items()):
-        if name.startswith(("mlx_lm.models", "mlx_vlm.models")):
+        if name.startswith(("mlx_lm.models", "mlx_lm.kernels", "mlx_vlm.models")):
             for value in list(vars(module).values()):
                 if isinstance(value, _CACHED_FUNCTION):
                     value.cache_clear()

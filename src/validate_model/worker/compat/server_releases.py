@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import json
+import re
 from typing import Any
 
 
@@ -47,10 +48,22 @@ def next_tokens(generator: Any) -> list[Any]:
     return list(getattr(generator, "next_generated", generator.next)())
 
 
-def vlm_thinking_marks() -> list[tuple[str, str]]:
-    from mlx_vlm.server.responses_state import ThinkingStreamState
+def vlm_thinking_marks(processor: Any) -> list[str]:
+    """Patterns for mlx-vlm's usual marks, and for those of a tokenizer's ``response_template``."""
+    from mlx_vlm.server import responses_state
 
-    return list(ThinkingStreamState._DEFAULT_OPEN_CLOSE_MARKERS)
+    usual = responses_state.ThinkingStreamState._DEFAULT_OPEN_CLOSE_MARKERS
+    literals, patterns = [mark for pair in usual for mark in pair], list[str]()
+    # Older releases read no such template.
+    find_tokenizer = getattr(responses_state, "_response_template_tokenizer", None)
+    if tokenizer := find_tokenizer and find_tokenizer(processor):
+        fields = tokenizer.response_template.get("fields", {})
+        for field in filter(None, map(fields.get, responses_state._REASONING_FIELDS)):
+            for side in ("open", "close"):
+                stated = field.get(side) or []
+                literals += [stated] if isinstance(stated, str) else stated
+                patterns += filter(None, [field.get(f"{side}_pattern")])
+    return [*(re.escape(mark.strip()) for mark in literals if mark.strip()), *patterns]
 
 
 def vlm_can_trim(cache: list[Any], kept: int) -> bool:

@@ -7,6 +7,7 @@ from mlx.utils import tree_flatten
 
 from ..backends import backend_for
 from ..compat import hooks, releases
+from ..compat.device import read_ahead
 from ..compat.hooks import never_computing
 from ..protocol import AdapterFacts, Job, Shape, Tensor
 from .failures import describe
@@ -66,6 +67,7 @@ def retained(
     kept = meant = 0.0
     for path in paths[:: len(paths) // _SAMPLED_MODULES + 1]:
         module = adapted.pop(path)
+        read_ahead(module.parameters())
         module.set_dtype(mx.float32)
         before = _plain_weight(module["linear"] if "linear" in module else module["embedding"])
         change = module.fuse(dequantize=True).weight - before
@@ -93,6 +95,7 @@ def retained_of_merge(jobs: list[Job], files: list[list[str]]) -> float | None:
 
 
 def _plain_weight(module: Any) -> mx.array:
+    read_ahead(module.parameters())
     module.set_dtype(mx.float32)
     if "scales" not in module:
         return module.weight

@@ -9,8 +9,9 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..backends import Generator, Lacking, Step, generator_for
-from ..compat.cpu_kernels import cpu_kernels, tracing_metal_kernels
+from ..compat.cpu_kernels import cpu_kernels
 from ..compat.hooks import never_computing
+from ..compat.metal_kernels import tracing_metal_kernels
 from ..protocol import Job, Obstacle, UseName, UseOutcome, one_line
 from . import caches
 from .failures import gist, raise_if_ours
@@ -36,7 +37,7 @@ def _guarded(probe: Callable[[], UseOutcome], doing: str) -> UseOutcome:
         return UseOutcome("crashes", f"{doing} raises {type(error).__name__}: {gist(error, 200)}")
 
 
-def quantized(job: Job, group_size: int, bits: int) -> UseOutcome:
+def quantized(job: Job, group_size: int, bits: int, start: int) -> UseOutcome:
     """On the lazy model at its real size, since shapes are checked as the graph is built."""
     backend = generator_for(job)
     server = backend.server()
@@ -57,7 +58,8 @@ def quantized(job: Job, group_size: int, bits: int) -> UseOutcome:
     with never_computing(), tracing_metal_kernels():
         if (loaded := load(backend, None)).failure:
             raise Obstacle(f"the model is not built from its config: {loaded.failure}")
-        model, doing = loaded.model, "at token 5,000, quantizing the cache"
+        when = f"at token {start:,}" if start else "from the first token"
+        model, doing = loaded.model, f"{when}, quantizing the cache"
         outcome = _guarded(functools.partial(run, group_size), doing)
         if outcome.status != "crashes":
             return outcome

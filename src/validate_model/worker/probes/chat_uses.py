@@ -34,6 +34,7 @@ _THINKING_MARK = re.compile(
     r"|<\|channel\|?>(?:thought|analysis)",
     re.IGNORECASE,
 )
+_CLOSES_A_PART = re.compile(r"(?=.*(call|arg|param|func|invoke)).*(/|end|suffix)", re.IGNORECASE)
 _SWITCHES = ("enable_thinking", "thinking")
 
 
@@ -148,7 +149,7 @@ def _tools(chat: _Chat) -> UseOutcome:
     # Some turns end with the token that opens the answer.
     ending = chat.encode(before.rpartition(city)[2])
     if not ends and stops.isdisjoint(ending):
-        return _runs_on(chat, ending)
+        return _runs_on(chat, chat.encode(turn.partition(city)[0]), ending)
     return UseOutcome("works")
 
 
@@ -162,9 +163,16 @@ def _unparsed(chat: _Chat, sample: str, outcome: str) -> UseOutcome:
     )
 
 
-def _runs_on(chat: _Chat, ending: list[int]) -> UseOutcome:
+def _runs_on(chat: _Chat, opening: list[int], ending: list[int]) -> UseOutcome:
+    """Advise as a stop id the first token after a call that does not merely close a part of it."""
     added = chat.text.tokenizer.added_tokens_decoder
-    marks = [i for i in ending if i in added and not re.search("call|arg|param", added[i].content)]
+    letters = {i: re.sub(r"\W", "", added[i].content) for i in (*opening, *ending) if i in added}
+    opened = {letters[i] for i in opening if i in added}
+    marks = [
+        i
+        for i in ending
+        if i in added and letters[i] not in opened and not _CLOSES_A_PART.match(added[i].content)
+    ]
     reason = "the turn that calls a tool ends in no stop id, so the model invents the tool's answer"
     if not marks:
         return UseOutcome("wrong", reason)
@@ -185,8 +193,8 @@ def _thinking(chat: _Chat) -> UseOutcome:
             texts.append(chat.render("reasoning", thought, prompt=False))
     written = "".join(texts)
     switch = next((name for name, (on, off) in prompts.items() if on != off), None)
-    known = [mark for pair in chat.server.thinking_marks(chat.text) for mark in pair]
-    if not any(mark in written for mark in known):
+    known = chat.server.thinking_marks(chat.text)
+    if not any(re.search(mark, written) for mark in known):
         if marks := _THINKING_MARK.findall(written):
             return UseOutcome(
                 "wrong",

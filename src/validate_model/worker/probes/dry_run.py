@@ -10,9 +10,9 @@ from mlx.utils import tree_flatten
 
 from ..backends import Interface, backend_for
 from ..compat import releases
-from ..compat.cpu_kernels import tracing_metal_kernels
 from ..compat.hooks import never_computing
 from ..compat.layer_calls import watching_layers
+from ..compat.metal_kernels import tracing_metal_kernels
 from ..compat.recorder import Recorder, recording
 from ..compat.shortcuts import without_collecting
 from ..protocol import Attempt, Behaviour, Failure, Job

@@ -6,6 +6,7 @@ import mlx.core as mx
 
 from ..backends import Encoder, backend_for
 from ..compat.cpu_kernels import cpu_kernels
+from ..compat.device import read_ahead
 from ..compat.module_calls import recording_calls
 from ..protocol import EncoderFacts, Job, Obstacle
 from .failures import describe
@@ -64,7 +65,8 @@ def on_twin(job: Job, ids: list[int], pads_left: bool) -> EncoderFacts:
             _pooling(backend, model, ids) if job.task == "embed" else (None, False)
         )
         moved = 0.0 if backend.pads_always else _padding_error(backend, model, ids, pads_left)
-        ahead = job.config.get("is_decoder") is not True or _looks_ahead(backend, model, ids)
+        stated = any(job.config.get(key) for key in ("is_decoder", "use_bidirectional_attention"))
+        ahead = not stated or _looks_ahead(backend, model, ids)
     except Exception as raised:
         return EncoderFacts(describe(raised, "trace"))
     return EncoderFacts(None, pooling, bare, normalised, moved, ahead)
@@ -97,6 +99,7 @@ def embed(job: Job, files: list[str]) -> dict[str, list[float]]:
     backend, vectors = _encoder(job), {}
     with cpu_kernels():
         model = load_real(backend, files)
+        read_ahead(model.parameters())
         backend.set_pooling(model)
         for text in (SENTENCE, PASSAGE):
             ids = mx.array([backend.tokenized(loaded_text(job).tokenizer, text)])

@@ -12,6 +12,7 @@ from .. import channel
 from ..backends import backend_for
 from ..compat import releases
 from ..compat.cpu_kernels import cpu_kernels
+from ..compat.device import is_on_gpu, read_ahead
 from ..compat.hooks import never_computing
 from ..compat.layer_calls import watching_layers, weights_by_layer
 from ..protocol import ForwardFacts, Job, LayerOutput, Obstacle
@@ -63,19 +64,13 @@ def run(job: Job, files: list[str], ids: list[int], logprobs_file: str | None) -
 def _build(job: Job, files: list[str], ids: list[int]) -> _Graph:
     backend = backend_for(job)
     with never_computing(), cpu_kernels():
-        with mx.stream(mx.cpu):  # so that reading and converting a weight is no work for the GPU
-            model = load_real(backend, files)
+        model = load_real(backend, files)
         cache = backend.new_cache(model)
         with watching_layers(model) as log:
             image_logits = backend.image_logits(model, 2)
             logits = backend.short_pass(model, ids, cache)
-    reads = weights_by_layer(model, list(log.outputs)) if _on_gpu() else {}
+    reads = weights_by_layer(model, list(log.outputs)) if is_on_gpu() else {}
     return _Graph(log.outputs, logits, image_logits, reads)
-
-
-def _on_gpu() -> bool:
-    """A GPU that waits for a slow disk trips its own timeout (ml-explore/mlx#3803)."""
-    return bool(mx.default_device() != mx.cpu)
 
 
 def _compute_layers(
@@ -87,7 +82,7 @@ def _compute_layers(
     done: list[LayerOutput] = []
     names, started = list(pending), time.monotonic()
     for name in names:
-        mx.eval(reads.pop(name, []))
+        read_ahead(reads.pop(name, []))
         outputs = [output for output in pending.pop(name) if output.size]
         peaks = [mx.abs(output).max().astype(mx.float32) for output in outputs]
         mx.eval(peaks)
@@ -110,7 +105,7 @@ def _last_rows(outputs: list[mx.array]) -> mx.array:
 
 
 def _judge_states(graph: _Graph) -> ForwardFacts:
-    mx.eval(graph.reads)
+    read_ahead(graph.reads)
     rows = np.array(graph.logits.astype(mx.float32))
     constant = bool((rows == rows[0]).all() if len(rows) > 1 else not rows.any())
     return ForwardFacts(device(), finite=bool(np.isfinite(rows).all()), constant=constant)
@@ -119,7 +114,7 @@ def _judge_states(graph: _Graph) -> ForwardFacts:
 def _judge(
     graph: _Graph, ids: list[int], logprobs_file: str | None, states: dict[str, mx.array]
 ) -> ForwardFacts:
-    mx.eval(graph.reads)
+    read_ahead(graph.reads)
     mx.eval(graph.logits, graph.image_logits)
     logits, *images = (np.array(a.astype(mx.float32)) for a in (graph.logits, *graph.image_logits))
     facts = ForwardFacts(device(), vocabulary=logits.shape[-1])

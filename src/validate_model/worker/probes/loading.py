@@ -116,11 +116,13 @@ def load_real(backend: Interface, files: list[str]) -> Any:
         }
     except (RuntimeError, ValueError) as error:
         raise Obstacle(f"the weights could not be opened again: {error}") from None
-    loaded = load(backend, weights)
+    with mx.stream(mx.cpu):  # so that reading and converting a weight is no work for the GPU
+        loaded = load(backend, weights)
     if loaded.failure or any(mismatch.kind != "dtype" for mismatch in loaded.mismatches):
         raise Obstacle(f"the weights load otherwise than their headers: {loaded.failure}")
     if backend.job.adapter:
-        backend.apply_adapter(loaded.model, backend.job.adapter).eval()
+        with mx.stream(mx.cpu):
+            backend.apply_adapter(loaded.model, backend.job.adapter).eval()
     return loaded.model
 
 

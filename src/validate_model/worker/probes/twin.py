@@ -12,7 +12,9 @@ from mlx.utils import tree_flatten
 from .. import channel
 from ..backends import Interface, backend_for
 from ..compat.cpu_kernels import cpu_kernels
+from ..compat.device import is_on_gpu, read_ahead
 from ..compat.hooks import never_computing
+from ..compat.layer_calls import layer_of, weights_by_layer
 from ..compat.module_calls import CallLog, recording_calls
 from ..protocol import Job, Obstacle, Slip, Trace
 from .failures import describe
@@ -136,6 +138,9 @@ def trace(
                     logits = backend.logits_with(model, ids, dict(mx.load(image)))
                 else:
                     logits = backend.logits(model, ids, backend.new_cache(model))
+        paths = {str(number): call.path for number, call in enumerate(log.calls)}
+        layers = list(dict.fromkeys(filter(None, map(layer_of, paths.values()))))
+        reads = weights_by_layer(model, layers) if is_on_gpu() else {}
         del model
         gc.collect(1 if deepest is None else 2)
         arrays = {
@@ -143,9 +148,13 @@ def trace(
             for name, a in (log.arrays | {"logits": logits}).items()
             if a.size
         }
-        for count, array in enumerate(arrays.values() if deepest is not None else (), 1):
+        read_ahead(reads.pop(layers[0], []) if layers else [])
+        for count, (name, array) in enumerate(arrays.items() if deepest is not None else (), 1):
+            path = paths.get(name.partition(".")[0], "lm_head")
+            read_ahead(reads.pop(layer_of(path) or path.rpartition(".")[2], []))
             mx.eval(array)
             channel.progress(f"tracing the real weights: {count / len(arrays):.0%}")
+        read_ahead(reads)
         mx.save_safetensors(output, arrays)
     except (Exception, SystemExit) as error:
         return Trace(failure=describe(error, "trace"))

@@ -30,6 +30,19 @@ class Obstacle(Exception):
     """Something other than the model stands in the way. The message says what to do."""
 
 
+class RefusedCode(Obstacle):
+    """The runtime set out to run a repo's code, which is not trusted. The message names it."""
+
+
+class Wanted(NamedTuple):
+    """Files of another Hub repo that the runtime asks for. No ``patterns`` means all of them."""
+
+    repo: str
+    revision: str
+    patterns: tuple[str, ...]
+    left_out: tuple[str, ...]
+
+
 def one_line(error: BaseException | str, limit: int | None = 200) -> str:
     return " ".join(str(error).split())[:limit]
 

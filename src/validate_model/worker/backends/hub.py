@@ -1,4 +1,7 @@
-"""Download weights into the Hub cache. The parent ends this process if bytes stop arriving."""
+"""Download files into the Hub cache: the one kind of worker that is given the network.
+
+The parent ends this process if bytes stop arriving.
+"""
 
 import signal
 import time
@@ -8,7 +11,7 @@ from huggingface_hub import hf_hub_download
 from tqdm import tqdm
 
 from .. import channel
-from ..compat import hooks
+from ..compat.downloads import reporting_downloads_often
 from ..protocol import Obstacle, one_line
 
 
@@ -42,7 +45,7 @@ def fetch(repo: str, names: list[str], settings: dict[str, Any]) -> None:
     try:
         for name in names:
             channel.progress(f"downloading {name}")
-            with hooks.reporting_downloads_often():
+            with reporting_downloads_often():
                 hf_hub_download(repo, name, tqdm_class=_Heartbeat, **settings)
     except Exception as error:
         reason = one_line(error)

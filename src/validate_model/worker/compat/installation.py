@@ -1,0 +1,71 @@
+"""What is installed in the worker's environment, and whether any of it has been lost."""
+
+import contextlib
+import functools
+import hashlib
+import importlib.util
+import os
+import platform
+import re
+from importlib import metadata
+from pathlib import Path
+
+from ..protocol import Greeting
+
+_LIBRARIES = ("mlx", "transformers", "tokenizers")
+_RUNTIMES = ("mlx-lm", "mlx-vlm", "mlx-audio", "mlx-embeddings")
+# Slimmed images leave out tests, headers and bytecode, and work all the same.
+_CODE = re.compile(r"(?!\.\.|.*/tests?/).*\.(py|so|dylib|metallib)")
+
+
+def greeting(distribution: str) -> Greeting:
+    """Describe the environment, without importing the runtime."""
+    versions = {}
+    for name in (distribution, *_LIBRARIES):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    spec = importlib.util.find_spec(distribution.replace("-", "_"))
+    if spec is None or spec.origin is None:
+        return Greeting(platform.python_version(), {}, "")
+    folder = Path(spec.origin).parent
+    # A checkout on the import path has no metadata, or hides that of an installed release.
+    stated = (path.read_text("utf-8") for path in sorted(folder.glob("*version.py")))
+    if match := re.search(r"__version__ = [\"']([^\"']+)", "".join(stated)):
+        versions[distribution] = match[1]
+    versions.setdefault(distribution, "0")
+    newest = max(path.stat().st_mtime_ns for path in folder.glob("*.py"))
+    modules = sorted(str(path) for path in folder.glob("*/*") if path.parent.name[0] != "_")
+    listing = hashlib.sha256(str([m for m in modules if "__pycache__" not in m]).encode())
+    return Greeting(platform.python_version(), versions, f"{newest} {listing.hexdigest()}")
+
+
+@functools.cache
+def _recorded_code() -> dict[str, set[str]]:
+    """The names of the files that the installer put in each folder."""
+    folders: dict[str, set[str]] = {}
+    for name in (*_RUNTIMES, *_LIBRARIES, "jinja2"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            package = metadata.distribution(name)
+            root = package.locate_file("")
+            for line in (package.read_text("RECORD") or "").splitlines():
+                if _CODE.fullmatch(path := line.partition(",")[0]):
+                    folder, _, file = path.rpartition("/")
+                    folders.setdefault(f"{root}/{folder}", set()).add(file)
+    return folders
+
+
+@functools.cache
+def _lost_from(folder: str, modified: int) -> set[str]:
+    return _recorded_code()[folder] - set(os.listdir(folder))  # noqa: PTH208  (it is quicker)
+
+
+def lost_file() -> str | None:
+    """A file of the runtime or its libraries that was installed, and is no longer there."""
+    for folder in _recorded_code():
+        try:
+            lost = _lost_from(folder, os.stat(folder).st_mtime_ns)  # noqa: PTH116
+        except OSError:
+            return folder
+        if lost:
+            return f"{folder}/{min(lost)}"
+    return None
