@@ -12,6 +12,8 @@ import numpy as np
 from benchmarks.reference_models import real_outcome, save_reference, variants, write_older_layout
 from fixtures.architectures import shared_architectures
 from fixtures.findings import notable, outcome
+from fixtures.mendable import with_mlx_lms_names
+from fixtures.repos import Repo
 from validate_model import repair, validate_many
 
 
@@ -21,6 +23,7 @@ class Reference:
     model_type: str
     logits: np.ndarray
     truth: str
+    distance: float
 
 
 def _build_architecture(root, model_type):
@@ -35,8 +38,10 @@ def _build_architecture(root, model_type):
         except Exception as error:  # transformers itself has no such variant
             print(f"  left out {folder.name}: {type(error).__name__}")
             continue
+        if model_type == "olmo_hybrid":  # or none of its repos would load, and be put to the test
+            with_mlx_lms_names(Repo(folder))
         for layout in filter(None, [folder, write_older_layout(folder, Path(f"{folder}-v4"))]):
-            built.append(Reference(layout, model_type, logits, real_outcome(layout, logits)[0]))
+            built.append(Reference(layout, model_type, logits, *real_outcome(layout, logits)))
     return built
 
 
@@ -68,16 +73,19 @@ def score(references):
 def score_repairs(references):
     """A repo is known to be mendable when its twin in the other layout matches transformers."""
     mendable = {r.folder.name.removesuffix("-v4") for r in references if r.truth == "fine"}
-    counts, left, unmended, worse = Counter(), {}, [], []
+    counts, left, unmended, worse, touched = Counter(), {}, [], [], []
     for reference in references:
         name, copy = reference.folder.name, Path(f"{reference.folder}-repaired")
         result = repair(reference.folder, into=copy, depth="headers", runtimes="mlx-lm")
-        truth = real_outcome(copy, reference.logits)[0] if result.repairs else reference.truth
+        before = reference.truth, reference.distance
+        truth, distance = real_outcome(copy, reference.logits) if result.repairs else before
         shutil.rmtree(copy, ignore_errors=True)
         # A crash is better than wrong output of which nothing is said.
-        if truth != reference.truth != "fine" and truth != "fine":
-            worse += [name] * (not notable(result))
-        worse += [name] * (reference.truth == "fine" != truth)
+        is_silent = (reference.truth, truth) == ("crash", "wrong") and not notable(result)
+        if is_silent or distance > 1.05 * reference.distance + 1e-5:
+            worse.append(f"{name} ({reference.distance:.1e} to {distance:.1e})")
+        if reference.truth == "fine" and abs(distance - reference.distance) > 1e-5:
+            touched.append(name)
         if reference.truth == "fine":
             continue
         counts["match" if truth == "fine" else "flagged" if notable(result) else "unflagged"] += 1
@@ -90,5 +98,9 @@ def score_repairs(references):
         print(f"  {kinds.total():>3} {cause}: {', '.join(list(kinds)[:8])}")
     return [
         (f"repos that the other layout shows to be mendable, left: {unmended}", not unmended),
-        (f"repos that a repair made worse: {worse}", not worse),
+        (f"repos that a repair took further from transformers: {worse}", not worse),
+        (
+            f"repos that matched transformers, and whose maths a repair changed: {touched}",
+            not touched,
+        ),
     ]

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import json
+import math
 import shutil
 
 import numpy as np
@@ -55,6 +56,8 @@ def variants(model_type):
         "activation": activation and {activation: "relu"},
         "window": {"sliding_window": 8} if "sliding_window" in defaults else None,
     }
+    if model_type == "olmo_hybrid":  # as it is published
+        found["no-rope"] = {"rope_parameters": {"rope_theta": None}}
     return {name: settings for name, settings in found.items() if settings is not None}
 
 
@@ -96,7 +99,7 @@ def write_older_layout(source, folder):
 
 
 def real_outcome(folder, reference):
-    """``fine``, ``crash`` or ``wrong``, with the error or the distance behind it."""
+    """``fine``, ``crash`` or ``wrong``, and the distance from the reference's logits."""
     import mlx.core as mx
     import mlx_lm
     from mlx_lm.models.cache import make_prompt_cache
@@ -108,7 +111,7 @@ def real_outcome(folder, reference):
         cache = make_prompt_cache(model)
         parts = [model(mx.array([part]), cache=cache)[0] for part in (TOKENS[:-1], TOKENS[-1:])]
         logits = np.array(mx.concatenate(parts).astype(mx.float32))
-    except (Exception, SystemExit) as error:
-        return "crash", f"{type(error).__name__}: {error}"[:200]
+    except (Exception, SystemExit):
+        return "crash", math.inf
     distance = float(np.linalg.norm(logits - reference) / np.linalg.norm(reference))
-    return ("fine" if distance < TOLERANCE else "wrong"), f"{distance:.1e}"
+    return ("fine" if distance < TOLERANCE else "wrong"), distance

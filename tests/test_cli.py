@@ -11,6 +11,7 @@ import pytest
 
 from fixtures.findings import rules
 from validate_model import UsageError, ValidationFailed, validate
+from validate_model.cli.output_file import require_harmless
 from validate_model.reports import text
 from validate_model.schema import Report
 
@@ -110,3 +111,18 @@ def test_the_result_is_frozen_and_raises_with_its_findings(tiny):
         result.verdict = "pass"
     with pytest.raises(UsageError, match="depth"):
         validate(tiny, depth="deep")
+
+
+@pytest.mark.parametrize("name", ["config.json", "README.md", "generation_config.json", "../link"])
+def test_the_report_takes_the_place_of_no_file_of_a_model(name, tiny, tmp_path):
+    (tmp_path / "link").symlink_to(tiny.write("README.md", "ours") / "model.safetensors")
+    with pytest.raises(UsageError, match="a model's file"):
+        require_harmless(tiny / name, [tiny.path])
+    require_harmless(tiny.write("report.json", "{}") / "report.json", [tiny.path])
+
+
+def test_a_cached_repo_is_never_a_folder_of_the_same_name(hub, tiny, tmp_path, cli):
+    validate(hub.host("org/name", tiny), depth="weights")
+    local = tiny.copy(tmp_path / "org" / "name").unset("rms_norm_eps")
+    before = local.read()
+    assert (cli("--cached", "--fix", cwd=tmp_path).returncode, local.read()) == (2, before)

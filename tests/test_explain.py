@@ -1,8 +1,12 @@
 """Every fixture's real error is explained where that fixture is tested."""
 
+import itertools
 import json
+import sys
 import textwrap
 import traceback
+import tracemalloc
+from types import SimpleNamespace
 
 import mlx_lm
 import pytest
@@ -11,6 +15,7 @@ from fixtures.explained import assert_explained
 from fixtures.repos import real_error
 from validate_model import UsageError
 from validate_model.api.explain import explain
+from validate_model.cli.explaining import print_explanation
 from validate_model.rules import RULES
 from validate_model.runtimes.known_errors import known_errors
 
@@ -59,3 +64,20 @@ def test_each_known_error_has_advice_from_a_real_rule_or_its_own():
     for error in known_errors():
         assert error.rules or error.use or error.fix
         assert set(error.rules) <= RULES.keys()
+
+
+def test_only_the_end_of_a_long_log_is_held(monkeypatch, capsys):
+    chunks = itertools.chain([b"step\n" * 2**17] * 300, [b"Missing 3 parameters"])
+    log = SimpleNamespace(read=lambda _: next(chunks, b""))
+    monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=log))
+    tracemalloc.start()
+    print_explanation("-")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert ("cause:" in capsys.readouterr().out, peak < 50e6) == (True, True)
+
+
+def test_a_log_that_is_not_utf_8_is_called_that(cli, tmp_path):
+    (tmp_path / "log").write_text("Missing 3 parameters", "utf-16")
+    with (tmp_path / "log").open() as log:
+        assert "not UTF-8" in cli("--explain", "-", stdin=log).stderr

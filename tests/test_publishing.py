@@ -1,7 +1,7 @@
 import pytest
 
 from fixtures.findings import notable, rules
-from fixtures.repos import build_adapter
+from fixtures.repos import Repo, build_adapter
 from fixtures.tokenizers import CHAT_TEMPLATE
 from validate_model import PublishError, ValidationFailed, publish, validate
 from validate_model.loaders import upload
@@ -202,3 +202,17 @@ def test_a_commit_that_landed_after_its_request_failed_is_a_success(hub, ready):
 
     hub.fault = lose_the_answer
     assert publish(ready, "org/model").revision == hub.repos["org/model"].commit
+
+
+def test_a_refused_repair_uploads_nothing(hub, ready, tmp_path, cli):
+    cache = tmp_path / "models--org--name"
+    (cache / "blobs").mkdir(parents=True)
+    snapshot = ready.unset("rms_norm_eps").shard(2).copy(cache / "snapshots" / ("a" * 40))
+    done = cli(snapshot, "--fix", "--publish", "org/model")
+    assert (done.returncode, "not published" in done.stderr, hub.requests) == (2, True, [])
+
+
+def test_a_linked_folder_is_uploaded(hub, ready, tmp_path):
+    (ready / "notes").symlink_to(Repo(tmp_path / "notes").write("a.md", "x").path)
+    publish(ready, "org/model", depth="headers")
+    assert "notes/a.md" in hub.repos["org/model"].files

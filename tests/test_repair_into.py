@@ -1,13 +1,16 @@
 import copy
 import errno
+import os
 import shutil
 from pathlib import Path
 
 import mlx.core as mx
 import pytest
 
+from benchmarks.reference_models import real_outcome, save_reference, variants
 from fixtures import mendable
 from fixtures.findings import notable, rules
+from fixtures.mendable import with_mlx_lms_names
 from fixtures.repos import Repo, build, really_crashes
 from fixtures.tokenizers import CHAT_TEMPLATE
 from validate_model import UsageError, repair, validate
@@ -151,3 +154,50 @@ def test_distilgpt2_is_repaired_and_generates(download, tmp_path):
     model, tokenizer = mlx_lm.load(str(tmp_path / "copy"))
     assert result.verdict == "pass"
     assert mlx_lm.generate(model, tokenizer, "The United States of", max_tokens=1) == "America"
+
+
+def test_a_copy_is_no_more_open_than_its_source_and_follows_linked_folders(tiny, tmp_path):
+    outside = Repo(tmp_path / "notes").write("run.sh", "true")
+    (tiny.write(".env", "KEY=1").write("private/log", "") / "notes").symlink_to(outside.path)
+    modes = {".env": 0o600, "private": 0o700, "notes/run.sh": 0o755, "model.safetensors": 0o640}
+    tiny.respell("", "module.")
+    for name, mode in modes.items():
+        (tiny / name).chmod(mode)
+    repair(tiny, into=(copy := tmp_path / "copy"), depth="headers")
+    assert {name: (copy / name).stat().st_mode & 0o777 for name in modes} == modes
+
+
+def test_a_folder_that_cannot_be_read_stops_a_copy_and_an_upload(tiny, tmp_path, monkeypatch):
+    def scan(path, usual=os.scandir):
+        if str(path).endswith("closed"):  # root may read anything, so a mode would not do
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return usual(path)
+
+    tiny.write("closed/notes.md", "")
+    monkeypatch.setattr(os, "scandir", scan)
+    assert "`closed/`" in repair(tiny, into=tmp_path / "copy").obstacles[0]
+    assert "file-unreadable" in rules(validate(tiny, pre_publish=True, depth="headers"))
+
+
+def test_a_folder_that_exists_is_filled_and_not_replaced(tiny, tmp_path, monkeypatch):
+    place = Repo(tmp_path / "disk").write(".DS_Store", "theirs")
+    before = place.path.stat().st_ino
+    monkeypatch.chdir(place)
+    assert repair(tiny.respell("", "module."), into=".", depth="headers").verdict == "pass"
+    assert (place.path.stat().st_ino, (place / ".DS_Store").read_text()) == (before, "theirs")
+    held, given = ({path.name for path in repo.path.iterdir()} for repo in (place, tiny))
+    assert held == given | {".DS_Store"}
+
+
+def test_a_small_model_needs_little_room(tiny, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=10_500_000))
+    assert repair(tiny, into=tmp_path / "copy", depth="headers").verdict == "pass"
+
+
+def test_olmo_hybrid_that_matches_transformers_is_left_alone(tmp_path):
+    logits = save_reference(tmp_path / "model", "olmo_hybrid", variants("olmo_hybrid")["no-rope"])
+    repo = with_mlx_lms_names(Repo(tmp_path / "model"))
+    assert real_outcome(repo.path, logits)[0] == "fine"
+    result = repair(repo, depth="headers")
+    assert (result.repairs, notable(result)) == ((), [])

@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from validate_model.api import settings, sweep
-from validate_model.api.validation import make_options
+from validate_model.api.validation import for_a_copy_of, make_options
+from validate_model.cli.output_file import require_harmless
+from validate_model.loaders.targets import HubName
 from validate_model.reports.progress import showing_progress
 from validate_model.reports.wording import printable
 from validate_model.schema.errors import CannotCheck, PublishError, UsageError, ValidationFailed
@@ -49,56 +51,73 @@ class Output:
     verbose: bool
 
 
-def options_with_settings(**given: Any) -> Options:
-    return make_options(**settings.with_settings(Path.cwd(), **given))
-
-
-def run(selection: Targets, options: Options, actions: Actions, output: Output) -> int:
-    """Returns the exit code."""
-    if output.file and (output.file.is_dir() or not output.file.parent.is_dir()):
-        raise UsageError(f"--output: cannot write a file at {output.file}")
-    # An unset shell variable gives an empty value, which must not switch the option off.
-    named = {"publish": actions.publish, "author": selection.author, "into": actions.into}
-    if empty := [name for name, value in named.items() if value == ""]:
-        raise UsageError(f"--{empty[0]} was given an empty value")
+def run(selection: Targets, given: dict[str, Any], actions: Actions, output: Output) -> int:
+    """Carry out the command, and return its exit code. ``given`` has the options as typed."""
+    options = make_options(**settings.with_settings(Path.cwd(), **given))
+    _check_combination(selection, actions)
     targets, options = _targets(selection), replace(options, offline=selection.cached)
+    models = [*targets, options.against, options.adapter, options.base, options.draft_model]
+    if not given["python"]:
+        settings.refuse_a_models_python(Path.cwd(), models)
+    if output.file:
+        require_harmless(output.file, [*models, given["text"], selection.from_file])
     if actions.publish and len(targets) != 1:
         raise UsageError("--publish takes exactly one folder")
     if actions.into and (len(targets) != 1 or not (actions.fix or actions.diff)):
         raise UsageError("--into goes with --fix or --diff, and takes exactly one target")
+
     repairs: list[tuple[Mended, ...] | None] = [()] * len(targets)
     if actions.diff or actions.fix:
         repairs = [_repair(target, options, actions, output) for target in targets]
     complete = None not in repairs
+    if not complete and actions.publish:
+        _say("not published: nothing was written to the Hub")
+        return 2
     if actions.into and actions.fix:
         if not complete:
             return 2  # there is no copy to report on
-        targets = [actions.into]
+        targets, options = [actions.into], for_a_copy_of(targets[0], options)
+
     with showing_progress() as progress:
         if actions.publish:
             result, complete = _publish(targets[0], actions, options, progress)
             results = [result]
         else:
-            cache = (
-                selection.cache
-                and not selection.cached
-                and bool(selection.author or selection.from_file or selection.scheduler)
-            )
-            with sweep.cluster(selection.scheduler) as executor:
-                results = sweep.check_many(
-                    targets, options, executor, selection.jobs, cache, progress
-                )
-    if selection.cached:  # the commit is in the revision
-        results = [
-            r
-            if r.target in selection.targets
-            else r.model_copy(update={"target": r.target.partition("@")[0]})
-            for r in results
-        ]
+            results = _check_all(targets, selection, options, progress)
     pairs = zip(results, repairs, strict=True)
     _write([result.model_copy(update={"repairs": done or ()}) for result, done in pairs], output)
     verdicts = {result.verdict for result in results}
     return 1 if "fail" in verdicts else 2 if "incomplete" in verdicts or not complete else 0
+
+
+def _check_combination(selection: Targets, actions: Actions) -> None:
+    """Refuse empty values, and say which options lack the one that they go with."""
+    # An unset shell variable gives an empty value, which must not switch the option off.
+    named = {"publish": actions.publish, "author": selection.author, "into": actions.into}
+    if empty := [name for name, value in named.items() if value == ""]:
+        raise UsageError(f"--{empty[0]} was given an empty value")
+    if actions.private and not actions.publish:
+        _say("note: --private has no effect without --publish")
+    if selection.limit and not (selection.author or selection.from_file or selection.cached):
+        _say("note: --limit has no effect without --author, --from-file or --cached")
+    if selection.scheduler and actions.publish:
+        _say("note: --scheduler has no effect with --publish")
+
+
+def _check_all(
+    targets: list[str], selection: Targets, options: Options, progress: Progress
+) -> list[Result]:
+    is_sweep = bool(selection.author or selection.from_file or selection.scheduler)
+    cache = selection.cache and is_sweep and not selection.cached
+    with sweep.cluster(selection.scheduler) as executor:
+        results = sweep.check_many(targets, options, executor, selection.jobs, cache, progress)
+    # A cached repo that is listed by its commit has that in the result's revision.
+    return [
+        result.model_copy(update={"target": result.target.partition("@")[0]})
+        if isinstance(target, HubName)
+        else result
+        for target, result in zip(targets, results, strict=True)
+    ]
 
 
 def _say(message: str) -> None:
@@ -120,7 +139,7 @@ def _targets(selection: Targets) -> list[str]:
         from validate_model.loaders.hub_http import waiting_out_rate_limits
 
         with waiting_out_rate_limits(_say):
-            swept += itertools.islice(list_models(selection.author), selection.limit)
+            swept += map(HubName, itertools.islice(list_models(selection.author), selection.limit))
     if not (targets := selection.targets + swept[: selection.limit]):
         raise UsageError(
             f"{selection.author or selection.from_file or 'the Hub cache'} lists no models, so "

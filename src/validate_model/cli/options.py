@@ -218,20 +218,17 @@ def command(
         print(f"validate-model {__version__}")
         return
     if explain is not None:
-        from validate_model.api.explain import explain as explanation
+        from validate_model.cli.explaining import print_explanation
 
-        print(
-            explanation(
-                sys.stdin.buffer.read().decode(errors="replace") if explain == "-" else explain
-            ),
-            end="",
-        )
+        if targets:
+            print("note: --explain checks no model; leave it out to check one", file=sys.stderr)
+        print_explanation(explain)
         return
     if not (targets or author or from_file or cached):
         raise UsageError("name a model to check, as in `validate-model org/name`; see --help")
     from validate_model.cli import commands
 
-    options = commands.options_with_settings(
+    options = dict(  # noqa: C408
         depth=depth and depth.value,
         runtimes=runtime or None,
         strict=strict,

@@ -1,9 +1,10 @@
 """Write a draft to a new folder, which appears whole or not at all."""
 
-import secrets
+import contextlib
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from secrets import token_hex
 
 from validate_model.loaders import rewriting
 from validate_model.loaders.targets import HubRepo
@@ -12,16 +13,16 @@ from validate_model.repairs.in_place import is_in_hub_cache
 from validate_model.schema.errors import CannotCheck, UsageError
 from validate_model.schema.options import Progress
 from validate_model.schema.sizes import size_in_words
-from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG
+from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG, is_litter
 
 _BAR = 20
-_SPARE_BYTES = 2**24  # for headers, and for the file system's own records
+_MOST_SPARE_BYTES = 2**24  # for headers, and for the file system's own records
 
 
 def destination(name: str, sources: Iterable[Path | HubRepo]) -> Path:
     """Raises ``UsageError`` for a place where something could be lost."""
     folder = Path(name).expanduser().resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and not (folder.is_dir() and _is_empty(folder)):
         kind = "is not empty" if folder.is_dir() else "is not a folder"
         raise UsageError(f"--into: {name} {kind}; name a new or an empty folder")
     for source in (source for source in sources if isinstance(source, Path)):
@@ -30,6 +31,10 @@ def destination(name: str, sources: Iterable[Path | HubRepo]) -> Path:
     if is_in_hub_cache(folder):
         raise UsageError(f"--into: {name} lies inside the Hub cache, which is never written to")
     return folder
+
+
+def _is_empty(folder: Path) -> bool:
+    return all(is_litter(path.name) for path in folder.iterdir())
 
 
 def _existing(path: Path) -> Path:
@@ -47,7 +52,8 @@ def require_room(draft: Draft, folder: Path) -> None:
     disks = [(_existing(path), size) for path, size in wanted]
     for place in dict(disks):
         needed = sum(size for other, size in disks if other.stat().st_dev == place.stat().st_dev)
-        if needed + _SPARE_BYTES > (free := shutil.disk_usage(place).free):
+        needed += min(needed // 10 + 2**16, _MOST_SPARE_BYTES)
+        if needed > (free := shutil.disk_usage(place).free):
             raise UsageError(
                 f"--into: too little disk space: {size_in_words(needed)} is needed at {place}, and "
                 f"{size_in_words(free)} is free"
@@ -64,25 +70,79 @@ def write(draft: Draft, folder: Path, progress: Progress) -> None:
         bar = ("#" * round(share * _BAR)).ljust(_BAR, "-")
         progress(f"writing {folder.name} [{bar}] {share:.0%} of {size_in_words(total)}")
 
-    partial = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.partial")
+    # A folder that exists may be a mount point or a shell's working folder, so it must stay.
+    is_new = not folder.exists()
+    partial = (folder.parent if is_new else folder) / f".{folder.name}.{token_hex(4)}.partial"
     try:
         partial.mkdir(parents=True)
-        # The config comes last, so that what a kill leaves behind is taken for no model.
-        for name in sorted(sizes, key=lambda name: name in (CONFIG, ADAPTER_CONFIG)):
-            (path := partial / name).parent.mkdir(parents=True, exist_ok=True)
-            if name in draft.rewritten:
-                with path.open("wb") as file:
-                    metadata = draft.snapshot.headers[name].metadata
-                    rewriting.write_file(file, draft.rewritten[name], metadata, tick)
-            elif name in draft.copied:
-                shutil.copyfile(draft.copied[name].path, path)
-                tick(sizes[name] or 0)
-            else:
-                path.write_bytes(draft.snapshot.contents[name])
-        if folder.exists():
-            shutil.copymode(folder, partial)
-        partial.replace(folder)
+        _keep_mode(_original(draft, "."), partial)
+        for name in sorted(sizes, key=_is_config):
+            _create(draft, partial, name)
+            _fill(draft, name, partial / name, tick)
+            _keep_mode(_original(draft, name), partial / name, writable=False)
+        if is_new:
+            partial.replace(folder)
+        else:
+            _move_up(partial)
     except OSError as error:
         raise CannotCheck(f"{folder} was not written: {error.strerror or error}") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _is_config(name: str) -> bool:
+    """The config comes last, so that what a kill leaves behind is taken for no model."""
+    return name in (CONFIG, ADAPTER_CONFIG)
+
+
+def _original(draft: Draft, name: str) -> Path | None:
+    """The local file or folder whose permissions one in the copy takes, if there is one."""
+    local = [file for file in draft.read if isinstance(file.target.location, Path)]
+    places = [Path(str(file.target.location)) / name for file in reversed(local)]
+    if name in draft.copied and draft.copied[name] in local:
+        places.insert(0, draft.copied[name].path)
+    if name.endswith(".safetensors"):  # it may have a new name
+        places += (file.path for file in local if file.name.endswith(".safetensors"))
+    return next(filter(Path.exists, places), None)
+
+
+def _keep_mode(original: Path | None, copy: Path, *, writable: bool = True) -> None:
+    if original is not None:
+        owners = (0o700 if copy.is_dir() else 0o600) if writable else 0
+        with contextlib.suppress(PermissionError):  # exFAT and some network disks have no modes
+            copy.chmod(original.stat().st_mode & 0o777 | owners)
+
+
+def _create(draft: Draft, partial: Path, name: str) -> None:
+    """Make an empty file and its folders, no more open than the originals, before any content."""
+    for parent in reversed(Path(name).parents[:-1]):
+        if not (partial / parent).exists():
+            (partial / parent).mkdir()
+            _keep_mode(_original(draft, str(parent)), partial / parent)
+    (partial / name).touch()
+    _keep_mode(_original(draft, name), partial / name)
+
+
+def _fill(draft: Draft, name: str, path: Path, tick: Callable[[int], None]) -> None:
+    if name in draft.rewritten:
+        with path.open("wb") as file:
+            metadata = draft.snapshot.headers[name].metadata
+            rewriting.write_file(file, draft.rewritten[name], metadata, tick)
+    elif name in draft.copied:
+        shutil.copyfile(draft.copied[name].path, path)
+        tick(draft.snapshot.sizes[name] or 0)
+    else:
+        path.write_bytes(draft.snapshot.contents[name])
+
+
+def _move_up(partial: Path) -> None:
+    """Move a folder's entries into its parent: all of them, or none."""
+    moved = []
+    try:
+        for entry in sorted(partial.iterdir(), key=lambda path: _is_config(path.name)):
+            if not (is_litter(entry.name) and (partial.parent / entry.name).exists()):
+                moved.append(entry.rename(partial.parent / entry.name))
+    except BaseException:
+        for entry in moved:
+            entry.rename(partial / entry.name)
+        raise
