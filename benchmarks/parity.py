@@ -90,7 +90,8 @@ def score_repairs(references):
             continue
         counts["match" if truth == "fine" else "flagged" if notable(result) else "unflagged"] += 1
         if truth != "fine":
-            unmended += [name] * (name.removesuffix("-v4") in mendable)
+            if name.removesuffix("-v4") in mendable:
+                unmended.append(name)
             causes = [f"{f.rule} ({f.subject})" for f in notable(result)] or ["no finding"]
             left.setdefault(causes[0], Counter())[reference.model_type] += 1
     print(f"\nAfter --fix --into, of {counts.total()} that crashed or were wrong: {dict(counts)}")

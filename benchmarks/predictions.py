@@ -17,7 +17,7 @@ def score(fixtures, references):
         ]
         errors = list(real_errors(runtime, folders))
         missed = [
-            folder.name + " (not known)" * (ours == "incomplete")
+            folder.name + (" (not known)" if ours == "incomplete" else "")
             for folder, ours, error in zip(folders, said, errors, strict=True)
             if ours == "incomplete" or (ours == "crash") != bool(error)
         ]

@@ -13,7 +13,7 @@ from benchmarks.reference_models import OTHER_VALUES
 from benchmarks.twins import divergence, was_compared
 from fixtures.architectures import shared_architectures, tiny_transformers_config
 from validate_model import validate_many
-from validate_model.analysis.ignored_keys import is_inert
+from validate_model.analysis.repo.key_names import is_inert
 from validate_model.runtimes.registry import profiles
 
 # `tensor-discarded` names the router's bias, which a config does not show.

@@ -80,7 +80,8 @@ def score_slips(root, kinds=ARCHITECTURES):
     for (_, repo, places), result in zip(cases, results, strict=True):
         found = divergence(result)
         if places is None:
-            alarms += [repo.path.name] * bool(found or not was_compared(result))
+            if found or not was_compared(result):
+                alarms.append(repo.path.name)
         elif not found and outcome(result) == "wrong" and was_compared(result):
             misplaced.append(f"{repo.path.name} (by {rules(result)[0]}, which names no module)")
         elif not found:

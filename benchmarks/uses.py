@@ -18,7 +18,7 @@ from fixtures.real_tokenizers import added_tokens, text_of
 from fixtures.repos import Repo, build, tiny_config
 from fixtures.tokenizers import SPECIAL, write_tokenizer
 from validate_model import repair, validate_many
-from validate_model.analysis.shrinking import shrunk
+from validate_model.analysis.twin.shrinking import shrunk
 from validate_model.worker.backends.transformers_config import with_defaults
 
 

@@ -1,6 +1,8 @@
+import io
 import os
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -43,7 +45,27 @@ def hub(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def cli():
+def cli(monkeypatch):
+    """Run the command in this process, where the workers have imported their runtimes already."""
+    from validate_model.__main__ import run_command
+
+    def run(*arguments, cwd=None):
+        out, errors = io.StringIO(), io.StringIO()
+        with monkeypatch.context() as patch, redirect_stdout(out), redirect_stderr(errors):
+            patch.chdir(cwd or Path.cwd())
+            with pytest.raises(SystemExit) as ended:
+                run_command(list(map(os.fspath, arguments)))
+        assert "a bug of ours" not in errors.getvalue()
+        code = ended.value.code or 0
+        return subprocess.CompletedProcess(arguments, code, out.getvalue(), errors.getvalue())
+
+    return run
+
+
+@pytest.fixture
+def command():
+    """Run the command as a process of its own."""
+
     def run(*arguments, **settings):
         command = [sys.executable, "-m", "validate_model", *map(os.fspath, arguments)]
         done = subprocess.run(
@@ -87,3 +109,26 @@ def corpus():
     if "VALIDATE_MODEL_CORPUS" not in os.environ:
         pytest.skip("VALIDATE_MODEL_CORPUS does not name a folder of real configs")
     return Path(os.environ["VALIDATE_MODEL_CORPUS"])
+
+
+@pytest.fixture(autouse=True, scope="session")
+def stages_yield_what_they_declare():
+    """Every check that the tests run in this process holds each stage to its ``@yields``."""
+    from validate_model.pipeline.session import Session
+    from validate_model.schema.errors import UnrunCode
+    from validate_model.schema.evidence import About
+    from validate_model.schema.results import Measurements, Stage
+
+    run = Session._facts
+
+    def checked(session, plan, evidence):
+        allowed = (*plan.run.kinds_of_fact, Stage, Measurements, UnrunCode)
+        for entry in run(session, plan, evidence):
+            fact = entry.fact if isinstance(entry, About) else entry
+            if not isinstance(fact, allowed):
+                pytest.fail(f"{plan.run.__name__} yields an undeclared {type(fact).__name__}")
+            yield entry
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Session, "_facts", checked)
+        yield

@@ -47,7 +47,10 @@ def test_every_example_in_the_guide_runs(hub, tiny, tmp_path):
             run(["bash", "-e", "-c", text], work)
         elif language == "python":
             (work / "example.py").write_text(text)
-            run([sys.executable, *["-m", "pytest"] * ("def test_" in text), "example.py"], work)
+            run(
+                [sys.executable, *(["-m", "pytest"] if "def test_" in text else []), "example.py"],
+                work,
+            )
     assert "model.safetensors" in hub.repos["org/converted-8bit"].files
 
     (hook,) = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())

@@ -108,7 +108,7 @@ class Reader:
             source = text(field.child_by_field_name("type"))
             kind = "any" if "deserialize_with" in attributes else self._type(source, module)
             if "flatten" in attributes:
-                table.setdefault("includes", []).extend([kind] * kind.startswith("@"))
+                table.setdefault("includes", []).extend([kind] if kind.startswith("@") else [])
                 continue
             entry: dict = {"type": kind}
             if not source.startswith("Option<") and kind != "any":

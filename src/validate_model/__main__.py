@@ -21,11 +21,16 @@ def main() -> None:
         if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
             signal.signal(stop, signal.default_int_handler)
     outlive_closed_streams()
+    run_command(sys.argv[1:])
+
+
+def run_command(arguments: list[str]) -> None:
+    """Run the command, and exit with its code. An error becomes one line, and code 2."""
     try:
-        _warm_up(sys.argv[1:])
+        _warm_up(arguments)
         from validate_model.cli.options import app
 
-        app(prog_name="validate-model")
+        app(arguments, prog_name="validate-model")
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
@@ -40,7 +45,7 @@ def main() -> None:
 
 
 def _warm_up(arguments: list[str]) -> None:
-    """The worker's imports are the longest wait, so they begin before the options are parsed."""
+    """Start a worker before the options are parsed, since its imports are the longest wait."""
     if arguments and not any(argument.startswith(_NO_LOCAL_CHECK) for argument in arguments):
         from validate_model.runtimes.process import warm_up
 

@@ -9,35 +9,36 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from validate_model.schema.options import DECLARED, flag_of
+
 if TYPE_CHECKING:
     from validate_model.schema.results import Result
 
 _NAME = "validate_model"
-_VALUES = {"depth": "config, headers or weights", "python": "the interpreter or venv to run in"}
-_FLAGS = {
-    "strict": "warnings fail too",
-    "oldest": "find the oldest release that works",
-    "reference": "compare with transformers",
-    "serving": "try every way of serving it",
+# By each option's name, the word that follows `--validate-model-`.
+_WORDS = {
+    name: flag_of(name).removeprefix("--")
+    for name, declared in DECLARED.items()
+    if declared.is_setting or name == "depth"
 }
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("validate-model")
-    for suffix, about, metavar in (
-        ("", "a model to check, as a test of its own (repeatable)", "TARGET"),
-        ("-runtime", "a runtime to check for, or all (repeatable)", "NAME"),
-        ("-ignore", "a rule to drop (repeatable)", "RULE"),
-        ("-need", "a use that must work (repeatable)", "USE"),
-    ):
-        group.addoption(f"--validate-model{suffix}", action="append", metavar=metavar, help=about)
-        parser.addini(_NAME + suffix.replace("-", "_"), about, type="linelist")
-    for name, about in _VALUES.items():
-        group.addoption(f"--validate-model-{name}", metavar=name.upper(), help=about)
-        parser.addini(f"{_NAME}_{name}", about)
-    for name, about in _FLAGS.items():
-        group.addoption(f"--validate-model-{name}", action="store_true", help=about)
-        parser.addini(f"{_NAME}_{name}", about, type="bool")
+    about = "a model to check, as a test of its own (repeatable)"
+    group.addoption("--validate-model", action="append", metavar="TARGET", help=about)
+    parser.addini(_NAME, about, type="linelist")
+    for name, word in _WORDS.items():
+        kind, about, metavar = DECLARED[name][:3]
+        flag, ini = f"--validate-model-{word}", f"{_NAME}_{word}"
+        if kind == "flag":
+            group.addoption(flag, action="store_true", help=about)
+            parser.addini(ini, about, type="bool")
+        else:
+            action = "append" if kind == "names" else "store"
+            group.addoption(flag, action=action, metavar=metavar, help=about)
+            ini_type: Any = "linelist" if kind == "names" else "string"
+            parser.addini(ini, about, type=ini_type)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -53,18 +54,18 @@ def _options(config: pytest.Config, targets: Iterable[Any], **own: Any) -> dict[
     """The keywords of ``validate``: the settings table's, then pytest's, then a test's ``own``."""
     from validate_model.api import settings
 
-    given = {name: _setting(config, name) for name in (*_VALUES, *_FLAGS, "ignore", "need")}
+    given = {name: _setting(config, word) for name, word in _WORDS.items()}
     # Not the root folder, which pytest may take from a target's path.
     folder = config.invocation_params.dir
     if not (given["python"] or own.get("python")):
-        others = map(own.get, ("against", "adapter", "base", "draft_model"))
+        others = (own.get(name) for name, declared in DECLARED.items() if declared.kind == "model")
         models = (os.fspath(model) for model in (*targets, *others) if model)
         settings.refuse_a_models_python(folder, models)
-    return settings.with_settings(folder, runtimes=_setting(config, "runtime"), **given) | own
+    return settings.with_settings(folder, **given) | own
 
 
 def _checked(target: Any, options: dict[str, Any], one_of_all: bool = False) -> Result:
-    """Fails the test with the findings, and no traceback, unless the model passes."""
+    """Check a model, and fail the test with its findings, and no traceback, unless it passes."""
     __tracebackhide__ = True
     from validate_model.api.validation import validate
     from validate_model.reports import text
@@ -99,7 +100,7 @@ class ModelTest(pytest.Item):
 
 class Models(pytest.Collector):
     def collect(self) -> Iterator[ModelTest]:
-        from validate_model.api.validation import make_options
+        from validate_model.api.option_values import make_options
         from validate_model.runtimes.registry import expanded
         from validate_model.schema.errors import UsageError
 
@@ -149,7 +150,7 @@ def pytest_runtest_call(item: pytest.Item) -> None:
 
 
 def _marked(item: pytest.Item) -> dict[str, Any]:
-    """The options of the markers that name no target; the closest wins."""
+    """Merge the options of a test's markers that name no target; the closest marker wins."""
     general = [m for m in item.iter_markers(_NAME) if not (m.args or "target" in m.kwargs)]
     return {key: value for marker in reversed(general) for key, value in marker.kwargs.items()}
 

@@ -53,11 +53,11 @@ def test_no_markup_gets_through(hostile):
     assert (suite.get("tests"), suite.get("failures"), suite.get("errors")) == ("3", "2", "1")
 
 
-def test_an_annotation_is_on_the_keys_line_and_the_summary_is_written(tiny, tmp_path, cli):
+def test_an_annotation_is_on_the_keys_line_and_the_summary_is_written(tiny, tmp_path, command):
     lines = (tiny.set(num_key_value_heads=4) / "config.json").read_text().splitlines()
     line = next(number for number, text in enumerate(lines, 1) if "num_key_value_heads" in text)
     environment = os.environ | {"GITHUB_STEP_SUMMARY": str(tmp_path / "summary.md")}
-    done = cli("tiny", "--format", "github", cwd=tmp_path, env=environment)
+    done = command("tiny", "--format", "github", cwd=tmp_path, env=environment)
     assert done.stdout.startswith(f"::error file=tiny/config.json,line={line},title=shape-mismatch")
     assert "### FAIL: tiny" in (tmp_path / "summary.md").read_text()
 

@@ -15,7 +15,16 @@ from fixtures.architectures import tiny_transformers_config
 from fixtures.repos import build
 from validate_model.runtimes.registry import profiles
 from validate_model.schema import limits
-from validate_model.worker.compat import cpu_kernels, device, downloads, hooks, shortcuts
+from validate_model.worker.compat import (
+    cpu_kernels,
+    device,
+    downloads,
+    hooks,
+    model_source,
+    releases,
+    shortcuts,
+    transformers_source,
+)
 from validate_model.worker.compat.layer_calls import watching_layers
 from validate_model.worker.compat.module_calls import recording_calls
 from validate_model.worker.compat.patching import patched
@@ -237,3 +246,35 @@ def test_a_product_on_every_core_is_the_native_one_bit_for_bit():
         native = product(x)
         with cpu_kernels.cpu_kernels():
             assert mx.array_equal(product(x), native)
+
+
+def test_the_keys_that_a_model_reads_show_in_transformers_source():
+    from transformers import LlamaConfig
+
+    read = transformers_source.keys_read(LlamaConfig)
+    assert {"rms_norm_eps", "hidden_act"} <= read and "bos_token_id" not in read
+    assert {"q_proj", "lm_head"} <= transformers_source.attributes_made([LlamaConfig])
+
+
+def test_the_settings_that_a_model_reads_show_in_mlx_lms_source():
+    from mlx_lm.models import llama
+
+    assert "rms_norm_eps" in model_source.settings_read(llama)
+
+
+def test_a_traceback_tells_importing_from_converting(tiny):
+    def frames(repo):
+        with pytest.raises((ValueError, KeyError, TypeError)) as raised:
+            load(repo)
+        found = model_source.Traceback(raised.value)
+        return found.while_importing, found.while_converting
+
+    assert frames(tiny.quantize().set(quantization={"bits": 7})) == (False, True)
+    assert frames(tiny.set(model_type="novel")) == (True, False)
+
+
+def test_mlx_lms_wrapper_holds_a_transformers_tokenizer(tiny):
+    from transformers import PreTrainedTokenizerBase
+
+    inner = releases.inner_tokenizer(utils.load_tokenizer(tiny.path))
+    assert isinstance(inner, PreTrainedTokenizerBase)

@@ -49,7 +49,7 @@ def explain(text: str) -> str:
 
 
 def _command(text: str, runtime: str | None) -> str:
-    """For the runtime and the environment that a traceback shows."""
+    """Build the command that confirms a cause, for the environment that a traceback shows."""
     words = ["validate-model", "MODEL"]
     if runtime or "mlx_engine" in text:
         return shlex.join([*words, "--runtime", runtime or "lm-studio"])

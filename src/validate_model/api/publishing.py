@@ -6,13 +6,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from validate_model.analysis.replaced_files import replaced_files
-from validate_model.api.validation import Name, check, make_options
+from validate_model.analysis.repo.replaced_files import replaced_files
+from validate_model.api.option_values import make_options
+from validate_model.api.validation import Name, check
 from validate_model.loaders.folder import list_files
 from validate_model.loaders.targets import HubRepo, locate, names_repo
 from validate_model.runtimes.registry import profiles
 from validate_model.schema.errors import CannotCheck, PublishError, UsageError, ValidationFailed
-from validate_model.schema.options import Options, Progress
+from validate_model.schema.options import (
+    Access,
+    Judging,
+    Memory,
+    Options,
+    Progress,
+    Running,
+    Serving,
+)
 from validate_model.schema.phrasing import listed
 from validate_model.schema.results import Result, unchecked
 from validate_model.worker.protocol import one_line
@@ -27,7 +36,9 @@ def publish(
     progress: Callable[[str], None] | None = None,
     **options: Any,
 ) -> Result:
-    """Returns the result for the new commit. ``options`` are those of ``validate``.
+    """Check a folder, upload it if it passes, and verify what the Hub then holds.
+
+    Returns the result for the new commit. ``options`` are those of ``validate``.
 
     Raises ``ValidationFailed``, having written nothing to the Hub, unless the folder passes; and
     ``PublishError`` if the upload fails or the new commit is not what was sent.
@@ -46,6 +57,7 @@ def check_and_upload(
     message: str | None,
     progress: Progress,
 ) -> Result:
+    """Publish a folder, and return the result of its new commit. See ``publish``."""
     from validate_model.loaders import upload
 
     path = locate(folder) if Path(folder).expanduser().is_dir() else None
@@ -65,10 +77,26 @@ def check_and_upload(
     if _stamps(path, names) != checked:
         raise PublishError("the folder changed while it was checked; nothing was uploaded", local)
     progress(f"uploading {len(names)} files to {repo_id}")
+    repo_id, commit = _upload(path, names, repo_id, private, message, local, progress)
+    return _verified(path, names, repo_id, commit, options, local, progress)
+
+
+def _upload(
+    path: Path,
+    names: list[str],
+    repo_id: str,
+    private: bool | None,
+    message: str | None,
+    local: Result,
+    progress: Progress,
+) -> tuple[str, str]:
+    """Send the files in one commit, and return the repo's full id and that commit."""
+    from validate_model.loaders import upload
+
     try:
         readers = [profiles()[runtime.name].files for runtime in local.runtimes]
         message = message or "Upload model"
-        repo_id, commit = upload.upload(
+        return upload.upload(
             path,
             names,
             repo_id,
@@ -83,6 +111,20 @@ def check_and_upload(
         reason = one_line(error, 300)
         advice = "check the network and that HF_TOKEN may write there, then run again to resume"
         raise PublishError(f"the upload to {repo_id} failed ({reason}); {advice}", local) from None
+
+
+def _verified(
+    path: Path,
+    names: list[str],
+    repo_id: str,
+    commit: str,
+    options: Options,
+    local: Result,
+    progress: Progress,
+) -> Result:
+    """Compare the new commit with what was sent, and check it as a reader would."""
+    from validate_model.loaders import upload
+
     done = f"{repo_id} was uploaded as {commit[:8]}, but"
     try:
         if differing := upload.differing_files(path, names, repo_id, commit):
@@ -91,16 +133,7 @@ def check_and_upload(
             )
     except (CannotCheck, OSError) as obstacle:
         raise PublishError(f"{done} could not be verified: {obstacle}", local) from None
-    again = replace(
-        options,
-        depth="headers",
-        pre_publish=False,
-        against=None,
-        adapter=None,
-        oldest=False,
-        reference=False,
-        text=None,
-    )
+    again = replace(options.only(Running, Access, Judging, Memory, Serving), depth="headers")
     remote = check(f"{repo_id}@{commit}", again, progress)
     if remote.verdict not in ("pass", "warn"):
         raise PublishError(f"{done} its verdict on the Hub is {remote.verdict}", remote)

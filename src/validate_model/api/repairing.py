@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from validate_model.api.validation import Name, check, for_a_copy_of, make_options
+from validate_model.api.option_values import make_options
+from validate_model.api.validation import Name, check, for_a_copy_of
 from validate_model.loaders.opening import open_target
 from validate_model.loaders.targets import Target, locate
 from validate_model.pipeline import mending
@@ -20,7 +21,7 @@ from validate_model.rules.judging import errors_in
 from validate_model.rules.maths import REFERENCE_DIVERGES
 from validate_model.rules.misreads import DEFAULT_DIFFERS, KEY_IGNORED, ROPE_MISREAD
 from validate_model.schema.errors import CannotCheck, UsageError
-from validate_model.schema.options import Depth, Options, Progress
+from validate_model.schema.options import Access, Depth, Judging, Options, Progress, Running
 from validate_model.schema.phrasing import listed
 from validate_model.schema.progress import named
 from validate_model.schema.results import Mended, Result, Stage, unchecked
@@ -54,7 +55,10 @@ def repair(
 
 @dataclass(frozen=True)
 class Proposal:
-    """Nothing is written until it is carried out. Without a ``folder``, that is in place."""
+    """A repair that has been worked out.
+
+    Nothing is written until it is carried out. Without a ``folder``, that is in place.
+    """
 
     source: Target
     draft: Draft
@@ -106,6 +110,7 @@ class Proposal:
 
 
 def propose(target: str, into: str | None, options: Options, progress: Progress) -> Proposal:
+    """Work out a repair, and write nothing."""
     location, progress = locate(target), named(progress, target)
     is_file = isinstance(location, Path) and not location.is_dir()
     if into is None and not isinstance(location, Path):
@@ -119,12 +124,8 @@ def propose(target: str, into: str | None, options: Options, progress: Progress)
         raise UsageError("to convert an adapter, name it as the target, and its model with --base")
     depth: Depth = "config" if is_file or options.depth == "config" else "headers"
     light = replace(
-        options.without_trials(),
+        options.only(Running, Access, Judging),
         depth=depth,
-        against=None,
-        adapter=None,
-        pre_publish=False,
-        oldest=False,
         need=tuple(use for use in options.need if use == "tools"),  # a stop id may mend it
     )
     with new_session(light, progress) as session:

@@ -8,23 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from validate_model.schema.errors import UsageError
+from validate_model.schema.options import DECLARED
 from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG
 
 _KINDS = {
-    "strict": bool,
-    "ignore": list,
-    "runtimes": list,
-    "python": str,
-    "oldest": bool,
-    "reference": bool,
-    "serving": bool,
-    "need": list,
+    name: {"flag": bool, "names": list}.get(declared.kind, str)
+    for name, declared in DECLARED.items()
+    if declared.is_setting
 }
 _WORDS = {bool: "true or false", list: "a list of names", str: "a path"}
 
 
 def with_settings(start: Path, **given: Any) -> dict[str, Any]:
-    """What is ``given`` and not None overrules the table, but both lists of ignored rules count."""
+    """Merge the options that were given with those of the nearest settings table.
+
+    What is ``given`` and not None overrules the table, but both lists of ignored rules count.
+    """
     stored, _ = _load(start)
     ignored = [*stored.get("ignore", ()), *(given.get("ignore") or ())]
     return (
@@ -108,11 +107,15 @@ def _checked(table: object, path: Path) -> dict[str, Any]:
         if not isinstance(value, _KINDS[key]) or not all(isinstance(item, str) for item in items):
             raise UsageError(f"{place}: {key} must be {_WORDS[_KINDS[key]]}")
     if "python" in table:
-        if any((path.parent / name).exists() for name in (CONFIG, ADAPTER_CONFIG)):
-            raise UsageError(
-                f"{place}: a model's own folder may not name a program to run; use --python"
-            )
-        beside = path.parent / Path(table["python"]).expanduser()
-        if beside.exists() or "/" in table["python"]:
-            table["python"] = os.path.normpath(beside)
+        table["python"] = _python_path(table["python"], path.parent, place)
     return table
+
+
+def _python_path(name: str, home: Path, place: str) -> str:
+    """Resolve ``python`` from the table's folder. A bare name is left to the PATH."""
+    if any((home / file).exists() for file in (CONFIG, ADAPTER_CONFIG)):
+        raise UsageError(
+            f"{place}: a model's own folder may not name a program to run; use --python"
+        )
+    beside = home / Path(name).expanduser()
+    return os.path.normpath(beside) if beside.exists() or "/" in name else name

@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from validate_model.api.validation import Name, check, make_options
+from validate_model.api.option_values import make_options
+from validate_model.api.validation import Name, check
 from validate_model.loaders.targets import HubRepo, locate
 from validate_model.runtimes.process import stop_all
 from validate_model.schema.errors import CannotCheck, UsageError, installing
@@ -31,7 +32,9 @@ def validate_many(
     progress: Callable[[str], None] | None = None,
     **options: Any,
 ) -> list[Result]:
-    """One result per target, in the order given. ``options`` are those of ``validate``.
+    """Check many targets.
+
+    One result per target, in the order given. ``options`` are those of ``validate``.
 
     With ``cache``, results for Hub repos are kept by commit, so that a sweep resumes.
     """
@@ -55,14 +58,9 @@ def check_many(
         raise UsageError("jobs must be at least 1")
     if executor is not None:
         # An executor's processes may have another working folder.
-        options = replace(
-            options,
-            against=options.against and _absolute(options.against),
-            adapter=options.adapter and _absolute(options.adapter),
-            base=options.base and _absolute(options.base),
-            draft_model=options.draft_model and _absolute(options.draft_model),
-            python=options.python and _absolute(options.python),
-        )
+        paths: dict[str, Any] = options.given("model", "path")
+        paths = {name: _absolute(path) for name, path in paths.items()}
+        options = replace(options, **paths)
         sent = [_absolute(target) for target in targets]
         results = _gather(executor, sent, options, cache, progress, jobs or _MOST_PENDING)
         return [
@@ -163,8 +161,7 @@ def check_one(
     from validate_model.loaders.hub_http import waiting_out_rate_limits
 
     # A result that rests on more than the repo could go stale with no change of commit.
-    others = (options.against, options.adapter, options.base, options.python, options.oldest)
-    keeps = cache and not any(others) and not options.draft_model
+    keeps = cache and not (options.given("model", "path") or options.oldest)
     with waiting_out_rate_limits(progress or (lambda _: None)):
         return (
             _through_cache(target, location, options, progress)

@@ -38,7 +38,7 @@ def entry_for(repo: HubRepo, commit: str, options: Options) -> Path:
 
 
 def read(entry: Path) -> Result | None:
-    """None for an entry that is absent or damaged."""
+    """Load a cached result; None if the entry is absent or damaged."""
     try:
         stored = json.loads(entry.read_bytes())
         (result,) = Report.model_validate(stored).results
@@ -48,6 +48,7 @@ def read(entry: Path) -> Result | None:
 
 
 def write(entry: Path, result: Result) -> None:
+    """Store a result, unless something other than the repo's commit may change it."""
     # An adapter's base may move on, and whatever kept a stage from running may pass.
     if result.verdict == "incomplete" or any(stage.name == "adapter" for stage in result.stages):
         return

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from validate_model.api import settings, sweep
-from validate_model.api.validation import for_a_copy_of, make_options
+from validate_model.api.option_values import make_options
+from validate_model.api.validation import for_a_copy_of
 from validate_model.cli.output_file import require_harmless
 from validate_model.loaders.targets import HubName
 from validate_model.reports.progress import showing_progress
@@ -56,7 +57,7 @@ def run(selection: Targets, given: dict[str, Any], actions: Actions, output: Out
     options = make_options(**settings.with_settings(Path.cwd(), **given))
     _check_combination(selection, actions)
     targets, options = _targets(selection), replace(options, offline=selection.cached)
-    models = [*targets, options.against, options.adapter, options.base, options.draft_model]
+    models = [*targets, *options.given("model").values()]
     if not given["python"]:
         settings.refuse_a_models_python(Path.cwd(), models)
     if output.file:
@@ -159,7 +160,10 @@ def _listed(path: Path) -> list[str]:
 
 
 def _target_in(line: str) -> str:
-    """A path that exists is taken whole; ``#2`` is part of a name, and never a comment."""
+    """Read the target in one line of a list, without its comment or quotes.
+
+    A path that exists is taken whole; ``#2`` is part of a name, and never a comment.
+    """
     cuts = [match.start() for match in re.finditer(r"\s+#(?!\d)", line)]
     readings = [line, *(line[:cut] for cut in reversed(cuts))]
     for reading in tuple(readings):
@@ -173,7 +177,7 @@ def _target_in(line: str) -> str:
 def _repair(
     target: str, options: Options, actions: Actions, output: Output
 ) -> tuple[Mended, ...] | None:
-    """What was changed; None if something stood in the way."""
+    """Show or apply a target's repairs. Returns those made, or None if it was not possible."""
     from validate_model.api import repairing
 
     try:

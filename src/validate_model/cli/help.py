@@ -23,6 +23,16 @@ A TARGET is a folder, a config.json, org/name, org/name@revision or a URL.
 Exit 0: passed or warned. 1: failed. 2: something could not be checked.
 """
 _COLUMN = 28
+PANELS = (
+    CHECKING := "Checking",
+    MEMORY := "Memory",
+    SERVING := "Serving",
+    COMPARING := "Fine-tunes and conversions",
+    ACTING := "Repair and publish",
+    REPORT := "Report",
+    SWEEPS := "Sweeps",
+    ABOUT := "About",
+)
 
 
 class PlainHelp(TyperCommand):
@@ -34,6 +44,7 @@ class PlainHelp(TyperCommand):
             break_on_hyphens=False,
         )
         options = [option for option in self.params if isinstance(option, TyperOption)]
+        options.sort(key=lambda option: PANELS.index(str(option.rich_help_panel)))
         lines = [_OPENING.rstrip()]
         for panel, group in itertools.groupby(options, lambda option: option.rich_help_panel):
             lines += ["", f"{panel}:"]

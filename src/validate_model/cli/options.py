@@ -1,5 +1,6 @@
 """The command's options. Imports wait until they are needed, so that ``--help`` is instant."""
 
+import inspect
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -8,8 +9,19 @@ from typing import Annotated, Any
 import typer
 
 from validate_model import __version__
-from validate_model.cli.help import PlainHelp
+from validate_model.cli.help import (
+    ABOUT,
+    ACTING,
+    CHECKING,
+    COMPARING,
+    MEMORY,
+    REPORT,
+    SERVING,
+    SWEEPS,
+    PlainHelp,
+)
 from validate_model.schema.errors import UsageError
+from validate_model.schema.options import DECLARED, Comparing, Memory, Publishing, Serving, flag_of
 
 app = typer.Typer(
     add_completion=False,
@@ -17,12 +29,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-class Depth(StrEnum):
-    config = "config"
-    headers = "headers"
-    weights = "weights"
 
 
 class Format(StrEnum):
@@ -40,179 +46,89 @@ def _option(panel: str, name: str, about: str, metavar: str | None = None, *shor
     )
 
 
-_CHECK, _SERVE, _REPORT, _COMPARE, _ACT, _SWEEP = (
-    "Checking",
-    "Serving",
-    "Report",
-    "Fine-tunes and conversions",
-    "Repair and publish",
-    "Sweeps",
-)
+_PANEL_OF_GROUP = {Memory: MEMORY, Serving: SERVING, Comparing: COMPARING, Publishing: ACTING}
+_TYPES: dict[str, Any] = {"flag": bool, "names": list[str], "integer": int, "seconds": float}
+
+
+def _declared_parameter(name: str) -> inspect.Parameter:
+    """The parameter by which Typer learns of one of the declared options. Unset, it is None."""
+    kind, about, metavar = DECLARED[name][:3]
+    panels = (panel for group, panel in _PANEL_OF_GROUP.items() if hasattr(group, name))
+    flag = "--strict/--no-strict" if name == "strict" else flag_of(name)
+    option = _option(next(panels, CHECKING), flag, about, metavar)
+    hint: Any = Annotated[_TYPES.get(kind, str) | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint)
+
+
+def _with_declared_options(function: Any) -> Any:
+    """Put the declared options in the place of a function's ``**given``."""
+    targets, *own, _ = inspect.signature(function).parameters.values()
+    function.__signature__ = inspect.Signature([targets, *map(_declared_parameter, DECLARED), *own])
+    return function
 
 
 @app.command(cls=PlainHelp)
+@_with_declared_options
 def command(
     targets: Annotated[list[str] | None, typer.Argument(metavar="TARGET")] = None,
-    depth: Annotated[
-        Depth | None,
-        _option(
-            _CHECK,
-            "--depth",
-            "config, headers or weights. Default: weights if they are on disk, else headers.",
-            "DEPTH",
-        ),
-    ] = None,
-    runtime: Annotated[
-        list[str] | None,
-        _option(
-            _CHECK,
-            "--runtime",
-            "mlx-lm, mlx-vlm, mlx-embeddings, mlx-audio, lm-studio, mlx-swift, mistral.rs, airllm "
-            "or all. Repeatable. Default: the one that suits the model.",
-            "NAME[@VERSION]",
-        ),
-    ] = None,
-    python: Annotated[
-        str | None,
-        _option(_CHECK, "--python", "Run the runtime that this interpreter or venv has.", "PATH"),
-    ] = None,
-    oldest: Annotated[
-        bool,
-        _option(_CHECK, "--oldest", "Find the oldest release of the runtime from which it works."),
-    ] = False,
-    reference: Annotated[
-        bool,
-        _option(_CHECK, "--reference", "Compare the maths with transformers, module by module."),
-    ] = False,
-    strict: Annotated[
-        bool | None, _option(_CHECK, "--strict/--no-strict", "Warnings fail too.")
-    ] = None,
-    ignore: Annotated[
-        list[str] | None, _option(_CHECK, "--ignore", "Drop a rule. Repeatable.", "RULE")
-    ] = None,
-    max_memory: Annotated[
-        str | None,
-        _option(_CHECK, "--max-memory", "Fail if weights and cache need more, as in 16GB.", "SIZE"),
-    ] = None,
-    context_length: Annotated[
-        int | None,
-        _option(
-            _CHECK,
-            "--context-length",
-            "The tokens it must hold; for --max-memory, 4096 if unset.",
-            "N",
-        ),
-    ] = None,
-    trust_remote_code: Annotated[
-        bool, _option(_CHECK, "--trust-remote-code", "Run Python code from the repo.")
-    ] = False,
-    timeout: Annotated[
-        float | None, _option(_CHECK, "--timeout", "The deadline for each dry run.", "SECONDS")
-    ] = None,
-    serving: Annotated[
-        bool, _option(_SERVE, "--serving", "Try every use; the verdict does not change.")
-    ] = False,
-    need: Annotated[
-        list[str] | None,
-        _option(
-            _SERVE,
-            "--need",
-            "Fail unless this works: system, tools, thinking, batch, kv-quant, draft or "
-            "prompt-cache. Repeatable.",
-            "USE",
-        ),
-    ] = None,
-    kv_bits: Annotated[
-        int | None, _option(_SERVE, "--kv-bits", "The cache is quantized to so many bits.", "N")
-    ] = None,
-    kv_group_size: Annotated[
-        int | None, _option(_SERVE, "--kv-group-size", "In groups of so many. Default: 64.", "N")
-    ] = None,
-    draft_model: Annotated[
-        str | None, _option(_SERVE, "--draft-model", "It is served with this draft.", "TARGET")
-    ] = None,
+    *,
     report_format: Annotated[
         Format,
         _option(
-            _REPORT,
+            REPORT,
             "--format",
             "text (the default), json, markdown, github, junit or html.",
             "FORMAT",
         ),
     ] = Format.text,
     output: Annotated[
-        Path | None, _option(_REPORT, "--output", "Write the report here.", "FILE", "-o")
+        Path | None, _option(REPORT, "--output", "Write the report here.", "FILE", "-o")
     ] = None,
     verbose: Annotated[
-        bool, _option(_REPORT, "--verbose", "Show info findings too.", None, "-v")
+        bool, _option(REPORT, "--verbose", "Show info findings too.", None, "-v")
     ] = False,
     explain: Annotated[
         str | None,
         _option(
-            _REPORT,
+            REPORT,
             "--explain",
             "Explain a rule, or a runtime's error message; - reads stdin.",
             "TEXT",
         ),
     ] = None,
-    base: Annotated[
-        str | None, _option(_COMPARE, "--base", "The base model of an adapter.", "MODEL")
-    ] = None,
-    against: Annotated[
-        str | None,
-        _option(_COMPARE, "--against", "Compare with the model that this was made from.", "SOURCE"),
-    ] = None,
-    adapter: Annotated[
-        str | None,
-        _option(
-            _COMPARE,
-            "--adapter",
-            "With --against: the adapter that was fused in. Alone: one to check on the target.",
-            "FOLDER",
-        ),
-    ] = None,
-    text: Annotated[
-        str | None,
-        _option(_COMPARE, "--text", "Measure the loss, and compare, on this text.", "FILE"),
-    ] = None,
-    diff: Annotated[bool, _option(_ACT, "--diff", "Show the repairs that are certain.")] = False,
-    fix: Annotated[bool, _option(_ACT, "--fix", "Apply them, and check again.")] = False,
+    diff: Annotated[bool, _option(ACTING, "--diff", "Show the repairs that are certain.")] = False,
+    fix: Annotated[bool, _option(ACTING, "--fix", "Apply them, and check again.")] = False,
     into: Annotated[
         str | None,
         _option(
-            _ACT, "--into", "With --fix: write a copy, in which tensors are repaired too.", "DIR"
+            ACTING, "--into", "With --fix: write a copy, in which tensors are repaired too.", "DIR"
         ),
     ] = None,
-    pre_publish: Annotated[
-        bool,
-        _option(
-            _ACT, "--pre-publish", "Check what an upload would send, with the publishing rules."
-        ),
-    ] = False,
     publish: Annotated[
-        str | None, _option(_ACT, "--publish", "Check, upload on a pass, and verify.", "REPO")
+        str | None, _option(ACTING, "--publish", "Check, upload on a pass, and verify.", "REPO")
     ] = None,
-    private: Annotated[bool, _option(_ACT, "--private", "Create the repo as private.")] = False,
+    private: Annotated[bool, _option(ACTING, "--private", "Create the repo as private.")] = False,
     cached: Annotated[
-        bool, _option(_SWEEP, "--cached", "Every model in the local Hub cache, offline.")
+        bool, _option(SWEEPS, "--cached", "Every model in the local Hub cache, offline.")
     ] = False,
     author: Annotated[
-        str | None, _option(_SWEEP, "--author", "Every model of a Hub user or organisation.", "ORG")
+        str | None, _option(SWEEPS, "--author", "Every model of a Hub user or organisation.", "ORG")
     ] = None,
     limit: Annotated[
-        int | None, _option(_SWEEP, "--limit", "At most so many of them.", "N")
+        int | None, _option(SWEEPS, "--limit", "At most so many of them.", "N")
     ] = None,
     from_file: Annotated[
-        Path | None, _option(_SWEEP, "--from-file", "Targets, one a line.", "LIST")
+        Path | None, _option(SWEEPS, "--from-file", "Targets, one a line.", "LIST")
     ] = None,
-    jobs: Annotated[int | None, _option(_SWEEP, "--jobs", "Targets at a time.", "N", "-j")] = None,
+    jobs: Annotated[int | None, _option(SWEEPS, "--jobs", "Targets at a time.", "N", "-j")] = None,
     no_cache: Annotated[
-        bool, _option(_SWEEP, "--no-cache", "Neither read nor write cached results.")
+        bool, _option(SWEEPS, "--no-cache", "Neither read nor write cached results.")
     ] = False,
     scheduler: Annotated[
-        str | None, _option(_SWEEP, "--scheduler", "Run on this Dask cluster.", "ADDRESS")
+        str | None, _option(SWEEPS, "--scheduler", "Run on this Dask cluster.", "ADDRESS")
     ] = None,
-    version: Annotated[bool, _option("About", "--version", "Print the version.")] = False,
+    version: Annotated[bool, _option(ABOUT, "--version", "Print the version.")] = False,
+    **given: Any,
 ) -> None:
     if version:
         print(f"validate-model {__version__}")
@@ -228,35 +144,12 @@ def command(
         raise UsageError("name a model to check, as in `validate-model org/name`; see --help")
     from validate_model.cli import commands
 
-    options = dict(  # noqa: C408
-        depth=depth and depth.value,
-        runtimes=runtime or None,
-        strict=strict,
-        ignore=ignore,
-        trust_remote_code=trust_remote_code,
-        against=against,
-        adapter=adapter,
-        base=base,
-        max_memory=max_memory,
-        context_length=context_length,
-        pre_publish=pre_publish,
-        timeout=timeout,
-        python=python,
-        oldest=oldest or None,
-        reference=reference or None,
-        serving=serving or None,
-        need=need or None,
-        kv_bits=kv_bits,
-        kv_group_size=kv_group_size,
-        draft_model=draft_model,
-        text=text,
-    )
     selection = commands.Targets(
         targets or [], cached, author, limit, from_file, jobs, not no_cache, scheduler
     )
     actions = commands.Actions(diff, fix, into, publish, private)
     raise typer.Exit(
         commands.run(
-            selection, options, actions, commands.Output(report_format.value, output, verbose)
+            selection, given, actions, commands.Output(report_format.value, output, verbose)
         )
     )

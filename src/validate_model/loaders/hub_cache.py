@@ -69,7 +69,7 @@ def damaged_copy(repo: HubRepo) -> CannotCheck:
 
 
 def is_damaged(path: Path) -> bool:
-    """The cache names each blob by its hash: SHA-256 for a large file, else Git's."""
+    """Whether a cached file's content no longer has the hash that its blob is named by."""
     blob = path.resolve()
     if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", blob.name) or not blob.is_file():
         return False
@@ -102,7 +102,10 @@ def cached_revision(repo: HubRepo) -> Path | None:
 
 
 def cached_models() -> list[HubName]:
-    """The id of each cached model; with the commit fetched last, where ``main`` is not cached."""
+    """List the models in the Hub cache.
+
+    The id of each cached model; with the commit fetched last, where ``main`` is not cached.
+    """
     names = []
     for home in sorted(Path(cache_folder()).glob("models--*")):
         name = home.name.removeprefix("models--").replace("--", "/")
@@ -123,7 +126,10 @@ def cached_models() -> list[HubName]:
 def read_cached(
     name: str, repo: HubRepo, why: str, with_code: bool, with_headers: bool
 ) -> Snapshot:
-    """A file that the cache lacks may well be in the repo: that is no fault."""
+    """Read a repo's snapshot from the cache alone; raise ``CannotCheck`` if it is partial.
+
+    A file that the cache lacks may well be in the repo: that is no fault.
+    """
     if (folder := cached_revision(repo)) is None:
         raise CannotCheck(f"{repo.id} is not a local path and is not cached, and {why}")
     snapshot = read_folder(name, folder, with_code=with_code, with_headers=with_headers)
@@ -138,7 +144,10 @@ def read_cached(
 
 
 def _has_all(repo: HubRepo, commit: str, snapshot: Snapshot) -> bool:
-    """By the listing that ``snapshot_download`` keeps; without one, by what a model needs."""
+    """Whether the cache holds every file of a repo that a runtime would open.
+
+    By the listing that ``snapshot_download`` keeps; without one, by what a model needs.
+    """
     from huggingface_hub import get_cached_repo_tree
 
     try:

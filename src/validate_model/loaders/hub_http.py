@@ -38,7 +38,9 @@ class NotFound(CannotCheck):
 
 @dataclass(frozen=True)
 class Reply:
-    """``total`` is the size of the whole file, where the server tells it.
+    """The answer to one request.
+
+    ``total`` is the size of the whole file, where the server tells it.
 
     ``unframed`` says that only the connection's end marked the body's, so a cut would not show.
     """
@@ -61,7 +63,7 @@ class _RateLimited(_Transient):
 
 @contextmanager
 def waiting_out_rate_limits(progress: Callable[[str], None]) -> Iterator[None]:
-    """For a sweep, which is bound to use up a window's requests."""
+    """In this block, wait for the Hub's rate limit to pass, as a sweep must."""
     token = _announce_wait.set(progress)
     try:
         yield
@@ -86,7 +88,7 @@ def cache_folder() -> str:
 
 
 class HubClient:
-    """For one target. After one request has failed for good, the others stop too."""
+    """Makes the requests for one target. Once one has failed for good, the others stop too."""
 
     def __init__(self, subject: str) -> None:
         self.subject = subject
@@ -102,7 +104,10 @@ class HubClient:
         self._given_up.set()
 
     def get(self, url: str, limit: int, start: int | None = None, **params: Any) -> Reply:
-        """At most ``limit`` bytes: of the whole body, or of the range that begins at ``start``."""
+        """Fetch a URL, with a few retries.
+
+        At most ``limit`` bytes: of the whole body, or of the range that begins at ``start``.
+        """
         if is_offline():
             raise Unreachable("HF_HUB_OFFLINE is set; unset it to reach the Hub")
         deadline = time.monotonic() + PATIENCE_SECONDS
@@ -229,6 +234,6 @@ _clients: weakref.WeakSet[HubClient] = weakref.WeakSet()
 
 
 def give_up_all() -> None:
-    """Ctrl-C reaches the main thread alone, and the others would go on retrying."""
+    """Stop every client's retries, since Ctrl-C reaches the main thread alone."""
     for client in list(_clients):
         client.give_up()

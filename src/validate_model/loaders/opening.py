@@ -44,21 +44,25 @@ def open_target(
         location = location.parent
     reading = {"with_code": options.trust_remote_code, "with_headers": options.depth != "config"}
     if isinstance(location, HubRepo):
-        from validate_model.loaders import hub, hub_cache
-
-        snapshot = hub.read_repo(target, location, progress=progress, **reading)
-        weights = [name for name in snapshot.sizes if matches(name, "model*.safetensors")]
-        weights = weights or [name for name in snapshot.sizes if matches(name, "*.safetensors")]
-        if weights and snapshot.folder is None:
-            snapshot = replace(
-                snapshot, folder=hub_cache.cached_folder(location, snapshot, weights)
-            )
+        snapshot = _read_from_the_hub(target, location, progress, **reading)
     else:
         snapshot = read_folder(target, location, select=_selector(location, options), **reading)
     depth = options.depth or ("weights" if snapshot.folder or options.against else "headers")
     name = options.published_as or model_name(location)
     source_name = "" if options.published_as else options.copied_from or ""
     return Target(location, snapshot, depth, name, holds_adapter(snapshot.sizes), source_name)
+
+
+def _read_from_the_hub(target: str, repo: HubRepo, progress: Progress, **reading: bool) -> Snapshot:
+    """Read a Hub repo's snapshot, with its cached folder if all the weights are there."""
+    from validate_model.loaders import hub, hub_cache
+
+    snapshot = hub.read_repo(target, repo, progress=progress, **reading)
+    weights = [name for name in snapshot.sizes if matches(name, "model*.safetensors")]
+    weights = weights or [name for name in snapshot.sizes if matches(name, "*.safetensors")]
+    if weights and snapshot.folder is None:
+        return replace(snapshot, folder=hub_cache.cached_folder(repo, snapshot, weights))
+    return snapshot
 
 
 def _refuse_a_cache(target: str, folder: Path) -> None:

@@ -18,7 +18,10 @@ _CHUNK_BYTES = 2**22
 
 
 class Source(NamedTuple):
-    """``chunks`` gives its bytes in order."""
+    """A tensor to be written, whose bytes are read or computed only then.
+
+    ``chunks`` gives its bytes in order.
+    """
 
     tensor: Tensor
     chunks: Callable[[], Iterator[bytes | memoryview]]
@@ -68,7 +71,7 @@ def _cooked(recipe: Recipe, parts: Sequence[Source], tensor: Tensor) -> Source:
 
 
 def _matrices(source: Source, recipe: Recipe) -> Iterator[bytes]:
-    """One at a time, which for a stack of experts is one expert."""
+    """Yield a tensor's matrices one at a time, transposed or halved as the recipe says."""
     width, shape = DTYPE_BITS[source.tensor.dtype] // 8, source.tensor.shape[-2:]
     size, pending = math.prod(shape) * width, bytearray()
     for chunk in source.chunks():
@@ -81,7 +84,7 @@ def _matrices(source: Source, recipe: Recipe) -> Iterator[bytes]:
 
 
 def _cast(data: bytes | memoryview, dtype: str) -> bytes:
-    """To the type that ``CASTS`` gives."""
+    """Convert raw values of a dtype that MLX lacks to the one that ``CASTS`` gives."""
     if dtype == "F64":
         return np.frombuffer(data, "<f8").astype("<f4").tobytes()
     codes = np.arange(256)
@@ -97,7 +100,7 @@ def _cast(data: bytes | memoryview, dtype: str) -> bytes:
 
 
 def values(source: Source) -> np.ndarray:
-    """In float32."""
+    """Read a whole tensor as a float32 array."""
     dtype, data = source.tensor.dtype, b"".join(source.chunks())
     if dtype == "BF16":
         flat = (np.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4")

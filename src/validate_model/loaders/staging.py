@@ -11,7 +11,10 @@ from validate_model.schema.snapshot import INDEX
 
 @contextmanager
 def staged(contents: Mapping[str, bytes], written_by: str = "mlx") -> Iterator[Path]:
-    """The small files, and one empty weight file for which the trial supplies the tensors."""
+    """Make a temporary model folder for the length of a block.
+
+    The small files, and one empty weight file for which the trial supplies the tensors.
+    """
     # Older releases of mlx-vlm convert the weights unless the file says that MLX wrote it.
     header = json.dumps({"__metadata__": {"format": written_by}}).encode()
     weights = len(header).to_bytes(8, "little") + header
@@ -25,6 +28,6 @@ def staged(contents: Mapping[str, bytes], written_by: str = "mlx") -> Iterator[P
 
 
 def _temporary_root() -> str:
-    """The runtimes find weights by a glob, which takes brackets in a folder's path as a pattern."""
+    """Choose a temporary folder without brackets, which the runtimes' globs would misread."""
     usual = tempfile.gettempdir()
     return "/tmp" if "[" in usual else usual

@@ -29,7 +29,10 @@ class HubRepo:
 
 @dataclass(frozen=True)
 class Target:
-    """``model_name`` is what the model is called, however the target was spelt."""
+    """What is being checked: where it is, its snapshot, and how deep to go.
+
+    ``model_name`` is what the model is called, however the target was spelt.
+    """
 
     location: Path | HubRepo
     snapshot: Snapshot
@@ -46,7 +49,10 @@ class Target:
 
 
 def locate(target: str) -> Path | HubRepo:
-    """A path that exists wins over a Hub id of the same spelling, as in mlx-lm."""
+    """Tell whether a target is a local path or a Hub repo.
+
+    A path that exists wins over a Hub id of the same spelling, as in mlx-lm.
+    """
     may_be_local = target and "\0" not in target and not isinstance(target, HubName)
     if may_be_local and os.path.lexists(path := os.path.expanduser(target)):  # noqa: PTH111
         return Path(os.path.abspath(path))  # noqa: PTH100  (a symlink keeps its own name)

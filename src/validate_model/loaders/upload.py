@@ -33,7 +33,7 @@ _LOOKS_FOR_A_LATE_COMMIT = 4
 
 
 def sent_files(folder: Path, names: list[str]) -> list[str]:
-    """As ``upload_folder`` chooses them: that includes ``.env`` and other hidden files."""
+    """Pick the files that an upload sends, which include ``.env`` and other hidden ones."""
     offered = [
         name
         for name in filter_repo_objects(names, ignore_patterns=DEFAULT_IGNORE_PATTERNS)
@@ -46,7 +46,7 @@ def sent_files(folder: Path, names: list[str]) -> list[str]:
 
 
 def _ignored_by(gitignore: bytes, names: list[str]) -> set[str]:
-    """The Hub applies the ``.gitignore`` at a repo's root, and no other."""
+    """Pick the names that a root ``.gitignore`` matches; the Hub applies no other."""
     try:
         rules = GitIgnoreSpec.from_lines(gitignore.decode("utf-8-sig").splitlines())
     except ValueError as error:
@@ -63,7 +63,7 @@ def upload(
     replaced: Callable[[set[str]], list[str]],
     progress: Progress,
 ) -> tuple[str, str]:
-    """One commit, so that an interrupted upload leaves the repo as it was.
+    """Upload files in one commit, so that an interruption leaves the repo as it was.
 
     ``replaced`` says which of the repo's files must go. Returns the repo's full id, and the commit.
     """
@@ -100,7 +100,7 @@ def upload(
 
 
 def _exists(api: HfApi, repo_id: str, private: bool | None) -> bool:
-    """Refuses a public repo for a private upload: ``create_repo`` would ignore the wish."""
+    """Whether a repo exists. Refuses a public one for a private upload, unlike ``create_repo``."""
     try:
         is_private = api.model_info(repo_id).private
     except RepositoryNotFoundError:
@@ -116,7 +116,7 @@ def _exists(api: HfApi, repo_id: str, private: bool | None) -> bool:
 def _late_commit(
     folder: Path, names: list[str], deleted: list[str], repo_id: str, progress: Progress
 ) -> str | None:
-    """The repo's head, once it holds what was sent."""
+    """Find a commit that landed after its request failed; None if there is none."""
     seen = None
     for look in range(_LOOKS_FOR_A_LATE_COMMIT):
         progress("the Hub did not confirm the commit; looking whether it landed")
@@ -142,7 +142,7 @@ def _refuse_what_the_repo_ignores(repo_id: str, names: list[str]) -> None:
 
 @contextlib.contextmanager
 def _bounded_silence() -> Iterator[None]:
-    """huggingface_hub 2.8.0 sets no timeout for an upload's requests."""
+    """Give an upload's requests a timeout, which huggingface_hub 2.8.0 does not."""
     client = get_session()
     usual, client.timeout = client.timeout, _SILENCE_SECONDS
     try:

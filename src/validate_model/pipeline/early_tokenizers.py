@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from validate_model.analysis.tokenizer_files import is_empty
+from validate_model.analysis.repo.tokenizer_files import is_empty
 from validate_model.loaders.staging import staged
 from validate_model.runtimes.client import Worker
 from validate_model.runtimes.process import Environment, borrowed
@@ -21,7 +21,7 @@ class EarlyTokenizer:
     loading: Future[TokenizerFacts]
 
     def sound_facts(self, job: Job) -> TokenizerFacts | None:
-        """None where the dry run has mended the config, or where there is a fault to look into."""
+        """Return the early tokenizer's facts, unless the config has changed or it failed."""
         if job.config != self.job.config or self.loading.exception():
             return None
         facts = self.loading.result()

@@ -4,9 +4,9 @@ import itertools
 from dataclasses import replace
 from pathlib import Path
 
-from validate_model.analysis.causes import Load
-from validate_model.analysis.facts import AdapterTrial, BaseModel
-from validate_model.analysis.weight_files import WeightFile, WeightFiles
+from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.repo.adapter_layouts import AdapterTrial, BaseModel
+from validate_model.analysis.repo.weight_files import WeightFile, WeightFiles
 from validate_model.loaders.targets import Target
 from validate_model.pipeline.session import Session
 from validate_model.repairs import copying
@@ -28,7 +28,7 @@ _MOST_ROUNDS = 8
 def mend(
     session: Session, target: Target, options: Options, *, in_place: bool, keep: str | None = None
 ) -> tuple[Draft, tuple[Mended, ...]]:
-    """One fault may hide the next, so it goes round until no finding has an edit.
+    """Apply the proposed edits to a draft, and check again, until no finding has one.
 
     No key is set in the file to ``keep``.
     """
@@ -82,7 +82,10 @@ def _first_executed(evidence: Evidence) -> Evidence:
 
 
 def _proposals(evidence: Evidence, in_place: bool) -> list[tuple[Finding, Edit]]:
-    """Two runtimes may want the weights in two layouts, so only the first one's wish counts."""
+    """List the edits that the findings propose.
+
+    Two runtimes may want the weights in two layouts, so only the first one's wish counts.
+    """
     first = (None, _first_executed(evidence).runtime)
     found = [
         (finding, edit)
@@ -122,7 +125,7 @@ def _converted(draft: Draft, run: Evidence) -> tuple[Draft, str]:
 
 
 def written(session: Session, draft: Draft, folder: Path) -> None:
-    """Downloads what it is made from."""
+    """Download what a draft is made from, and write it to a folder."""
     copying.require_room(draft, folder)
     for _, group in itertools.groupby(draft.read, lambda file: id(file.target)):
         if absent := [file for file in group if not file.path.exists()]:

@@ -1,7 +1,9 @@
 """When each stage applies, and what it needs of the evidence so far."""
 
-from validate_model.analysis.causes import Load
-from validate_model.analysis.facts import OnDisk, Pass, Staged, Tokenizer, UnusableTemplate
+from validate_model.analysis.diagnosis.causes import Load, Staged
+from validate_model.analysis.repo.stored_weights import OnDisk, Pass
+from validate_model.analysis.repo.tasks import Purpose
+from validate_model.analysis.repo.tokenizer_files import Tokenizer, UnusableTemplate
 from validate_model.loaders.targets import Target
 from validate_model.rules.judging import errors_in
 from validate_model.runtimes.registry import Runtime
@@ -94,7 +96,7 @@ def weights_on_disk(evidence: Evidence) -> bool:
 
 
 def own_tokenizer(evidence: Evidence) -> TokenizerFacts | None:
-    """None also where it is another model's, which every further finding would only repeat."""
+    """Return the tokenizer's facts; None if it did not load, or is another model's."""
     tokenizer = evidence.get(Tokenizer)
     return None if tokenizer is None or tokenizer.is_foreign else tokenizer.facts
 
@@ -105,7 +107,7 @@ def logits_and_tokens(evidence: Evidence) -> bool:
 
 
 def model_and_prompt(evidence: Evidence) -> bool:
-    """An image's prompt goes through the chat template too."""
+    """Whether the model loads, and its template can write an image's prompt."""
     load, template = evidence.get(Load), evidence.get(UnusableTemplate)
     no_prompt = template is not None and template.kind in ("empty", "endless")
     return bool(load and load.attempt.clean and load.job.tensors is not None and not no_prompt)
@@ -121,7 +123,7 @@ def sound_pass(evidence: Evidence) -> bool:
 
 
 def wants_loss(evidence: Evidence) -> bool:
-    """With ``--against``, the comparison measures it."""
+    """Whether ``--text`` is to be scored by itself; with ``--against``, that scores it."""
     options = evidence[Options]
     return bool(options.text) and not options.against and is_executed(evidence)
 
@@ -144,25 +146,29 @@ def model_to_repair(evidence: Evidence) -> bool:
 
 
 def generates(evidence: Evidence) -> bool:
-    return is_executed(evidence) and evidence[Runtime].task == "generate"
+    return is_executed(evidence) and evidence[Runtime].task.generates
+
+
+def has_checked_task(evidence: Evidence) -> bool:
+    return is_model(evidence) and evidence[Purpose].task.is_checked
 
 
 def encodes(evidence: Evidence) -> bool:
-    return is_model(evidence) and evidence[Runtime].task in ("embed", "rerank")
+    return is_model(evidence) and "encoding" in evidence[Runtime].task.stages
 
 
 def embeds(evidence: Evidence) -> bool:
-    return is_model(evidence) and evidence[Runtime].task == "embed"
+    return is_model(evidence) and "pooling" in evidence[Runtime].task.stages
 
 
 def has_tokenizer(evidence: Evidence) -> bool:
-    """Speech models that are not in transformers' layout bring their vocabulary in other ways."""
+    """Whether the model should have a tokenizer that transformers can load."""
     if not is_executed(evidence):
         return False
     raw = evidence[ParsedConfig].raw or {}
     if "num_channels" in raw and not raw.keys() & {"vocab_size", "text_config"}:
         return False  # it takes images alone
-    return evidence[Runtime].task != "transcribe" or "transformers_version" in raw
+    return "processor" not in evidence[Runtime].task.stages or "transformers_version" in raw
 
 
 def is_app(evidence: Evidence) -> bool:

@@ -37,7 +37,7 @@ def _executed(
 
 PLANS = (
     Plan("config", config.read, "target"),
-    Plan("files", files.find, "files", "headers", applies=needs.is_model),
+    Plan("files", files.find, "files", "headers", applies=needs.has_checked_task),
     Plan("files", files.find_unopened, "target", "headers", applies=needs.is_model, reported=False),
     Plan("files", files.note_lost, "runtime", reported=False),
     _executed("staging", model.stage, "config", needs.usable_config, reported=False),
@@ -76,7 +76,9 @@ PLANS = (
     Plan("prediction", prediction.predict, "runtime", applies=needs.is_predicted, reported=False),
     Plan("prediction", prediction.note_reading, "runtime", applies=needs.is_app),
     Plan("serving", serving.try_uses, "runtime", applies=needs.wants_uses, reported=False),
-    Plan("config", config.settle_suspects, "target", applies=needs.is_model, reported=False),
+    Plan(
+        "config", config.settle_suspects, "target", applies=needs.has_checked_task, reported=False
+    ),
     Plan(
         "adapter",
         adapters.on_its_base,

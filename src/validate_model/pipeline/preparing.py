@@ -18,26 +18,27 @@ from validate_model.runtimes.environments import UnsupportedRelease
 from validate_model.runtimes.own_cache import own_cache, own_code
 from validate_model.runtimes.process import CannotStart, Environment
 from validate_model.runtimes.registry import Runtime, Selection
+from validate_model.runtimes.tasks import tasks
 from validate_model.schema.errors import CannotCheck, installing
-from validate_model.schema.options import Options
+from validate_model.schema.options import Access, Options
 from validate_model.schema.results import Stage
 from validate_model.schema.snapshot import CONFIG
-from validate_model.worker.protocol import Greeting, Habits, Job, Task
+from validate_model.worker.protocol import Greeting, Habits, Job
 
 
-def prepared(session: Session, runtime: Runtime) -> Runtime:
-    """Whatever stands in the way is the runtime's ``obstacle``."""
+def prepared(session: Session, runtime: Runtime, python: str | None = None) -> Runtime:
+    """Give a runtime a proven environment, or else the ``obstacle`` that stands in the way."""
     if runtime.profile.prediction:
         return runtime
-    task, library = runtime.task, runtime.profile.distribution
+    library = runtime.profile.distribution
     try:
-        runtime = _located(session, runtime, task)
+        runtime = _located(session, runtime, python)
         greeting = session.process(runtime.environment).greeting()
         if runtime.environment.kind != "ours":
             if (version := greeting.versions.get(library)) is None:
                 raise CannotCheck(f"{library} is not installed for {runtime.environment.python}")
             runtime = replace(runtime, version=runtime.version or version)
-        return replace(runtime, habits=_proven(session, runtime, task, greeting))
+        return replace(runtime, habits=_proven(session, runtime, greeting))
     except OSError as error:
         return replace(runtime, obstacle=f"no environment for {runtime.name}: {error}")
     except CannotCheck as obstacle:
@@ -46,8 +47,8 @@ def prepared(session: Session, runtime: Runtime) -> Runtime:
         )
 
 
-def _located(session: Session, runtime: Runtime, task: Task) -> Runtime:
-    name, backend = runtime.profile.distribution, runtime.execution.backends[task]
+def _located(session: Session, runtime: Runtime, users: str | None) -> Runtime:
+    name, backend = runtime.profile.distribution, runtime.backend
     version = installed = registry.installed_version(name)
     if reading := runtime.profile.read_from:  # the app brings its own release
         python = environments.built_python(name, reading.release, session.progress)
@@ -64,8 +65,8 @@ def _located(session: Session, runtime: Runtime, task: Task) -> Runtime:
             return replace(
                 runtime, version=version, environment=Environment(python, name, backend, "built")
             )
-    elif session.options.python:
-        python = environments.users_python(session.options.python)
+    elif users:
+        python = environments.users_python(users)
         return replace(runtime, environment=Environment(python, name, backend, "users"))
     if version is None:
         raise CannotCheck(f"{name} is not installed: {installing(runtime.execution.extra)}")
@@ -78,37 +79,36 @@ def _located(session: Session, runtime: Runtime, task: Task) -> Runtime:
 _habits: dict[str, Habits] = {}
 
 
-def _proven(session: Session, runtime: Runtime, task: Task, greeting: Greeting) -> Habits:
-    state = [runtime.environment, task, asdict(greeting), own_code()]
+def _proven(session: Session, runtime: Runtime, greeting: Greeting) -> Habits:
+    runtime = replace(runtime, task=tasks()[runtime.task.proven_as or runtime.task.name])
+    state = [runtime.environment, runtime.task.name, asdict(greeting), own_code()]
     key = hashlib.sha256(json.dumps(state).encode()).hexdigest()[:32]
     record = own_cache() / "proofs" / key
     if key not in _habits:
         try:
             _habits[key] = Habits(**json.loads(record.read_bytes()))
         except (OSError, ValueError, TypeError):
-            _habits[key] = _prove(session, runtime, task)
+            _habits[key] = _prove(session, runtime)
             with contextlib.suppress(OSError):  # it is then proven again next time
                 record.parent.mkdir(parents=True, exist_ok=True)
                 record.write_text(json.dumps(asdict(_habits[key])))
     return _habits[key]
 
 
-def _prove(session: Session, runtime: Runtime, task: Task) -> Habits:
+def _prove(session: Session, runtime: Runtime) -> Habits:
     session.progress(
         f"trying {runtime.name} {runtime.version} on a model that is known to be sound"
     )
-    if task == "rerank":  # its loader is that of the embeddings, but for the head
-        runtime = replace(runtime, task=(task := "embed"))
-    sample = registry.DATA / "samples" / f"{runtime.execution.samples[task]}.toml"
+    sample = registry.DATA / "samples" / f"{runtime.task.runtimes[runtime.name].sample}.toml"
     files, options = tomllib.loads(sample.read_text("utf-8")), Options()
-    quiet = replace(session, options=options, progress=lambda _: None)
+    quiet = replace(session, access=Access(), progress=lambda _: None)
     folder = session.cleanup.enter_context(
         staged({n: json.dumps(c).encode() for n, c in files.items()})
     )
     worker = Worker(session.process(runtime.environment), quiet.progress)
     try:
         habits = worker.write_sample(
-            Job(str(folder), runtime.execution.backends[task], files[CONFIG], None, task=task)
+            Job(str(folder), runtime.backend, files[CONFIG], None, task=runtime.task.name)
         )
         target = open_target(str(folder), options, quiet.progress)
         evidence = quiet.examine(target, options, Selection((replace(runtime, habits=habits),)))

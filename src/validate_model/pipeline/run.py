@@ -7,7 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from validate_model.analysis.facts import BaseModel, OnDisk, TriedUse
+from validate_model.analysis.repo.adapter_layouts import BaseModel
+from validate_model.analysis.repo.stored_weights import OnDisk
+from validate_model.analysis.uses import TriedUse
 from validate_model.loaders.opening import open_target
 from validate_model.loaders.targets import HubRepo, Target
 from validate_model.pipeline.plans import PLANS
@@ -21,7 +23,7 @@ from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.json_edit import key_lines
 from validate_model.schema.json_text import read_object
-from validate_model.schema.options import Options, Progress
+from validate_model.schema.options import Access, Options, Progress
 from validate_model.schema.problems import KeyPath
 from validate_model.schema.progress import named
 from validate_model.schema.results import (
@@ -50,7 +52,8 @@ _SETTINGS_FILES = (CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, ADAPTER_CONFIG)
 @contextmanager
 def new_session(options: Options, progress: Progress) -> Iterator[Session]:
     with ExitStack() as cleanup:
-        session = Session(PLANS, options, progress, cleanup, cleanup.enter_context(Scans(progress)))
+        access = Access(options.trust_remote_code, options.timeout, options.offline)
+        session = Session(PLANS, access, progress, cleanup, cleanup.enter_context(Scans(progress)))
         session.process(OURS)  # its imports overlap with the reading of the target
         yield session
 
@@ -59,6 +62,7 @@ def new_session(options: Options, progress: Progress) -> Iterator[Session]:
 def examined(
     target: str | Target, options: Options, progress: Progress, pinned: HubRepo | None = None
 ) -> Iterator[Evidence]:
+    """Open a target and examine it; the evidence's temporary files last for the block."""
     progress = named(progress, target if isinstance(target, str) else target.snapshot.name)
     with new_session(options, progress) as session:
         if options.reference and find_spec("torch"):
@@ -72,7 +76,7 @@ def examined(
 
 
 def _blame_no_damaged_copy(evidence: Evidence) -> None:
-    """Hashing takes as long as the scan, so it waits until the weights are under suspicion."""
+    """If the weights look faulty, hash the cached copy, and refuse a damaged one."""
     target, on_disk = evidence[Target], evidence.of_any_runtime(OnDisk)
     folder = on_disk[0].folder if on_disk else target.snapshot.folder
     if not (isinstance(target.location, HubRepo) and folder and target.depth == "weights"):
@@ -87,7 +91,7 @@ def _blame_no_damaged_copy(evidence: Evidence) -> None:
 
 
 def _blame_no_damaged_environment(session: Session, evidence: Evidence) -> None:
-    """A runtime that has lost a file since it was proven fails on sound models."""
+    """If the model looks faulty, refuse an environment that has lost a file."""
     if all(finding.severity == "info" for finding, _ in judge(evidence)):
         return
     for process in session.running_workers():
@@ -102,6 +106,7 @@ def _blame_no_damaged_environment(session: Session, evidence: Evidence) -> None:
 
 
 def result_of(evidence: Evidence) -> Result:
+    """Judge the evidence, and build the result that is reported."""
     target, options = evidence[Target], evidence[Options]
     kept = dict.fromkeys(f for f, _ in judge(evidence))
     findings = sorted(_located(kept, target.snapshot), key=lambda f: _SEVERITIES.index(f.severity))

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,19 +26,30 @@ from validate_model.runtimes.process import (
 from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.errors import CannotCheck, UnrunCode, installing
 from validate_model.schema.evidence import Evidence
-from validate_model.schema.options import Depth, Options, Progress
+from validate_model.schema.options import Access, Depth, Options, Progress
 from validate_model.schema.progress import named, stage_in_words
 from validate_model.schema.results import Stage, encodable
 from validate_model.worker.protocol import Wanted
 
 _DEPTHS = get_args(Depth)
 C = TypeVar("C", bound=Client)
+F = TypeVar("F", bound=Callable[..., object])
 
 
 class Note(NamedTuple):
     """A remark on a stage that ran."""
 
     text: str
+
+
+def yields(*kinds: type) -> Callable[[F], F]:
+    """Declare the kinds of fact that a stage may yield. Tests hold stages and checks to it."""
+
+    def declare(stage: F) -> F:
+        vars(stage)["kinds_of_fact"] = kinds
+        return stage
+
+    return declare
 
 
 def _always(_: Evidence) -> bool:
@@ -68,7 +79,7 @@ class Session:
     """What the stages work with, for the length of one check."""
 
     plans: Sequence[Plan]
-    options: Options
+    access: Access
     progress: Progress
     cleanup: ExitStack
     scans: Scans
@@ -78,12 +89,12 @@ class Session:
 
     @contextmanager
     def nested(self) -> Iterator["Session"]:
-        """One whose workers and temporary folders go at the end of the block."""
+        """Make a session whose workers and temporary folders go at the end of the block."""
         with ExitStack() as cleanup:
             yield replace(self, cleanup=cleanup, _processes=dict(self._processes))
 
     def about(self, model: str) -> "Session":
-        """The same one, whose progress names another model."""
+        """Return this session, with progress messages that name another model."""
         return replace(self, progress=named(self.progress, model))
 
     def process(self, environment: Environment) -> Process:
@@ -96,7 +107,7 @@ class Session:
 
     @property
     def transformers(self) -> Transformers:
-        return Transformers(self.process(OURS), self.progress, self.options.timeout)
+        return Transformers(self.process(OURS), self.progress, self.access.timeout)
 
     def trials(self, evidence: Evidence) -> Trials:
         process = self.process(evidence[Runtime].environment)
@@ -108,16 +119,16 @@ class Session:
         return self._client(Reference, self.process(REFERENCE), target)
 
     def _client(self, kind: type[C], process: Process, target: Target) -> C:
-        if self.options.trust_remote_code and target.snapshot.names_code:
+        if self.access.trust_remote_code and target.snapshot.names_code:
             self.cleanup.callback(process.retire)  # a repo's code may change the runtime for good
         own = self.about(target.snapshot.name)
         fetch = partial(own._companion, with_weights=target.depth == "weights")
-        return kind(process, own.progress, self.options.timeout, fetch)
+        return kind(process, own.progress, self.access.timeout, fetch)
 
     def _companion(self, wanted: Wanted, *, with_weights: bool) -> Path:
         from validate_model.loaders.companions import fetch_companion
 
-        offline = self.options.offline
+        offline = self.access.offline
         return fetch_companion(wanted, self._download, offline=offline, with_weights=with_weights)
 
     def _download(self, *request: Any) -> None:
@@ -138,12 +149,8 @@ class Session:
         return folder or hub_cache.download(target.location, target.snapshot, wanted, fetch)
 
     def open_related(self, name: str, role: str, depth: Depth | None) -> Target:
-        """A second repo, such as a base or a source."""
-        options = Options(
-            depth=depth,
-            trust_remote_code=self.options.trust_remote_code,
-            offline=self.options.offline,
-        )
+        """Open a second repo, such as a base or a source; ``role`` names it in errors."""
+        options = Options(depth=depth, **asdict(self.access))
         try:
             return open_target(name, options, self.about(name).progress)
         except CannotCheck as obstacle:
@@ -152,7 +159,10 @@ class Session:
     def examine(
         self, target: Target, options: Options, selection: Selection | None = None
     ) -> Evidence:
-        """``selection`` holds runtimes that are prepared already."""
+        """Take a target through every stage, and return the evidence.
+
+        ``selection`` holds runtimes that are prepared already.
+        """
         evidence = Evidence().plus(options, target, *filter(None, [selection]))
         run = self.about(target.snapshot.name)._run
         for scope, group in itertools.groupby(self.plans, lambda plan: plan.scope):
@@ -167,7 +177,7 @@ class Session:
         return evidence.about(None)
 
     def execute(self, evidence: Evidence) -> Evidence:
-        """The stages of the one runtime that the evidence is about."""
+        """Run only the stages of the one runtime that the evidence is about."""
         return self._run([plan for plan in self.plans if plan.scope == "runtime"], evidence)
 
     def _run(self, plans: list[Plan], evidence: Evidence) -> Evidence:

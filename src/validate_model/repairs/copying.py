@@ -20,7 +20,10 @@ _MOST_SPARE_BYTES = 2**24  # for headers, and for the file system's own records
 
 
 def destination(name: str, sources: Iterable[Path | HubRepo]) -> Path:
-    """Raises ``UsageError`` for a place where something could be lost."""
+    """Resolve the folder that ``--into`` names.
+
+    Raises ``UsageError`` for a place where something could be lost.
+    """
     folder = Path(name).expanduser().resolve()
     if folder.exists() and not (folder.is_dir() and _is_empty(folder)):
         kind = "is not empty" if folder.is_dir() else "is not a folder"
@@ -42,7 +45,7 @@ def _existing(path: Path) -> Path:
 
 
 def require_room(draft: Draft, folder: Path) -> None:
-    """For the copy, and for what has to be downloaded first."""
+    """Raise ``UsageError`` unless the disks have room for the copy and its downloads."""
     wanted = [(folder, sum(size or 0 for size in draft.snapshot.sizes.values()))]
     wanted += (
         (file.path, file.target.snapshot.sizes[file.name] or 0)
@@ -91,7 +94,10 @@ def write(draft: Draft, folder: Path, progress: Progress) -> None:
 
 
 def _is_config(name: str) -> bool:
-    """The config comes last, so that what a kill leaves behind is taken for no model."""
+    """Whether a file is the one that makes a folder a model.
+
+    The config comes last, so that what a kill leaves behind is taken for no model.
+    """
     return name in (CONFIG, ADAPTER_CONFIG)
 
 

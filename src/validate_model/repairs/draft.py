@@ -41,7 +41,9 @@ class Original(NamedTuple):
 
 @dataclass(frozen=True)
 class Draft:
-    """Each file is in ``snapshot.contents``, is ``rewritten``, or else is ``copied`` as it is.
+    """A repaired repo that has not been written yet.
+
+    Each file is in ``snapshot.contents``, is ``rewritten``, or else is ``copied`` as it is.
 
     ``read`` are all the files that it is made from.
     """
@@ -53,7 +55,7 @@ class Draft:
 
     @classmethod
     def of(cls, target: Target) -> "Draft":
-        """Less weights in other formats, which no edit would reach, and the tools' own folders."""
+        """Start a draft from a target, without weights in other formats or the tools' folders."""
         snapshot = target.snapshot
         names = [
             name
@@ -90,7 +92,10 @@ class Draft:
         return replace(self, snapshot=snapshot, copied=copied)
 
     def with_weights(self, files: dict[str, dict[str, Source]]) -> "Draft":
-        """A file with no tensors left stays, so that its series of shards has no gap."""
+        """Return a draft in which these weight files hold these tensors.
+
+        A file with no tensors left stays, so that its series of shards has no gap.
+        """
         headers, sizes = dict(self.snapshot.headers), dict(self.snapshot.sizes)
         for file, sources in files.items():
             tensors = {n: s.tensor._replace(start=0, end=s.size) for n, s in sources.items()}
@@ -109,7 +114,10 @@ class Draft:
         return self.edited(RebuildIndex(tuple(shards)), shards)
 
     def edited(self, edit: SmallEdit | WeightEdit, shards: Sequence[str]) -> "Draft":
-        """``shards`` are the weight files that the runtime opens."""
+        """Return a draft with one edit applied.
+
+        ``shards`` are the weight files that the runtime opens.
+        """
         if isinstance(edit, SmallEdit):
             return self.with_contents(edited_files(self.snapshot, [edit]))
         if isinstance(edit, NameShards):

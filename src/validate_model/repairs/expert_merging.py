@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from validate_model.analysis.peft_layout import PeftAdapter, refusal
+from validate_model.analysis.repo.peft_layout import PeftAdapter, refusal
 from validate_model.loaders.rewriting import Source, computed, values
 
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}

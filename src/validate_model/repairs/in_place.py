@@ -24,7 +24,7 @@ class Repair:
     after: bytes
 
     def apply(self) -> None:
-        """Atomic, and a symlink is replaced rather than written through."""
+        """Replace the file atomically. A symlink is replaced, and not written through."""
         if is_in_hub_cache(self.path.parent):
             raise CannotCheck(
                 f"{self.path.parent} is in the Hub cache, which must stay as it was downloaded; "

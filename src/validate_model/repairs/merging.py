@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from validate_model.analysis.key_names import text_section
-from validate_model.analysis.peft_layout import PeftAdapter, counterparts, read_peft
+from validate_model.analysis.repo.key_names import text_section
+from validate_model.analysis.repo.peft_layout import PeftAdapter, counterparts, read_peft
 from validate_model.loaders.rewriting import Source, computed, values
 from validate_model.repairs.draft import Draft
 from validate_model.repairs.expert_merging import is_stack, merged_experts
@@ -32,6 +32,7 @@ _HEAD = "lm_head.weight"
 
 
 def merged(base: Draft, shards: Sequence[str], adapter: Draft) -> Draft:
+    """Merge a PEFT adapter into its base, as a draft."""
     stored = adapter.tensors(PEFT_ADAPTER)
     peft = read_peft(
         adapter.snapshot.json(ADAPTER_CONFIG), {n: s.tensor for n, s in stored.items()}
@@ -72,7 +73,10 @@ def _embedding(tensors: dict[str, Source], rows: Any) -> str | None:
 def _changed_tensors(
     peft: PeftAdapter, stored: dict[str, Source], old: dict[str, Source], tied_to: str | None
 ) -> dict[str, Source]:
-    """A tied head is among them only where it comes to differ from the embedding."""
+    """Compute, lazily, each tensor of the base that the adapter changes.
+
+    A tied head is among them only where it comes to differ from the embedding.
+    """
     find = counterparts(old)
 
     def home(name: str) -> str:
@@ -90,28 +94,29 @@ def _changed_tensors(
     if tied_to in new and tied_to not in apart and _HEAD not in apart:
         before[_HEAD] = new[tied_to]
     new |= merged_experts(peft, stored, before, find)
-    for module, roles in peft.parts.items():
-        if is_stack(module):
-            continue
+    for module, roles in (pair for pair in peft.parts.items() if not is_stack(pair[0])):
         name, parts = home(f"{module}.weight"), {role: stored[key] for role, key in roles.items()}
         weight = before[name]
         compute = partial(_adapted, peft, module, weight, parts)
         new[name] = computed(weight.tensor.dtype, weight.tensor.shape, compute)
         if "trainable_tokens_delta" not in roles and not peft.settings.get("ensure_weight_tying"):
             apart.add(name)
-        if "bias" in parts:
-            bias, scale = before[home(f"{module}.bias")], peft.scale(module)
-            added = partial(lambda b, d, s: values(b) + s * values(d), bias, parts["bias"], scale)
-            new[home(f"{module}.bias")] = computed(*bias.tensor[:2], added)
-        if "ia3_l" in parts and parts["ia3_l"].tensor.shape[1] == 1 and find(f"{module}.bias"):
-            bias = before[home(f"{module}.bias")]
-            scaled = partial(lambda b, by: values(b) * values(by)[:, 0], bias, parts["ia3_l"])
-            new[home(f"{module}.bias")] = computed(*bias.tensor[:2], scaled)
+        scales_rows = "ia3_l" in parts and parts["ia3_l"].tensor.shape[1] == 1
+        if "bias" in parts or (scales_rows and find(f"{module}.bias")):
+            bias = before[name := home(f"{module}.bias")]
+            compute = partial(_adapted_bias, peft.scale(module), bias, parts)
+            new[name] = computed(*bias.tensor[:2], compute)
     if tied_to and apart.isdisjoint({tied_to, _HEAD}):
         new.pop(_HEAD, None)
     elif tied_to:
         new.setdefault(_HEAD, before[_HEAD])
     return new
+
+
+def _adapted_bias(scale: float, base: Source, parts: dict[str, Source]) -> np.ndarray:
+    if "bias" in parts:
+        return np.asarray(values(base) + scale * values(parts["bias"]))
+    return np.asarray(values(base) * values(parts["ia3_l"])[:, 0])
 
 
 def _adapted(peft: PeftAdapter, module: str, base: Source, parts: dict[str, Source]) -> np.ndarray:
@@ -148,7 +153,7 @@ def _adapted(peft: PeftAdapter, module: str, base: Source, parts: dict[str, Sour
 
 
 def _with_own_files(model: Draft, adapter: Draft) -> Draft:
-    """A vocabulary, or a template, is taken whole from one of the two."""
+    """Add the adapter's own files, taking a vocabulary or a template whole from one side."""
     own = adapter.without([n for n in adapter.snapshot.sizes if "/" in n and not is_loaded(n)])
     own = own.without([ADAPTER_CONFIG, CONFIG, *adapter.snapshot.headers])
     contents, replaced = own.snapshot.contents, []

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from validate_model.analysis.causes import Load
-from validate_model.analysis.peft_layout import PeftAdapter, counterparts, read_peft
-from validate_model.analysis.weight_files import WeightFiles
+from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.repo.peft_layout import PeftAdapter, counterparts, read_peft
+from validate_model.analysis.repo.weight_files import WeightFiles
 from validate_model.loaders.rewriting import Source, computed, values
 from validate_model.loaders.targets import Target
 from validate_model.repairs.draft import Draft
@@ -34,7 +34,10 @@ _ROLES = {"lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magn
 
 
 def converted(adapter: Draft, base: Evidence, modules: Collection[str]) -> tuple[Draft, str]:
-    """And what was done. ``modules`` are the paths of those that the runtime's base has."""
+    """Convert a PEFT adapter for the runtime, or merge it, and say in words which was done.
+
+    And what was done. ``modules`` are the paths of those that the runtime's base has.
+    """
     target, tensors = base[Target], adapter.snapshot.headers[PEFT_ADAPTER].tensors
     peft = read_peft(adapter.snapshot.json(ADAPTER_CONFIG), tensors)
     paths = dict(zip(peft.parts, map(counterparts(modules), peft.parts), strict=True))
@@ -92,7 +95,10 @@ def _added_tokens(snapshot: Snapshot) -> set[str]:
 
 
 def _as_adapter(adapter: Draft, peft: PeftAdapter, paths: dict[str, Any], base: str) -> Draft:
-    """mlx-lm has one rank and one scale: lower ranks get zeros, and ``lora_b`` the difference."""
+    """Rewrite a PEFT adapter's tensors and config in mlx-lm's layout.
+
+    mlx-lm has one rank and one scale: lower ranks get zeros, and ``lora_b`` the difference.
+    """
     stored, tensors = adapter.tensors(PEFT_ADAPTER), {}
     downs = {m: stored[r.get("lora_A") or r["lora_embedding_A"]] for m, r in peft.parts.items()}
     rank = max(down.tensor.shape[0] for down in downs.values())

@@ -13,7 +13,7 @@ from validate_model.schema.snapshot import Snapshot
 
 
 def edited_files(snapshot: Snapshot, edits: Sequence[SmallEdit]) -> dict[str, bytes]:
-    """Only those that change, or are new."""
+    """Apply edits to a repo's small files, and return those that changed or are new."""
     contents = dict(snapshot.contents)
     for edit in edits:
         data = contents.get(edit.file)
@@ -33,7 +33,7 @@ def edited_files(snapshot: Snapshot, edits: Sequence[SmallEdit]) -> dict[str, by
 
 
 def _with_keys(data: bytes, changes: Mapping[KeyPath, Any]) -> bytes | None:
-    """None where editing around comments, or in another encoding, could lose something."""
+    """Set keys in JSON text; None if its comments or encoding make that unsafe."""
     document = read_object(data)
     if not document.value or any(
         p.kind not in ("non-finite", "duplicate", "bom") for p in document.problems
@@ -46,7 +46,7 @@ def _with_keys(data: bytes, changes: Mapping[KeyPath, Any]) -> bytes | None:
 
 
 def _tagged(value: object) -> object:
-    """Infinity as transformers 5 writes it, which keeps the file standard JSON."""
+    """Write infinity as transformers 5 does, which keeps the file standard JSON."""
     return json.loads(json.dumps(untagged(value)), parse_constant=lambda name: {"__float__": name})
 
 

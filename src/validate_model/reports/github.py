@@ -30,7 +30,7 @@ def _command(level: str, properties: dict[str, object], message: str) -> str:
 
 
 def _path(result: Result, finding: Finding) -> str | None:
-    """Relative to the checkout; None for a Hub repo, whose files are not in it."""
+    """Give a finding's file relative to the checkout; None for a Hub repo."""
     target = Path(result.target)
     if not finding.file or not os.path.exists(target):  # noqa: PTH110  (never raises)
         return None

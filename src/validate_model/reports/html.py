@@ -47,7 +47,10 @@ def _with_code(text: str) -> Markup:
 
 
 def _plot(values: Sequence[float | None], marks: Sequence[float | None]) -> dict[str, Any]:
-    """Positions on a logarithmic axis that shows the ``marks`` too. None is not finite."""
+    """Lay out a plot of one value for each layer.
+
+    Positions on a logarithmic axis that shows the ``marks`` too. None is not finite.
+    """
     known = [value for value in (*values, *marks) if value] or [1.0]
     low = max(math.floor(math.log10(min([*known, 1]))), -7)
     high = max(math.ceil(math.log10(max(known))), low + 1)

@@ -7,5 +7,5 @@ from validate_model.schema.results import Report, Result
 
 
 def render(results: Sequence[Result], *, verbose: bool = False) -> str:
-    """Holds info findings too. ASCII alone, so no escape reaches a terminal."""
+    """Write the JSON report, with info findings too, in ASCII alone."""
     return json.dumps(Report(results=tuple(results)).model_dump(mode="json"), indent=2) + "\n"

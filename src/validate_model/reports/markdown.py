@@ -19,20 +19,20 @@ _ACTIVE = re.compile(r"[\\`*_\[\]<>|&!~$#@]|:(?=\S)|(?<=www)\.")
 
 
 def escaped(text: str) -> str:
-    """Plain code spans stay; any other character that could be markup becomes an entity."""
+    """Escape text for Markdown, but keep its plain code spans."""
     pieces = _CODE.split(printable(text))
     return "".join(
         # The zero-width space keeps two spans that touch from merging their backticks.
         f"`{piece}`"
         if index % 2
-        else _ACTIVE.sub(_entity, piece) or "&#8203;" * (0 < index < len(pieces) - 1)
+        else _ACTIVE.sub(_entity, piece) or ("&#8203;" if 0 < index < len(pieces) - 1 else "")
         for index, piece in enumerate(pieces)
     )
 
 
 def _entity(match: re.Match[str]) -> str:
     # GitHub links mentions, issue numbers and addresses even when they are written as entities.
-    return f"&#{ord(match.group())};" + "&#8203;" * (match.group() in "@#:.")
+    return f"&#{ord(match.group())};" + ("&#8203;" if match.group() in "@#:." else "")
 
 
 def render(results: Sequence[Result], *, verbose: bool = False) -> str:

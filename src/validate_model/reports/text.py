@@ -56,6 +56,6 @@ def _lines(result: Result, verbose: bool, colour: bool) -> Iterator[str]:
         yield f"    {printable(finding.message)}"
         yield f"    fix: {printable(finding.fix)}"
     for use in result.uses:
-        owner = f"{use.runtime:<10}  " * (len(result.runtimes) > 1)
+        owner = f"{use.runtime:<10}  " if len(result.runtimes) > 1 else ""
         yield printable(f"  {owner}{use.name:<12}  {use.status:<9}  {use.reason or ''}".rstrip())
     yield from (f"  {printable(line)}" for line in closing_lines(result))

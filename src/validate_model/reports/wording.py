@@ -14,7 +14,7 @@ _BEYOND_ASCII = re.compile(r"[^ -~]")
 
 
 def printable(text: str) -> str:
-    """Text from a repo, with control characters and direction overrides spelt out."""
+    """Spell out the control characters and direction overrides in text from a repo."""
 
     def spell(match: re.Match[str]) -> str:
         hidden = unicodedata.category(match.group()) in ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")
@@ -100,7 +100,7 @@ def _loss(measured: Measurements) -> str:
 def tally(results: Sequence[Result]) -> str:
     counts = Counter(result.verdict for result in results)
     parts = [f"{counts[v]:,} {v}" for v in ("pass", "warn", "fail", "incomplete") if counts[v]]
-    return f"{len(results):,} target{'s' * (len(results) != 1)}: {', '.join(parts)}"
+    return f"{len(results):,} target{'s' if len(results) != 1 else ''}: {', '.join(parts)}"
 
 
 def by_rule(results: Sequence[Result]) -> list[tuple[str, int]]:
@@ -110,7 +110,7 @@ def by_rule(results: Sequence[Result]) -> list[tuple[str, int]]:
 
 
 def use_matrix(results: Sequence[Result]) -> tuple[list[str], list[list[str]]]:
-    """Its headings, and a row for each target and runtime that any use was tried on."""
+    """Build a table of each use's status, with a row for each target and runtime."""
     names = [n for n in USES if any(use.name == n for result in results for use in result.uses)]
     rows = []
     for result in results:

@@ -3,8 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from validate_model.analysis.adapter_layouts import idle_keys, is_for_vlm, needed_shapes
-from validate_model.analysis.facts import AdapterTrial, PeftLayout, Scan
+from validate_model.analysis.repo.adapter_layouts import (
+    AdapterTrial,
+    PeftLayout,
+    idle_keys,
+    is_for_vlm,
+    needed_shapes,
+)
+from validate_model.analysis.repo.stored_weights import Scan
 from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.edits import ConvertPeft
@@ -24,7 +30,7 @@ ADAPTER_LAYOUT = Rule(
 
 
 @ADAPTER_LAYOUT.check
-def _(_: PeftLayout, runtime: Runtime) -> Iterator[Claim]:
+def adapter_is_in_peft_layout(_: PeftLayout, runtime: Runtime) -> Iterator[Claim]:
     message = (
         f"the adapter is in PEFT's layout, but {runtime.name} loads `{MLX_ADAPTER}` with `lora_a` "
         "and `lora_b` tensors, and needs `num_layers` and `lora_parameters` in the config"
@@ -34,7 +40,7 @@ def _(_: PeftLayout, runtime: Runtime) -> Iterator[Claim]:
 
 
 @ADAPTER_LAYOUT.superseding("adapter-mismatch", "adapter-unused")
-def _(trial: AdapterTrial) -> Iterator[Claim]:
+def adapter_settings_are_refused(trial: AdapterTrial) -> Iterator[Claim]:
     if (failure := trial.facts.failure) and trial.facts.refuses_settings:
         fix = "Give `num_layers`, and `lora_parameters` with `rank`, `scale` and `dropout`."
         if is_for_vlm(trial.settings) and "num_layers" not in trial.settings:
@@ -53,7 +59,7 @@ ADAPTER_MISMATCH = Rule(
 
 
 @ADAPTER_MISMATCH.check
-def _(trial: AdapterTrial) -> Iterator[Claim]:
+def adapter_tensors_do_not_fit_base(trial: AdapterTrial) -> Iterator[Claim]:
     needed, failure, is_peft = needed_shapes(trial), trial.facts.failure, trial.file == PEFT_ADAPTER
     wrong = {n: shape for n, shape in needed.items() if shape and shape != trial.tensors[n].shape}
     strays = [name for name, shape in needed.items() if shape is None]
@@ -93,7 +99,10 @@ def _misshapen(trial: AdapterTrial, wrong: dict[str, Shape]) -> Claim:
         f"{list(trial.tensors[first].shape)}, but {trial.base} needs {list(wrong[first])}"
     )
     return Claim(
-        message + f"; likewise {len(others):,} more tensors" * bool(others), None, trial.file, first
+        message + (f"; likewise {len(others):,} more tensors" if others else ""),
+        None,
+        trial.file,
+        first,
     )
 
 
@@ -107,7 +116,7 @@ ADAPTER_UNUSED = Rule(
 
 
 @ADAPTER_UNUSED.check
-def _(trial: AdapterTrial) -> Iterator[Claim]:
+def adapter_keys_or_tensors_match_nothing(trial: AdapterTrial) -> Iterator[Claim]:
     strays = [name for name, shape in needed_shapes(trial).items() if shape is None]
     if trial.file == PEFT_ADAPTER:
         if strays:
@@ -142,7 +151,7 @@ def _(trial: AdapterTrial) -> Iterator[Claim]:
 
 
 @ADAPTER_UNUSED.check
-def _(scan: Scan) -> Iterator[Claim]:
+def adapter_is_untrained(scan: Scan) -> Iterator[Claim]:
     zero = {fault.name for fault in scan.faults if fault.kind == "zero"}
     tensors = scan.headers[MLX_ADAPTER].tensors if scan.of_adapter else {}
     ups = [name for name in tensors if name.endswith((".lora_b", ".B"))]

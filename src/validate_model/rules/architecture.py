@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from validate_model.analysis.divergences import TwinCompared
-from validate_model.analysis.facts import ImageTrace, ModelFile, Staged, Tokenizer, TokenizerFailure
-from validate_model.analysis.known_issues import MetIssue
-from validate_model.analysis.loading import Unexplained, Unsupported, WrongType
-from validate_model.analysis.predicted_facts import NoArchitecture, NotInTables
-from validate_model.analysis.tasks import OtherTask
+from validate_model.analysis.diagnosis.causes import Staged
+from validate_model.analysis.diagnosis.images import ImageTrace
+from validate_model.analysis.diagnosis.loading import ModelFile, Unexplained, Unsupported, WrongType
+from validate_model.analysis.meaning.known_issues import MetIssue
+from validate_model.analysis.prediction.predicted_files import NoArchitecture, NotInTables
+from validate_model.analysis.repo.tasks import OtherTask
+from validate_model.analysis.repo.tokenizer_files import Tokenizer, TokenizerFailure
+from validate_model.analysis.twin.divergences import TwinCompared
 from validate_model.rules.common import issue_claims
 from validate_model.rules.rule import Claim, Rule, offered
-from validate_model.runtimes.registry import Runtime, not_installed, select
+from validate_model.runtimes.registry import Runtime, not_installed
 from validate_model.schema.edits import SetKeys
 from validate_model.schema.errors import UnrunCode
 from validate_model.schema.phrasing import listed
@@ -28,14 +30,16 @@ MODEL_TYPE_MISSING = Rule(
 
 
 @MODEL_TYPE_MISSING.check
-def _(unsupported: Unsupported, runtime: Runtime) -> Iterator[Claim]:
+def runtime_finds_no_model_type(unsupported: Unsupported, runtime: Runtime) -> Iterator[Claim]:
     if unsupported.job.config.get("model_type") is None:
         message = f"the config has no `model_type`, by which {runtime.name} chooses the model"
         yield Claim(message, None, CONFIG, "model_type")
 
 
 @MODEL_TYPE_MISSING.check
-def _(absent: NoArchitecture, runtime: Runtime) -> Iterator[Claim]:
+def predicted_runtime_finds_no_model_type(
+    absent: NoArchitecture, runtime: Runtime
+) -> Iterator[Claim]:
     if absent.key == "model_type":
         yield Claim(
             f"the config has no `model_type`, which {runtime.name} needs", None, CONFIG, absent.key
@@ -53,7 +57,7 @@ MODEL_TYPE_MISMATCH = Rule(
 
 
 @MODEL_TYPE_MISMATCH.check
-def _(wrong: WrongType) -> Iterator[Claim]:
+def model_type_is_wrong(wrong: WrongType) -> Iterator[Claim]:
     outcome = "computes otherwise" if wrong.loads else "does not load"
     shown_by = f", not that of {wrong.class_name} (`architectures`)" if wrong.class_name else ""
     message = f"`model_type` is {shown(wrong.stated)}{shown_by}; as such the model {outcome}"
@@ -75,7 +79,7 @@ UNSUPPORTED_ARCHITECTURE = Rule(
 
 
 @UNSUPPORTED_ARCHITECTURE.check
-def _(unsupported: Unsupported, runtime: Runtime) -> Iterator[Claim]:
+def runtime_lacks_architecture(unsupported: Unsupported, runtime: Runtime) -> Iterator[Claim]:
     config, failure, name = unsupported.job.config, unsupported.failure, runtime.name
     if config.get("model_type") is None:
         return
@@ -90,7 +94,7 @@ def _(unsupported: Unsupported, runtime: Runtime) -> Iterator[Claim]:
         return
     elif failure.lacks_task:
         message = f"{name} cannot run this {kind} model as what it is: {failure.message}"
-        usual = select((), "rerank")[0].name
+        usual = runtime.task.default
         fix = "Use transformers." if name == usual else f"Try {usual} (`--runtime {usual}`)."
     else:
         message = f"{name} does not support the architecture {kind} (`model_type`)"
@@ -107,21 +111,14 @@ def _(unsupported: Unsupported, runtime: Runtime) -> Iterator[Claim]:
 
 
 @UNSUPPORTED_ARCHITECTURE.check
-def _(other: OtherTask, runtime: Runtime) -> Iterator[Claim]:
-    nouns = {
-        "embed": "an embedding model",
-        "rerank": "a reranker or classifier",
-        "transcribe": "a speech model",
-    }
-    usual = select((), other.kind)[0].name
-    message = (
-        f"this is {nouns.get(other.kind, 'a text generator')}, which {runtime.name} does not run"
-    )
+def runtime_lacks_task(other: OtherTask, runtime: Runtime) -> Iterator[Claim]:
+    usual = other.task.default
+    message = f"this is {other.task.noun}, which {runtime.name} does not run"
     yield Claim(message, f"Use {usual} (`--runtime {usual}`).", subject="task")
 
 
 @UNSUPPORTED_ARCHITECTURE.check
-def _(absent: NotInTables, runtime: Runtime) -> Iterator[Claim]:
+def predicted_runtime_lacks_architecture(absent: NotInTables, runtime: Runtime) -> Iterator[Claim]:
     message = (
         f"{runtime.name} {absent.version} does not support the architecture "
         f"{shown(absent.architecture)}"
@@ -140,7 +137,7 @@ REPO_CODE = Rule(
 
 
 @REPO_CODE.check
-def _(code: ModelFile, runtime: Runtime) -> Iterator[Claim]:
+def model_is_repo_code(code: ModelFile, runtime: Runtime) -> Iterator[Claim]:
     if code.exists and runtime.habits.model_file == "run":
         message = (
             f"the model is code in the repo (`model_file` is {shown(code.name)}), which "
@@ -159,7 +156,7 @@ def _(code: ModelFile, runtime: Runtime) -> Iterator[Claim]:
 
 
 @REPO_CODE.check
-def _(code: UnrunCode, runtime: Runtime) -> Iterator[Claim]:
+def runtime_would_run_repo_code(code: UnrunCode, runtime: Runtime) -> Iterator[Claim]:
     message = (
         f"the repo's `auto_map` names the code in {code.place}, which {runtime.name} runs without "
         "asking; it was not run here"
@@ -169,7 +166,7 @@ def _(code: UnrunCode, runtime: Runtime) -> Iterator[Claim]:
 
 
 @REPO_CODE.check
-def _(failed: TokenizerFailure, staged: Staged) -> Iterator[Claim]:
+def tokenizer_is_repo_code(failed: TokenizerFailure, staged: Staged) -> Iterator[Claim]:
     if failed.kind == "config-code":
         kind = shown(staged.job.config.get("model_type"))
         message = (
@@ -183,7 +180,7 @@ def _(failed: TokenizerFailure, staged: Staged) -> Iterator[Claim]:
 
 
 @REPO_CODE.check
-def _(trace: ImageTrace, tokenizer: Tokenizer) -> Iterator[Claim]:
+def processor_is_repo_code(trace: ImageTrace, tokenizer: Tokenizer) -> Iterator[Claim]:
     failure = trace.attempt.failure
     if failure and failure.phase == "processor" and failure.needs_repo_code:
         yield Claim("the processor is code in the repo, which was not run", subject="auto_map")
@@ -199,7 +196,7 @@ RUNTIME_FAILURE = Rule(
 
 
 @RUNTIME_FAILURE.check
-def _(unexplained: Unexplained, runtime: Runtime) -> Iterator[Claim]:
+def runtime_fails_for_no_known_cause(unexplained: Unexplained, runtime: Runtime) -> Iterator[Claim]:
     config, failure = unexplained.job.config, unexplained.failure
     if failure.required_keys or failure.lost_tensor:
         return
@@ -222,7 +219,9 @@ KNOWN_ISSUE = Rule(
 
 
 @KNOWN_ISSUE.check
-def _(met: MetIssue, runtime: Runtime, twin: TwinCompared | None) -> Iterator[Claim]:
+def release_has_known_fault(
+    met: MetIssue, runtime: Runtime, twin: TwinCompared | None
+) -> Iterator[Claim]:
     if twin is None or met.issue.shown_by is None:  # a twin of this very model knows better
         yield from issue_claims(met, runtime, KNOWN_ISSUE)
 
@@ -237,5 +236,5 @@ RUNTIME_USAGE = Rule(
 
 
 @RUNTIME_USAGE.check
-def _(met: MetIssue, runtime: Runtime) -> Iterator[Claim]:
+def runtime_needs_unusual_call(met: MetIssue, runtime: Runtime) -> Iterator[Claim]:
     return issue_claims(met, runtime, RUNTIME_USAGE)

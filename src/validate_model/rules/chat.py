@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from validate_model.analysis.facts import Staged, Tokenizer, UnusableTemplate
+from validate_model.analysis.diagnosis.causes import Staged
+from validate_model.analysis.repo.tokenizer_files import Tokenizer, UnusableTemplate
 from validate_model.loaders.targets import Target
 from validate_model.rules.common import token_ids
 from validate_model.rules.rule import Claim, Rule, offered
@@ -49,7 +50,7 @@ TEMPLATE_BROKEN = Rule(
 
 
 @TEMPLATE_BROKEN.check
-def _(template: UnusableTemplate, target: Target) -> Iterator[Claim]:
+def template_is_empty_or_endless(template: UnusableTemplate, target: Target) -> Iterator[Claim]:
     file = template_file(target.snapshot)
     if template.kind == "empty":
         yield Claim(f"`{file}` is empty", None, file, _SUBJECT, general=True)
@@ -59,7 +60,7 @@ def _(template: UnusableTemplate, target: Target) -> Iterator[Claim]:
 
 
 @TEMPLATE_BROKEN.check
-def _(chat: ChatFacts, target: Target) -> Iterator[Claim]:
+def template_fails_to_render(chat: ChatFacts, target: Target) -> Iterator[Claim]:
     file = template_file(target.snapshot)
     if chat.failure:
         yield Claim(
@@ -104,7 +105,7 @@ _CHATS = {
 
 
 @TEMPLATE_BROKEN.check
-def _(found: EngineDifference, target: Target) -> Iterator[Claim]:
+def template_fails_in_other_engine(found: EngineDifference, target: Target) -> Iterator[Claim]:
     if found.error:
         message = f"under minijinja, the chat template fails on {_CHATS[found.chat]}: {found.error}"
         fix = "Rewrite that construct, or give the runtime another template."
@@ -123,7 +124,7 @@ TEMPLATE_DIFFERS = Rule(
 
 
 @TEMPLATE_DIFFERS.check
-def _(found: EngineDifference, target: Target) -> Iterator[Claim]:
+def other_engine_renders_otherwise(found: EngineDifference, target: Target) -> Iterator[Claim]:
     if not found.error:
         message = (
             f"for {_CHATS[found.chat]}, minijinja writes {shown(found.written)} where Jinja2 "
@@ -144,7 +145,7 @@ TEMPLATE_DROPS_TEXT = Rule(
 
 
 @TEMPLATE_DROPS_TEXT.check
-def _(chat: ChatFacts, target: Target) -> Iterator[Claim]:
+def template_drops_a_message(chat: ChatFacts, target: Target) -> Iterator[Claim]:
     file = template_file(target.snapshot)
     if not chat.keeps_user_text:
         message = "the chat template drops the user's text from the prompt"
@@ -171,7 +172,9 @@ def _misspelt(chat: ChatFacts, facts: TokenizerFacts) -> tuple[str, str] | None:
 
 
 @TEMPLATE_TOKEN.superseding("stop-token")
-def _(chat: ChatFacts, tokenizer: Tokenizer, target: Target) -> Iterator[Claim]:
+def template_misspells_special_token(
+    chat: ChatFacts, tokenizer: Tokenizer, target: Target
+) -> Iterator[Claim]:
     if misspelt := _misspelt(chat, tokenizer.facts):
         marker, token = misspelt
         message = f"the chat template writes `{marker}`, which is no token; `{token}` is"
@@ -181,7 +184,9 @@ def _(chat: ChatFacts, tokenizer: Tokenizer, target: Target) -> Iterator[Claim]:
 
 
 @TEMPLATE_TOKEN.check
-def _(chat: ChatFacts, tokenizer: Tokenizer, target: Target) -> Iterator[Claim]:
+def template_writes_foreign_token(
+    chat: ChatFacts, tokenizer: Tokenizer, target: Target
+) -> Iterator[Claim]:
     # Some templates mark roles in plain text, and their models were trained on just that.
     foreign = [m for m in chat.split_markers if m.startswith("<|") and not _ROLE.fullmatch(m)]
     has_such = any(text.startswith("<|") for text, _ in tokenizer.facts.added.values())
@@ -202,7 +207,7 @@ TEMPLATE_MISSING = Rule(
 
 
 @TEMPLATE_MISSING.check
-def _(
+def chat_model_lacks_template(
     template: UnusableTemplate, target: Target, staged: Staged, runtime: Runtime
 ) -> Iterator[Claim]:
     if template.kind != "absent":
@@ -233,7 +238,9 @@ STOP_TOKEN = Rule(
 
 
 @STOP_TOKEN.superseding("special-token")
-def _(chat: ChatFacts, tokenizer: Tokenizer, target: Target, runtime: Runtime) -> Iterator[Claim]:
+def turn_ends_in_no_stop_id(
+    chat: ChatFacts, tokenizer: Tokenizer, target: Target, runtime: Runtime
+) -> Iterator[Claim]:
     if chat.turn_end is None or not tokenizer.facts.stop_ids.isdisjoint(chat.turn_end):
         return
     claim = _runs_on(chat, tokenizer.facts, target.snapshot, runtime)
@@ -293,14 +300,19 @@ GENERATION_SETTING = Rule(
 
 
 @GENERATION_SETTING.check
-def _(fault: SamplingFault, target: Target) -> Iterator[Claim]:
+def setting_breaks_sampler(fault: SamplingFault, target: Target) -> Iterator[Claim]:
     settings = target.snapshot.json(GENERATION_CONFIG)
     value = f" = {shown(settings[fault.setting])}" if fault.setting in settings else ""
-    message = f"sampling with `{fault.setting}`{value} {fault.outcome}"
+    outcome = {
+        "raised": f"raises {fault.error}",
+        "all-masked": "masks every token",
+        "inverted": "makes the least likely token the most likely",
+    }[fault.seen]
+    message = f"sampling with `{fault.setting}`{value} {outcome}"
     yield Claim(
         message,
         None,
         GENERATION_CONFIG,
         fault.setting,
-        effect="crash" if fault.crashes else "wrong-output",
+        effect="crash" if fault.seen == "raised" else "wrong-output",
     )

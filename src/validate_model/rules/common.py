@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from validate_model.analysis.causes import Cause
-from validate_model.analysis.known_issues import MetIssue
-from validate_model.analysis.mismatch_groups import MismatchGroup
-from validate_model.analysis.settled_edits import may_be_settled
-from validate_model.analysis.weight_files import WeightFile
+from validate_model.analysis.diagnosis.causes import Cause
+from validate_model.analysis.diagnosis.mismatch_groups import MismatchGroup
+from validate_model.analysis.diagnosis.settled_edits import may_overrule_config
+from validate_model.analysis.meaning.known_issues import MetIssue
+from validate_model.analysis.repo.weight_files import WeightFile
 from validate_model.rules.rule import Claim, Rule, offered, offered_in_a_copy
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.edits import Edit, RemakeTensors, SetKeys
@@ -36,7 +36,10 @@ def defect_claims(file: WeightFile, kind: DefectKind) -> Iterator[Claim]:
 
 
 def cause_claim(cause: Cause, message: str, fix: str, subject: str | None = None) -> Claim:
-    """About the first key that the cause changes, or else a ``subject`` in the weights."""
+    """Make the claim for a cause, with its edit if that is certain.
+
+    About the first key that the cause changes, or else a ``subject`` in the weights.
+    """
     changes, recipes = cause.candidate.changes, cause.candidate.recipes
     edit: Edit = SetKeys(changes)
     if recipes:
@@ -48,7 +51,7 @@ def cause_claim(cause: Cause, message: str, fix: str, subject: str | None = None
             f"{fix.removesuffix('.')}; or else `{dotted(path)}` to {value}, which the tensors fit "
             "too. Only the original config tells which, so neither is written for you."
         )
-    elif cause.certain or not may_be_settled(cause):
+    elif cause.certain or not may_overrule_config(cause):
         fix = offered(fix, certain=cause.certain)
     else:
         fix = fix.removesuffix(".") + "; `--fix` does so if nothing else fits."
@@ -57,7 +60,7 @@ def cause_claim(cause: Cause, message: str, fix: str, subject: str | None = None
         fix,
         CONFIG if changes else None,
         subject or dotted(next(iter(changes))),
-        edits=(edit,) * cause.certain,
+        edits=(edit,) if cause.certain else (),
         misfit=cause.misfit,
     )
 

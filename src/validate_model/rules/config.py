@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from validate_model.analysis.facts import NoConfig
-from validate_model.analysis.suspect_values import BadValue
-from validate_model.analysis.weight_files import WeightFiles, usual_float
+from validate_model.analysis.diagnosis.suspect_values import BadValue
+from validate_model.analysis.repo.json_files import NoConfig
+from validate_model.analysis.repo.weight_files import WeightFiles, usual_float
 from validate_model.loaders.targets import Target
 from validate_model.rules.common import PASS_RULES
 from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import runtimes_for
+from validate_model.runtimes.tasks import text_generation
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.phrasing import listed
 from validate_model.schema.problems import Problem
@@ -26,7 +27,7 @@ CONFIG_MISSING = Rule(
 
 
 @CONFIG_MISSING.check
-def _(_: NoConfig, target: Target) -> Iterator[Claim]:
+def repo_has_no_config(_: NoConfig, target: Target) -> Iterator[Claim]:
     names = target.snapshot.sizes
     if stored := {MLX_ADAPTER, PEFT_ADAPTER} & names.keys():
         message = f"the folder holds an adapter's `{min(stored)}`, but no `{ADAPTER_CONFIG}`"
@@ -52,12 +53,11 @@ CONFIG_TYPE = Rule(
 
 
 @CONFIG_TYPE.check
-def _(bad: BadValue) -> Iterator[Claim]:
+def value_has_wrong_type(bad: BadValue) -> Iterator[Claim]:
     if (problem := bad.problem).kind not in ("type", "quoted"):
         return
-    everywhere = (
-        f"; {', '.join(runtimes_for('generate'))} all fail on a string where they use a number"
-    )
+    runtimes = ", ".join(runtimes_for(text_generation()))
+    everywhere = f"; {runtimes} all fail on a string where they use a number"
     more = everywhere * (problem.kind == "quoted")
     if bad.tolerated and problem.plain_value is False:
         yield replace(
@@ -79,14 +79,14 @@ CONFIG_VALUE = Rule(
 
 
 @CONFIG_VALUE.check
-def _(bad: BadValue) -> Iterator[Claim]:
+def value_is_impossible(bad: BadValue) -> Iterator[Claim]:
     if bad.problem.kind == "value" and not bad.non_finite_layer:
         claim = _about(bad.problem)
         yield replace(claim, severity="warning", effect="wrong-output") if bad.tolerated else claim
 
 
 @CONFIG_VALUE.superseding(*PASS_RULES)
-def _(bad: BadValue) -> Iterator[Claim]:
+def impossible_value_makes_pass_non_finite(bad: BadValue) -> Iterator[Claim]:
     if bad.non_finite_layer:
         more = f"; the pass goes non-finite in `{bad.non_finite_layer}`"
         yield replace(_about(bad.problem, more), effect="wrong-output")
@@ -102,7 +102,7 @@ CONFIG_LIMIT = Rule(
 
 
 @CONFIG_LIMIT.check
-def _(config: ParsedConfig) -> Iterator[Claim]:
+def size_is_beyond_any_model(config: ParsedConfig) -> Iterator[Claim]:
     return (_about(problem) for problem in config.problems if problem.kind == "limit")
 
 
@@ -116,7 +116,9 @@ DECLARED_DTYPE = Rule(
 
 
 @DECLARED_DTYPE.check
-def _(files: WeightFiles, parsed: ParsedConfig) -> Iterator[Claim]:
+def declared_dtype_differs_from_weights(
+    files: WeightFiles, parsed: ParsedConfig
+) -> Iterator[Claim]:
     config, stored = parsed.config, usual_float(files.tensors or {})
     if config and stored and isinstance(config.dtype, str) and config.dtype != MLX_DTYPES[stored]:
         key = config.source_of("dtype")

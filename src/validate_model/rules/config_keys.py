@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Iterator
 
-from validate_model.analysis.causes import Cause
-from validate_model.analysis.facts import TokenizerFailure
-from validate_model.analysis.key_names import lookup
-from validate_model.analysis.loading import Unexplained
-from validate_model.analysis.predicted_config import DecodedConfig, RefusedScaling
-from validate_model.analysis.predicted_facts import NoArchitecture
+from validate_model.analysis.diagnosis.causes import Cause
+from validate_model.analysis.diagnosis.loading import Unexplained
+from validate_model.analysis.prediction.predicted_config import DecodedConfig, RefusedScaling
+from validate_model.analysis.prediction.predicted_files import NoArchitecture
+from validate_model.analysis.repo.key_names import lookup
+from validate_model.analysis.repo.tokenizer_files import TokenizerFailure
 from validate_model.rules.common import cause_claim
 from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import Runtime
@@ -29,23 +29,23 @@ CONFIG_KEY_MISSING = Rule(
 
 
 @CONFIG_KEY_MISSING.check
-def _(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
+def adding_a_key_mends_the_load(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
     if (candidate := cause.candidate).kind == "missing-key":
         keys = listed(map(dotted, candidate.changes))
         message = f"{runtime.name} needs {keys}, which the config lacks or has elsewhere"
-        caveat = ", if that is how the model was trained" * bool(candidate.guessed)
+        caveat = ", if that is how the model was trained" if candidate.guessed else ""
         yield cause_claim(cause, message, f"Add {settings_text(candidate.changes)}{caveat}.")
 
 
 @CONFIG_KEY_MISSING.check
-def _(unexplained: Unexplained, runtime: Runtime) -> Iterator[Claim]:
+def required_key_has_no_known_value(unexplained: Unexplained, runtime: Runtime) -> Iterator[Claim]:
     if (keys := unexplained.failure.required_keys) not in ((), ("quant_method",)):
         message = f"{runtime.name} needs {listed(keys, 8)}, which the config does not have"
         yield Claim(message, None, CONFIG, keys[0])
 
 
 @CONFIG_KEY_MISSING.check
-def _(absent: NoArchitecture, runtime: Runtime) -> Iterator[Claim]:
+def architectures_is_not_one_name(absent: NoArchitecture, runtime: Runtime) -> Iterator[Claim]:
     if absent.key == "architectures":
         message = (
             f"{runtime.name} chooses its loader by `architectures`, which is "
@@ -56,7 +56,7 @@ def _(absent: NoArchitecture, runtime: Runtime) -> Iterator[Claim]:
 
 
 @CONFIG_KEY_MISSING.check
-def _(config: DecodedConfig) -> Iterator[Claim]:
+def predicted_runtime_requires_key(config: DecodedConfig) -> Iterator[Claim]:
     missing, meant = config.decoded.missing, {}
     if not missing or dotted(missing[0]) in config.known_bad:
         return
@@ -82,7 +82,7 @@ CONFIG_KEY_REFUSED = Rule(
 
 
 @CONFIG_KEY_REFUSED.check
-def _(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
+def changing_a_value_mends_the_load(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
     if cause.candidate.kind not in ("refused", "retyped"):
         return
     path, value = next(iter(cause.candidate.changes.items()))
@@ -100,7 +100,7 @@ def _(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
 
 
 @CONFIG_KEY_REFUSED.check
-def _(failed: TokenizerFailure) -> Iterator[Claim]:
+def tokenizer_loader_refuses_config(failed: TokenizerFailure) -> Iterator[Claim]:
     if failed.kind == "config-value":
         message = (
             f"transformers refuses the config as it loads the tokenizer: {failed.failure.message}"
@@ -109,7 +109,7 @@ def _(failed: TokenizerFailure) -> Iterator[Claim]:
 
 
 @CONFIG_KEY_REFUSED.check
-def _(config: DecodedConfig) -> Iterator[Claim]:
+def predicted_runtime_decodes_another_type(config: DecodedConfig) -> Iterator[Claim]:
     for path, wanted in list(config.decoded.mistyped.items())[:8]:
         if (key := dotted(path)) not in config.known_bad:
             message = (
@@ -120,7 +120,7 @@ def _(config: DecodedConfig) -> Iterator[Claim]:
 
 
 @CONFIG_KEY_REFUSED.check
-def _(refusal: Refusal, runtime: Runtime) -> Iterator[Claim]:
+def transformers_refuses_config(refusal: Refusal, runtime: Runtime) -> Iterator[Claim]:
     message = (
         f"{runtime.name} reads the config with transformers, which refuses it: {refusal.reason}"
     )
@@ -128,7 +128,9 @@ def _(refusal: Refusal, runtime: Runtime) -> Iterator[Claim]:
 
 
 @CONFIG_KEY_REFUSED.check
-def _(refused: RefusedScaling, runtime: Runtime) -> Iterator[Claim]:
+def predicted_runtime_refuses_rope_scaling(
+    refused: RefusedScaling, runtime: Runtime
+) -> Iterator[Claim]:
     spellings = listed(refused.support.spellings)
     complaint = f"is of the kind `{refused.kind}`" if refused.kind else f"has no {spellings}"
     complaint = f"lacks {listed(refused.lacking)}" if refused.lacking else complaint

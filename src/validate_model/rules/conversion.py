@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from validate_model.analysis.facts import Comparison, Drift
+from validate_model.analysis.twin.output_distance import Comparison, Drift
 from validate_model.rules.rule import Claim, Rule
 from validate_model.schema.problems import shown
 
@@ -28,7 +28,7 @@ ADAPTER_LOST = Rule(
 
 
 @ADAPTER_LOST.superseding("conversion-diverges", "loss-near-chance")
-def _(comparison: Comparison) -> Iterator[Claim]:
+def fuse_lost_the_adapter(comparison: Comparison) -> Iterator[Claim]:
     if (kept := comparison.retained) is not None and kept < _RETAINED_WARNING:
         message = (
             f"the model holds only {max(kept, 0):.0%} of the adapter's change to the weights of "
@@ -49,7 +49,7 @@ CONVERSION_DIVERGES = Rule(
 
 
 @CONVERSION_DIVERGES.superseding("loss-near-chance")
-def _(comparison: Comparison) -> Iterator[Claim]:
+def predictions_are_far_from_source(comparison: Comparison) -> Iterator[Claim]:
     if comparison.kl > _KL_WARNING:
         message = (
             f"the predictions are far from those of {comparison.source}: {_figures(comparison)}"
@@ -71,7 +71,7 @@ CONVERSION_DRIFT = Rule(
 
 
 @CONVERSION_DRIFT.check
-def _(drift: Drift) -> Iterator[Claim]:
+def settings_differ_from_source(drift: Drift) -> Iterator[Claim]:
     message = f"`{drift.aspect}` differs from that of {drift.source}"
     if drift.aspect not in ("tokenizer", "chat_template"):
         message += f": {shown(drift.ours, 200)} here, {shown(drift.theirs, 200)} there"

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from validate_model.analysis.causes import Load
-from validate_model.analysis.facts import Tokenizer
-from validate_model.analysis.sentence_modules import Declared, SentencesDiffer, Truncation
+from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.repo.sentence_modules import Declared, SentencesDiffer, Truncation
+from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.loaders.targets import Target
 from validate_model.rules.misreads import KEY_IGNORED
 from validate_model.rules.rule import Claim, Rule
@@ -35,7 +35,7 @@ MODULE_MISSING = Rule(
 
 
 @MODULE_MISSING.check
-def _(declared: Declared, target: Target) -> Iterator[Claim]:
+def module_settings_are_unreadable(declared: Declared, target: Target) -> Iterator[Claim]:
     if file := declared.unreadable:
         state = "cannot be read" if file in target.snapshot.sizes else "is absent"
         message = f"`{file}` {state}, so nothing says how the model's states are pooled"
@@ -52,7 +52,9 @@ MODULE_UNSUPPORTED = Rule(
 
 
 @MODULE_UNSUPPORTED.superseding("tensor-unexpected", "tensor-prefix", "embedding-normalised")
-def _(declared: Declared, load: Load, runtime: Runtime) -> Iterator[Claim]:
+def module_is_refused_or_left_out(
+    declared: Declared, load: Load, runtime: Runtime
+) -> Iterator[Claim]:
     for module in (m for m in declared.modules if m.kind not in _PLAIN_MODULES and m.folder):
         own = {name for name in load.stated.tensors or () if name.startswith(f"{module.folder}.")}
         refused = (
@@ -84,7 +86,9 @@ POOLING_MISMATCH = Rule(
 
 
 @POOLING_MISMATCH.check
-def _(facts: EncoderFacts, declared: Declared, runtime: Runtime) -> Iterator[Claim]:
+def pooling_is_not_as_declared(
+    facts: EncoderFacts, declared: Declared, runtime: Runtime
+) -> Iterator[Claim]:
     if not (declared.pooling and (module := declared.first("Pooling"))):
         return
     stated = f"`{declared.pooling}` pooling is declared, but {runtime.name}"
@@ -114,7 +118,9 @@ EMBEDDING_NORMALISED = Rule(
 
 
 @EMBEDDING_NORMALISED.check
-def _(facts: EncoderFacts, declared: Declared, runtime: Runtime) -> Iterator[Claim]:
+def normalisation_is_not_as_declared(
+    facts: EncoderFacts, declared: Declared, runtime: Runtime
+) -> Iterator[Claim]:
     if (
         declared.pooling
         and not facts.failure
@@ -138,7 +144,9 @@ PROMPT_IGNORED = Rule(
 
 
 @PROMPT_IGNORED.check
-def _(declared: Declared, runtime: Runtime, _: EncoderFacts) -> Iterator[Claim]:
+def default_prompt_is_not_added(
+    declared: Declared, runtime: Runtime, _: EncoderFacts
+) -> Iterator[Claim]:
     if declared.prompt:
         message = (
             f"the default prompt is {shown(declared.prompt)}, which {runtime.name} does not add"
@@ -147,7 +155,7 @@ def _(declared: Declared, runtime: Runtime, _: EncoderFacts) -> Iterator[Claim]:
 
 
 @KEY_IGNORED.check
-def _(
+def encoder_setting_is_ignored(
     facts: EncoderFacts,
     load: Load,
     runtime: Runtime,
@@ -183,7 +191,9 @@ TRUNCATION_DIFFERS = Rule(
 
 
 @TRUNCATION_DIFFERS.check
-def _(cut: Truncation, runtime: Runtime, target: Target) -> Iterator[Claim]:
+def text_is_cut_at_another_length(
+    cut: Truncation, runtime: Runtime, target: Target
+) -> Iterator[Claim]:
     if cut.used != cut.declared:
         message = (
             f"`max_seq_length` is {cut.declared:,}, but {runtime.name} does not cut a text there: "
@@ -204,7 +214,7 @@ PADDING_DIFFERS = Rule(
 
 
 @PADDING_DIFFERS.check
-def _(
+def padding_changes_the_result(
     facts: EncoderFacts, runtime: Runtime, declared: Declared | None, text: Tokenizer | None
 ) -> Iterator[Claim]:
     if facts.failure and not (declared and (declared.pooling or declared.unreadable)):
@@ -238,7 +248,9 @@ EMBEDDING_DIVERGES = Rule(
 
 
 @EMBEDDING_DIVERGES.check
-def _(found: SentencesDiffer, declared: Declared) -> Iterator[Claim]:
+def vectors_differ_from_sentence_transformers(
+    found: SentencesDiffer, declared: Declared
+) -> Iterator[Claim]:
     if found.length != found.true_length:
         message = f"a vector has {found.length:,} values, and the reference's {found.true_length:,}"
         yield Claim(message, subject=MODULES)

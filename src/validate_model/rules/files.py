@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from validate_model.analysis.facts import NoAdapterWeights
-from validate_model.analysis.loading import LostShardsUnneeded
-from validate_model.analysis.predicted_facts import PredictedInputs
-from validate_model.analysis.tasks import GgufOnly
-from validate_model.analysis.weight_files import (
+from validate_model.analysis.diagnosis.loading import LostShardsUnneeded
+from validate_model.analysis.prediction.predicted_files import PredictedInputs
+from validate_model.analysis.repo.adapter_layouts import NoAdapterWeights
+from validate_model.analysis.repo.tasks import GgufOnly
+from validate_model.analysis.repo.weight_files import (
     LostShards,
     Unreadable,
     WeightFile,
@@ -52,7 +52,9 @@ WEIGHTS_MISSING = Rule(
 
 
 @WEIGHTS_MISSING.check
-def _(files: WeightFiles, target: Target, runtime: Runtime) -> Iterator[Claim]:
+def runtime_finds_no_weight_file(
+    files: WeightFiles, target: Target, runtime: Runtime
+) -> Iterator[Claim]:
     names, policy = target.snapshot.sizes, runtime.profile.files
     if files.names or any(matches_any(name, policy.pickles) for name in names):
         return
@@ -80,7 +82,9 @@ def _(files: WeightFiles, target: Target, runtime: Runtime) -> Iterator[Claim]:
 
 
 @WEIGHTS_MISSING.check
-def _(files: WeightFiles, target: Target, runtime: Runtime, options: Options) -> Iterator[Claim]:
+def brackets_in_path_hide_weights(
+    files: WeightFiles, target: Target, runtime: Runtime, options: Options
+) -> Iterator[Claim]:
     folder, policy = target.location, runtime.profile.files
     globs = policy.globs_path and not (files.index and policy.index != "ignored")
     if not (globs and files.names and isinstance(folder, Path)) or options.pre_publish:
@@ -101,7 +105,7 @@ def _(files: WeightFiles, target: Target, runtime: Runtime, options: Options) ->
 
 
 @WEIGHTS_MISSING.check
-def _(gguf: GgufOnly, runtime: Runtime) -> Iterator[Claim]:
+def weights_are_gguf(gguf: GgufOnly, runtime: Runtime) -> Iterator[Claim]:
     openers = "; ".join(f"{p.name} opens it {p.gguf}" for p in profiles().values() if p.gguf)
     message = f"the weights are GGUF ({listed(gguf.files, 2)}), which {runtime.name} does not open"
     fix = f"Use the original safetensors model, or a runtime for GGUF: {openers}."
@@ -109,7 +113,7 @@ def _(gguf: GgufOnly, runtime: Runtime) -> Iterator[Claim]:
 
 
 @WEIGHTS_MISSING.check
-def _(absent: NoAdapterWeights) -> Iterator[Claim]:
+def adapter_has_no_weights(absent: NoAdapterWeights) -> Iterator[Claim]:
     yield Claim(f"the adapter has no `{absent.file}`", "Add it.", subject=absent.file, general=True)
 
 
@@ -123,7 +127,9 @@ SHARD_MISSING = Rule(
 
 
 @SHARD_MISSING.check
-def _(lost: LostShards, runtime: Runtime, unneeded: LostShardsUnneeded | None) -> Iterator[Claim]:
+def shard_is_absent(
+    lost: LostShards, runtime: Runtime, unneeded: LostShardsUnneeded | None
+) -> Iterator[Claim]:
     claim = Claim(f"the repo lacks {listed(lost.names)}", None, lost.names[0], lost.names[0])
     message = f"{claim.message}; {runtime.name} needs none of its tensors"
     harmless = replace(claim, message=message, severity="warning", effect="none")
@@ -140,7 +146,7 @@ FILE_TRUNCATED = Rule(
 
 
 @FILE_TRUNCATED.check
-def _(file: WeightFile) -> Iterator[Claim]:
+def weight_file_is_truncated(file: WeightFile) -> Iterator[Claim]:
     return defect_claims(file, "truncated")
 
 
@@ -154,13 +160,15 @@ FILE_UNREADABLE = Rule(
 
 
 @FILE_UNREADABLE.check
-def _(file: Unreadable) -> Iterator[Claim]:
+def file_is_no_regular_file(file: Unreadable) -> Iterator[Claim]:
     claim = Claim(f"`{file.name}` {file.reason}", None, file.name, file.name, general=True)
     yield replace(claim, severity="warning", effect="wrong-output") if file.passed_over else claim
 
 
 @FILE_UNREADABLE.check
-def _(_: PredictedInputs, target: Target, runtime: Runtime) -> Iterator[Claim]:
+def predicted_runtime_opens_unreadable_file(
+    _: PredictedInputs, target: Target, runtime: Runtime
+) -> Iterator[Claim]:
     for name, reason in target.snapshot.unreadable.items():
         if not runtime.profile.files.skips_unreadable and is_small_file(name, with_code=False):
             yield Claim(f"`{name}` {reason}", None, name, name)
@@ -176,7 +184,7 @@ HEADER_CORRUPT = Rule(
 
 
 @HEADER_CORRUPT.check
-def _(file: WeightFile) -> Iterator[Claim]:
+def header_is_corrupt(file: WeightFile) -> Iterator[Claim]:
     return defect_claims(file, "corrupt")
 
 
@@ -191,7 +199,7 @@ HEADER_IRREGULAR = Rule(
 
 
 @HEADER_IRREGULAR.check
-def _(file: WeightFile, runtime: Runtime | None) -> Iterator[Claim]:
+def header_breaks_the_format(file: WeightFile, runtime: Runtime | None) -> Iterator[Claim]:
     refused = file.opened and runtime and not runtime.profile.files.read_by_mlx
     for claim in defect_claims(file, "irregular"):
         yield replace(claim, severity="error", effect="crash", general=False) if refused else claim
@@ -208,7 +216,7 @@ DTYPE_UNSUPPORTED = Rule(
 
 
 @DTYPE_UNSUPPORTED.check
-def _(file: WeightFile, runtime: Runtime) -> Iterator[Claim]:
+def mlx_lacks_stored_dtype(file: WeightFile, runtime: Runtime) -> Iterator[Claim]:
     if file.opened and runtime.profile.files.read_by_mlx and (names := refused_by_mlx(file.header)):
         dtype = file.header.tensors[names[0]].dtype
         message = f"MLX cannot open `{file.name}`, for the dtype {dtype} of {listed(names, 2)}"
@@ -233,7 +241,7 @@ LEFTOVER_WEIGHTS = Rule(
 
 
 @LEFTOVER_WEIGHTS.check
-def _(files: WeightFiles, runtime: Runtime) -> Iterator[Claim]:
+def earlier_save_is_loaded_too(files: WeightFiles, runtime: Runtime) -> Iterator[Claim]:
     if leftovers := files.leftovers:
         message = (
             f"the tensors in {listed(leftovers)} are also in {listed(files.names, 2)}; "
@@ -248,7 +256,7 @@ def _(files: WeightFiles, runtime: Runtime) -> Iterator[Claim]:
 
 
 def _rebuilding(files: WeightFiles) -> tuple[Edit, ...]:
-    """While a shard is lost or left over, the old index is the only record of what belongs."""
+    """Propose rebuilding the index, unless a shard is lost or left over."""
     return (
         () if files.lost or files.leftovers or not files.tensors else (RebuildIndex(files.names),)
     )
@@ -265,7 +273,9 @@ INDEX_STALE = Rule(
 
 
 @INDEX_STALE.check
-def _(files: WeightFiles, target: Target, runtime: Runtime) -> Iterator[Claim]:
+def index_does_not_describe_files(
+    files: WeightFiles, target: Target, runtime: Runtime
+) -> Iterator[Claim]:
     if (index := files.index) is None or files.tensors is None:
         return
     headers = target.snapshot.headers
@@ -306,7 +316,7 @@ INDEX_UNSAFE = Rule(
 
 
 @INDEX_UNSAFE.superseding("index-stale")
-def _(files: WeightFiles) -> Iterator[Claim]:
+def index_points_outside_repo(files: WeightFiles) -> Iterator[Claim]:
     outside = [
         file for file in dict.fromkeys((files.index or {}).values()) if not stays_inside(file)
     ]

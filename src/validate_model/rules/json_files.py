@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import get_args
 
-from validate_model.analysis.facts import JsonFlaw, UnusableTemplate
-from validate_model.analysis.predicted_config import DecodedConfig
-from validate_model.analysis.weight_files import WeightFile
+from validate_model.analysis.prediction.predicted_config import DecodedConfig
+from validate_model.analysis.repo.json_files import JsonFlaw
+from validate_model.analysis.repo.tokenizer_files import UnusableTemplate
+from validate_model.analysis.repo.weight_files import WeightFile
 from validate_model.rules.common import defect_claims
 from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import profiles
@@ -44,7 +45,7 @@ JSON_INVALID = Rule(
 
 
 @JSON_INVALID.check
-def _(flaw: JsonFlaw) -> Iterator[Claim]:
+def json_does_not_parse(flaw: JsonFlaw) -> Iterator[Claim]:
     if flaw.problem.kind == "syntax" and flaw.problem.holds != "lfs-pointer":
         yield _about(flaw)
 
@@ -62,16 +63,16 @@ JSON_DIALECT = Rule(
 
 
 @JSON_DIALECT.check
-def _(flaw: JsonFlaw) -> Iterator[Claim]:
+def json_is_not_standard(flaw: JsonFlaw) -> Iterator[Claim]:
     if (kind := flaw.problem.kind) not in get_args(Dialect):
         return
     refusing = [profile.name for profile in profiles().values() if kind not in profile.json_accepts]
     affected = dict.fromkeys(reader.label for reader in flaw.readers if reader.name in refusing)
-    more = f"; refused by {', '.join(refusing)}" * bool(refusing)
+    more = f"; refused by {', '.join(refusing)}" if refusing else ""
     claim = _about(
         flaw if affected else replace(flaw, skipped_in_silence=False), _DIALECT_FIXES[kind], more
     )
-    claim = replace(claim, edits=(StripByteOrderMark(flaw.file),) * (kind == "bom"))
+    claim = replace(claim, edits=(StripByteOrderMark(flaw.file),) if kind == "bom" else ())
     if len(refusing) == len(profiles()):
         yield claim
     elif affected:
@@ -90,13 +91,15 @@ DUPLICATE_KEY = Rule(
 
 
 @DUPLICATE_KEY.check
-def _(flaw: JsonFlaw) -> Iterator[Claim]:
+def key_is_given_twice(flaw: JsonFlaw) -> Iterator[Claim]:
     if flaw.problem.kind == "duplicate":
         yield Claim(flaw.problem.message, file=flaw.file, subject=flaw.problem.subject)
 
 
 @DUPLICATE_KEY.check
-def _(config: DecodedConfig, parsed: ParsedConfig) -> Iterator[Claim]:
+def predicted_runtime_refuses_repeated_key(
+    config: DecodedConfig, parsed: ParsedConfig
+) -> Iterator[Claim]:
     read = {(*place, key) for place, fields in config.decoded.fields.items() for key in fields}
     for problem in parsed.problems if config.facts.refuses_repeated_keys else ():
         if problem.kind == "duplicate" and problem.path in read:
@@ -114,18 +117,18 @@ LFS_POINTER = Rule(
 
 
 @LFS_POINTER.check
-def _(flaw: JsonFlaw) -> Iterator[Claim]:
+def json_file_is_lfs_pointer(flaw: JsonFlaw) -> Iterator[Claim]:
     if flaw.problem.holds == "lfs-pointer":
         yield _about(flaw)
 
 
 @LFS_POINTER.check
-def _(file: WeightFile) -> Iterator[Claim]:
+def weight_file_is_lfs_pointer(file: WeightFile) -> Iterator[Claim]:
     return defect_claims(file, "lfs-pointer")
 
 
 @LFS_POINTER.check
-def _(template: UnusableTemplate) -> Iterator[Claim]:
+def template_is_lfs_pointer(template: UnusableTemplate) -> Iterator[Claim]:
     if template.kind == "lfs-pointer":
         message = f"`{CHAT_TEMPLATE}` is a Git LFS pointer, whose text would be every prompt"
         yield Claim(

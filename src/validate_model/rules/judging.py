@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple, get_args
 
-from validate_model.analysis.facts import BaseModel
-from validate_model.analysis.predicted_facts import Borrowed
-from validate_model.analysis.weight_files import WeightFile, WeightFiles
+from validate_model.analysis.prediction.predicted_files import Borrowed
+from validate_model.analysis.repo.adapter_layouts import BaseModel
+from validate_model.analysis.repo.weight_files import WeightFile, WeightFiles
 from validate_model.rules.rule import CHECKS, MISFITS, Check, Claim
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.edits import Edit
@@ -106,7 +106,7 @@ def _as_loaded(claim: Claim, runtime: Runtime | None) -> Claim:
 
 
 def _borrowed(borrowed: Borrowed, predicted: Runtime, ignored: Collection[str]) -> Iterator[_Made]:
-    """The run's evidence is judged as if the predicted runtime had given it."""
+    """Judge an executed run's evidence as if the predicted runtime had given it."""
     run, facts = borrowed.run, borrowed.config.facts
     # Which files it opens, and what is wrong with them, the predicted runtime has said itself.
     entries = tuple(
@@ -129,7 +129,7 @@ def _borrowed(borrowed: Borrowed, predicted: Runtime, ignored: Collection[str]) 
 
 
 def _as_taken(claim: Claim, borrowed: Borrowed) -> Iterator[Claim]:
-    """What tensors that do not fit lead to in the predicted runtime, if to anything."""
+    """Restate a mismatch by its effect in the predicted runtime, if it has any."""
     policy, kinds = borrowed.config.facts.tensors, claim.misfit
     key = (claim.subject or "").removeprefix("text_config.")
     optional = claim.file == CONFIG and (key == "head_dim" or key.endswith("_bias"))
@@ -148,7 +148,7 @@ def _finding(made: _Made) -> Finding:
     claim, rule = made.claim, made.check.rule
 
     def quoted(text: str, limit: int = 1500) -> str:
-        """Any rule may quote a value from the repo, and that value may be a secret."""
+        """Make text safe to report: a rule may quote a repo's value, which may be a secret."""
         return encodable(redacted(text)[:limit])
 
     return Finding(

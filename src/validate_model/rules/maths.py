@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from validate_model.analysis.divergences import Divergence, OwnSlip, TwinCompared
+from validate_model.analysis.twin.divergences import Divergence, OwnSlip, TwinCompared
 from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.problems import dotted, shown
@@ -22,7 +22,7 @@ def _share(error: float) -> str:
 
 
 @REFERENCE_DIVERGES.superseding("loss-near-chance", "conversion-diverges", "cache-diverges")
-def _(found: Divergence, runtime: Runtime) -> Iterator[Claim]:
+def module_differs_from_transformers(found: Divergence, runtime: Runtime) -> Iterator[Claim]:
     where = "on a twin with random weights"
     if found.noise is not None:
         beside = f", beside {found.source}" if found.source else ""
@@ -52,7 +52,9 @@ def _(found: Divergence, runtime: Runtime) -> Iterator[Claim]:
 
 
 @REFERENCE_DIVERGES.superseding("loss-near-chance", "cache-diverges")
-def _(own: OwnSlip, runtime: Runtime, twin: TwinCompared) -> Iterator[Claim]:
+def cached_step_differs_from_transformers(
+    own: OwnSlip, runtime: Runtime, twin: TwinCompared
+) -> Iterator[Claim]:
     if twin.agrees and own.slip.kind == "cache":
         claim = _slip_claim(own, runtime)
         yield replace(claim, message=f"{claim.message}; a whole pass agrees with transformers")
@@ -90,5 +92,5 @@ def _slip_claim(own: OwnSlip, runtime: Runtime) -> Claim:
 
 
 @CACHE_DIVERGES.superseding("loss-near-chance")
-def _(own: OwnSlip, runtime: Runtime) -> Iterator[Claim]:
+def model_disagrees_with_itself(own: OwnSlip, runtime: Runtime) -> Iterator[Claim]:
     yield replace(_slip_claim(own, runtime), severity="warning" if own.window else None)

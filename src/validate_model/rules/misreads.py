@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from validate_model.analysis.facts import Staged
-from validate_model.analysis.ignored_keys import IgnoredKey, OtherDefault
-from validate_model.analysis.misreads import RopeMisread
-from validate_model.analysis.predicted_config import DecodedConfig, LostRope
-from validate_model.analysis.predicted_facts import PredictedLayout
+from validate_model.analysis.diagnosis.causes import Staged
+from validate_model.analysis.meaning.ignored_keys import IgnoredKey, OtherDefault
+from validate_model.analysis.meaning.misreads import RopeMisread
+from validate_model.analysis.prediction.predicted_config import DecodedConfig, LostRope
+from validate_model.analysis.prediction.predicted_files import PredictedLayout
 from validate_model.rules.rule import MISFITS, Claim, Rule, offered
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.edits import SetKeys
@@ -32,7 +32,9 @@ def _in_own_code(staged: Staged | None) -> str | None:
 
 
 @ROPE_MISREAD.check
-def _(misread: RopeMisread, runtime: Runtime, staged: Staged | None) -> Iterator[Claim]:
+def built_rope_differs_from_config(
+    misread: RopeMisread, runtime: Runtime, staged: Staged | None
+) -> Iterator[Claim]:
     differs, cure = misread.difference, misread.cure
     fix = f"No edit to the repo mends this in {runtime.name}; transformers applies it."
     fix = _in_own_code(staged) or fix
@@ -51,7 +53,7 @@ def _(misread: RopeMisread, runtime: Runtime, staged: Staged | None) -> Iterator
 
 
 @ROPE_MISREAD.check
-def _(lost: LostRope, config: DecodedConfig) -> Iterator[Claim]:
+def predicted_runtime_loses_rope_setting(lost: LostRope, config: DecodedConfig) -> Iterator[Claim]:
     if lost.bases:
         (meant, used), path = lost.bases, (*config.section, "rope_theta")
         also = f", and ignores `{lost.scaling}` scaling too" if lost.scaling else ""
@@ -82,7 +84,9 @@ KEY_IGNORED = Rule(
 
 
 @KEY_IGNORED.check
-def _(ignored: IgnoredKey, runtime: Runtime, staged: Staged | None) -> Iterator[Claim]:
+def key_has_no_effect(
+    ignored: IgnoredKey, runtime: Runtime, staged: Staged | None
+) -> Iterator[Claim]:
     key = ignored.key
     message = (
         f"`{ignored.subject}` is {shown(key.meant)}, but {runtime.name} ignores it and uses "
@@ -119,12 +123,12 @@ def other_default(default: OtherDefault, runtime: Runtime) -> Iterator[Claim]:
         CONFIG,
         key,
         severity="error" if default.certain and not default.slight else "warning",
-        edits=(SetKeys(changes),) * default.certain,
+        edits=(SetKeys(changes),) if default.certain else (),
     )
 
 
 @DEFAULT_DIFFERS.superseding(MISFITS)
-def _(layout: PredictedLayout, runtime: Runtime) -> Iterator[Claim]:
+def predicted_runtime_ties_by_default(layout: PredictedLayout, runtime: Runtime) -> Iterator[Claim]:
     config, head = layout.config, layout.head
     drops = head and config.architecture not in config.facts.tensors.keeps_head
     if head and drops and layout.ties == (None, True) and config.meant.tie_word_embeddings is False:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from validate_model.analysis.facts import Pass
-from validate_model.analysis.predicted_facts import HalfPrecisionPass
-from validate_model.analysis.second_traces import Promotion
+from validate_model.analysis.diagnosis.second_traces import Promotion
+from validate_model.analysis.prediction.predicted_files import HalfPrecisionPass
+from validate_model.analysis.repo.stored_weights import Pass
 from validate_model.rules.common import PASS_RULES
 from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import Runtime
@@ -37,7 +37,7 @@ ACTIVATIONS_NON_FINITE = Rule(
 
 
 @ACTIVATIONS_NON_FINITE.superseding(*PASS_RULES[1:])
-def _(computed: Pass) -> Iterator[Claim]:
+def pass_goes_non_finite(computed: Pass) -> Iterator[Claim]:
     if broken := computed.first_non_finite:
         message = f"the pass first goes non-finite (NaN or infinity) in `{broken}`"
         if _float16_peak(computed.facts):
@@ -56,7 +56,7 @@ LOGITS_CONSTANT = Rule(
 
 
 @LOGITS_CONSTANT.superseding(*PASS_RULES[2:])
-def _(computed: Pass) -> Iterator[Claim]:
+def logits_ignore_the_input(computed: Pass) -> Iterator[Claim]:
     if computed.facts.constant:
         message = "the logits are constant whatever the input, so one token repeats, such as `!!!!`"
         if not computed.facts.vocabulary:
@@ -74,7 +74,7 @@ FLOAT16_RANGE = Rule(
 
 
 @FLOAT16_RANGE.superseding("loss-near-chance")
-def _(computed: Pass) -> Iterator[Claim]:
+def activations_near_float16_limit(computed: Pass) -> Iterator[Claim]:
     if (layer := _float16_peak(computed.facts)) and layer.peak > _NEAR_FLOAT16_MAX:
         message = (
             f"`{layer.name}` reaches {layer.peak:,.0f}, and float16 ends at {FLOAT16_MAX:,.0f}"
@@ -83,7 +83,9 @@ def _(computed: Pass) -> Iterator[Claim]:
 
 
 @FLOAT16_RANGE.check
-def _(computed: HalfPrecisionPass, runtime: Runtime) -> Iterator[Claim]:
+def predicted_runtime_overflows_float16(
+    computed: HalfPrecisionPass, runtime: Runtime
+) -> Iterator[Claim]:
     if layer := next((x for x in computed.facts.layers if FLOAT16_MAX < x.peak < math.inf), None):
         message = (
             f"`{layer.name}` reaches {layer.peak:,.0f}, but {runtime.name} computes in float16, "
@@ -107,7 +109,7 @@ LOSS_NEAR_CHANCE = Rule(
 
 
 @LOSS_NEAR_CHANCE.check
-def _(computed: Pass) -> Iterator[Claim]:
+def loss_is_near_chance(computed: Pass) -> Iterator[Claim]:
     loss = computed.facts.loss
     if loss is not None and loss > _SHARE_OF_CHANCE * (
         chance := math.log(computed.facts.vocabulary)
@@ -131,7 +133,7 @@ DTYPE_PROMOTION = Rule(
 
 
 @DTYPE_PROMOTION.check
-def _(promotion: Promotion) -> Iterator[Claim]:
+def odd_tensors_promote_to_float32(promotion: Promotion) -> Iterator[Claim]:
     first, dtype = next(iter(promotion.odd.items()))
     message = (
         f"the model is {promotion.usual}, but {tensors_named(promotion.odd)} are stored as "

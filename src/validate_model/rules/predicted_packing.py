@@ -3,8 +3,8 @@
 import re
 from typing import Any, TypeGuard
 
-from validate_model.analysis.predicted_config import DecodedConfig
-from validate_model.analysis.predicted_facts import PredictedPacking
+from validate_model.analysis.prediction.predicted_config import DecodedConfig
+from validate_model.analysis.prediction.predicted_files import PredictedPacking
 from validate_model.schema.phrasing import listed, tensors_named
 from validate_model.schema.problems import shown
 from validate_model.worker.protocol import Tensor
@@ -55,7 +55,9 @@ def _of_block(config: DecodedConfig, block: dict[str, Any]) -> tuple[str, str | 
         or settings.get("bits") not in policy.bits
         or settings["mode"] not in policy.modes
     ):
-        sizes = f" in groups of {listed(map(str, policy.group_sizes))}" * bool(policy.group_sizes)
+        sizes = (
+            f" in groups of {listed(map(str, policy.group_sizes))}" if policy.group_sizes else ""
+        )
         return (
             f"{name} does not support the quantization {shown(settings)}",
             f"It has the modes {listed(policy.modes)}, with {listed(map(str, policy.bits), 9)} "
@@ -85,7 +87,9 @@ def _of_tensors(
     actual: dict[str, dict[str, Any]],
 ) -> tuple[str, str | None] | None:
     policy, name = config.facts.quantization, config.runtime
-    layers = "_proj|embed_tokens" + "|lm_head" * (config.architecture not in policy.plain_head)
+    layers = "_proj|embed_tokens" + (
+        "|lm_head" if config.architecture not in policy.plain_head else ""
+    )
     plain = [
         key
         for key, t in tensors.items()

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from validate_model.analysis.facts import Card, Secret, Upload
+from validate_model.analysis.repo.uploads import Card, Secret, Upload
 from validate_model.rules.rule import Claim, Rule
 from validate_model.schema.phrasing import listed
 from validate_model.schema.results import Severity
@@ -34,7 +34,7 @@ SECRET = Rule(
 
 
 @SECRET.check
-def _(secret: Secret) -> Iterator[Claim]:
+def upload_holds_secret(secret: Secret) -> Iterator[Claim]:
     found = f"holds {secret.kind}, on line {secret.line}"
     complaint = found if secret.kind else "would be uploaded, and such a file holds credentials"
     yield Claim(f"`{secret.file}` {complaint}", None, secret.file, secret.file, secret.line)
@@ -59,12 +59,12 @@ def _omitted(upload: Upload, *, vital: bool) -> Iterator[Claim]:
 
 
 @UPLOAD_OMITS.superseding("weights-missing", "shard-missing", "config-missing")
-def _(upload: Upload) -> Iterator[Claim]:
+def gitignore_omits_weights_or_config(upload: Upload) -> Iterator[Claim]:
     return _omitted(upload, vital=True)
 
 
 @UPLOAD_OMITS.check
-def _(upload: Upload) -> Iterator[Claim]:
+def gitignore_omits_other_loaded_file(upload: Upload) -> Iterator[Claim]:
     return _omitted(upload, vital=False)
 
 
@@ -78,7 +78,7 @@ UPLOAD_CLUTTER = Rule(
 
 
 @UPLOAD_CLUTTER.check
-def _(upload: Upload) -> Iterator[Claim]:
+def upload_holds_clutter(upload: Upload) -> Iterator[Claim]:
     groups: dict[str, list[str]] = {}
     for name in upload.names:
         kind = next((kind for kind, pattern in _CLUTTER.items() if re.search(pattern, name)), None)
@@ -98,7 +98,7 @@ MODEL_CARD = Rule(
 
 
 @MODEL_CARD.check
-def _(card: Card) -> Iterator[Claim]:
+def card_is_absent_or_incomplete(card: Card) -> Iterator[Claim]:
     if card.unreadable:
         message = (
             f"the model card's YAML block cannot be read {card.unreadable}, so the Hub refuses the "

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 
-from validate_model.analysis.causes import Cause
-from validate_model.analysis.facts import Built, RefusedQuantization
-from validate_model.analysis.foreign_formats import ForeignFormat, declared_method
-from validate_model.analysis.known_issues import MetIssue
-from validate_model.analysis.loading import Unexplained
-from validate_model.analysis.mismatch_groups import MismatchGroup
-from validate_model.analysis.predicted_facts import PredictedPacking
+from validate_model.analysis.diagnosis.causes import Cause
+from validate_model.analysis.diagnosis.loading import Built, RefusedQuantization, Unexplained
+from validate_model.analysis.diagnosis.mismatch_groups import MismatchGroup
+from validate_model.analysis.meaning.known_issues import MetIssue
+from validate_model.analysis.prediction.predicted_files import PredictedPacking
+from validate_model.analysis.repo.foreign_formats import ForeignFormat, declared_method
 from validate_model.rules.common import (
     cause_claim,
     group_claim,
@@ -34,7 +33,7 @@ QUANTIZATION_MISMATCH = Rule(
 
 
 @QUANTIZATION_MISMATCH.check
-def _(cause: Cause) -> Iterator[Claim]:
+def block_disagrees_with_weights(cause: Cause) -> Iterator[Claim]:
     if cause.candidate.kind != "quantization":
         return
     changes, actual = cause.candidate.changes, cause.after.quantized
@@ -67,7 +66,7 @@ def _(cause: Cause) -> Iterator[Claim]:
 
 
 @QUANTIZATION_MISMATCH.check
-def _(group: MismatchGroup) -> Iterator[Claim]:
+def packed_tensors_do_not_fit(group: MismatchGroup) -> Iterator[Claim]:
     if group.kind != "quantization":
         return
     first = group.members[0]
@@ -83,20 +82,20 @@ def _(group: MismatchGroup) -> Iterator[Claim]:
             f"({first.refusal})"
         ),
         "shape": wrong_shape(first)
-        + ": it is packed, but has no `scales`" * (first.dtype == "uint32"),
+        + (": it is packed, but has no `scales`" if first.dtype == "uint32" else ""),
     }[first.kind]
     silent = first.kind == "dtype" and not group.crashes
     yield group_claim(group, complaint + likewise(group), effect="wrong-output" if silent else None)
 
 
 @QUANTIZATION_MISMATCH.check
-def _(refused: RefusedQuantization) -> Iterator[Claim]:
+def mlx_refuses_settings(refused: RefusedQuantization) -> Iterator[Claim]:
     message = f"MLX refuses the `quantization` settings {shown(refused.settings)}: {refused.reason}"
     yield Claim(message, None, CONFIG, "quantization")
 
 
 @QUANTIZATION_MISMATCH.superseding(MISFITS, "tensor-unexpected", "tensor-missing", "flag-mismatch")
-def _(packing: PredictedPacking) -> Iterator[Claim]:
+def predicted_runtime_refuses_packing(packing: PredictedPacking) -> Iterator[Claim]:
     if refusal := packing_refusal(packing):
         yield Claim(*refusal, CONFIG, packing.config.facts.quantization.block or "quantization")
 
@@ -112,7 +111,7 @@ QUANTIZATION_STALE = Rule(
 
 
 @QUANTIZATION_STALE.check
-def _(built: Built, parsed: ParsedConfig) -> Iterator[Claim]:
+def block_does_not_describe_weights(built: Built, parsed: ParsedConfig) -> Iterator[Claim]:
     if (config := parsed.config) is None:
         return
     block, actual = config.quantization, built.attempt.quantized
@@ -163,7 +162,9 @@ QUANTIZATION_FOREIGN = Rule(
 
 
 @QUANTIZATION_FOREIGN.check
-def _(foreign: ForeignFormat, parsed: ParsedConfig, runtime: Runtime) -> Iterator[Claim]:
+def weights_are_in_foreign_format(
+    foreign: ForeignFormat, parsed: ParsedConfig, runtime: Runtime
+) -> Iterator[Claim]:
     config = parsed.config
     block = config and (config.quantization_config or config.text.quantization_config)
     variant = f" ({shown(kind)})" if (kind := getattr(block, "format", None)) else ""
@@ -177,12 +178,12 @@ def _(foreign: ForeignFormat, parsed: ParsedConfig, runtime: Runtime) -> Iterato
 
 
 @QUANTIZATION_FOREIGN.check
-def _(unexplained: Unexplained, runtime: Runtime) -> Iterator[Claim]:
+def block_names_no_method(unexplained: Unexplained, runtime: Runtime) -> Iterator[Claim]:
     if unexplained.failure.required_keys == ("quant_method",):
         message = f"`quantization_config` names no `quant_method`, so {runtime.name} cannot load it"
         yield Claim(message, None, CONFIG, "quantization_config")
 
 
 @QUANTIZATION_FOREIGN.check
-def _(met: MetIssue, runtime: Runtime) -> Iterator[Claim]:
+def release_cannot_read_format(met: MetIssue, runtime: Runtime) -> Iterator[Claim]:
     return issue_claims(met, runtime, QUANTIZATION_FOREIGN)

@@ -16,7 +16,10 @@ MISFITS = "misfits"
 
 @dataclass(frozen=True)
 class Claim:
-    """What a check says. Where it gives no fix, severity or effect, the rule's own stand."""
+    """A finding before it is known whether another supersedes it.
+
+    What a check says. Where it gives no fix, severity or effect, the rule's own stand.
+    """
 
     message: str
     fix: str | None = None
@@ -39,7 +42,10 @@ class Claim:
 
 @dataclass(frozen=True)
 class Rule:
-    """``shared`` findings hold for any runtime; ``in_chat`` ones for any that renders a chat."""
+    """One kind of fault, with its usual severity, effect and fix.
+
+    ``shared`` findings hold for any runtime; ``in_chat`` ones for any that renders a chat.
+    """
 
     name: str
     severity: Severity
@@ -64,7 +70,7 @@ class Rule:
         RULES[self.name] = self
 
     def check(self, test: Test) -> Test:
-        """``test`` runs on each fact of its first parameter's type.
+        """Register a function that finds this fault; it runs on each fact of its first type.
 
         Its other parameters are looked up in the evidence by their types. If one is absent, and
         not optional, it does not run.
@@ -72,7 +78,7 @@ class Rule:
         return self.superseding()(test)
 
     def superseding(self, *rules: str) -> Callable[[Test], Test]:
-        """A check whose claims leave out those of ``rules``, as mere consequences."""
+        """Register a check whose claims hide those of ``rules``, as mere consequences."""
 
         def register(test: Test) -> Test:
             fact, *others = (p.annotation for p in inspect.signature(test).parameters.values())

@@ -5,7 +5,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from validate_model.analysis.facts import Footprint, ServingCosts, Tokenizer, TriedUse
+from validate_model.analysis.memory.footprint import Footprint, ServingCosts
+from validate_model.analysis.repo.tokenizer_files import Tokenizer
+from validate_model.analysis.uses import TriedUse
 from validate_model.loaders.targets import Target
 from validate_model.rules.chat import adding_stop
 from validate_model.rules.rule import Claim, Rule, offered
@@ -41,7 +43,7 @@ USE_FAILS = Rule(
 
 
 @USE_FAILS.check
-def _(
+def needed_use_does_not_work(
     use: TriedUse, options: Options, target: Target, runtime: Runtime, text: Tokenizer | None
 ) -> Iterator[Claim]:
     status, reason, way_round = use.outcome[:3]
@@ -70,7 +72,7 @@ CONTEXT_TOO_LONG = Rule(
 
 
 @CONTEXT_TOO_LONG.check
-def _(parsed: ParsedConfig, options: Options) -> Iterator[Claim]:
+def context_exceeds_positions(parsed: ParsedConfig, options: Options) -> Iterator[Claim]:
     text = parsed.config and parsed.config.text
     if not text or not isinstance(stated := text.max_position_embeddings, int | float):
         return
@@ -111,7 +113,7 @@ def _cache_bytes(
 
 
 @MEMORY_LIMIT.check
-def _(
+def model_exceeds_memory_limit(
     footprint: Footprint, options: Options, runtime: Runtime, costs: ServingCosts | None
 ) -> Iterator[Claim]:
     start = runtime.profile.execution.quantized_kv_start if runtime.profile.execution else 0
@@ -126,8 +128,9 @@ def _(
         cache += sum(_cache_bytes(cost, tokens, None, start) for cost in draft.caches)
     if (limit := options.max_memory) and weights + cache > limit:
         message = (
-            f"{'with the draft, ' * bool(draft)}the weights take {size_in_words(weights)} and the "
-            f"cache for {tokens:,} tokens {size_in_words(cache)}, more than the "
-            f"{size_in_words(limit)} of memory allowed"
+            f"the weights take {size_in_words(weights)} and the cache for {tokens:,} tokens "
+            f"{size_in_words(cache)}, more than the {size_in_words(limit)} of memory allowed"
         )
+        if draft:
+            message = f"with the draft, {message}"
         yield Claim(message, subject="--max-memory")

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from validate_model.analysis.causes import Cause
-from validate_model.analysis.mismatch_groups import MismatchGroup
-from validate_model.analysis.predicted_facts import PredictedLayout
+from validate_model.analysis.diagnosis.causes import Cause
+from validate_model.analysis.diagnosis.mismatch_groups import MismatchGroup
+from validate_model.analysis.prediction.predicted_files import PredictedLayout
 from validate_model.rules.common import cause_claim, group_claim, likewise, wrong_shape
 from validate_model.rules.rule import MISFITS, Claim, Rule
 from validate_model.schema.phrasing import tensors_named
@@ -13,7 +13,7 @@ from validate_model.schema.snapshot import CONFIG
 
 
 def _setting(cause: Cause) -> tuple[str, str, str]:
-    """The key, its value now, and the value that the weights fit."""
+    """Put a cause into words: its key, the value now, and the value that the weights fit."""
     path, value = next(iter(cause.candidate.changes.items()))
     stated = value_at(cause.config, path)
     unset = f"not set, so taken as {shown(cause.before.settings.get(path[-1]))}"
@@ -35,7 +35,7 @@ SHAPE_MISMATCH = Rule(
 
 
 @SHAPE_MISMATCH.check
-def _(cause: Cause) -> Iterator[Claim]:
+def size_disagrees_with_tensors(cause: Cause) -> Iterator[Claim]:
     if cause.candidate.kind == "size":
         key, current, right = _setting(cause)
         misshapen = any(m.kind in ("shape", "packing") for m in cause.before.mismatches)
@@ -46,7 +46,7 @@ def _(cause: Cause) -> Iterator[Claim]:
 
 
 @SHAPE_MISMATCH.check
-def _(group: MismatchGroup) -> Iterator[Claim]:
+def shapes_fit_no_config_value(group: MismatchGroup) -> Iterator[Claim]:
     if group.kind == "shape":
         fix = "No one config value explains this; take the config and weights from the same model."
         yield group_claim(group, wrong_shape(group.members[0]) + likewise(group), fix)
@@ -63,7 +63,7 @@ FLAG_MISMATCH = Rule(
 
 
 @FLAG_MISMATCH.check
-def _(cause: Cause) -> Iterator[Claim]:
+def flag_disagrees_with_tensors(cause: Cause) -> Iterator[Claim]:
     if cause.candidate.kind != "flag":
         return
     key, current, right = _setting(cause)
@@ -77,7 +77,7 @@ def _(cause: Cause) -> Iterator[Claim]:
 
 
 @FLAG_MISMATCH.superseding(MISFITS)
-def _(layout: PredictedLayout) -> Iterator[Claim]:
+def predicted_runtime_ties_otherwise(layout: PredictedLayout) -> Iterator[Claim]:
     key, config, (stated, tied) = "tie_word_embeddings", layout.config, layout.ties
     absent = f"`{key}` is absent, so {config.runtime} takes it as {shown(tied)}"
     state = absent if stated is None else f"`{key}` is {shown(stated)}"

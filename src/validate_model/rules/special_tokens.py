@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from validate_model.analysis.facts import Staged, Tokenizer
-from validate_model.analysis.predicted_facts import PredictedStops
+from validate_model.analysis.diagnosis.causes import Staged
+from validate_model.analysis.prediction.predicted_files import PredictedStops
+from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.loaders.targets import Target
 from validate_model.rules.common import token_ids
 from validate_model.rules.rule import Claim, Rule
@@ -34,7 +35,7 @@ SPECIAL_TOKEN = Rule(
 
 
 @SPECIAL_TOKEN.check
-def _(tokenizer: Tokenizer) -> Iterator[Claim]:
+def tokenizer_appends_eos(tokenizer: Tokenizer) -> Iterator[Claim]:
     last = tokenizer.facts.sentence_ids[-1]
     if last in tokenizer.facts.stop_ids and last in tokenizer.facts.added:
         message = (
@@ -45,7 +46,9 @@ def _(tokenizer: Tokenizer) -> Iterator[Claim]:
 
 
 @SPECIAL_TOKEN.check
-def _(tokenizer: Tokenizer, target: Target, staged: Staged, runtime: Runtime) -> Iterator[Claim]:
+def special_id_is_wrong(
+    tokenizer: Tokenizer, target: Target, staged: Staged, runtime: Runtime
+) -> Iterator[Claim]:
     generation = (
         target.snapshot.json(GENERATION_CONFIG) if runtime.habits.reads_generation_config else {}
     )
@@ -86,7 +89,7 @@ def _wrong_id(role: str, stated: Any, tokenizer: Tokenizer) -> str | None:
 
 
 @SPECIAL_TOKEN.check
-def _(stops: PredictedStops, target: Target) -> Iterator[Claim]:
+def predicted_runtime_refuses_stop_id(stops: PredictedStops, target: Target) -> Iterator[Claim]:
     config, tokenizer, key = stops.config, stops.tokenizer, "eos_token_id"
     generation = target.snapshot.json(GENERATION_CONFIG)
     file, stated = (
@@ -117,7 +120,7 @@ BOS_TOKEN = Rule(
 
 
 @BOS_TOKEN.check
-def _(tokenizer: Tokenizer, target: Target, staged: Staged) -> Iterator[Claim]:
+def bos_is_lost_or_doubled(tokenizer: Tokenizer, target: Target, staged: Staged) -> Iterator[Claim]:
     facts, chat = tokenizer.facts, tokenizer.chat
     if (bos := facts.special_ids["bos"]) is None:
         return
@@ -145,6 +148,7 @@ def _(tokenizer: Tokenizer, target: Target, staged: Staged) -> Iterator[Claim]:
     unlike_original = text == "<bos>" and "gemma" in kind and not kind.startswith("gemma4")
     if unlike_original or (trained and not in_chat):
         message = f"`{kind}` models are trained with `{text}` first, but the tokenizer adds no BOS"
-        message += " to a prompt that skips the chat template" * in_chat
+        if in_chat:
+            message += " to a prompt that skips the chat template"
         fix = f"Make the `post_processor` of `{TOKENIZER}` add BOS, as the original's does."
         yield Claim(message, fix, TOKENIZER, "add_bos_token")

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from validate_model.analysis.facts import Built
-from validate_model.analysis.loading import NoProcessor
-from validate_model.analysis.tokenizer_files import vocabulary_file
+from validate_model.analysis.diagnosis.loading import Built, NoProcessor
+from validate_model.analysis.repo.tokenizer_files import vocabulary_file
 from validate_model.loaders.targets import Target
 from validate_model.rules.architecture import RUNTIME_USAGE
 from validate_model.rules.rule import Claim
@@ -21,10 +20,17 @@ def _is_for_mlx_whisper(snapshot: Snapshot) -> bool:
 
 
 @PROCESSOR_BROKEN.superseding("tokenizer-broken", "runtime-usage")
-def _(failed: NoProcessor, target: Target, runtime: Runtime) -> Iterator[Claim]:
+def speech_processor_does_not_load(
+    failed: NoProcessor, target: Target, runtime: Runtime
+) -> Iterator[Claim]:
     snapshot = target.snapshot
-    lacking = [PREPROCESSOR] * (not {PREPROCESSOR, "processor_config.json"} & snapshot.sizes.keys())
-    lacking += [TOKENIZER] * (vocabulary_file(snapshot) is None)
+    lacking = (
+        [PREPROCESSOR]
+        if not {PREPROCESSOR, "processor_config.json"} & snapshot.sizes.keys()
+        else []
+    )
+    if vocabulary_file(snapshot) is None:
+        lacking.append(TOKENIZER)
     cause = f"the repo has no {listed(lacking)}" if lacking else "the processor does not load"
     message = f"{cause}, so {runtime.name} loads the model and then fails: {failed.failure}"
     fix = f"Copy {listed(lacking or [PREPROCESSOR])} from the original model."
@@ -36,9 +42,11 @@ def _(failed: NoProcessor, target: Target, runtime: Runtime) -> Iterator[Claim]:
 
 
 @RUNTIME_USAGE.check
-def _(built: Built, target: Target, runtime: Runtime) -> Iterator[Claim]:
+def layout_is_for_one_whisper_library(
+    built: Built, target: Target, runtime: Runtime
+) -> Iterator[Claim]:
     snapshot = target.snapshot
-    if runtime.task != "transcribe":
+    if "processor" not in runtime.task.stages:
         return
     if _is_for_mlx_whisper(snapshot):
         both = "weights.safetensors" in snapshot.sizes

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from validate_model.analysis.facts import Pass, Scan
+from validate_model.analysis.repo.stored_weights import Pass, Scan
 from validate_model.rules.common import PASS_RULES
 from validate_model.rules.rule import Claim, Rule
 from validate_model.schema.header import Header, TensorFault
@@ -30,7 +30,7 @@ WEIGHTS_NON_FINITE = Rule(
 
 
 @WEIGHTS_NON_FINITE.superseding(*PASS_RULES)
-def _(scan: Scan, computed: Pass | None) -> Iterator[Claim]:
+def tensor_holds_nan_or_infinity(scan: Scan, computed: Pass | None) -> Iterator[Claim]:
     layer = computed and computed.first_non_finite
     # Stored attention masks and bounds for clipping use infinity on purpose.
     deliberate = re.compile(r"mask|attn\.bias$|_(min|max)$")
@@ -45,7 +45,8 @@ def _(scan: Scan, computed: Pass | None) -> Iterator[Claim]:
             f"`{first.name}` holds {first.amount:,} "
             f"{'NaN' if first.kind == 'nan' else 'infinite'} value"
         )
-        message += "s" * (first.amount > 1)
+        if first.amount > 1:
+            message += "s"
         message += f"; so do {listed((f.name for f in bad[1:]), 3)}" if bad[1:] else ""
         message += f". The pass first goes non-finite in `{layer}`" if layer else ""
         yield Claim(message, general=True, file=first.file, subject=first.name)
@@ -62,7 +63,7 @@ WEIGHTS_ZERO = Rule(
 
 
 @WEIGHTS_ZERO.superseding(*PASS_RULES)
-def _(scan: Scan) -> Iterator[Claim]:
+def tensor_or_file_end_is_zeros(scan: Scan) -> Iterator[Claim]:
     if scan.of_adapter:
         return
     faults, headers = scan.faults, scan.headers
@@ -104,7 +105,7 @@ def _(scan: Scan) -> Iterator[Claim]:
 
 
 def _holes(scan: Scan) -> Iterator[Claim]:
-    """Zeros within a tensor, as a download in several parts can leave them."""
+    """Yield runs of zeros within a tensor, as a download in several parts can leave them."""
     for fault in (
         f for f in scan.faults if f.kind == "zero-run" and not _OFTEN_ZERO.search(f.name)
     ):
@@ -130,7 +131,7 @@ def _holes(scan: Scan) -> Iterator[Claim]:
 
 
 def _grave_bytes(tensor: Tensor) -> float:
-    """A quarter of a matrix, or about one expert of a stack."""
+    """How long a run of zeros is an error: a quarter of a matrix, or one expert of a stack."""
     stacked = len(tensor.shape) == 3 and min(tensor.shape[1:]) > 16
     share = 0.9 / tensor.shape[0] if stacked else 0.25
     return max((tensor.end - tensor.start) * min(share, 0.25), 4 * _SHORTEST_TAIL_BYTES)

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from validate_model.analysis.causes import Cause
-from validate_model.analysis.facts import Scan, UntiedHead
-from validate_model.analysis.loading import Unexplained, UnmergedLora
-from validate_model.analysis.mismatch_groups import MismatchGroup
-from validate_model.analysis.predicted_facts import PredictedLayout
-from validate_model.analysis.second_traces import DiscardedBiases, SecondConversion
-from validate_model.analysis.settled_edits import UnusedTensors
+from validate_model.analysis.diagnosis.causes import Cause
+from validate_model.analysis.diagnosis.loading import Unexplained, UnmergedLora
+from validate_model.analysis.diagnosis.mismatch_groups import MismatchGroup
+from validate_model.analysis.diagnosis.second_traces import DiscardedBiases, SecondConversion
+from validate_model.analysis.diagnosis.settled_edits import UnusedTensors
+from validate_model.analysis.prediction.predicted_files import PredictedLayout
+from validate_model.analysis.repo.stored_weights import Scan, UntiedHead
 from validate_model.rules.common import cause_claim, group_claim, likewise, members, wrong_shape
 from validate_model.rules.rule import MISFITS, Claim, Rule
 from validate_model.runtimes.registry import Runtime
@@ -28,7 +28,7 @@ TENSOR_PREFIX = Rule(
 
 
 @TENSOR_PREFIX.check
-def _(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
+def names_have_wrong_prefix(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
     if cause.candidate.kind != "renamed":
         return
     (old, new), name = cause.candidate.rename, runtime.name
@@ -66,19 +66,19 @@ TENSOR_MISSING = Rule(
 
 
 @TENSOR_MISSING.check
-def _(group: MismatchGroup) -> Iterator[Claim]:
+def parameters_have_no_tensor(group: MismatchGroup) -> Iterator[Claim]:
     if group.kind == "missing" or (group.kind == "tower" and len(group.members) <= 4):
         yield group_claim(group, f"no weight file holds {members(group)}")
 
 
 @TENSOR_MISSING.check
-def _(unexplained: Unexplained) -> Iterator[Claim]:
+def loader_asks_for_absent_tensor(unexplained: Unexplained) -> Iterator[Claim]:
     if name := unexplained.failure.lost_tensor:
         yield Claim(f"no weight file holds `{name}`", subject=name, misfit=frozenset({"missing"}))
 
 
 @TENSOR_MISSING.superseding(MISFITS)
-def _(layout: PredictedLayout) -> Iterator[Claim]:
+def predicted_runtime_requires_tensor(layout: PredictedLayout) -> Iterator[Claim]:
     absent = [name for name in layout.config.facts.tensors.required if name not in layout.tensors]
     if absent and not layout.strays:
         message = f"{layout.config.runtime} needs {listed(absent)}, which no weight file holds"
@@ -97,15 +97,19 @@ TENSOR_UNEXPECTED = Rule(
 
 
 @TENSOR_UNEXPECTED.check
-def _(group: MismatchGroup, unused: UnusedTensors | None) -> Iterator[Claim]:
+def tensors_have_no_parameter(
+    group: MismatchGroup, unused: UnusedTensors | None
+) -> Iterator[Claim]:
     if group.kind == "unexpected":
         claim = group_claim(group, f"the model has no place for {members(group)}")
         names = tuple(m.name for m in group.members if unused and m.name in unused.names)
-        yield replace(claim, edits=(DropTensors(names),) * (len(names) == len(group.members)))
+        yield replace(
+            claim, edits=(DropTensors(names),) if len(names) == len(group.members) else ()
+        )
 
 
 @TENSOR_UNEXPECTED.superseding(MISFITS)
-def _(layout: PredictedLayout) -> Iterator[Claim]:
+def predicted_runtime_has_no_place_for_tensor(layout: PredictedLayout) -> Iterator[Claim]:
     if strays := layout.strays:
         message = (
             f"{layout.config.runtime} has one Llama class for every repo, with no place for "
@@ -125,7 +129,7 @@ TENSOR_LAYOUT = Rule(
 
 
 @TENSOR_LAYOUT.check
-def _(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
+def experts_are_in_another_layout(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
     if cause.candidate.kind == "transposed":
         names = list(cause.candidate.recipes)
         message = (
@@ -143,7 +147,7 @@ def _(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
 
 
 @TENSOR_LAYOUT.check
-def _(group: MismatchGroup) -> Iterator[Claim]:
+def tensors_are_transposed_or_rearranged(group: MismatchGroup) -> Iterator[Claim]:
     first = group.members[0]
     if group.kind == "transposed":
         yield group_claim(group, f"{wrong_shape(first)}: it is transposed{likewise(group)}")
@@ -168,7 +172,7 @@ TENSOR_DTYPE = Rule(
 
 
 @TENSOR_DTYPE.check
-def _(group: MismatchGroup) -> Iterator[Claim]:
+def integers_stand_for_floats(group: MismatchGroup) -> Iterator[Claim]:
     if group.kind == "dtype":
         first = group.members[0]
         message = f"`{first.name}` is {first.dtype}, not a float type{likewise(group)}"
@@ -186,7 +190,7 @@ LORA_UNMERGED = Rule(
 
 
 @LORA_UNMERGED.check
-def _(lora: UnmergedLora) -> Iterator[Claim]:
+def weights_hold_lora_tensors(lora: UnmergedLora) -> Iterator[Claim]:
     message = (
         f"the weights hold {len(lora.names):,} unmerged LoRA tensors, such as `{lora.names[0]}`"
     )
@@ -203,7 +207,9 @@ TENSOR_DISCARDED = Rule(
 
 
 @TENSOR_DISCARDED.check
-def _(biases: DiscardedBiases, runtime: Runtime, scan: Scan | None) -> Iterator[Claim]:
+def routing_biases_are_discarded(
+    biases: DiscardedBiases, runtime: Runtime, scan: Scan | None
+) -> Iterator[Claim]:
     zero = {fault.name for fault in scan.faults if fault.kind == "zero"} if scan else set()
     if not zero.issuperset(biases.names):
         message = (
@@ -224,7 +230,7 @@ HEAD_DISCARDED = Rule(
 
 
 @HEAD_DISCARDED.superseding("loss-near-chance")
-def _(untied: UntiedHead, runtime: Runtime) -> Iterator[Claim]:
+def trained_head_is_discarded(untied: UntiedHead, runtime: Runtime) -> Iterator[Claim]:
     message = (
         f"`tie_word_embeddings` is true, but `{untied.head}` differs from `{untied.embedding}`: "
         f"transformers uses the stored head, and {runtime.name} discards it"
@@ -244,7 +250,9 @@ CONVERTED_TWICE = Rule(
 
 
 @CONVERTED_TWICE.check
-def _(again: SecondConversion, runtime: Runtime) -> Iterator[Claim]:
+def leftovers_trigger_second_conversion(
+    again: SecondConversion, runtime: Runtime
+) -> Iterator[Claim]:
     message = (
         f"the leftover {listed(again.leftovers, 2)} make {runtime.name} convert "
         f"{listed(again.converted, 2)} a second time"

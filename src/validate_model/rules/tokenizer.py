@@ -5,9 +5,13 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
-from validate_model.analysis.facts import EmptyTokenizer, Tokenizer, TokenizerFailure
-from validate_model.analysis.predicted_facts import PredictedInputs
-from validate_model.analysis.tokenizer_files import vocabulary_file
+from validate_model.analysis.prediction.predicted_files import PredictedInputs
+from validate_model.analysis.repo.tokenizer_files import (
+    EmptyTokenizer,
+    Tokenizer,
+    TokenizerFailure,
+    vocabulary_file,
+)
 from validate_model.loaders.targets import Target
 from validate_model.rules.rule import Claim, Rule, offered
 from validate_model.runtimes.registry import Runtime
@@ -34,7 +38,7 @@ TOKENIZER_BROKEN = Rule(
 
 
 def _as_older_releases_read(settings: dict[str, Any]) -> dict[KeyPath, Any]:
-    """transformers 4's spellings of what transformers 5 writes; both read these alike."""
+    """Respell transformers 5's tokenizer settings so that transformers 4 reads them too."""
     changes: dict[KeyPath, Any] = {}
     if settings.get("tokenizer_class") == "TokenizersBackend":
         changes[("tokenizer_class",)] = "PreTrainedTokenizerFast"
@@ -46,7 +50,9 @@ def _as_older_releases_read(settings: dict[str, Any]) -> dict[KeyPath, Any]:
 
 
 @TOKENIZER_BROKEN.check
-def _(failed: TokenizerFailure, target: Target, runtime: Runtime) -> Iterator[Claim]:
+def tokenizer_fails_to_load(
+    failed: TokenizerFailure, target: Target, runtime: Runtime
+) -> Iterator[Claim]:
     file = vocabulary_file(target.snapshot)
     if failed.kind != "files":
         return
@@ -82,7 +88,7 @@ def _(failed: TokenizerFailure, target: Target, runtime: Runtime) -> Iterator[Cl
 
 
 @TOKENIZER_BROKEN.check
-def _(empty: EmptyTokenizer, target: Target) -> Iterator[Claim]:
+def tokenizer_has_no_vocabulary(empty: EmptyTokenizer, target: Target) -> Iterator[Claim]:
     file = vocabulary_file(target.snapshot)
     cause = f"from `{file}`, " if file else f"the repo has no `{TOKENIZER}`, so "
     message = f"{cause}the tokenizer loads with {empty.facts.size} tokens, and cannot encode text"
@@ -92,7 +98,9 @@ def _(empty: EmptyTokenizer, target: Target) -> Iterator[Claim]:
 
 
 @TOKENIZER_BROKEN.check
-def _(inputs: PredictedInputs, target: Target) -> Iterator[Claim]:
+def predicted_runtime_cannot_build_tokenizer(
+    inputs: PredictedInputs, target: Target
+) -> Iterator[Claim]:
     policy, name, snapshot = inputs.config.facts.tokenizer, inputs.config.runtime, target.snapshot
     for group in policy.files:
         if snapshot.sizes.keys().isdisjoint(group):
@@ -146,8 +154,8 @@ TOKENIZER_ROUND_TRIP = Rule(
 
 
 @TOKENIZER_ROUND_TRIP.check
-def _(tokenizer: Tokenizer) -> Iterator[Claim]:
-    """Only the gravest is reported, since they share a cause."""
+def text_changes_in_round_trip(tokenizer: Tokenizer) -> Iterator[Claim]:
+    """Report the gravest text that comes back changed, since they share a cause."""
     claims = [
         _garbled(tokenizer.facts, trip, path, text)
         for trip in tokenizer.facts.round_trips
@@ -200,7 +208,7 @@ TOKEN_ID_RANGE = Rule(
 @TOKEN_ID_RANGE.superseding(
     "template-broken", "template-drops-text", "template-token", "stop-token", "special-token"
 )
-def _(tokenizer: Tokenizer) -> Iterator[Claim]:
+def tokenizer_is_another_models(tokenizer: Tokenizer) -> Iterator[Claim]:
     if tokenizer.is_foreign:
         message = (
             f"the tokenizer has {tokenizer.facts.size:,} tokens, but the embedding has "
@@ -210,7 +218,7 @@ def _(tokenizer: Tokenizer) -> Iterator[Claim]:
 
 
 @TOKEN_ID_RANGE.check
-def _(tokenizer: Tokenizer) -> Iterator[Claim]:
+def added_tokens_lie_past_embedding(tokenizer: Tokenizer) -> Iterator[Claim]:
     facts, chat, rows = tokenizer.facts, tokenizer.chat, tokenizer.rows
     beyond = {i: token for i, token in facts.added.items() if rows and i >= rows}
     if beyond and not tokenizer.is_foreign:

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterator
 
-from validate_model.analysis.causes import Load
-from validate_model.analysis.facts import DisabledTowers, ImageTrace, Pass, Tokenizer
-from validate_model.analysis.mismatch_groups import MismatchGroup
-from validate_model.analysis.predicted_facts import PredictedInputs
-from validate_model.analysis.typed_decoding import Decoder
-from validate_model.analysis.weight_files import WeightFiles
+from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.images import DisabledTowers, ImageTrace
+from validate_model.analysis.diagnosis.mismatch_groups import MismatchGroup
+from validate_model.analysis.prediction.predicted_files import PredictedInputs
+from validate_model.analysis.prediction.typed_decoding import Decoder
+from validate_model.analysis.repo.stored_weights import Pass
+from validate_model.analysis.repo.tokenizer_files import Tokenizer
+from validate_model.analysis.repo.weight_files import WeightFiles
 from validate_model.loaders.targets import Target
 from validate_model.rules.common import group_claim, members
 from validate_model.rules.rule import Claim, Rule
@@ -27,7 +29,7 @@ def _lacks_processor(snapshot: Snapshot) -> bool:
 
 
 def _unrun_tower(files: WeightFiles, config: ParsedConfig, runtime: Runtime) -> bool | None:
-    """Whether the names show a tower, for when the runtime is not there to be run."""
+    """Whether the tensor names show a vision tower; None unless the runtime is absent."""
     unrun = runtime.obstacle and config.has_tower and files.tensors and not files.lost
     return any(map(_TOWER.search, files.tensors or ())) if unrun else None
 
@@ -45,7 +47,7 @@ _NO_PROCESSOR = f"the repo has no `{PREPROCESSOR}`, so images"
 
 
 @PROCESSOR_BROKEN.check
-def _(
+def unrun_vision_model_lacks_processor(
     files: WeightFiles, config: ParsedConfig, runtime: Runtime, target: Target
 ) -> Iterator[Claim]:
     if _unrun_tower(files, config, runtime) and _lacks_processor(target.snapshot):
@@ -54,7 +56,7 @@ def _(
 
 # The tokenizer is loaded through the processor, so it failed for the same reason.
 @PROCESSOR_BROKEN.superseding("tokenizer-broken")
-def _(trace: ImageTrace, target: Target) -> Iterator[Claim]:
+def absent_processor_fails_image(trace: ImageTrace, target: Target) -> Iterator[Claim]:
     failure = trace.attempt.failure
     if (
         failure
@@ -68,7 +70,9 @@ def _(trace: ImageTrace, target: Target) -> Iterator[Claim]:
 
 
 @PROCESSOR_BROKEN.check
-def _(trace: ImageTrace, target: Target, tokenizer: Tokenizer | None) -> Iterator[Claim]:
+def processor_fails_or_uses_defaults(
+    trace: ImageTrace, target: Target, tokenizer: Tokenizer | None
+) -> Iterator[Claim]:
     failure, lacking = trace.attempt.failure, _lacks_processor(target.snapshot)
     if failure and failure.phase == "processor":
         if tokenizer and not (lacking or failure.needs_repo_code):
@@ -83,7 +87,7 @@ def _(trace: ImageTrace, target: Target, tokenizer: Tokenizer | None) -> Iterato
 
 
 @PROCESSOR_BROKEN.check
-def _(
+def predicted_runtime_refuses_processor(
     inputs: PredictedInputs, parsed: ParsedConfig, target: Target, runtime: Runtime
 ) -> Iterator[Claim]:
     config, snapshot = inputs.config, target.snapshot
@@ -108,7 +112,8 @@ def _(
     message = f"{runtime.name} takes the image processor from `{file}`, which {complaint}"
     # An architecture with a second struct falls back to a loader for its text model.
     falls_back = len(tables.architectures[config.architecture]) > 1
-    message += "; it then loads for text only" * falls_back
+    if falls_back:
+        message += "; it then loads for text only"
     fix = f"Complete `{file}` from the original model's processor files."
     yield Claim(message, fix, file, subject, severity="warning" if falls_back else None)
 
@@ -140,13 +145,15 @@ def switched_off(disabled: DisabledTowers) -> Iterator[Claim]:
 
 
 @TOWER_MISSING.check
-def _(files: WeightFiles, config: ParsedConfig, runtime: Runtime) -> Iterator[Claim]:
+def unrun_vision_model_lacks_tower(
+    files: WeightFiles, config: ParsedConfig, runtime: Runtime
+) -> Iterator[Claim]:
     if _unrun_tower(files, config, runtime) is False:
         yield from switched_off(DisabledTowers(("vision_tower",)))
 
 
 @TOWER_MISSING.check
-def _(group: MismatchGroup) -> Iterator[Claim]:
+def tower_tensors_are_missing(group: MismatchGroup) -> Iterator[Claim]:
     if group.kind == "tower" and len(group.members) > 4:
         yield group_claim(group, f"no weight file holds {members(group)}")
 
@@ -161,7 +168,9 @@ IMAGE_TOKENS = Rule(
 
 
 @IMAGE_TOKENS.check
-def _(trace: ImageTrace, load: Load, tokenizer: Tokenizer | None) -> Iterator[Claim]:
+def image_tokens_do_not_fit_tower(
+    trace: ImageTrace, load: Load, tokenizer: Tokenizer | None
+) -> Iterator[Claim]:
     failure, prompt = trace.attempt.failure, trace.attempt.image_prompt
     if key := trace.token_key:
         added = tokenizer.facts.added if tokenizer else {}
@@ -196,6 +205,6 @@ IMAGE_IGNORED = Rule(
 
 
 @IMAGE_IGNORED.superseding("float16-range", "loss-near-chance")
-def _(computed: Pass) -> Iterator[Claim]:
+def image_has_no_effect(computed: Pass) -> Iterator[Claim]:
     if computed.facts.image_effect == 0:
         yield Claim("two different images give the same logits", subject="vision_config")

@@ -38,7 +38,7 @@ class Release(NamedTuple):
 
 
 def users_python(path: str) -> str:
-    """An interpreter's path or name, or a venv. Links stay: a venv's interpreter is one."""
+    """Resolve ``--python`` to an interpreter, without following a venv's link."""
     given = Path(path).expanduser()
     python = given / "bin" / "python" if given.is_dir() else Path(shutil.which(given) or given)
     if not python.exists():
@@ -65,7 +65,7 @@ class _NoSolution(CannotCheck):
 
 
 class UnsupportedRelease(CannotCheck):
-    """Trying again would not help."""
+    """This release cannot be installed or checked here, and trying again will not help."""
 
 
 def _uv(*arguments: str | Path, given: str = "") -> str:
@@ -92,7 +92,7 @@ def _uv(*arguments: str | Path, given: str = "") -> str:
 
 
 def newest_release(distribution: str, bound: str = "") -> Release | None:
-    """Of those with a wheel that meet ``bound``, such as ``<0.30``."""
+    """Find the newest release with a wheel that meets ``bound``, such as ``<0.30``."""
     command = "pip compile - --no-deps --exclude-newer false --format pylock.toml --python"
     try:
         listing = _uv(*command.split(), sys.executable, *_NEWEST, given=distribution + bound)
@@ -107,7 +107,7 @@ def newest_release(distribution: str, bound: str = "") -> Release | None:
 
 
 def releases_since(distribution: str, oldest: str) -> Iterator[str]:
-    """Newest first."""
+    """Yield a package's versions from the newest back to ``oldest``."""
     bound = ""
     while release := newest_release(distribution, f">={oldest}{bound}"):
         yield release.version
@@ -115,7 +115,7 @@ def releases_since(distribution: str, oldest: str) -> Iterator[str]:
 
 
 def exact_version(distribution: str, wanted: Version, installed: str | None) -> str:
-    """``0.28`` stands for that series' last release."""
+    """Resolve a version such as ``0.28`` to that series' last release."""
     if len(wanted.release) > 2 or str(wanted) != wanted.base_version:
         return str(wanted)
     note = _home() / f"{distribution}-{wanted}.last"
@@ -135,7 +135,10 @@ def exact_version(distribution: str, wanted: Version, installed: str | None) -> 
 
 
 def built_python(distribution: str, version: str, progress: Progress) -> str:
-    """Built under another name, so that the environment appears whole or not at all."""
+    """Return the interpreter of a release's environment, building it if need be.
+
+    Built under another name, so that the environment appears whole or not at all.
+    """
     folder = _home() / f"{distribution}-{version}"
     python, draft = folder / "bin" / "python", folder.with_name(f".{folder.name}.partial")
     if python.exists():

@@ -13,7 +13,10 @@ _OF_A_RUNTIME = re.compile(r"mlx|transformers|tokenizers")
 
 
 class KnownError(Data):
-    """The fields are described in ``data/errors/known.toml``."""
+    """An error message of a runtime, with its cause.
+
+    The fields are described in ``data/errors/known.toml``.
+    """
 
     messages: tuple[str, ...]
     within: str = ""

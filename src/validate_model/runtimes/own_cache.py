@@ -15,7 +15,7 @@ def own_cache() -> Path:
 
 @functools.cache
 def own_code() -> str:
-    """An install from git changes with no new version number."""
+    """Hash this package's files, since an install from git changes with no new version."""
     digest = hashlib.sha256()
     for parent, folders, names in os.walk(Path(__file__).parents[1]):
         folders[:] = sorted(set(folders) - {"__pycache__"})

@@ -75,7 +75,7 @@ class Silent(CannotCheck):
 
 
 class Runaway(Silent):
-    """It was computing all that time, or passed its memory bound."""
+    """A call kept computing past its deadline, or passed its bound on memory."""
 
 
 class _Answered(Exception):
@@ -86,7 +86,7 @@ class _Answered(Exception):
 
 
 class Process:
-    """Starts at once, so that its imports overlap with whatever the parent reads."""
+    """A worker's process. It starts at once, so that its imports overlap the parent's work."""
 
     def __init__(self, environment: Environment) -> None:
         self.environment = environment
@@ -239,7 +239,7 @@ def warm_up(environment: Environment = OURS) -> None:
 
 @contextlib.contextmanager
 def borrowed(environment: Environment) -> Iterator[Process]:
-    """One process serves many targets, but one at a time."""
+    """Take a worker from the pool for the length of a block, starting one if none is idle."""
     with _lock:
         process = _idle[environment].pop() if _idle[environment] else Process(environment)
         _all.add(process)

@@ -13,7 +13,7 @@ _IDLE_POLLS, _IDLE_CPU_SECONDS = 8, 0.005
 
 
 class Deadline:
-    """Counts the child's own work and waiting, not a busy or suspended machine."""
+    """A time limit that counts a child's own work and waiting, and not a busy machine."""
 
     def __init__(self, pid: int, seconds: float) -> None:
         self._pid, self._left = pid, seconds
@@ -26,7 +26,7 @@ class Deadline:
         return self._computed >= self._half
 
     def has_passed(self) -> bool:
-        """Call once after each poll."""
+        """Count one poll's time, and say whether the limit is used up."""
         import psutil
 
         spent = POLL_SECONDS
@@ -60,7 +60,7 @@ class _Usage(ctypes.Structure):
 
 
 def footprint(pid: int) -> int:
-    """On macOS, resident memory leaves out what is compressed and what the GPU holds."""
+    """Measure a process's memory, with what macOS has compressed or given to the GPU."""
     import psutil
 
     if sys.platform == "darwin":

@@ -9,7 +9,6 @@ from pydantic import BaseModel, ConfigDict
 from validate_model.schema.problems import Dialect
 from validate_model.schema.results import Effect, Severity
 from validate_model.schema.snapshot import matches_any
-from validate_model.worker.protocol import Task
 
 RopeOutcome = Literal["ignored", "error", "abort"]
 
@@ -19,7 +18,10 @@ class Data(BaseModel):
 
 
 class Files(Data):
-    """Every file that matches one of the globs in ``weights`` is opened."""
+    """Which weight files a runtime opens.
+
+    Every file that matches one of the globs in ``weights`` is opened.
+    """
 
     weights: tuple[str, ...]
     never: tuple[str, ...] = ()
@@ -78,7 +80,10 @@ class Issue(Versioned):
 
 
 class Field(Data):
-    """``type`` is alternatives joined by ``|``: a name, 'a string', [item], {item} or @Struct."""
+    """One config key, as a typed runtime decodes it.
+
+    ``type`` is alternatives joined by ``|``: a name, 'a string', [item], {item} or @Struct.
+    """
 
     type: str
     required: bool = False
@@ -88,7 +93,10 @@ class Field(Data):
 
 
 class Struct(Data):
-    """``includes`` decode the same object; so does ``otherwise``, if it has no ``text_config``."""
+    """One config object, as a typed runtime decodes it.
+
+    ``includes`` decode the same object; so does ``otherwise``, if it has no ``text_config``.
+    """
 
     fields: dict[str, Field]
     includes: tuple[str, ...] = ()
@@ -98,7 +106,10 @@ class Struct(Data):
 
 
 class Tables(Data):
-    """Each architecture's structs, in the order that they are tried. ``*`` stands for any."""
+    """The config structs of one release of a typed runtime.
+
+    Each architecture's structs, in the order that they are tried. ``*`` stands for any.
+    """
 
     architectures: dict[str, tuple[str, ...]]
     processors: dict[str, str] = {}
@@ -106,7 +117,10 @@ class Tables(Data):
 
 
 class RopeSupport(Versioned):
-    """``key`` is the block that is read, if any; ``needs`` are its required keys, by kind."""
+    """Which kinds of rope scaling a runtime applies, for some architectures.
+
+    ``key`` is the block that is read, if any; ``needs`` are its required keys, by kind.
+    """
 
     architectures: tuple[str, ...]
     key: str | None = None
@@ -119,7 +133,10 @@ class RopeSupport(Versioned):
 
 
 class Quantization(Data):
-    """``block`` is the config key from which MLX's own formats are read, if they are at all."""
+    """Which quantizations a predicted runtime loads.
+
+    ``block`` is the config key from which MLX's own formats are read, if they are at all.
+    """
 
     block: str | None = None
     modes: tuple[str, ...] = ()
@@ -150,7 +167,9 @@ class Tensors(Data):
 
 
 class Tokenizer(Data):
-    """``files`` are groups, of each of which one must exist.
+    """What a predicted runtime needs of a tokenizer.
+
+    ``files`` are groups, of each of which one must exist.
 
     ``components`` are the only types allowed in each part of ``tokenizer.json``, and ``decoders``
     those of which its decoder needs one.
@@ -167,7 +186,10 @@ class Tokenizer(Data):
 
 
 class Processor(Data):
-    """The first of ``files`` that exists is read. ``classes`` overrule it, by architecture."""
+    """Where a predicted runtime finds its image processor.
+
+    The first of ``files`` that exists is read. ``classes`` overrule it, by architecture.
+    """
 
     files: tuple[str, ...]
     classes: dict[str, str] = {}
@@ -189,11 +211,8 @@ class Prediction(Data):
 
 
 class Execution(Data):
-    """``backends`` names the worker's module for each task; ``extra`` is ours that installs it."""
+    """What is known of a runtime that is run here. ``extra`` is ours that installs it."""
 
-    backends: dict[Task, str]
-    # For each task, the tiny repo in `data/samples` on which an environment proves itself.
-    samples: dict[Task, str]
     # Where the search for the oldest release that works begins.
     oldest: str
     extra: str | None = None
@@ -209,8 +228,6 @@ class Execution(Data):
     module_weights: tuple[str, ...] = ()
     # Its loader takes what tensors there are, and leaves the other parameters random.
     lenient: bool = False
-    # The kinds of repo for which it is the runtime that is chosen when none is named.
-    default_for: tuple[str, ...] = ()
     sees_images: bool = False
     # Settings on which its tokenizer loader fails, and no other runtime's.
     own_tokenizer_settings: tuple[str, ...] = ()
@@ -239,10 +256,6 @@ class Profile(Data):
     @property
     def basis(self) -> Literal["executed", "predicted"]:
         return "predicted" if self.prediction or self.read_from else "executed"
-
-    @property
-    def tasks(self) -> tuple[Task, ...]:
-        return tuple(self.execution.backends) if self.execution else ("generate",)
 
     @property
     def distribution(self) -> str:

@@ -1,29 +1,30 @@
 """Find runtimes by name and version."""
 
 import functools
-import pkgutil
 import tomllib
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import metadata
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
 
 from packaging.version import InvalidVersion, Version
 
+from validate_model.runtimes.compat.registries import runtime_has
 from validate_model.runtimes.process import OURS, Environment
 from validate_model.runtimes.profile import Execution, Profile, Tables
+from validate_model.runtimes.tasks import Task, tasks, text_generation
 from validate_model.schema.errors import UsageError
-from validate_model.worker.protocol import Habits, Task
+from validate_model.worker.protocol import Habits
 
 DATA = Path(__file__).parent / "data"
-Kind = Literal["text", "vision", "embed", "rerank", "transcribe"]
 
 
 @dataclass(frozen=True)
 class Runtime:
-    """An executed runtime's ``version`` is the one asked for, if any, until it is prepared."""
+    """One runtime to check for, with its version and its environment.
+
+    An executed runtime's ``version`` is the one asked for, if any, until it is prepared.
+    """
 
     profile: Profile
     version: str | None
@@ -33,7 +34,7 @@ class Runtime:
     habits: Habits = Habits()  # noqa: RUF009  (it is frozen)
     # The obstacle lies in this release, and not in the network or the disk.
     unsupported: bool = False
-    task: Task = "generate"
+    task: Task = field(default_factory=text_generation)
     # It does not do what the target is for.
     other_task: bool = False
 
@@ -47,12 +48,17 @@ class Runtime:
         return self.profile.execution
 
     @property
+    def backend(self) -> str:
+        """The worker's module that runs this runtime's task."""
+        return self.task.runtimes[self.name].backend
+
+    @property
     def is_executed(self) -> bool:
         return self.profile.basis == "executed"
 
     @property
     def label(self) -> str:
-        """What findings carry: the name, and the version too where several are checked at once."""
+        """The name that findings carry, with the version where several are checked at once."""
         return f"{self.name}@{self.version}" if self.one_of_several and self.version else self.name
 
 
@@ -103,23 +109,29 @@ def resolve(spec: str) -> Runtime:
 
 
 def runtimes_for(task: Task) -> list[str]:
-    return [name for name, profile in profiles().items() if task in profile.tasks]
+    """The names of the runtimes that do a task."""
+    return [name for name in profiles() if name in task.runtimes]
 
 
 def expanded(specs: Iterable[str], task: Task | None = None) -> list[str]:
-    """``all`` stands for the runtimes that do the ``task``."""
+    """Replace ``all`` in a list of runtimes with those that do the ``task``."""
     every = runtimes_for(task) if task else list(profiles())
     return list(dict.fromkeys(n for spec in specs for n in (every if spec == "all" else [spec])))
 
 
-def select(specs: Iterable[str], kind: Kind = "text") -> list[Runtime]:
-    """With no ``specs``, the executed runtime that suits this kind of repo."""
-    usual = [p.name for p in profiles().values() if p.execution and kind in p.execution.default_for]
-    task: Task = "generate" if kind == "text" or kind == "vision" else kind
-    runtimes = map(resolve, expanded(specs, task) or usual)
-    return [
-        replace(r, task=task if task in r.profile.tasks else r.profile.tasks[0]) for r in runtimes
-    ]
+def select(specs: Iterable[str], task: Task, *, with_images: bool = False) -> list[Runtime]:
+    """The runtimes that are named, or else the task's usual one, each with the task it would do."""
+    usual = (with_images and task.default_with_images) or task.default
+    runtimes = map(resolve, expanded(specs, task) or [usual])
+    return [replace(runtime, task=_task_of(runtime, task)) for runtime in runtimes]
+
+
+def _task_of(runtime: Runtime, wanted: Task) -> Task:
+    """The wanted task if the runtime has it, or may have it; else the runtime's main one."""
+    may_have = not wanted.is_checked and (runtime.name == wanted.default or not runtime.is_executed)
+    if may_have or runtime.name in wanted.runtimes:
+        return wanted
+    return next(task for task in reversed(tasks().values()) if runtime.name in task.runtimes)
 
 
 def selection_of(runtimes: Iterable[Runtime]) -> Selection:
@@ -140,7 +152,7 @@ def _tables(path: Path) -> Tables:
 
 
 def nearest_tables(runtime: Runtime) -> tuple[str, Tables]:
-    """Those of the newest release that is not newer than the one asked for, or else the oldest."""
+    """Load the key tables of the nearest release that is no newer, or else the oldest."""
     files = _table_files(runtime.name)
     earlier = [version for version in files if Version(version) <= Version(str(runtime.version))]
     version = max(earlier, key=Version) if earlier else min(files, key=Version)
@@ -149,14 +161,8 @@ def nearest_tables(runtime: Runtime) -> tuple[str, Tables]:
 
 def runtime_with(model_type: str, *, besides: str) -> str | None:
     """Another installed runtime that has a module for this type, found without importing it."""
-    for name in reversed(profiles()):
-        if profiles()[name].basis == "executed" and name != besides:
-            spec = find_spec(name.replace("-", "_"))
-            packages = (spec and spec.submodule_search_locations) or ()
-            folders = [f"{path}/{part}" for path in packages for part in ("models", "stt/models")]
-            if model_type.replace("-", "_") in (m.name for m in pkgutil.iter_modules(folders)):
-                return name
-    return None
+    executed = (p.name for p in reversed(profiles().values()) if p.basis == "executed")
+    return next((n for n in executed if n != besides and runtime_has(n, model_type)), None)
 
 
 def not_installed() -> list[Profile]:

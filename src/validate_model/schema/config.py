@@ -86,11 +86,11 @@ class ModelConfig(Open):
     _location: KeyPath = PrivateAttr(default=())
 
     def __eq__(self, other: object) -> bool:
-        """Equal when the meaning is, wherever in the file each value stood."""
+        """Compare two configs by their meaning, wherever in the file each value stood."""
         return isinstance(other, ModelConfig) and self.model_dump() == other.model_dump()
 
     def source_of(self, name: str) -> str:
-        """Where a value stood in the file: ``source_of("hidden_size")`` may be ``n_embd``."""
+        """Name the key that a value had in the file: ``hidden_size`` may have been ``n_embd``."""
         return dotted(self._path_of(*name.split(".")))
 
     @property
@@ -129,6 +129,7 @@ class ModelConfig(Open):
 
 
 def source_path(sources: dict[KeyPath, KeyPath], path: KeyPath) -> KeyPath:
+    """Map a key path of the normalised config back to its path in the file."""
     for length in range(len(path), 0, -1):
         if path[:length] in sources:
             return sources[path[:length]] + path[length:]

@@ -24,6 +24,7 @@ _POSITIVE = ("hidden_size", "num_attention_heads", "num_key_value_heads")
 
 
 def cross_check(config: ModelConfig) -> Iterator[Problem]:
+    """Yield the problems of a config whose sizes are absurd or contradict each other."""
     sections = list(_sections(config))
     beyond = [problem for section in sections for problem in _bounds(section)]
     yield from beyond
@@ -138,7 +139,13 @@ def _rope(config: ModelConfig, path: KeyPath, rope: BaseRope) -> Iterator[Proble
     share = rope.partial_rotary_factor
     if share is not None and share < 0:
         yield problem("partial_rotary_factor", f"is {share}, but cannot be negative", restore)
-    width = head_width(config)
+    for key, complaint in _wrong_lengths(rope, head_width(config)):
+        yield problem(key, complaint, restore)
+
+
+def _wrong_lengths(rope: BaseRope, width: int | None) -> Iterator[tuple[str, str]]:
+    """Yield each rope key whose list does not fit the head's width, with the complaint."""
+    share = rope.partial_rotary_factor
     if width is None or width <= 0 or not 0 <= (share or 0) <= 1:
         return
     pairs = int(width * (share or 1)) // 2
@@ -147,10 +154,10 @@ def _rope(config: ModelConfig, path: KeyPath, rope: BaseRope) -> Iterator[Proble
             complaint = (
                 f"has {len(factors)} entries, but the rotary width {2 * pairs} needs {pairs}"
             )
-            yield problem(key, complaint, restore)
+            yield key, complaint
     # Without an explicit factor, the class's own default may make the rotary part narrower.
     sections = rope.mrope_section
     fitting = (pairs, pairs // 2, pairs // 4) if share is None else (pairs,)
     if isinstance(sections, list) and sum(sections) not in fitting:
         complaint = f"adds up to {sum(sections)}, but the rotary width {2 * pairs} needs {pairs}"
-        yield problem("mrope_section", complaint, restore)
+        yield "mrope_section", complaint

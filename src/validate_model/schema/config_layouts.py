@@ -34,7 +34,10 @@ _ROPE_KEYS = {
 def normalise(
     raw: dict[str, Any], sources: Sources, new: KeyPath = (), old: KeyPath = ()
 ) -> dict[str, Any]:
-    """``new`` and ``old`` are the place of ``raw`` in the result and in the file."""
+    """Rewrite a config under transformers 5's names, noting each key's origin in ``sources``.
+
+    ``new`` and ``old`` are the place of ``raw`` in the result and in the file.
+    """
     # Python's str(None), as some exporters write it into nested configs.
     config = {key: None if old and value == "None" else value for key, value in raw.items()}
     for name, aliases in ALIASES.items():

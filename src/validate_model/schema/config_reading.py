@@ -20,7 +20,10 @@ from validate_model.schema.problems import KeyPath, Problem, dotted, shown, valu
 
 @dataclass(frozen=True)
 class ParsedConfig:
-    """``raw`` is what a runtime sees; ``config`` is its meaning, less what made no sense."""
+    """A ``config.json`` as it was read, with its problems.
+
+    ``raw`` is what a runtime sees; ``config`` is its meaning, less what made no sense.
+    """
 
     raw: dict[str, Any] | None
     config: ModelConfig | None
@@ -53,6 +56,7 @@ def parse_config(source: Mapping[str, Any] | str | bytes | os.PathLike[str]) -> 
 
 
 def read_config(data: bytes) -> ParsedConfig:
+    """Parse a config's bytes, keeping what makes sense and listing what does not."""
     document = read_object(data)
     if document.value is None:
         return ParsedConfig(None, None, document.problems)
@@ -76,6 +80,7 @@ def read_config(data: bytes) -> ParsedConfig:
 
 
 def parsed(values: dict[str, Any]) -> ModelConfig:
+    """Parse config values that are in memory; empty if they make no sense."""
     return read_config(json.dumps(values).encode()).config or ModelConfig()
 
 
@@ -97,7 +102,7 @@ def _as_bytes(source: Any) -> bytes:
 
 
 def _existing(document: Any, location: tuple[int | str, ...]) -> KeyPath:
-    """An error's location without the tags of the unions on the way."""
+    """Turn a Pydantic error's location into a key path, without the tags of unions."""
     path: list[str] = []
     for step in location:
         if isinstance(document, dict) and step in document:
@@ -136,7 +141,7 @@ def _set_aside(
 
 
 def plain_meaning(value: Any) -> Any:
-    """8 for ``"8"`` or ``8.0``, true for ``"true"``; None where there is no such reading."""
+    """Read ``"8"`` or ``8.0`` as 8, and ``"true"`` as true; None if it has no such reading."""
     if isinstance(value, str):
         try:
             value = json.loads(value.lower())

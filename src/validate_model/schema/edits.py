@@ -46,7 +46,10 @@ class AddFile:
 
 @dataclass(frozen=True)
 class RemakeTensors:
-    """``verb`` is what happens to them, such as "rename"."""
+    """An edit that makes new tensors from stored ones.
+
+    ``verb`` is what happens to them, such as "rename".
+    """
 
     recipes: dict[str, Recipe]
     verb: str

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def installing(extra: str | None) -> str:
-    """Advice for one of our extras; without one, what is missing came with us."""
+    """Say how to install one of our extras, or with None, how to mend our own install."""
     if extra is None:
         return "reinstall validate-model"
     return (

@@ -15,15 +15,20 @@ class About(NamedTuple):
 
 @dataclass(frozen=True)
 class Evidence:
-    """Facts are found by their type, among those about ``runtime`` and about the target."""
+    """All the facts that are known of a target.
+
+    Facts are found by their type, among those about ``runtime`` and about the target.
+    """
 
     entries: tuple[About, ...] = ()
     runtime: str | None = None
 
     def about(self, runtime: str | None) -> "Evidence":
+        """Return the same evidence, as seen for one runtime."""
         return replace(self, runtime=runtime)
 
     def plus(self, *facts: object) -> "Evidence":
+        """Return the evidence with further facts."""
         new = (fact if isinstance(fact, About) else About(self.runtime, fact) for fact in facts)
         return replace(self, entries=(*self.entries, *new))
 
@@ -35,7 +40,7 @@ class Evidence:
         return [fact for _, fact in self.entries if isinstance(fact, kind)]
 
     def get(self, kind: type[T]) -> T | None:
-        """The latest, where a later stage knows better than an earlier one."""
+        """Return the latest fact of a type, since a later stage knows better; None if none."""
         return next(reversed(self.all(kind)), None)
 
     def __getitem__(self, kind: type[T]) -> T:

@@ -8,7 +8,7 @@ from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
 
 class Open(BaseModel):
-    """Keeps unknown keys, and converts no types: ``"8"`` is not 8 to any runtime."""
+    """A base model that keeps unknown keys and converts no types, like the runtimes."""
 
     model_config = ConfigDict(
         extra="allow",
@@ -21,14 +21,17 @@ class Open(BaseModel):
 
 
 class AnyOf:
-    """A union with an open fallback is no ``oneOf``, which is how Pydantic would describe it."""
+    """Makes a union's JSON Schema an ``anyOf``, since its open fallback overlaps the others."""
 
     def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> Any:
         return {"anyOf": handler(schema)["oneOf"]}
 
 
 def expects(description: str, *takes: type) -> WrapValidator:
-    """``takes`` are the types that a value in quotes, or written as 8.0, may stand for."""
+    """Make a validator that fails with one readable ``description`` of the right type.
+
+    ``takes`` are the types that a value in quotes, or written as 8.0, may stand for.
+    """
 
     def check(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         try:

@@ -22,7 +22,7 @@ class _Member(NamedTuple):
 
 
 def key_lines(text: str) -> Callable[[KeyPath], int | None]:
-    """Gives the line of the key at a path, or of its nearest parent that exists."""
+    """Make a function that gives the line of a key, or of its nearest parent that exists."""
     breaks = [match.start() for match in re.finditer("\n", text)]
     members = functools.cache(functools.partial(_by_key, text))
 

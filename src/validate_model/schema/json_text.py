@@ -34,7 +34,10 @@ _DIALECTS: dict[str, tuple[Dialect, str]] = {
 
 @dataclass(frozen=True)
 class Document:
-    """``text`` is standard JSON with every value at its original offset."""
+    """A JSON file as it was read, with its departures from the standard.
+
+    ``text`` is standard JSON with every value at its original offset.
+    """
 
     value: dict[str, Any] | None
     text: str = ""
@@ -42,7 +45,7 @@ class Document:
 
 
 class _Object(dict[str, Any]):
-    """Remembers the values that a repeated key overwrote."""
+    """A JSON object that remembers the values which a repeated key overwrote."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__(pairs)

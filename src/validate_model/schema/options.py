@@ -1,8 +1,12 @@
-"""What a caller asks of one validation."""
+"""What a caller may ask of a check. Each option is declared here once, in a group by its subject.
+
+The command's flags, the pytest flags, the settings table and the sweep cache's key are made from
+these declarations, and the keywords of ``validate`` are tested against them.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, NamedTuple, get_args
 
 from validate_model.worker.protocol import UseName
 
@@ -10,60 +14,192 @@ Depth = Literal["config", "headers", "weights"]
 USES: tuple[UseName, ...] = get_args(UseName)
 Progress = Callable[[str], None]
 
+# `names` is a list; `model` is a folder or a Hub id; a `file` is read as the options are made.
+ValueKind = Literal["flag", "names", "word", "integer", "seconds", "size", "model", "path", "file"]
+# On any other target or runtime, the report says that the option did not act.
+Scope = Literal[
+    "anything", "adapters", "unpinned runtimes", "executed runtimes", "real weights", "built models"
+]
+
+
+class Declaration(NamedTuple):
+    """How an option is given. ``is_setting``: ``[tool.validate-model]`` and pytest take it too."""
+
+    kind: ValueKind
+    help: str
+    metavar: str | None = None
+    applies_to: Scope = "anything"
+    is_setting: bool = False
+
+
+def _option(kind: ValueKind, about: str, metavar: str | None = None, **more: Any) -> Any:
+    default = {"flag": False, "names": ()}.get(kind)
+    return field(default=default, metadata={"declared": Declaration(kind, about, metavar, **more)})
+
 
 @dataclass(frozen=True)
-class Options:
-    depth: Depth | None = None
-    runtimes: tuple[str, ...] = ()
-    strict: bool = False
-    ignore: tuple[str, ...] = ()
-    trust_remote_code: bool = False
-    against: str | None = None
-    adapter: str | None = None
-    base: str | None = None
-    max_memory: int | None = None
-    context_length: int | None = None
-    pre_publish: bool = False
-    timeout: float | None = None
-    python: str | None = None
-    oldest: bool = False
-    reference: bool = False
-    serving: bool = False
-    need: tuple[str, ...] = ()
-    kv_bits: int | None = None
-    kv_group_size: int | None = None
-    draft_model: str | None = None
-    # The content of the file that was named.
-    text: str | None = None
-    # The repo that a folder is about to become, by whose name it is judged.
-    published_as: str | None = None
-    # The name of the model that a repaired copy was made from.
-    copied_from: str | None = None
+class Running:
+    """How deep a check goes, and on which runtimes."""
+
+    depth: Depth | None = _option(
+        "word",
+        "config, headers or weights. Default: weights if they are on disk, else headers.",
+        "DEPTH",
+    )
+    runtimes: tuple[str, ...] = _option(
+        "names",
+        "mlx-lm, mlx-vlm, mlx-embeddings, mlx-audio, lm-studio, mlx-swift, mistral.rs, airllm or "
+        "all. Repeatable. Default: the one that suits the model.",
+        "NAME[@VERSION]",
+        is_setting=True,
+    )
+    python: str | None = _option(
+        "path",
+        "Run the runtime that this interpreter or venv has.",
+        "PATH",
+        applies_to="unpinned runtimes",
+        is_setting=True,
+    )
+    base: str | None = _option(
+        "model", "The base model of an adapter.", "MODEL", applies_to="adapters"
+    )
+
+
+@dataclass(frozen=True)
+class Access:
+    """What the workers and the loaders may do. It holds for every run of one check."""
+
+    trust_remote_code: bool = _option("flag", "Run Python code from the repo.")
+    timeout: float | None = _option("seconds", "The deadline for each dry run.", "SECONDS")
     # Hub repos are read from the cache alone.
     offline: bool = False
-    # Also run the further trials that show an edit to be the only one that fits.
-    for_repair: bool = False
+
+
+@dataclass(frozen=True)
+class Judging:
+    """How findings become a verdict."""
+
+    strict: bool = _option("flag", "Warnings fail too.", is_setting=True)
+    ignore: tuple[str, ...] = _option("names", "Drop a rule. Repeatable.", "RULE", is_setting=True)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What the model has to fit in."""
+
+    max_memory: int | None = _option(
+        "size", "Fail if it needs more, as in 16GB.", "SIZE", applies_to="built models"
+    )
+    context_length: int | None = _option(
+        "integer", "The tokens of the prompt; for memory, 4096 if unset.", "N"
+    )
+
+
+@dataclass(frozen=True)
+class Serving:
+    """The ways in which the model is served."""
+
+    serving: bool = _option("flag", "Try every use; the verdict does not change.", is_setting=True)
+    need: tuple[str, ...] = _option(
+        "names",
+        f"Fail unless this works: {', '.join(USES)}. Repeatable.",
+        "USE",
+        is_setting=True,
+    )
+    kv_bits: int | None = _option("integer", "The cache is quantized to so many bits.", "N")
+    kv_group_size: int | None = _option("integer", "In groups of so many. Default: 64.", "N")
+    draft_model: str | None = _option("model", "It is served with this draft.", "TARGET")
 
     @property
     def needed_uses(self) -> frozenset[str]:
+        """The uses that must work: those that are named, and those that other options imply."""
         implied = {"kv-quant": self.kv_bits or self.kv_group_size, "draft": self.draft_model}
         return frozenset((*self.need, *(name for name, given in implied.items() if given)))
 
     @property
     def tried_uses(self) -> list[UseName]:
+        """The uses that are tried, in the order in which they are reported."""
         return [name for name in USES if self.serving or name in self.needed_uses]
 
     @property
     def cache_quantization(self) -> tuple[int, int]:
-        """The group size and the bits."""
+        """The group size and the bits with which a quantized cache is tried."""
         return self.kv_group_size or 64, self.kv_bits or 8
 
-    def without_trials(self) -> "Options":
-        """For a run that another rests on, which needs no reference and tries no use."""
-        plain = replace(self, reference=False, serving=False, need=(), draft_model=None)
-        return replace(plain, kv_bits=None, kv_group_size=None, text=None)
 
-    def for_uses(self) -> "Options":
-        """Those that say how the model is served, and no others."""
-        names = ("serving", "need", "kv_bits", "kv_group_size", "draft_model")
+@dataclass(frozen=True)
+class Maths:
+    """Whether the model's arithmetic is compared with that of transformers."""
+
+    reference: bool = _option(
+        "flag",
+        "Compare the maths with transformers, module by module.",
+        applies_to="executed runtimes",
+        is_setting=True,
+    )
+
+
+@dataclass(frozen=True)
+class Comparing:
+    """What the model is compared with: its source, an adapter, a text or older releases."""
+
+    against: str | None = _option(
+        "model", "Compare with the model that this was made from.", "SOURCE"
+    )
+    adapter: str | None = _option(
+        "model",
+        "With --against: the adapter that was fused in. Alone: one to check on the target.",
+        "FOLDER",
+    )
+    text: str | None = _option(
+        "file", "Measure the loss, and compare, on this text.", "FILE", applies_to="real weights"
+    )
+    oldest: bool = _option(
+        "flag", "Find the oldest release of the runtime from which it works.", is_setting=True
+    )
+
+
+@dataclass(frozen=True)
+class Publishing:
+    """Whether the folder is checked as an upload."""
+
+    pre_publish: bool = _option(
+        "flag", "Check what an upload would send, with the publishing rules."
+    )
+    # The repo that the folder is about to become, by whose name it is judged.
+    published_as: str | None = None
+
+
+@dataclass(frozen=True)
+class Repairing:
+    """Set by a repair, and by no caller."""
+
+    # Also run the further trials that show an edit to be the only one that fits.
+    for_repair: bool = False
+    # The name of the model that a repaired copy was made from.
+    copied_from: str | None = None
+
+
+@dataclass(frozen=True)
+class Options(Repairing, Publishing, Comparing, Maths, Serving, Memory, Judging, Access, Running):
+    """All the options of one run."""
+
+    def only(self, *groups: type) -> "Options":
+        """The options of a related run, which inherits these groups and no others."""
+        names = (option.name for group in groups for option in fields(group))
         return Options(**{name: getattr(self, name) for name in names})
+
+    def given(self, *kinds: ValueKind) -> dict[str, Any]:
+        """The options of these kinds that have a value, by name."""
+        names = (name for name, declared in DECLARED.items() if declared.kind in kinds)
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+DECLARED: dict[str, Declaration] = {
+    option.name: option.metadata["declared"] for option in fields(Options) if option.metadata
+}
+
+
+def flag_of(name: str) -> str:
+    """An option as the command spells it."""
+    return "--runtime" if name == "runtimes" else f"--{name.replace('_', '-')}"

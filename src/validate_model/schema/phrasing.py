@@ -10,6 +10,7 @@ _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 
 def listed(items: Iterable[str], most: int = 4) -> str:
+    """Join names in backticks, as "`a`, `b` and 3 more"."""
     names = [f"`{item}`" for item in dict.fromkeys(items)]
     if len(names) > most:
         return f"{', '.join(names[:most])} and {len(names) - most:,} more"
@@ -17,7 +18,7 @@ def listed(items: Iterable[str], most: int = 4) -> str:
 
 
 def settings_text(changes: Mapping[KeyPath, Any], limit: int = 200) -> str:
-    """Keys and values as they would stand in the file, with the object that holds each."""
+    """Write keys and values as they would stand in the file, with the object of each."""
     return ", ".join(
         f'"{path[-1]}": {shown(value, limit)}' + (f" in `{dotted(path[:-1])}`" if path[1:] else "")
         for path, value in changes.items()
@@ -25,11 +26,12 @@ def settings_text(changes: Mapping[KeyPath, Any], limit: int = 200) -> str:
 
 
 def pattern_of(name: str) -> str:
+    """Replace the layer and expert numbers in a tensor's name with ``*``."""
     return _INDEX.sub("*", name)
 
 
 def tensors_named(names: Iterable[str]) -> str:
-    """A few by their names; many as "`k_proj` and `v_proj` in 126 layers"."""
+    """Describe tensors briefly: a few by name, many as "`k_proj` in 126 layers"."""
     names = list(dict.fromkeys(names))
     if len(names) <= 2:
         return listed(names)

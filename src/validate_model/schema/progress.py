@@ -41,5 +41,5 @@ class _Named:
 
 
 def named(progress: Progress, model: str) -> Progress:
-    """Each message is about ``model``, whichever it was about before."""
+    """Wrap a progress callback, so that each message starts with the name of ``model``."""
     return _Named(progress.tell if isinstance(progress, _Named) else progress, model)

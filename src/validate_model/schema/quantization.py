@@ -8,7 +8,10 @@ from validate_model.schema.fields import AnyOf, Flag, Integer, Integers, Number,
 
 
 class MlxQuantization(Open):
-    """Every key besides these three is a layer's path, with a flag or settings of its own."""
+    """MLX's own ``quantization`` block.
+
+    Every key besides these three is a layer's path, with a flag or settings of its own.
+    """
 
     group_size: Integer = None
     bits: Integer = None

@@ -10,7 +10,10 @@ CASTS = {"F64": "F32", "F8_E5M2": "BF16", "F8_E4M3FNUZ": "BF16", "F8_E5M2FNUZ": 
 
 
 class Recipe(NamedTuple):
-    """The steps are taken in this order. ``half`` is of the axis before the last."""
+    """How to make one tensor from stored ones.
+
+    The steps are taken in this order. ``half`` is of the axis before the last.
+    """
 
     sources: tuple[str, ...]
     stacked: bool = False
@@ -20,7 +23,10 @@ class Recipe(NamedTuple):
 
 
 def made_with(recipes: Mapping[str, Recipe], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Each new tensor takes the place of its first source, and all its sources go."""
+    """Compute the names, shapes and dtypes of the tensors after the recipes are applied.
+
+    Each new tensor takes the place of its first source, and all its sources go.
+    """
     heirs: dict[str, list[str]] = {source: [] for r in recipes.values() for source in r.sources}
     for name, recipe in recipes.items():
         heirs[recipe.sources[0]].append(name)
@@ -30,7 +36,7 @@ def made_with(recipes: Mapping[str, Recipe], tensors: Mapping[str, Tensor]) -> d
             made[old] = tensor
         for name in heirs.get(old, ()):
             recipe = recipes[name]
-            shape = [len(recipe.sources)] * recipe.stacked + list(tensor.shape)
+            shape = ([len(recipe.sources)] if recipe.stacked else []) + list(tensor.shape)
             if recipe.transposed:
                 shape[-2:] = shape[:-3:-1]
             if recipe.half is not None:

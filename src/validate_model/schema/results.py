@@ -7,10 +7,11 @@ from pydantic import BaseModel, ConfigDict
 
 from validate_model.schema.errors import ValidationFailed
 from validate_model.schema.options import Depth
-from validate_model.worker.protocol import UseName, UseStatus
+from validate_model.worker.protocol import UseName
 
 Severity = Literal["error", "warning", "info"]
 Effect = Literal["crash", "wrong-output", "none"]
+UseStatus = Literal["works", "crashes", "wrong", "absent", "unchecked"]
 Verdict = Literal["pass", "warn", "fail", "incomplete"]
 
 
@@ -156,5 +157,5 @@ def unchecked(target: str, reason: str) -> Result:
 
 
 def encodable(text: str) -> str:
-    """JSON escapes and file names can carry lone surrogates, which no report could write."""
+    """Escape lone surrogates, which JSON and file names can carry and no report can write."""
     return text.encode("utf-8", "backslashreplace").decode()

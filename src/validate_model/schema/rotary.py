@@ -16,7 +16,10 @@ from validate_model.worker.protocol import Rotation
 
 
 def intended_rotation(rope: BaseRope, width: int, length: int, context: float) -> Rotation | None:
-    """For ``width`` rotated values in a sequence of ``length``; None where that is not known."""
+    """Compute the rope frequencies and amplitude that a config's settings stand for.
+
+    For ``width`` rotated values in a sequence of ``length``; None where that is not known.
+    """
     if isinstance(rope, OtherRope) or not isinstance(rope.rope_theta, int | float):
         return None
     try:

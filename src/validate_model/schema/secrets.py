@@ -31,7 +31,10 @@ def holds_credentials(name: str) -> bool:
 
 
 def first_secret(chunks: Iterable[tuple[int, bytes]]) -> tuple[str, int] | None:
-    """Its kind and line. ``chunks`` pairs each piece of a file with the line on which it starts."""
+    """Find the first secret in a file.
+
+    Its kind and line. ``chunks`` pairs each piece of a file with the line on which it starts.
+    """
     for first_line, chunk in chunks:
         for kind, pattern in _SECRET_PATTERNS.items():
             if match := pattern.search(chunk):

@@ -65,7 +65,10 @@ _SMALL_FILES = (
 
 @dataclass(frozen=True)
 class Snapshot:
-    """``sizes`` lists every file; ``folder`` is set once the weights are on disk."""
+    """A repo's list of files, its small files' contents, and its weight files' headers.
+
+    ``sizes`` lists every file; ``folder`` is set once the weights are on disk.
+    """
 
     name: str
     sizes: dict[str, int | None]
@@ -99,12 +102,12 @@ def is_litter(name: str) -> bool:
 
 
 def is_card(name: str, size: int | None) -> bool:
-    """It is read for the task that it names. Some hold megabytes of benchmark scores."""
+    """Whether a file is the model card, and is small enough to read for its task."""
     return name == README and (size or 0) <= limits.CARD_BYTES
 
 
 def gguf_files(names: Collection[str]) -> list[str]:
-    """Where they are the only weights that could be opened."""
+    """List a repo's GGUF files, if it has no safetensors weights beside them."""
     others = any(name.endswith(".safetensors") for name in names)
     return [] if others else sorted(name for name in names if name.lower().endswith(".gguf"))
 
@@ -114,7 +117,7 @@ def template_file(snapshot: Snapshot) -> str:
 
 
 def chat_template(snapshot: Snapshot) -> str | None:
-    """The text of the default one."""
+    """Return the text of the repo's default chat template, if it has one."""
     if CHAT_TEMPLATE in snapshot.contents:
         return snapshot.contents[CHAT_TEMPLATE].decode(errors="replace")
     stated = snapshot.json(TOKENIZER_CONFIG).get("chat_template")
@@ -130,11 +133,12 @@ def holds_adapter(names: Collection[str]) -> bool:
 
 
 def is_loaded(name: str) -> bool:
+    """Whether a runtime would open a file of this name."""
     return matches(name, "model*.safetensors") or is_small_file(name, with_code=False)
 
 
 def matches(name: str, pattern: str) -> bool:
-    """Like a shell glob: ``*`` stops at a slash, and passes over hidden files."""
+    """Match a name against a glob, in which ``*`` stops at a slash and skips hidden files."""
     if pattern.startswith("**/"):
         return matches(name.rpartition("/")[2], pattern[3:])
     same_depth = name.count("/") == pattern.count("/")

@@ -16,7 +16,7 @@ from typing import Any
 from . import channel
 from .compat import installation
 from .compat.confinement import confined
-from .protocol import Job, Obstacle, RefusedCode
+from .protocol import Job, Obstacle, RefusedCode, calls
 from .protocol.codec import decoder
 
 _CALLS_PER_COLLECTION = 25
@@ -42,9 +42,9 @@ def main(parent: str, distribution: str, backend: str) -> None:
     gc.set_threshold(50_000)
     gc.enable()
     channel.send("ok", None)
-    for calls in itertools.count(1):
+    for count in itertools.count(1):
         # Tokenizers and arrays hold far more memory than the collector's object counts suggest.
-        if calls % _CALLS_PER_COLLECTION == 0:
+        if count % _CALLS_PER_COLLECTION == 0:
             gc.collect()
         channel.send(*_answer(*channel.receive()))
 
@@ -61,9 +61,11 @@ def _leave_with(parent: int) -> None:
 
 @functools.cache
 def _handler(name: str) -> tuple[Any, list[Any]]:
-    module, _, function = name.rpartition(".")
-    handler = getattr(importlib.import_module(f"{__package__}.{module}"), function)
-    return handler, [decoder(hint) for hint in typing.get_type_hints(handler).values()]
+    """A call's handler, imported on first use, and a decoder for each of its arguments."""
+    procedure = getattr(calls, name)
+    importlib.import_module(f"{__package__}.{procedure.module}")
+    hints = typing.get_type_hints(procedure.signature).values()
+    return procedure.handle, [decoder(hint) for hint in hints]
 
 
 def _answer(name: str, arguments: list[Any]) -> tuple[str, Any]:

@@ -5,36 +5,41 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from validate_model.analysis.adapter_layouts import is_peft
-from validate_model.analysis.causes import Load
-from validate_model.analysis.facts import (
+from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.loading import Unexplained
+from validate_model.analysis.repo.adapter_layouts import (
     AdapterTrial,
     BaseModel,
     NoAdapterWeights,
     PeftLayout,
-    Scan,
+    is_peft,
 )
-from validate_model.analysis.loading import Unexplained
-from validate_model.analysis.weight_files import describe_file, opens
+from validate_model.analysis.repo.json_files import JsonFlaw, flaws_in
+from validate_model.analysis.repo.stored_weights import OnDisk, Pass, Scan
+from validate_model.analysis.repo.weight_files import Unreadable, WeightFile, describe_file, opens
 from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
-from validate_model.pipeline.session import Note, Session, skip
-from validate_model.pipeline.stages import config, passage, weights
+from validate_model.pipeline.session import Note, Session, skip, yields
+from validate_model.pipeline.stages import passage, weights
 from validate_model.rules.judging import errors_in
 from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import About, Evidence
 from validate_model.schema.json_text import read_object
-from validate_model.schema.options import Options
+from validate_model.schema.options import Maths, Memory, Options, Serving
 from validate_model.schema.results import Measurements, Stage
 from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG, MLX_ADAPTER, PEFT_ADAPTER
 
+ADAPTER_FACTS = (PeftLayout, NoAdapterWeights, Unreadable, WeightFile, AdapterTrial, JsonFlaw)
 
+
+@yields(*ADAPTER_FACTS, Target, BaseModel, Scan, OnDisk, Pass)
 def on_its_base(session: Session, evidence: Evidence) -> Iterator[object]:
+    """Check an adapter that is the target, on the base model that it names."""
     adapter, options = evidence[Target], evidence[Options]
     loaders = []
     for runtime in evidence[Selection].runtimes:
-        if runtime.is_executed and runtime.task == "generate" and not runtime.obstacle:
+        if runtime.is_executed and runtime.task.generates and not runtime.obstacle:
             loaders.append(runtime)
             yield from _layout(adapter, runtime.label)
         else:
@@ -47,13 +52,8 @@ def on_its_base(session: Session, evidence: Evidence) -> Iterator[object]:
         base = session.open_related(name, "the base model", options.depth)
     except CannotCheck as obstacle:
         raise CannotCheck(f"{obstacle}; --base names another") from None
-    trials = replace(
-        options.for_uses(),
-        reference=options.reference,
-        max_memory=options.max_memory,
-        context_length=options.context_length,
-    )
-    examined = examine_related(session, replace(base, depth="headers"), loaders, trials)
+    inherited = options.only(Serving, Memory, Maths)
+    examined = examine_related(session, replace(base, depth="headers"), loaders, inherited)
     depth = base.depth if adapter.snapshot.folder or options.depth else "headers"
     yield replace(adapter, depth=depth)
     yield BaseModel(examined)
@@ -63,19 +63,22 @@ def on_its_base(session: Session, evidence: Evidence) -> Iterator[object]:
         run = examined.about(runtime.label)
         folder = yield from fit(session, adapter, run, on_weights=depth == "weights")
         if folder:
-            yield from (About(runtime.label, fact) for fact in _run(session, adapter, run, folder))
+            facts = _run(session, adapter, run, folder, options.text)
+            yield from (About(runtime.label, fact) for fact in facts)
 
 
 def examine_related(
     session: Session, model: Target, runtimes: Sequence[Runtime], options: Options | None = None
 ) -> Evidence:
-    """A base or a source, on the runtimes that the target itself is checked for."""
+    """Examine a base, a source or a draft, on runtimes that are prepared already."""
     return session.examine(
         replace(model, is_adapter=False), options or Options(), Selection(tuple(runtimes))
     )
 
 
+@yields(*ADAPTER_FACTS)
 def on_the_target(session: Session, evidence: Evidence) -> Iterator[object]:
+    """Check the adapter that ``--adapter`` names, on the target."""
     runs = [evidence.about(r.label) for r in evidence[Selection].runtimes if r.is_executed]
     if evidence[Target].is_adapter:
         raise CannotCheck("--adapter goes with a model, and this is an adapter itself")
@@ -88,10 +91,11 @@ def on_the_target(session: Session, evidence: Evidence) -> Iterator[object]:
 def attach(
     session: Session, name: str, base: Evidence, *, on_weights: bool
 ) -> Generator[object, None, Path | None]:
+    """Open an adapter by its name, and try it on a base."""
     adapter = session.open_related(name, "the adapter", "headers")
     if ADAPTER_CONFIG not in adapter.snapshot.sizes:
         raise CannotCheck(f"{name} has no `{ADAPTER_CONFIG}`, so it is no adapter")
-    yield from config.flaws_in(adapter.snapshot, ADAPTER_CONFIG, (base[Runtime],))
+    yield from flaws_in(adapter.snapshot, ADAPTER_CONFIG, (base[Runtime],))
     if read_object(adapter.snapshot.contents.get(ADAPTER_CONFIG, b"")).value is None:
         return None
     yield from _layout(adapter, base.runtime)
@@ -106,7 +110,10 @@ def _layout(adapter: Target, runtime: str | None) -> Iterator[About]:
 def fit(
     session: Session, adapter: Target, base: Evidence, *, on_weights: bool
 ) -> Generator[About, None, Path | None]:
-    """Returns a folder with the adapter's real weights, if they are wanted and it fits."""
+    """Try an adapter's tensors on its base.
+
+    Returns a folder with the adapter's real weights, if they are wanted and it fits.
+    """
     snapshot, runtime, load = adapter.snapshot, base[Runtime], base.get(Load)
     settings, base_name = snapshot.json(ADAPTER_CONFIG), base[Target].snapshot.name
     file = PEFT_ADAPTER if is_peft(settings, snapshot.sizes) else MLX_ADAPTER
@@ -145,7 +152,9 @@ def _base_name(adapter: Target, options: Options) -> str:
     return str(next((path for path in places if (path / CONFIG).exists()), name))
 
 
-def _run(session: Session, adapter: Target, base: Evidence, folder: Path) -> Iterator[object]:
+def _run(
+    session: Session, adapter: Target, base: Evidence, folder: Path, text: str | None
+) -> Iterator[object]:
     headers = {MLX_ADAPTER: adapter.snapshot.headers[MLX_ADAPTER]}
     scan = Scan(session.scans.faults(folder, headers), headers, of_adapter=True)
     yield from (scan, Stage(name="scan", status="ran"))
@@ -156,9 +165,7 @@ def _run(session: Session, adapter: Target, base: Evidence, folder: Path) -> Ite
             if isinstance(fact, Unexplained):
                 raise CannotCheck("the base model fails in the forward pass; check it by itself")
             yield fact
-        for fact in (
-            passage.measure_loss(session, base, str(folder)) if session.options.text else ()
-        ):
+        for fact in passage.loss_on(text, session, base, str(folder)) if text else ():
             if not isinstance(fact, Note):  # the report gives the count of tokens in any case
                 yield fact
     except CannotCheck as obstacle:

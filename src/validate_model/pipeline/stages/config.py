@@ -3,24 +3,25 @@
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 
-from validate_model.analysis.adapter_layouts import is_for_vlm
-from validate_model.analysis.causes import Load
-from validate_model.analysis.facts import JsonFlaw, NoConfig, Pass
-from validate_model.analysis.predicted_facts import Borrowed
-from validate_model.analysis.suspect_values import BadValue, open_suspects
-from validate_model.analysis.tasks import GgufOnly, OtherTask, Purpose, purpose
-from validate_model.analysis.weight_files import Unreadable
+from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.suspect_values import BadValue, open_suspects
+from validate_model.analysis.prediction.predicted_files import Borrowed
+from validate_model.analysis.repo.adapter_layouts import is_for_vlm
+from validate_model.analysis.repo.json_files import JsonFlaw, NoConfig, flaws_in
+from validate_model.analysis.repo.stored_weights import Pass
+from validate_model.analysis.repo.tasks import GgufOnly, OtherTask, Purpose, purpose, why_unchecked
+from validate_model.analysis.repo.weight_files import Unreadable
 from validate_model.loaders.targets import Target
 from validate_model.pipeline.preparing import prepared
-from validate_model.pipeline.session import Note, Session
+from validate_model.pipeline.session import Note, Session, yields
 from validate_model.runtimes.registry import (
-    Kind,
     Runtime,
     Selection,
     installed_version,
     select,
     selection_of,
 )
+from validate_model.runtimes.tasks import text_generation
 from validate_model.schema.config_reading import ParsedConfig, read_config
 from validate_model.schema.evidence import About, Evidence
 from validate_model.schema.json_text import read_object
@@ -29,19 +30,22 @@ from validate_model.schema.snapshot import (
     ADAPTER_CONFIG,
     CONFIG,
     GENERATION_CONFIG,
-    Snapshot,
     gguf_files,
 )
 
 
+@yields(
+    Purpose, Selection, Runtime, OtherTask, Unreadable, JsonFlaw, GgufOnly, NoConfig, ParsedConfig
+)
 def read(session: Session, evidence: Evidence) -> Iterator[object]:
+    """Parse the config, recognise the task, and choose and prepare the runtimes."""
     target = evidence[Target]
     snapshot = target.snapshot
     if snapshot.caveat:
         yield Note(snapshot.caveat)
     if target.is_adapter:
-        kind: Kind = "vision" if is_for_vlm(snapshot.json(ADAPTER_CONFIG)) else "text"
-        runtimes = yield from _choose(session, evidence, Purpose(kind, True))
+        for_images = is_for_vlm(snapshot.json(ADAPTER_CONFIG))
+        runtimes = yield from _choose(session, evidence, Purpose(text_generation(), for_images))
         yield from flaws_in(snapshot, ADAPTER_CONFIG, runtimes)
         return
     config = (
@@ -50,7 +54,7 @@ def read(session: Session, evidence: Evidence) -> Iterator[object]:
         else ParsedConfig(None, None, ())
     )
     yield (meant := purpose(snapshot, config))
-    runtimes = yield from _choose(session, evidence, meant)
+    runtimes = yield from _choose(session, evidence.plus(config), meant)
     yield from flaws_in(snapshot, CONFIG, runtimes)
     if gguf := gguf_files(snapshot.sizes):
         yield from (
@@ -84,36 +88,30 @@ def _choose(
         if is_gguf and runtime.profile.gguf:
             reason = f"{runtime.name} opens GGUF {runtime.profile.gguf}, which is not checked here"
             return replace(runtime, obstacle=reason)
+        version = runtime.version or installed_version(runtime.name)
         if not meant.suits(runtime):
-            version = runtime.version or installed_version(runtime.name)
             return replace(runtime, version=version, other_task=True)
-        return prepared(session, runtime)
+        if not runtime.task.is_checked:
+            reason = why_unchecked(runtime.task, evidence[ParsedConfig])
+            return replace(runtime, version=version, obstacle=reason)
+        return prepared(session, runtime, evidence[Options].python)
 
-    yield (
-        selection := selection_of(map(made_ready, select(evidence[Options].runtimes, meant.kind)))
-    )
+    named = select(evidence[Options].runtimes, meant.task, with_images=meant.has_images)
+    yield (selection := selection_of(map(made_ready, named)))
     for runtime in (runtime for runtime in selection.runtimes if runtime.other_task):
-        yield from (About(runtime.label, fact) for fact in (runtime, OtherTask(meant.kind)))
+        yield from (About(runtime.label, fact) for fact in (runtime, OtherTask(meant.task)))
     return selection.runtimes
 
 
-def flaws_in(snapshot: Snapshot, name: str, readers: tuple[Runtime, ...]) -> Iterator[object]:
-    if name in snapshot.unreadable:
-        yield Unreadable(name, snapshot.unreadable[name])
-    elif name in snapshot.contents:
-        yield from (
-            JsonFlaw(name, p, readers) for p in read_object(snapshot.contents[name]).problems
-        )
-
-
 def runs_in(evidence: Evidence) -> list[Evidence]:
-    """The evidence of each runtime, and of each run that a prediction rests on."""
+    """List the evidence of each runtime, and of each run that a prediction rests on."""
     own = [evidence.about(runtime.label) for runtime in evidence[Selection].runtimes]
     return own + [borrowed.run for borrowed in evidence.of_any_runtime(Borrowed)]
 
 
+@yields(BadValue)
 def settle_suspects(session: Session, evidence: Evidence) -> Iterator[BadValue]:
-    """A value that looks wrong is a crash unless a runtime was seen to cope with it."""
+    """Yield the config's odd values, each with whether a runtime was seen to cope with it."""
     runs = runs_in(evidence)
     coped = any(load.attempt.clean for run in runs if (load := run.get(Load)))
     layers = (computed.first_non_finite for run in runs for computed in run.all(Pass))

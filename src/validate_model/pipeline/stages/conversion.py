@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from validate_model.analysis.adapter_layouts import is_peft
-from validate_model.analysis.causes import Load
-from validate_model.analysis.divergences import SourceCompared
-from validate_model.analysis.facts import Comparison, Drift, Tokenizer
-from validate_model.analysis.output_distance import kl_and_agreement
-from validate_model.analysis.traces import distance
-from validate_model.analysis.weight_files import WeightFiles
+from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.repo.adapter_layouts import is_peft
+from validate_model.analysis.repo.tokenizer_files import Tokenizer
+from validate_model.analysis.repo.weight_files import WeightFiles
+from validate_model.analysis.twin.divergences import SourceCompared
+from validate_model.analysis.twin.output_distance import Comparison, Drift, kl_and_agreement
+from validate_model.analysis.twin.traces import distance
 from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
 from validate_model.pipeline import mending, needs
-from validate_model.pipeline.session import Note, Session, skip
+from validate_model.pipeline.session import Note, Session, skip, yields
 from validate_model.pipeline.stages import adapters, passage, weights
 from validate_model.repairs.draft import Draft
 from validate_model.repairs.merging import merged
@@ -25,12 +25,14 @@ from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.config_reading import parsed
 from validate_model.schema.errors import CannotCheck, UsageError
 from validate_model.schema.evidence import About, Evidence
-from validate_model.schema.options import Options
+from validate_model.schema.options import Depth, Options
 from validate_model.schema.results import LayerError, Measurements
 from validate_model.schema.snapshot import ADAPTER_CONFIG, PEFT_ADAPTER
 
 
+@yields(*adapters.ADAPTER_FACTS, Drift, Comparison)
 def compare(session: Session, evidence: Evidence) -> Iterator[object]:
+    """Compare the model's settings and predictions with those of its source."""
     options, depth = evidence[Options], evidence[Target].depth
     if evidence[Target].is_adapter:
         raise CannotCheck("--against takes a fused model, with the adapter as --adapter")
@@ -39,7 +41,7 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
     if ours is None or not ours[Load].works:
         raise CannotCheck("the model does not load, so it cannot be compared")
     name, runtime = str(options.against), ours[Runtime]
-    if runtime.task != "generate":
+    if not runtime.task.generates:
         if ours.get(SourceCompared) is None:
             raise CannotCheck("an encoder is compared with its source only with --reference")
         yield Note(f"transformers ran {name}, layer by layer")
@@ -50,29 +52,10 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
     if adapter_name and (expected := _expected_merge(session, evidence, base, adapter_name)):
         theirs = adapters.examine_related(session, expected, [runtime]).about(runtime.label)
         adapter_name = None
-    original = theirs.get(Load)
-    if (
-        original is None
-        or not original.attempt.clean
-        or original.job.tensors != original.stated.tensors
-        or (original.job.tensors is None and depth != "config")
-    ):
-        if through := ours.get(SourceCompared):
-            yield Note(f"{name} does not load in {runtime.name}, so transformers ran it")
-            yield Measurements(
-                loss=through.loss, source_loss=through.source_loss, tokens=through.tokens
-            )
-            yield from _figures(ours, Comparison(name, through.kl, through.agreement, None))
-            return
-        advice = (
-            "check it by itself" if options.reference else "--reference runs it in transformers"
-        )
-        raise CannotCheck(f"the source {name} does not load in {runtime.name}; {advice}")
-    here, there = _aspects(session, ours), _aspects(session, theirs)
-    for aspect in sorted(here.keys() & there.keys()):
-        is_tuned = theirs is not base and aspect == "eos_token_id"
-        if here[aspect] != there[aspect] and not (is_tuned and _stops_as_tuned(ours, theirs, base)):
-            yield Drift(aspect, here[aspect], there[aspect], name)
+    if not _loads_as_stated(theirs, depth):
+        yield from _through_transformers(ours, name)
+        return
+    yield from _drift(session, ours, theirs, base, name)
     adapter = None
     if adapter_name:
         adapter = yield from adapters.attach(
@@ -86,8 +69,38 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
         yield from _compare_outputs(session, ours, theirs, adapter, base)
 
 
+def _loads_as_stated(source: Evidence, depth: Depth) -> bool:
+    load = source.get(Load)
+    if load is None or not load.attempt.clean or load.job.tensors != load.stated.tensors:
+        return False
+    return load.job.tensors is not None or depth == "config"
+
+
+def _through_transformers(ours: Evidence, name: str) -> Iterator[object]:
+    """For a source that the runtime cannot load, yield the figures that ``--reference`` got."""
+    runtime = ours[Runtime].name
+    if (through := ours.get(SourceCompared)) is None:
+        tried = ours[Options].reference
+        advice = "check it by itself" if tried else "--reference runs it in transformers"
+        raise CannotCheck(f"the source {name} does not load in {runtime}; {advice}")
+    yield Note(f"{name} does not load in {runtime}, so transformers ran it")
+    yield Measurements(loss=through.loss, source_loss=through.source_loss, tokens=through.tokens)
+    yield from _figures(ours, Comparison(name, through.kl, through.agreement, None))
+
+
+def _drift(
+    session: Session, ours: Evidence, theirs: Evidence, base: Evidence, name: str
+) -> Iterator[Drift]:
+    """Yield each setting in which the model differs from its source."""
+    here, there = _aspects(session, ours), _aspects(session, theirs)
+    for aspect in sorted(here.keys() & there.keys()):
+        is_tuned = theirs is not base and aspect == "eos_token_id"
+        if here[aspect] != there[aspect] and not (is_tuned and _stops_as_tuned(ours, theirs, base)):
+            yield Drift(aspect, here[aspect], there[aspect], name)
+
+
 def _stops_as_tuned(*runs: Evidence) -> bool:
-    """A fine-tune may add stop ids to its base's, or put its own in their place."""
+    """Whether the stop ids include the fine-tune's, which may replace its base's."""
     ours, tuned, base = (
         f.stop_ids if (f := needs.own_tokenizer(run)) else frozenset[int]() for run in runs
     )
@@ -97,7 +110,7 @@ def _stops_as_tuned(*runs: Evidence) -> bool:
 def _expected_merge(
     session: Session, evidence: Evidence, base: Evidence, name: str
 ) -> Target | None:
-    """No runtime loads a PEFT adapter, so the source is the base with it merged in by us."""
+    """Merge a PEFT adapter into the source, since no runtime loads one; None if it is MLX's."""
     adapter, source = session.open_related(name, "the adapter", "headers"), base[Target]
     if not is_peft(adapter.snapshot.json(ADAPTER_CONFIG), adapter.snapshot.sizes):
         return None
@@ -121,7 +134,10 @@ def _expected_merge(
 def _compare_outputs(
     session: Session, ours: Evidence, theirs: Evidence, adapter: Path | None, base: Evidence
 ) -> Iterator[object]:
-    name, text = theirs[Target].snapshot.name, passage.tokenized(session, theirs)
+    name, text = (
+        theirs[Target].snapshot.name,
+        passage.tokenized(session, theirs, ours[Options].text),
+    )
     if max(map(max, text.windows)) >= (ours[Load].attempt.vocabulary or 0):
         raise CannotCheck(f"{name} has another vocabulary, so the outputs cannot be compared")
     # The source is run as its config means it, with any misread mended.
@@ -145,10 +161,9 @@ def _compare_outputs(
         paths = weights.weight_paths(session, theirs), weights.weight_paths(session, ours)
         kept = session.trials(ours).worker.adapter_retained(meant, paths[0], stated, paths[1])
     elif theirs is not base and needs.working_model(base):
-        models = [
-            (run[Load].stated, weights.weight_paths(session, run)) for run in (base, theirs, ours)
-        ]
-        kept = session.trials(ours).worker.merge_retained(*zip(*models, strict=True))
+        runs = (base, theirs, ours)
+        files = [weights.weight_paths(session, run) for run in runs]
+        kept = session.trials(ours).worker.merge_retained([run[Load].stated for run in runs], files)
     yield from _figures(ours, Comparison(name, kl, agreement, kept))
 
 

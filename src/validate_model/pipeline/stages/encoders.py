@@ -6,15 +6,15 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from validate_model.analysis import sentence_modules
-from validate_model.analysis.causes import Load
-from validate_model.analysis.sentence_modules import Declared, SentencesDiffer, Truncation
-from validate_model.analysis.shrinking import ordinary_ids
-from validate_model.analysis.weight_files import WeightFiles
+from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.repo import sentence_modules
+from validate_model.analysis.repo.sentence_modules import Declared, SentencesDiffer, Truncation
+from validate_model.analysis.repo.weight_files import WeightFiles
+from validate_model.analysis.twin.shrinking import ordinary_ids
 from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
-from validate_model.pipeline.session import Session
+from validate_model.pipeline.session import Session, yields
 from validate_model.pipeline.stages import own_twin, weights
 from validate_model.schema.errors import CannotCheck, installing
 from validate_model.schema.evidence import Evidence
@@ -23,11 +23,13 @@ from validate_model.schema.snapshot import INDEX
 from validate_model.worker.protocol import EncoderFacts, Job
 
 
+@yields(Declared)
 def declare(session: Session, evidence: Evidence) -> Iterator[Declared]:
     if declared := sentence_modules.declared(evidence[Target].snapshot):
         yield declared
 
 
+@yields(EncoderFacts, Truncation)
 def encode(session: Session, evidence: Evidence) -> Iterator[object]:
     worker, declared = session.trials(evidence).worker, evidence.get(Declared)
 

@@ -2,16 +2,22 @@
 
 from collections.abc import Iterator
 
-from validate_model.analysis import weight_files
-from validate_model.analysis.weight_files import LostShards, WeightFile, WeightFiles
+from validate_model.analysis.repo import weight_files
+from validate_model.analysis.repo.weight_files import (
+    LostShards,
+    Unreadable,
+    WeightFile,
+    WeightFiles,
+)
 from validate_model.loaders.targets import Target
-from validate_model.pipeline.session import Session
+from validate_model.pipeline.session import Session, yields
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.snapshot import gguf_files
 
 
+@yields(Unreadable, WeightFile, WeightFiles)
 def find(session: Session, evidence: Evidence) -> Iterator[object]:
     snapshot, earlier = evidence[Target].snapshot, evidence.of_any_runtime(WeightFiles)
     index = earlier[0].index if earlier else weight_files.weight_map(snapshot)
@@ -24,6 +30,7 @@ def find(session: Session, evidence: Evidence) -> Iterator[object]:
         yield files
 
 
+@yields(WeightFile)
 def find_unopened(session: Session, evidence: Evidence) -> Iterator[WeightFile]:
     opened = {name for files in evidence.of_any_runtime(WeightFiles) for name in files.names}
     for name, header in evidence[Target].snapshot.headers.items():
@@ -31,6 +38,7 @@ def find_unopened(session: Session, evidence: Evidence) -> Iterator[WeightFile]:
             yield WeightFile(name, header, opened=False)
 
 
+@yields(LostShards)
 def note_lost(session: Session, evidence: Evidence) -> Iterator[LostShards]:
     if (files := evidence.get(WeightFiles)) and files.lost:
         yield LostShards(files.lost)

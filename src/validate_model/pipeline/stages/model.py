@@ -5,18 +5,39 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from validate_model.analysis import second_traces
-from validate_model.analysis.causes import Load
-from validate_model.analysis.facts import Built, Footprint, ModelFile, RefusedQuantization, Staged
-from validate_model.analysis.key_names import text_section
-from validate_model.analysis.known_issues import MetIssue, met_issues
-from validate_model.analysis.loading import LoadSearch
-from validate_model.analysis.misreads import MisreadSearch
-from validate_model.analysis.weight_files import WeightFiles
+from validate_model.analysis.diagnosis import second_traces
+from validate_model.analysis.diagnosis.causes import Cause, Load, Staged
+from validate_model.analysis.diagnosis.loading import (
+    Built,
+    LoadSearch,
+    LostShardsUnneeded,
+    ModelFile,
+    NoProcessor,
+    RefusedQuantization,
+    Unexplained,
+    UnmergedLora,
+    Unsupported,
+    WrongType,
+)
+from validate_model.analysis.diagnosis.mismatch_groups import MismatchGroup
+from validate_model.analysis.diagnosis.second_traces import (
+    DiscardedBiases,
+    Promotion,
+    SecondConversion,
+)
+from validate_model.analysis.diagnosis.settled_edits import UnusedTensors
+from validate_model.analysis.diagnosis.suspect_values import Confirmed, Explained
+from validate_model.analysis.meaning.ignored_keys import IgnoredKey, OtherDefault
+from validate_model.analysis.meaning.known_issues import MetIssue, met_issues
+from validate_model.analysis.meaning.misreads import MisreadSearch, RopeMisread
+from validate_model.analysis.memory.footprint import Footprint
+from validate_model.analysis.repo.foreign_formats import ForeignFormat
+from validate_model.analysis.repo.key_names import text_section
+from validate_model.analysis.repo.weight_files import WeightFiles
 from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
 from validate_model.pipeline.early_tokenizers import MANY_TENSORS, loading_early
-from validate_model.pipeline.session import Session
+from validate_model.pipeline.session import Session, yields
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.errors import CannotCheck
@@ -27,8 +48,29 @@ from validate_model.schema.results import Measurements
 from validate_model.schema.snapshot import GENERATION_CONFIG, matches
 from validate_model.worker.protocol import Job
 
+_OF_A_LOAD = (
+    ModelFile,
+    WrongType,
+    Unsupported,
+    NoProcessor,
+    ForeignFormat,
+    UnmergedLora,
+    LostShardsUnneeded,
+    UnusedTensors,
+    Confirmed,
+    Explained,
+    Cause,
+    MismatchGroup,
+    Unexplained,
+    Load,
+    Built,
+    RefusedQuantization,
+)
 
+
+@yields(Staged)
 def stage(session: Session, evidence: Evidence) -> Iterator[Staged]:
+    """Copy the small files to a temporary folder, and yield the job that loads from it."""
     target, files = evidence[Target], evidence.get(WeightFiles) or WeightFiles()
     snapshot = target.snapshot
     # Code that is not trusted is never read. An empty file tells the worker that it exists.
@@ -44,18 +86,20 @@ def stage(session: Session, evidence: Evidence) -> Iterator[Staged]:
         evidence[Options],
         evidence[ParsedConfig].raw or {},
     )
-    backend = runtime.execution.backends[runtime.task]
+    backend = runtime.backend
     if "kv-quant" in options.needed_uses and "vision_config" not in config:
         backend = runtime.execution.with_kv_bits or backend
-    job = Job(str(folder), backend, config, files.tensors, session.options.trust_remote_code)
-    job = replace(job, task=runtime.task, name=target.model_name)
+    job = Job(str(folder), backend, config, files.tensors, session.access.trust_remote_code)
+    job = replace(job, task=runtime.task.name, name=target.model_name)
     if len(job.tensors or ()) >= MANY_TENSORS:
-        early = loading_early(job, contents, runtime.environment, session.options.timeout)
+        early = loading_early(job, contents, runtime.environment, session.access.timeout)
         session.early_tokenizers[job.folder] = session.cleanup.enter_context(early)
     yield Staged(job)
 
 
+@yields(*_OF_A_LOAD)
 def load(session: Session, evidence: Evidence) -> Iterator[object]:
+    """Dry-run the runtime's loader, and trace any failure to its causes."""
     target, job, config = evidence[Target], evidence[Staged].job, evidence[ParsedConfig].config
     assert config is not None
     if evidence[Runtime].habits.model_file != "ignored":
@@ -67,7 +111,8 @@ def load(session: Session, evidence: Evidence) -> Iterator[object]:
     if not loaded.attempt.clean:
         return
     if loaded.job.tensors is not None:
-        yield from [Built(loaded.attempt, loaded.job.tensors)] * loaded.works
+        if loaded.works:
+            yield Built(loaded.attempt, loaded.job.tensors)
     elif config.quantization is not None:
         settings = config.quantization.model_dump(
             include={"group_size", "bits", "mode"}, exclude_none=True
@@ -88,8 +133,9 @@ def _refuse_unrun_code(target: Target, job: Job) -> Iterator[ModelFile]:
     raise CannotCheck("the model is code in the repo, which runs only with --trust-remote-code")
 
 
+@yields(*_OF_A_LOAD, Promotion, SecondConversion, DiscardedBiases)
 def trace(session: Session, evidence: Evidence) -> Iterator[object]:
-    """With weights, the load has traced already. Without, the model is built from its config."""
+    """Build the model from a lone config, or else look for faults by tracing it again."""
     if (loaded := evidence.get(Load)) is None:
         yield from load(session, evidence)
     elif loaded.attempt.clean:
@@ -100,7 +146,9 @@ def trace(session: Session, evidence: Evidence) -> Iterator[object]:
         yield from second_traces.discarded_biases(worker, loaded)
 
 
+@yields(OtherDefault, RopeMisread, IgnoredKey, Load, MetIssue)
 def find_misreads(session: Session, evidence: Evidence) -> Iterator[object]:
+    """Yield the settings that the built model does not apply as the config means them."""
     search = MisreadSearch(session.trials(evidence), evidence[Load])
     yield from search.misreads()
     yield replace(evidence[Load], job=search.job)
@@ -109,13 +157,14 @@ def find_misreads(session: Session, evidence: Evidence) -> Iterator[object]:
 
 
 def _known_issues(evidence: Evidence, stated: dict[str, Any]) -> Iterator[MetIssue]:
-    """By the language model's type and settings, with the runtime's defaults filled in."""
+    """Yield the runtime's known faults that the language model's settings meet."""
     text = value_at(stated, text_section(stated))
     config = replace(evidence[ParsedConfig], raw=evidence[Load].attempt.settings | text)
     for kind in dict.fromkeys(part.get("model_type") for part in (stated, text)):
         yield from met_issues(evidence[Runtime], config, str(kind), None, [], {})
 
 
+@yields(Footprint)
 def measure(session: Session, evidence: Evidence) -> Iterator[object]:
     built = evidence[Load].attempt
     if evidence[Load].job.tensors is not None:

@@ -9,27 +9,30 @@ from packaging.version import Version
 
 from validate_model.loaders.targets import Target
 from validate_model.pipeline.preparing import prepared
-from validate_model.pipeline.session import Note, Session
+from validate_model.pipeline.session import Note, Session, yields
 from validate_model.rules.judging import judge
 from validate_model.runtimes import environments
 from validate_model.runtimes.environments import UnsupportedRelease
 from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
-from validate_model.schema.options import Options
+from validate_model.schema.options import Judging, Options, Serving
 from validate_model.schema.results import Finding, Measurements, Stage
 
 
+@yields()
 def search(session: Session, evidence: Evidence) -> Iterator[object]:
     runtimes = (runtime for runtime in evidence[Selection].runtimes if runtime.is_executed)
     if (runtime := next(runtimes, None)) is None:
         raise CannotCheck("--oldest needs an executed runtime, such as mlx-lm")
+    if not runtime.task.is_checked:
+        raise CannotCheck(str(runtime.obstacle))
     name = runtime.name
     versions = list(environments.releases_since(name, runtime.execution.oldest))
     faults = functools.cache(functools.partial(_faults, session, evidence, runtime))
 
     def stopper(version: str) -> Finding | None:
-        """An error, or a warning of wrong output that the newest release does not have."""
+        """Find what stops a release: an error, or a warning that the newest does not have."""
         usual = {(f.rule, f.subject) for f in faults(versions[0]) if f.severity == "warning"}
         return next(
             (
@@ -49,14 +52,18 @@ def search(session: Session, evidence: Evidence) -> Iterator[object]:
     if works is None:
         yield Note(f"it does not work on the newest {name}; {stop}")
         return
-    card = f'. For the model card: "Needs {name} {works} or later."' * evidence[Options].pre_publish
+    card = (
+        f'. For the model card: "Needs {name} {works} or later."'
+        if evidence[Options].pre_publish
+        else ""
+    )
     yield Note(f"works from {name} {works} on; {stop}{card}")
 
 
 def _boundary(
     versions: list[str], works_on: Callable[[str], bool]
 ) -> tuple[str | None, str | None]:
-    """The oldest release that works, and the one before it. ``versions`` has the newest first.
+    """Find the oldest release that works, and the one before it, in newest-first ``versions``.
 
     A fault may come and go, so each series' last release is tried in turn before any halving.
     """
@@ -83,8 +90,8 @@ def _faults(session: Session, evidence: Evidence, runtime: Runtime, version: str
     session.progress(f"trying {runtime.name} {version}")
     target, asked = evidence[Target], evidence[Options]
     options = replace(
-        replace(asked.for_uses(), serving=False),
-        ignore=asked.ignore,
+        asked.only(Serving, Judging),
+        serving=False,
         base=asked.base,
         adapter=None if asked.against else asked.adapter,
     )

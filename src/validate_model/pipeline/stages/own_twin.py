@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from validate_model.analysis.causes import Load
-from validate_model.analysis.divergences import OwnSlip
-from validate_model.analysis.facts import Pass
-from validate_model.analysis.key_names import text_section
-from validate_model.analysis.output_distance import centred
-from validate_model.analysis.shrinking import WINDOW, ordinary_ids, shrunk
-from validate_model.analysis.traces import errors_by_row
-from validate_model.pipeline.session import Session
+from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.repo.key_names import text_section
+from validate_model.analysis.repo.stored_weights import Pass
+from validate_model.analysis.twin.divergences import OwnSlip
+from validate_model.analysis.twin.output_distance import centred
+from validate_model.analysis.twin.shrinking import WINDOW, ordinary_ids, shrunk
+from validate_model.analysis.twin.traces import errors_by_row
+from validate_model.pipeline.session import Session, yields
 from validate_model.pipeline.stages import passage, weights
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
@@ -23,11 +23,11 @@ _BEYOND_ROUNDING = 0.25  # in bfloat16, which leaves about 0.02
 
 
 def with_twin(session: Session, evidence: Evidence, use: Callable[[Job, dict[int, int]], T]) -> T:
-    """``use`` gets the twin's job and special ids; if it cannot check, then a larger twin's."""
+    """Call ``use`` with a twin's job and special ids; if it cannot check, with a larger twin's."""
     load = evidence[Load]
     defaults = _defaults(load, session.transformers.with_defaults(load.job.config))
 
-    if load.job.task != "generate":  # some encoders refuse a key that they have no use for
+    if not load.job.generates:  # some encoders refuse a key that they have no use for
         defaults = _without_token_ids(defaults)
 
     def attempt(*, gently: bool) -> T:
@@ -49,7 +49,7 @@ def _without_token_ids(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _defaults(load: Load, usual: dict[str, Any]) -> dict[str, Any]:
-    """The runtime's too: it may read a size under another name, with a default that fits."""
+    """Merge transformers' defaults with the runtime's, which may name a size otherwise."""
     section = text_section(load.job.config)
     own = {k: v for k, v in load.attempt.settings.items() if type(v) is int or not usual}
     own = {key: value for key, value in own.items() if not isinstance(value, dict)}
@@ -60,7 +60,9 @@ def _defaults(load: Load, usual: dict[str, Any]) -> dict[str, Any]:
     return own | inner | {key: value for key, value in usual.items() if value is not inner}
 
 
+@yields(OwnSlip)
 def find_slip(session: Session, evidence: Evidence) -> Iterator[OwnSlip]:
+    """Yield the place where the model's cached steps disagree with its whole pass, if any."""
     worker, job = session.trials(evidence).worker, evidence[Load].job
 
     def on_twin(twin: Job, _: object) -> tuple[Slip | None, bool]:
@@ -82,7 +84,7 @@ def find_slip(session: Session, evidence: Evidence) -> Iterator[OwnSlip]:
 
 
 def _on_real_weights(session: Session, evidence: Evidence) -> Slip | None:
-    """The pass takes its last token through the cache; one token more puts it in the prefill."""
+    """Compare a cached step with the same position in a prefill, on the real weights."""
     job, ids = evidence[Load].job, weights.prompt_ids(evidence)[0]
     cached, whole = (
         passage.scored(session, evidence, job, part).logprobs for part in (ids[:-1], ids)

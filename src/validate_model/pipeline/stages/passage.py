@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from validate_model.analysis.causes import Load
-from validate_model.analysis.facts import Tokenizer
+from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
-from validate_model.pipeline.session import Note, Session
+from validate_model.pipeline.session import Note, Session, yields
 from validate_model.pipeline.stages import weights
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
+from validate_model.schema.options import Options
 from validate_model.schema.results import Measurements
 from validate_model.worker.protocol import Job
 
@@ -27,7 +28,7 @@ _MOST_LOGITS = 2**27  # half a gigabyte, of which several copies are held
 
 @dataclass(frozen=True)
 class Passage:
-    """Each window is a pass of its own."""
+    """A text's tokens, split into windows that are each scored in one pass."""
 
     windows: list[list[int]]
     tokens: int
@@ -42,17 +43,21 @@ class Passage:
 
 
 class Scored(NamedTuple):
-    """``states`` are the last positions of each layer's output."""
+    """What one pass over a window gave.
+
+    ``states`` are the last positions of each layer's output.
+    """
 
     loss: float
     logprobs: np.ndarray
     states: dict[str, np.ndarray]
 
 
-def tokenized(session: Session, run: Evidence) -> Passage:
+def tokenized(session: Session, run: Evidence, text: str | None) -> Passage:
+    """Split the user's text, or else a passage of ours, into windows of a run's tokens."""
     if (facts := needs.own_tokenizer(run)) is None:
         raise CannotCheck(f"the tokenizer of {run[Target].snapshot.name} cannot be used")
-    if (text := session.options.text) is None:
+    if text is None:
         return Passage([list(facts.passage_ids)], len(facts.passage_ids))
     whole = session.trials(run).worker.encode(run[Load].job, text)
     ids, rows = whole[:_MOST_TOKENS], run[Tokenizer].rows or 1
@@ -88,13 +93,19 @@ def scored(session: Session, run: Evidence, job: Job, ids: list[int]) -> Scored:
     return Scored(facts.loss, arrays["logprobs"], states)
 
 
-def measure_loss(
-    session: Session, evidence: Evidence, adapter: str | None = None
+@yields()
+def measure_loss(session: Session, evidence: Evidence) -> Iterator[object]:
+    """Measure the loss on ``--text``. No finding rests on it: a sound model may find it hard."""
+    return loss_on(evidence[Options].text, session, evidence)
+
+
+def loss_on(
+    text: str | None, session: Session, evidence: Evidence, adapter: str | None = None
 ) -> Iterator[object]:
-    """No finding rests on it: a sound model may find any text hard."""
+    """Yield the loss of a run's model on a text, with an adapter if one is given."""
     if not needs.generates(evidence):
         raise CannotCheck("--text is for models that generate text")
-    passage, load = tokenized(session, evidence), evidence[Load]
+    passage, load = tokenized(session, evidence, text), evidence[Load]
     job = replace(load.stated, adapter=adapter)
     losses = [scored(session, evidence, job, ids).loss for ids in passage.windows]
     chance = math.log(load.attempt.vocabulary or 1)

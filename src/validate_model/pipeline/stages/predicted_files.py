@@ -4,10 +4,9 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import Any
 
-from validate_model.analysis.causes import Load
-from validate_model.analysis.facts import Pass, Staged, TokenizerFailure
-from validate_model.analysis.predicted_config import DecodedConfig, NotKnown
-from validate_model.analysis.predicted_facts import (
+from validate_model.analysis.diagnosis.causes import Load, Staged
+from validate_model.analysis.prediction.predicted_config import DecodedConfig, NotKnown
+from validate_model.analysis.prediction.predicted_files import (
     Borrowed,
     HalfPrecisionPass,
     PredictedInputs,
@@ -15,7 +14,9 @@ from validate_model.analysis.predicted_facts import (
     PredictedPacking,
     PredictedStops,
 )
-from validate_model.analysis.weight_files import WeightFiles
+from validate_model.analysis.repo.stored_weights import Pass
+from validate_model.analysis.repo.tokenizer_files import TokenizerFailure
+from validate_model.analysis.repo.weight_files import WeightFiles
 from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
 from validate_model.pipeline.preparing import prepared
@@ -23,10 +24,11 @@ from validate_model.pipeline.session import Session
 from validate_model.pipeline.stages import config as config_stage
 from validate_model.rules.predicted_packing import packing_refusal
 from validate_model.runtimes.registry import Runtime, Selection, installed_version, select
+from validate_model.runtimes.tasks import text_generation
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.errors import CannotCheck, installing
 from validate_model.schema.evidence import About, Evidence
-from validate_model.schema.options import Options
+from validate_model.schema.options import Judging, Memory, Options, Repairing
 from validate_model.schema.problems import value_at
 from validate_model.schema.progress import stage_in_words
 from validate_model.schema.results import Measurements, Stage
@@ -37,7 +39,7 @@ from validate_model.worker.protocol import MLX_DTYPES, ChatFacts
 def outcomes(
     session: Session, evidence: Evidence, config: DecodedConfig
 ) -> Generator[object, None, Evidence | None]:
-    """Returns the executed run, if there was one."""
+    """Yield what a predicted runtime makes of the files, and return the run that it rests on."""
     profile, names, files = (
         evidence[Runtime].profile,
         evidence[Target].snapshot.sizes,
@@ -91,7 +93,10 @@ def outcomes(
 def _template_outcomes(
     session: Session, run: Evidence, config: DecodedConfig
 ) -> Generator[object, None, Evidence]:
-    """Returns the run, less any failure of Jinja2's where the runtime's own engine has spoken."""
+    """Render the chat template in the predicted runtime's own engine, if it has one.
+
+    Returns the run, less any failure of Jinja2's where the runtime's own engine has spoken.
+    """
     series, snapshot = config.facts.tokenizer.minijinja, run[Target].snapshot
     template = chat_template(snapshot)
     if not (series and template and run.get(ChatFacts)):
@@ -122,11 +127,11 @@ def _template_outcomes(
 def _executed_run(
     session: Session, evidence: Evidence, raw: dict[str, Any]
 ) -> tuple[Evidence, bool]:
-    """One on the very files that the predicted runtime opens, and whether it is reported itself."""
+    """Find or make an executed run on the same files, and say if it is reported itself."""
     config, files = evidence[ParsedConfig], evidence[WeightFiles]
-    (reference,) = select((), "vision" if config.has_tower else "text")
+    (reference,) = select((), text_generation(), with_images=config.has_tower)
     # A prediction rests on our own release, whichever the user's environment has.
-    reference = prepared(replace(session, options=replace(session.options, python=None)), reference)
+    reference = prepared(session, reference)
     if reference.obstacle:
         raise CannotCheck(reference.obstacle)
     for run in config_stage.runs_in(evidence):
@@ -137,7 +142,7 @@ def _executed_run(
             and (run[WeightFiles].names, staged.job.config) == (files.names, raw)
         ):
             return run, run.entries == evidence.entries
-    options = evidence[Options].without_trials()
+    options = evidence[Options].only(Judging, Memory, Repairing)
     shared = (options, evidence[Target], evidence[Selection], replace(config, raw=raw))
     return session.execute(
         Evidence().plus(*shared).about(reference.label).plus(reference, files)

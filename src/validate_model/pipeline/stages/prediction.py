@@ -5,24 +5,37 @@ from dataclasses import replace
 
 from packaging.version import Version
 
-from validate_model.analysis import predicted_config
-from validate_model.analysis.causes import Cause
-from validate_model.analysis.foreign_formats import ForeignFormat, declared_method, foreign_format
-from validate_model.analysis.ignored_keys import IgnoredKey
-from validate_model.analysis.key_names import text_section
-from validate_model.analysis.known_issues import MetIssue, met_issues
-from validate_model.analysis.predicted_config import DecodedConfig, NotKnown
-from validate_model.analysis.predicted_facts import (
+from validate_model.analysis.diagnosis.causes import Cause
+from validate_model.analysis.diagnosis.suspect_values import open_suspects
+from validate_model.analysis.meaning.ignored_keys import IgnoredKey, OtherDefault
+from validate_model.analysis.meaning.known_issues import MetIssue, met_issues
+from validate_model.analysis.prediction import predicted_config
+from validate_model.analysis.prediction.predicted_config import (
+    DecodedConfig,
+    LostRope,
+    NotKnown,
+    RefusedScaling,
+)
+from validate_model.analysis.prediction.predicted_files import (
     Borrowed,
+    HalfPrecisionPass,
     NoArchitecture,
     NotInTables,
+    PredictedInputs,
+    PredictedLayout,
     PredictedPacking,
+    PredictedStops,
 )
-from validate_model.analysis.suspect_values import open_suspects
-from validate_model.analysis.typed_decoding import Decoder
-from validate_model.analysis.weight_files import WeightFiles
+from validate_model.analysis.prediction.typed_decoding import Decoder
+from validate_model.analysis.repo.foreign_formats import (
+    ForeignFormat,
+    declared_method,
+    foreign_format,
+)
+from validate_model.analysis.repo.key_names import text_section
+from validate_model.analysis.repo.weight_files import WeightFiles
 from validate_model.loaders.targets import Target
-from validate_model.pipeline.session import Note, Session, skip
+from validate_model.pipeline.session import Note, Session, skip, yields
 from validate_model.pipeline.stages import config as config_stage
 from validate_model.pipeline.stages import predicted_files
 from validate_model.runtimes.registry import Runtime, nearest_tables
@@ -32,10 +45,30 @@ from validate_model.schema.evidence import Evidence
 from validate_model.schema.header import FLOAT_DTYPES
 from validate_model.schema.problems import dotted, shown
 from validate_model.schema.results import Stage
-from validate_model.worker.protocol import Tensor
+from validate_model.worker.protocol import EngineDifference, Refusal, Tensor
 
 
+@yields(
+    NoArchitecture,
+    MetIssue,
+    NotInTables,
+    DecodedConfig,
+    Refusal,
+    RefusedScaling,
+    LostRope,
+    ForeignFormat,
+    PredictedPacking,
+    PredictedInputs,
+    PredictedLayout,
+    Borrowed,
+    EngineDifference,
+    PredictedStops,
+    HalfPrecisionPass,
+    IgnoredKey,
+    OtherDefault,
+)
 def predict(session: Session, evidence: Evidence) -> Iterator[object]:
+    """Apply a predicted runtime's profile to the repo."""
     runtime, facts = evidence[Runtime], []
     try:
         for fact in _outcomes(session, evidence):
@@ -173,18 +206,22 @@ def _of_architecture(
         yield PredictedPacking(config, None, {})
     elif run := (yield from predicted_files.outcomes(session, evidence, config)):
         runs.append(run)
-    # A value that the weights contradict does no harm where it is not read.
+    if understood:
+        yield from _unread_keys(config, runs)
+
+
+def _unread_keys(config: DecodedConfig, runs: list[Evidence]) -> Iterator[object]:
+    """Yield the keys that the runtime passes over, unless the weights contradict their values."""
     contradicted = {
-        dotted(p)
+        dotted(path)
         for run in runs
-        for c in run.all(Cause)
-        if c.misfit
-        for p in list(c.candidate.changes)[:1]
+        for cause in run.all(Cause)
+        if cause.misfit
+        for path in list(cause.candidate.changes)[:1]
     }
-    for unread in predicted_config.unread_keys(config) if understood else ():
-        if (
-            unread.subject if isinstance(unread, IgnoredKey) else dotted(unread.path)
-        ) not in contradicted:
+    for unread in predicted_config.unread_keys(config):
+        key = unread.subject if isinstance(unread, IgnoredKey) else dotted(unread.path)
+        if key not in contradicted:
             yield unread
 
 
@@ -201,7 +238,8 @@ def _foreign_outcome(
     return None if foreign.method in runtime.profile.quant_methods else foreign
 
 
+@yields()
 def note_reading(session: Session, evidence: Evidence) -> Iterator[Note]:
-    """For an app whose engine is made of loaders that were executed."""
+    """Note which commit of an app was read, where its engine's loaders were executed."""
     if reading := evidence[Runtime].profile.read_from:
         yield Note(reading.note)

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from validate_model.analysis.facts import Card, Secret, Upload
-from validate_model.analysis.weight_files import Unreadable, WeightFile
-from validate_model.loaders.cards import card_metadata
+from validate_model.analysis.repo.uploads import Card, Secret, Upload, read_card, text_chunks
+from validate_model.analysis.repo.weight_files import Unreadable, WeightFile
 from validate_model.loaders.folder import list_files
 from validate_model.loaders.targets import Target
-from validate_model.pipeline.session import Session
+from validate_model.pipeline.session import Session, yields
 from validate_model.pipeline.stages.config import runs_in
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
@@ -17,16 +16,12 @@ from validate_model.schema.snapshot import (
     ADAPTER_CONFIG,
     CONFIG,
     README,
-    Snapshot,
     is_loaded,
     matches,
 )
 
-_CHUNK_BYTES = 2**22
-_OVERLAP_BYTES = 256
-_WEIGHTS = (".gguf", ".npz", ".onnx")
 
-
+@yields(Secret, Unreadable, Upload, Card)
 def inspect(session: Session, evidence: Evidence) -> Iterator[object]:
     folder, snapshot = evidence[Target].location, evidence[Target].snapshot
     if not isinstance(folder, Path):
@@ -35,7 +30,7 @@ def inspect(session: Session, evidence: Evidence) -> Iterator[object]:
     for name in names:
         if holds_credentials(name):
             yield Secret(name)
-        elif found := first_secret(_chunks(snapshot, folder, name)):
+        elif found := first_secret(text_chunks(snapshot, folder, name)):
             yield Secret(name, *found)
     seen = {file.name for run in runs_in(evidence) for file in run.all(Unreadable)}
     yield from (
@@ -48,30 +43,4 @@ def inspect(session: Session, evidence: Evidence) -> Iterator[object]:
     yield Upload(names, tuple(omitted), tuple(unloaded if opened and not is_adapter else ()))
     converted = any(header.metadata.get("format") == "mlx" for header in snapshot.headers.values())
     derived = is_adapter or converted or bool(snapshot.json(CONFIG).get("quantization"))
-    yield _card(folder / README, derived) if README in names else Card(None)
-
-
-def _card(path: Path, derived: bool) -> Card:
-
-    try:
-        return Card(card_metadata(path.read_bytes()), derived)
-    except ValueError as error:
-        return Card(None, unreadable=str(error))
-
-
-def _chunks(snapshot: Snapshot, folder: Path, name: str) -> Iterator[tuple[int, bytes]]:
-    """All of a file but its tensors."""
-    if name.endswith(".safetensors"):
-        header = snapshot.headers.get(name)
-        yield 1, repr(header and header.metadata).encode()
-    elif not name.endswith(_WEIGHTS):
-        line, carried = 1, b""
-        with (folder / name).open("rb") as file:
-            while fresh := file.read(_CHUNK_BYTES):
-                # Without its zero bytes, UTF-16 text reads as ASCII.
-                chunk = carried + (
-                    fresh.replace(b"\0", b"") if fresh[:2] in (b"\xff\xfe", b"\xfe\xff") else fresh
-                )
-                yield line, chunk
-                carried = chunk[-_OVERLAP_BYTES:]
-                line += chunk.count(b"\n") - carried.count(b"\n")
+    yield read_card(folder / README, derived) if README in names else Card(None)

@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from validate_model.analysis.causes import Load
-from validate_model.analysis.divergence_search import Outcome
-from validate_model.analysis.divergences import SourceCompared
-from validate_model.analysis.output_distance import kl_and_agreement, loss_of
-from validate_model.analysis.real_traces import RealTraces, rounding_of
-from validate_model.analysis.traces import Recorded
-from validate_model.analysis.weight_files import usual_float, weight_map
+from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.repo.weight_files import usual_float, weight_map
+from validate_model.analysis.twin.divergence_search import Outcome
+from validate_model.analysis.twin.divergences import SourceCompared
+from validate_model.analysis.twin.output_distance import kl_and_agreement, loss_of
+from validate_model.analysis.twin.real_traces import RealTraces, rounding_of
+from validate_model.analysis.twin.traces import Recorded
 from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
@@ -34,12 +34,13 @@ class Unreadable(CannotCheck):
 
 
 def image_prompt(session: Session, evidence: Evidence) -> tuple[list[int], str]:
-    """Its ids, and a file with what the repo's processor makes of the image."""
+    """Prepare an image with the repo's processor, and return the prompt's ids and its file."""
     file = str(session.cleanup.enter_context(staged({})) / "image.safetensors")
     return session.trials(evidence).worker.prepare_image(evidence[Load].job, file), file
 
 
 def compare(session: Session, evidence: Evidence, outcome: Outcome) -> Iterator[object]:
+    """Run the real weights in the runtime and in transformers, and compare them by layer."""
     load, options, source = evidence[Load], evidence[Options], evidence[Target]
     job = replace(load.job, config=changed(load.job.config, outcome.excused))
     theirs, ids = job.config, weights.prompt_ids(evidence)[0]
@@ -49,17 +50,11 @@ def compare(session: Session, evidence: Evidence, outcome: Outcome) -> Iterator[
         source = session.open_related(options.against, "the source", "headers")
         theirs = changed(source.snapshot.json(CONFIG), outcome.excused)
         if (facts := needs.own_tokenizer(evidence)) and facts.passage_ids:
-            ids = passage.tokenized(session, evidence).windows[0][:_MOST_TOKENS]
+            ids = passage.tokenized(session, evidence, options.text).windows[0][:_MOST_TOKENS]
     image = None
     if load.stated.with_images:
         ids, image = image_prompt(session, evidence)
-    if theirs.get("quantization") or theirs.get("quantization_config"):
-        advice = "; --against SOURCE compares them" * (not options.against)
-        raise Unreadable(f"transformers does not read these quantized weights{advice}")
-    names = _read_by_transformers(source.snapshot)
-    formats = {source.snapshot.headers[name].metadata.get("format") for name in names}
-    if outcome.run.converts and "mlx" in formats:
-        raise Unreadable("the weights were converted for MLX, so transformers would misread them")
+    names = _read_by_transformers(source.snapshot, theirs, outcome, is_source=bool(options.against))
     files = [str(session.on_disk(source, names) / name) for name in names]
     folder = session.cleanup.enter_context(staged(source.snapshot.contents))
     reference, stored = session.reference(source), usual_float(load.job.tensors or {})
@@ -85,7 +80,7 @@ def compare(session: Session, evidence: Evidence, outcome: Outcome) -> Iterator[
     yield Measurements(layer_errors=traces.layers())
     if options.against:
         kl, agreement = kl_and_agreement(exact.logits, traces.ours.logits)
-        if job.task != "generate" or image:  # no text is predicted
+        if not job.generates or image:  # no text is predicted
             yield SourceCompared(kl, agreement)
             return
         losses = loss_of(traces.ours.logits, ids), loss_of(exact.logits, ids)
@@ -96,16 +91,25 @@ def _own_trace(
     session: Session, evidence: Evidence, job: Job, ids: list[int], image: str | None, folder: Path
 ) -> Recorded:
     paths, file = weights.weight_paths(session, evidence), folder / "ours.safetensors"
-    trace = session.trials(evidence).worker.trace(job, paths, ids, image, str(file), deepest=1)
+    trace = session.trials(evidence).worker.trace(job, paths, ids, image, str(file), 1)
     if trace.failure:
         raise CannotCheck(f"the real weights could not be traced: {trace.failure}")
     return Recorded.read(trace, file)
 
 
-def _read_by_transformers(snapshot: Snapshot) -> list[str]:
+def _read_by_transformers(
+    snapshot: Snapshot, config: dict[str, Any], outcome: Outcome, *, is_source: bool
+) -> list[str]:
+    """The weight files that transformers opens. Raises ``Unreadable`` if it would misread them."""
+    if config.get("quantization") or config.get("quantization_config"):
+        advice = "" if is_source else "; --against SOURCE compares them"
+        raise Unreadable(f"transformers does not read these quantized weights{advice}")
     listed_names = sorted(set((weight_map(snapshot) or {}).values()))
     names = ["model.safetensors"] if "model.safetensors" in snapshot.headers else listed_names
     names = names or sorted(name for name in snapshot.headers if "/" not in name)
     if not names or not set(names) <= snapshot.headers.keys():
         raise Unreadable(f"{snapshot.name} has no whole set of safetensors files")
+    formats = {snapshot.headers[name].metadata.get("format") for name in names}
+    if outcome.run.converts and "mlx" in formats:
+        raise Unreadable("the weights were converted for MLX, so transformers would misread them")
     return names

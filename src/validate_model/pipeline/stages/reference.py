@@ -4,19 +4,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from validate_model.analysis.causes import Load
-from validate_model.analysis.divergence_search import DivergenceSearch, Outcome
-from validate_model.analysis.divergences import TwinCompared
-from validate_model.analysis.facts import Pass
-from validate_model.analysis.ignored_keys import IgnoredKey
-from validate_model.analysis.misreads import MisreadSearch, RopeMisread
-from validate_model.analysis.second_traces import DiscardedBiases
-from validate_model.analysis.sentence_modules import Declared
-from validate_model.analysis.shrinking import VOCABULARY, ordinary_ids
-from validate_model.analysis.twin import Twins
+from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.second_traces import DiscardedBiases
+from validate_model.analysis.meaning.ignored_keys import IgnoredKey
+from validate_model.analysis.meaning.misreads import MisreadSearch, RopeMisread
+from validate_model.analysis.repo.sentence_modules import Declared, SentencesDiffer
+from validate_model.analysis.repo.stored_weights import Pass
+from validate_model.analysis.twin.divergence_search import DivergenceSearch, Outcome
+from validate_model.analysis.twin.divergences import (
+    Divergence,
+    OwnSlip,
+    SourceCompared,
+    TwinCompared,
+)
+from validate_model.analysis.twin.shrinking import VOCABULARY, ordinary_ids
+from validate_model.analysis.twin.twin_runs import Twins
 from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
-from validate_model.pipeline.session import Note, Session
+from validate_model.pipeline.session import Note, Session, yields
 from validate_model.pipeline.stages import encoders, own_twin, real_reference
 from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.config_reading import ParsedConfig
@@ -30,9 +35,11 @@ from validate_model.worker.protocol import Job, Meaning
 _TOKENS = 40
 
 
+@yields(TwinCompared, Divergence, OwnSlip, SourceCompared, SentencesDiffer)
 def compare(session: Session, evidence: Evidence) -> Iterator[object]:
+    """Compare the model's twin, and then its real weights, with transformers."""
     session.reference(evidence[Target])
-    if evidence[Runtime].task == "transcribe":
+    if "reference" not in evidence[Runtime].task.stages:
         raise CannotCheck("speech models are not compared with transformers")
     if not needs.unaltered_model(evidence):
         evidence = _from_the_config_alone(session, evidence)
@@ -46,25 +53,15 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
         raise CannotCheck(
             f"only the language model was compared; with an image, {obstacle}"
         ) from None
-    notes = []
+    notes = list(_caveats(evidence, outcome))
     yield TwinCompared(outcome.run.agrees)
-    if outcome.unread:
-        notes.append(f"transformers ignores {listed(outcome.unread)}, so the twin went without")
-    if (
-        evidence[ParsedConfig].has_tower
-        and needs.generates(evidence)
-        and evidence[Runtime].execution.sees_images
-    ):
-        notes += ["the twin saw no image"] * (not evidence[Load].stated.with_images)
     if outcome.divergence:
         yield outcome.divergence
     elif evidence.get(Pass) is None:  # or the forward stage has done so
         yield from own_twin.find_slip(session, evidence) if needs.generates(evidence) else ()
     elif outcome.run.agrees and not evidence.all(DiscardedBiases):
         try:
-            yield from real_reference.compare(session, evidence, outcome)
-            if evidence.get(Declared) and not evidence[Options].against:
-                yield from encoders.beside_sentence_transformers(session, evidence)
+            yield from _on_real_weights(session, evidence, outcome)
         except real_reference.Unreadable as reason:
             notes.append(f"only the twin was compared: {reason}")
     layers = outcome.run.sides.errors_by_layer().items()
@@ -76,6 +73,22 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
         yield Note("; ".join(notes))
 
 
+def _on_real_weights(session: Session, evidence: Evidence, outcome: Outcome) -> Iterator[object]:
+    yield from real_reference.compare(session, evidence, outcome)
+    if evidence.get(Declared) and not evidence[Options].against:
+        yield from encoders.beside_sentence_transformers(session, evidence)
+
+
+def _caveats(evidence: Evidence, outcome: Outcome) -> Iterator[str]:
+    """Say what the twin was compared without."""
+    if outcome.unread:
+        yield f"transformers ignores {listed(outcome.unread)}, so the twin went without"
+    sees = needs.generates(evidence) and evidence[Runtime].execution.sees_images
+    if sees and evidence[ParsedConfig].has_tower and not evidence[Load].stated.with_images:
+        yield "the twin saw no image"
+
+
+@yields()
 def refuse_predictions(session: Session, evidence: Evidence) -> Iterator[object]:
     if not any(runtime.is_executed for runtime in evidence[Selection].runtimes):
         raise CannotCheck("--reference needs an executed runtime, such as mlx-lm")
@@ -83,7 +96,7 @@ def refuse_predictions(session: Session, evidence: Evidence) -> Iterator[object]
 
 
 def _from_the_config_alone(session: Session, evidence: Evidence) -> Evidence:
-    """A twin needs none of the weights, so it is compared even where those do not load."""
+    """Build the model without its weights, so that a twin is compared though they fail."""
     trials, job = session.trials(evidence), evidence[Load].job
     config = {key: value for key, value in job.config.items() if "quantization" not in key}
     job = replace(job, config=config, tensors=None)

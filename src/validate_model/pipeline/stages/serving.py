@@ -1,21 +1,16 @@
 """``--serving`` and ``--need``: each way of using the model, on the runtime's own code."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
-from validate_model.analysis.causes import Load
-from validate_model.analysis.facts import (
-    ServingCosts,
-    Staged,
-    Tokenizer,
-    TriedUse,
-    UnusableTemplate,
-)
-from validate_model.analysis.shrinking import WINDOW, ordinary_ids
+from validate_model.analysis.diagnosis.causes import Load, Staged
+from validate_model.analysis.memory.footprint import ServingCosts
+from validate_model.analysis.repo.tokenizer_files import Tokenizer, UnusableTemplate
+from validate_model.analysis.twin.shrinking import WINDOW, ordinary_ids
+from validate_model.analysis.uses import TriedUse, UseOutcome, judged
 from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
-from validate_model.pipeline.session import Session, skip
+from validate_model.pipeline.session import Session, skip, yields
 from validate_model.pipeline.stages import adapters, own_twin
 from validate_model.rules.judging import errors_in
 from validate_model.runtimes.registry import Runtime
@@ -23,32 +18,22 @@ from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
 from validate_model.schema.results import Stage
-from validate_model.worker.protocol import Job, UseName, UseOutcome
+from validate_model.worker.protocol import Job, UseName
 
 _OF_THE_CHAT = ("system", "tools", "thinking")
 _ON_THE_TWIN = ("batch", "draft", "prompt-cache")
 
 
+@yields(TriedUse, ServingCosts)
 def try_uses(session: Session, evidence: Evidence) -> Iterator[object]:
-    options, outcomes, draft = evidence[Options], dict[UseName, UseOutcome](), None
+    """Try each use that was asked for, and yield its outcome."""
+    options, draft = evidence[Options], None
     names = options.tried_uses
-    if evidence[Runtime].task != "generate":
+    if not evidence[Runtime].task.generates:
         absent = UseOutcome("absent", "it is no chat model", "Ask for uses of chat models only.")
         yield from (TriedUse(name, absent) for name in names)
         return
-
-    def unless_hindered(group: list[UseName], attempt: Callable[[], list[UseOutcome]]) -> None:
-        try:
-            outcomes.update(zip(group, attempt() if group else (), strict=True))
-        except CannotCheck as obstacle:
-            outcomes.update(dict.fromkeys(group, UseOutcome("unchecked", str(obstacle))))
-
-    for name in (name for name in names if name in _OF_THE_CHAT):
-        unless_hindered([name], partial(_of_the_chat, session, evidence, name))
-    on_twin = [name for name in names if name in _ON_THE_TWIN]
-    unless_hindered(on_twin, partial(_on_the_twin, session, evidence, on_twin))
-    if "kv-quant" in names:
-        unless_hindered(["kv-quant"], partial(_quantized, session, evidence))
+    outcomes = _outcomes(session, evidence, names)
     if options.draft_model:
         try:
             draft = _examined_draft(session, evidence, options.draft_model)
@@ -70,6 +55,26 @@ def try_uses(session: Session, evidence: Evidence) -> Iterator[object]:
         yield Stage(name="serving", status="ran", runtime=evidence.runtime)
 
 
+def _outcomes(
+    session: Session, evidence: Evidence, names: list[UseName]
+) -> dict[UseName, UseOutcome]:
+    """Try the uses in groups that share a model. An obstacle leaves its own group unchecked."""
+    outcomes: dict[UseName, UseOutcome] = {}
+    for members, attempt in (
+        *(((name,), _of_the_chat) for name in _OF_THE_CHAT),
+        (_ON_THE_TWIN, _on_the_twin),
+        (("kv-quant",), _quantized),
+    ):
+        group = [name for name in names if name in members]
+        try:
+            outcomes.update(
+                zip(group, attempt(session, evidence, group) if group else (), strict=True)
+            )
+        except CannotCheck as obstacle:
+            outcomes.update(dict.fromkeys(group, UseOutcome("unchecked", str(obstacle))))
+    return outcomes
+
+
 def _unbatched(runtime: Runtime, options: Options) -> UseOutcome | None:
     for name in runtime.execution.unbatched_with if runtime.is_executed else ():
         if getattr(options, name):
@@ -88,7 +93,7 @@ def _model(evidence: Evidence, *, in_an_app: bool = False) -> Load:
     return evidence[Load]
 
 
-def _of_the_chat(session: Session, evidence: Evidence, name: UseName) -> list[UseOutcome]:
+def _of_the_chat(session: Session, evidence: Evidence, names: list[UseName]) -> list[UseOutcome]:
     template = evidence.get(UnusableTemplate)
     broken = template and template.kind != "absent"
     if broken or needs.own_tokenizer(evidence) is None or not evidence[Runtime].is_executed:
@@ -99,18 +104,18 @@ def _of_the_chat(session: Session, evidence: Evidence, name: UseName) -> list[Us
         )
     job = (evidence.get(Load) or evidence[Staged]).job
     if early := session.early_tokenizers.get(job.folder):
-        return [early.worker.chat_use(early.job, name)]
-    return [session.trials(evidence).worker.chat_use(job, name)]
+        return [judged(early.worker.chat_use(early.job, name)) for name in names]
+    return [judged(session.trials(evidence).worker.chat_use(job, name)) for name in names]
 
 
-def _quantized(session: Session, evidence: Evidence) -> list[UseOutcome]:
+def _quantized(session: Session, evidence: Evidence, _: list[UseName]) -> list[UseOutcome]:
     job, settings = _model(evidence, in_an_app=True).job, evidence[Options].cache_quantization
     if backend := evidence[Runtime].execution.with_kv_bits:
         if "vision_config" in job.config:
             return [UseOutcome("crashes", "it refuses a quantized cache for any vision model")]
         job = replace(job, backend=backend)
     start = evidence[Runtime].execution.quantized_kv_start
-    return [session.trials(evidence).worker.quantized_cache(job, *settings, start)]
+    return [judged(session.trials(evidence).worker.quantized_cache(job, *settings), start=start)]
 
 
 def _on_the_twin(session: Session, evidence: Evidence, names: list[UseName]) -> list[UseOutcome]:
@@ -119,7 +124,8 @@ def _on_the_twin(session: Session, evidence: Evidence, names: list[UseName]) -> 
 
     def attempt(twin: Job, _: object) -> list[UseOutcome]:
         ids = ordinary_ids(twin.config, WINDOW + 5)
-        return session.trials(evidence).worker.twin_uses(twin, names, ids, window)
+        seen = session.trials(evidence).worker.twin_uses(twin, names, ids)
+        return [judged(observation, window=window) for observation in seen]
 
     return own_twin.with_twin(session, evidence, attempt)
 
@@ -142,4 +148,4 @@ def _beside_draft(session: Session, evidence: Evidence, draft: Evidence) -> UseO
         return UseOutcome("crashes", f"in the draft {name}, {crash.message}", crash.fix)
     if needs.own_tokenizer(evidence) is None:
         raise CannotCheck("comparing the vocabularies needs the model's tokenizer")
-    return session.trials(evidence).worker.vocabularies(evidence[Load].job, draft[Load].job)
+    return judged(session.trials(evidence).worker.vocabularies(evidence[Load].job, draft[Load].job))

@@ -5,21 +5,23 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from validate_model.analysis.causes import Load
-from validate_model.analysis.facts import (
+from validate_model.analysis.diagnosis.causes import Load, Staged
+from validate_model.analysis.diagnosis.suspect_values import Confirmed, open_suspects
+from validate_model.analysis.repo.json_files import JsonFlaw
+from validate_model.analysis.repo.stored_weights import Pass
+from validate_model.analysis.repo.tokenizer_files import (
     EmptyTokenizer,
-    JsonFlaw,
-    Pass,
-    Staged,
     Tokenizer,
     TokenizerFailure,
     UnusableTemplate,
+    culprit,
+    flawed_files,
+    is_empty,
+    vocabulary_file,
 )
-from validate_model.analysis.suspect_values import Confirmed, open_suspects
-from validate_model.analysis.tokenizer_files import culprit, flawed_files, is_empty, vocabulary_file
-from validate_model.analysis.weight_files import Unreadable
+from validate_model.analysis.repo.weight_files import Unreadable
 from validate_model.loaders.targets import Target
-from validate_model.pipeline.session import Session
+from validate_model.pipeline.session import Session, yields
 from validate_model.runtimes.client import Worker
 from validate_model.runtimes.process import Runaway
 from validate_model.runtimes.registry import Runtime, Selection
@@ -30,7 +32,18 @@ from validate_model.schema.snapshot import CHAT_TEMPLATE, INDEX, Snapshot, is_sm
 from validate_model.worker.protocol import ChatFacts, Failure, Job, SamplingFault, TokenizerFacts
 
 
+@yields(
+    Unreadable,
+    JsonFlaw,
+    TokenizerFailure,
+    Confirmed,
+    EmptyTokenizer,
+    UnusableTemplate,
+    Tokenizer,
+    ChatFacts,
+)
 def tokenize(session: Session, evidence: Evidence) -> Iterator[object]:
+    """Load the tokenizer, and try it on text and on a chat."""
     load, config = evidence.get(Load), evidence[ParsedConfig].config
     job = load.job if load else evidence[Staged].job
     worker, early = session.trials(evidence).worker, session.early_tokenizers.pop(job.folder, None)
@@ -43,7 +56,7 @@ def tokenize(session: Session, evidence: Evidence) -> Iterator[object]:
     if facts is None:
         return
     chat = None
-    if job.task != "generate":  # nothing starts, stops or is decoded there
+    if not job.generates:  # nothing starts, stops or is decoded there
         facts = replace(facts, special_ids={"bos": None})
     else:
         chat = yield from _render(worker, job, facts, evidence[Target].snapshot)
@@ -57,7 +70,7 @@ def tokenize(session: Session, evidence: Evidence) -> Iterator[object]:
 def _settled(
     session: Session, evidence: Evidence, job: Job, facts: TokenizerFacts
 ) -> Generator[object, None, TokenizerFacts | None]:
-    """The facts of a tokenizer that works, if need be at a second try; or else the cause."""
+    """Return the facts of a tokenizer that works, at a second try if need be, or yield why not."""
     worker, snapshot = session.trials(evidence).worker, evidence[Target].snapshot
     works = facts.failure is None and not is_empty(facts)
     unreadable = [
@@ -131,8 +144,9 @@ def _render(
     return None
 
 
+@yields(SamplingFault)
 def sample(session: Session, evidence: Evidence) -> Iterator[SamplingFault]:
-    """With the real logits where the pass has run, and else with made-up ones."""
+    """Yield the generation settings that break the sampler, on real logits if there are any."""
     if computed := evidence.get(Pass):
         yield from computed.facts.sampling_faults
     elif vocabulary := (load := evidence[Load]).attempt.vocabulary:

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from validate_model.analysis.causes import Load
-from validate_model.analysis.facts import DisabledTowers, ImageTrace
-from validate_model.pipeline.session import Session
+from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.images import DisabledTowers, ImageTrace
+from validate_model.pipeline.session import Session, yields
 from validate_model.schema.evidence import Evidence
 
 
+@yields(DisabledTowers, ImageTrace, Load)
 def see(session: Session, evidence: Evidence) -> Iterator[object]:
     load = evidence[Load]
     if load.attempt.disabled_modules:

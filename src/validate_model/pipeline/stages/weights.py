@@ -5,15 +5,23 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from validate_model.analysis.causes import Load
-from validate_model.analysis.facts import OnDisk, Pass, Scan, Tokenizer, UntiedHead
-from validate_model.analysis.key_names import text_section
-from validate_model.analysis.loading import Unexplained
-from validate_model.analysis.settled_edits import UnusedTensors
-from validate_model.analysis.weight_files import WeightFiles
+from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.loading import Unexplained
+from validate_model.analysis.diagnosis.settled_edits import UnusedTensors
+from validate_model.analysis.repo.key_names import text_section
+from validate_model.analysis.repo.stored_weights import (
+    HEAD_WEIGHT,
+    OnDisk,
+    Pass,
+    Scan,
+    UntiedHead,
+    head_beside_embedding,
+)
+from validate_model.analysis.repo.tokenizer_files import Tokenizer
+from validate_model.analysis.repo.weight_files import WeightFiles
 from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
-from validate_model.pipeline.session import Session
+from validate_model.pipeline.session import Session, yields
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.header import Header
 from validate_model.schema.results import LayerRange, Measurements
@@ -22,7 +30,6 @@ from validate_model.worker.protocol import ForwardFacts, Job
 _CPU_SECONDS_PER_TOKEN_AND_BILLION = 0.7  # MLX 0.32.5 on one x86-64 core, in 16 bits
 _MOST_TOKENS = 32  # the sentence takes about 20, but far more in a vocabulary of bytes
 _FALLBACK_IDS = [5, 6, 7, 8]
-_HEAD = "lm_head.weight"
 
 
 def weight_paths(session: Session, evidence: Evidence) -> list[str]:
@@ -52,14 +59,16 @@ def say_if_slow(session: Session, evidence: Evidence, ids: list[int], way_round:
 
 
 def prompt_ids(evidence: Evidence) -> tuple[list[int], bool]:
-    """And whether they are real text."""
+    """Choose the tokens of the forward pass, and say whether they are real text."""
     tokenizer = needs.own_tokenizer(evidence)
     tokens = list(tokenizer.sentence_ids[:_MOST_TOKENS]) if tokenizer else []
     is_text = bool(tokens) and max(tokens) < (evidence[Tokenizer].rows or 0)
     return tokens if is_text else _FALLBACK_IDS, is_text
 
 
+@yields(OnDisk, Unexplained, Pass)
 def forward(session: Session, evidence: Evidence, adapter: str | None = None) -> Iterator[object]:
+    """Run a short prompt through the real weights."""
     load, (ids, is_text) = evidence[Load], prompt_ids(evidence)
     say_if_slow(session, evidence, ids, "--depth headers leaves it out")
     yield OnDisk(session.on_disk(evidence[Target], evidence[WeightFiles].names))
@@ -77,7 +86,9 @@ def forward(session: Session, evidence: Evidence, adapter: str | None = None) ->
     yield Measurements(device=facts.device, loss=facts.loss, chance_loss=chance, layers=layers)
 
 
+@yields(Scan, UntiedHead)
 def scan(session: Session, evidence: Evidence) -> Iterator[object]:
+    """Look through every stored value for NaN, infinity and runs of zeros."""
     folder, load, tokenizer = evidence[OnDisk].folder, evidence[Load], needs.own_tokenizer(evidence)
     headers = {
         name: evidence[Target].snapshot.headers[name] for name in evidence[WeightFiles].names
@@ -88,40 +99,27 @@ def scan(session: Session, evidence: Evidence) -> Iterator[object]:
     yield from _untied_head(load, folder, headers)
 
 
+@yields(UntiedHead, UnusedTensors)
 def compare_head(session: Session, evidence: Evidence) -> Iterator[object]:
-    """For a repair, which otherwise reads no weight."""
+    """Compare a stored head with the embedding, for a repair, which reads no other weight."""
     snapshot, load = evidence[Target].snapshot, evidence[Load]
     if snapshot.folder is None or load.stated.tensors is None:
         return
     headers = {name: snapshot.headers[name] for name in evidence[WeightFiles].names}
     if load.works:
         yield from _untied_head(load, snapshot.folder, headers)
-    elif any(m.kind == "unexpected" and m.name.endswith(_HEAD) for m in load.attempt.mismatches):
-        head, _, is_copy = _head_beside_embedding(snapshot.folder, headers) or ("", "", False)
+    elif any(
+        m.kind == "unexpected" and m.name.endswith(HEAD_WEIGHT) for m in load.attempt.mismatches
+    ):
+        head, _, is_copy = head_beside_embedding(snapshot.folder, headers) or ("", "", False)
         if is_copy and (unused := evidence.get(UnusedTensors)):
             yield UnusedTensors(unused.names | {head})
 
 
 def _untied_head(load: Load, folder: Path, headers: dict[str, Header]) -> Iterator[UntiedHead]:
-    """transformers 5 keeps a stored head that differs from the embedding, even if told to tie."""
+    """Yield a stored head that differs from the embedding, and that tying would discard."""
     tied = load.attempt.settings.get("tie_word_embeddings") is True and not load.attempt.has_head
     if not tied or load.job.config != load.stated.config:
         return
-    if (found := _head_beside_embedding(folder, headers)) and not found[2]:
+    if (found := head_beside_embedding(folder, headers)) and not found[2]:
         yield UntiedHead(*found[:2], (text_section(load.job.config), ()))
-
-
-def _head_beside_embedding(
-    folder: Path, headers: dict[str, Header]
-) -> tuple[str, str, bool] | None:
-    """Their names, and whether they hold the same bytes."""
-    from validate_model.loaders.scan import digest
-
-    stored = {
-        name: (folder / file, t) for file, h in headers.items() for name, t in h.tensors.items()
-    }
-    if head := next((name for name in stored if name.endswith(_HEAD)), None):
-        alike = [n for n, (_, t) in stored.items() if t[:2] == stored[head][1][:2] and n != head]
-        if len(alike) == 1:
-            return head, alike[0], digest(*stored[head]) == digest(*stored[alike[0]])
-    return None

@@ -12,7 +12,7 @@ from ..protocol import Habits, Job, Obstacle
 
 
 class ProcessorFailed(Exception):
-    """Its cause is what the image processor raised."""
+    """The image or audio processor raised; that error is this one's cause."""
 
 
 class NotForTask(Exception):
@@ -52,7 +52,7 @@ class Server(ABC):
 
     @abstractmethod
     def tool_calls(self, text: Text, ids: list[int], tools: list[Any]) -> list[Any] | None:
-        """Each call's ``name``, ``arguments`` and any ``id``; None where it has no parser."""
+        """Parse tool calls as the server does, each with its name; None if it has no parser."""
 
     @abstractmethod
     def thinking_marks(self, text: Text) -> list[str]:
@@ -69,7 +69,7 @@ class Server(ABC):
 
     @abstractmethod
     def stored(self, cache: list[Any], file: str) -> list[Any]:
-        """The cache as it comes back from where the runtime keeps one."""
+        """Store a prompt's cache as the runtime does, and return what it loads again."""
 
     @abstractmethod
     def trim(self, cache: list[Any], length: int, count: int) -> bool:
@@ -91,7 +91,7 @@ class Interface(ABC):
 
     @abstractmethod
     def load(self) -> Any:
-        """The runtime's own loader, lazily."""
+        """Load the model lazily, with the runtime's own loader."""
 
     @abstractmethod
     def load_text(self) -> Text: ...
@@ -111,7 +111,7 @@ class Interface(ABC):
         raise Obstacle("adapters are checked for text generators only")
 
     def image_logits(self, model: Any, count: int) -> list[Any]:
-        """Logits for one prompt with each of ``count`` images; none for a text-only runtime."""
+        """Compute logits for one prompt with each of ``count`` images, if it takes any."""
         return []
 
     def image_inputs(self, config: Any, count: int) -> list[dict[str, Any]]:
@@ -137,7 +137,7 @@ class Generator(Interface):
 
 
 class Encoder(Interface):
-    """Gives a vector for a text, or a score for a pair of them."""
+    """A backend whose model gives a vector for a text, or a score for a pair of them."""
 
     # Its texts are always padded to one length, so it takes no mask.
     pads_always = False
@@ -147,14 +147,14 @@ class Encoder(Interface):
 
     @abstractmethod
     def result(self, output: Any) -> Any:
-        """The vectors or the scores."""
+        """Pick the vectors or the scores out of the model's output."""
 
     @abstractmethod
     def tokenized(self, tokenizer: Any, text: str) -> list[int]:
-        """As the runtime's own front end cuts it."""
+        """Tokenize and truncate a text as the runtime's own front end does."""
 
     def set_pooling(self, model: Any) -> None:
-        """Whatever its front end does beyond loading."""
+        """Set up pooling as the runtime's front end does after loading."""
 
     def _alone(self, model: Any, ids: list[int]) -> Any:
         import mlx.core as mx
@@ -199,7 +199,7 @@ def generator_for(job: Job) -> Generator:
 
 
 def backend_for(job: Job) -> Interface:
-    """The runtime reads the config from the folder, so the job's is put there."""
+    """Make a job's backend, and write the job's config where the runtime will read it."""
     # Some releases run `model_file` unasked.
     config = {k: v for k, v in job.config.items() if k != "model_file" or job.trust_remote_code}
     Path(job.folder, "config.json").write_text(json.dumps(config))

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from .. import channel
 from ..compat.downloads import reporting_downloads_often
-from ..protocol import Obstacle, one_line
+from ..protocol import Obstacle, calls, one_line
 
 
 class _Heartbeat(tqdm):  # type: ignore[misc]
@@ -39,6 +39,7 @@ class _Heartbeat(tqdm):  # type: ignore[misc]
         pass
 
 
+@calls.download.handler
 def fetch(repo: str, names: list[str], settings: dict[str, Any]) -> None:
     # The library removes its partial file only as it unwinds, and never resumes one.
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)

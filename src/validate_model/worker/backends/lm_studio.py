@@ -3,6 +3,7 @@
 from mlx_lm import tokenizer_utils
 from mlx_vlm import utils
 
+from ..compat import releases
 from . import Text, mlx_vlm
 
 # The engine also stops at each of these that is one token.
@@ -23,4 +24,9 @@ class Backend(mlx_vlm.Backend):
         encoded = (wrapper.encode(mark, add_special_tokens=False) for mark in marks)
         stops = {*wrapper.eos_token_ids, *(ids[0] for ids in encoded if len(ids) == 1)}
         with_processor = super().load_text()
-        return Text(wrapper._tokenizer, stops, lambda: wrapper.detokenizer, with_processor.render)
+        return Text(
+            releases.inner_tokenizer(wrapper),
+            stops,
+            lambda: wrapper.detokenizer,
+            with_processor.render,
+        )

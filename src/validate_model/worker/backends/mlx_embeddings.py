@@ -1,12 +1,11 @@
 """mlx-embeddings."""
 
-import inspect
 from typing import Any
 
 import mlx.core as mx
 from mlx_embeddings import utils
 
-from ..compat import hooks
+from ..compat import hooks, releases
 from . import Encoder, NotForTask, Text
 
 
@@ -26,7 +25,7 @@ class Backend(Encoder):
         options = {"trust_remote_code": self.job.trust_remote_code}
         with hooks.without_model(utils, self.job.config):
             loaded = utils.load(str(self.folder), options)[1]
-        return Text(getattr(loaded, "tokenizer", None) or loaded._tokenizer)
+        return Text(getattr(loaded, "tokenizer", None) or releases.inner_tokenizer(loaded))
 
     def call(self, model: Any, ids: mx.array, mask: mx.array) -> Any:
         if not self.pads_always:
@@ -45,5 +44,5 @@ class Backend(Encoder):
         return mx.concatenate([output.text_embeds, output.image_embeds])
 
     def tokenized(self, tokenizer: Any, text: str) -> list[int]:
-        longest = inspect.signature(utils.generate).parameters["max_length"].default
+        longest = releases.default_of(utils.generate, "max_length")
         return list(tokenizer(text, truncation=True, max_length=longest)["input_ids"])

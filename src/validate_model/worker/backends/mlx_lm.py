@@ -28,7 +28,7 @@ class Backend(Generator):
         wrapper = releases.lm_tokenizer(utils, self.folder, extra)
         render = functools.partial(wrapper.apply_chat_template, tokenize=False)
         return Text(
-            wrapper._tokenizer,
+            releases.inner_tokenizer(wrapper),
             wrapper.eos_token_ids,
             lambda: wrapper.detokenizer,
             render if releases.has_chat_template(wrapper) else None,

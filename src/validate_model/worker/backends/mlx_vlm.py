@@ -127,13 +127,13 @@ def _prefill(
     attention_mask: Any = None,
     **extra: Any,
 ) -> mx.array:
-    """The first step of mlx-vlm's generation, which itself would evaluate the whole model."""
+    """Run the first step of mlx-vlm's generation, without evaluating as its own code would."""
     features = model.get_input_embeddings(input_ids, pixel_values, mask=attention_mask, **extra)
     extra |= {key: value for key, value in features.to_dict().items() if value is not None}
     return model.language_model(input_ids, cache=cache, **extra).logits
 
 
 def _image(seed: int) -> Any:
-    """Coarse blocks of colour, which survive any resizing."""
+    """Draw an image of coarse blocks of colour, which survive any resizing."""
     blocks = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
     return Image.fromarray(blocks).resize((_IMAGE_SIDE, _IMAGE_SIDE), Image.Resampling.NEAREST)

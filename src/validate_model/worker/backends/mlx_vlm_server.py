@@ -23,9 +23,8 @@ class Serving(Server):
     def tool_calls(self, text: Text, ids: list[int], tools: list[Any]) -> list[Any] | None:
         from mlx_vlm import tools as calling
 
-        if (kind := calling._infer_tool_parser_from_processor(text.wrapper)) is None:
+        if (parser := server_releases.vlm_tool_parser(text.wrapper)) is None:
             return None
-        parser = calling.load_tool_module(kind)
         calls = calling.process_tool_calls(text.tokenizer.decode(ids), parser, tools).calls
         return [
             call["function"] | {"arguments": json.loads(call["function"]["arguments"])}

@@ -2,25 +2,22 @@
 
 import copy
 import functools
-import inspect
 import json
 import re
-from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers import CONFIG_MAPPING
 
-from ..protocol import Meaning, Refusal, one_line
+from ..compat.transformers_source import attributes_made, keys_read
+from ..protocol import Meaning, Refusal, calls, one_line
 
 transformers.logging.set_verbosity_error()
 
-_READS = re.compile(r"config\.(\w+)|config, \"(\w+)\"|\"(partial_rotary_factor)\"")
-_COPY = re.compile(r"self\.(\w*cap\w*) = (?:self\.)?config\.\1\n")
 
-
+@calls.meaning.handler
 def read(config: dict[str, Any]) -> Meaning | None:
-    """None where transformers lacks the type, or refuses the config."""
+    """Read a config as transformers does; None if it lacks the type, or refuses the config."""
     try:
         whole = for_model(config)
         text = whole.get_text_config(decoder=True)
@@ -33,7 +30,7 @@ def read(config: dict[str, Any]) -> Meaning | None:
 
 
 def for_model(config: dict[str, Any]) -> Any:
-    """The config object that holds the file's values."""
+    """Build transformers' config object, or its text config where the file is flat."""
     whole = _parsed(config)
     text = whole.get_text_config(decoder=True)
     if text is whole or not _is_flat(config, whole, text):
@@ -44,7 +41,7 @@ def for_model(config: dict[str, Any]) -> Any:
 
 
 def _is_flat(config: dict[str, Any], whole: Any, text: Any) -> bool:
-    """The file holds a text model's keys at its top, and the wrapper class passed over them."""
+    """Whether the file has a text model's keys at its top, which the wrapper class ignored."""
     sections = [name for name, value in vars(whole).items() if value is text]
     if not sections or any(
         isinstance(config.get(name), dict) for name in (*sections, "llm_config")
@@ -53,10 +50,12 @@ def _is_flat(config: dict[str, Any], whole: Any, text: Any) -> bool:
     return "hidden_size" in config and _values(text) == _values(type(text)())
 
 
+@calls.knows.handler
 def knows(model_type: Any) -> bool:
     return isinstance(model_type, str) and model_type in CONFIG_MAPPING
 
 
+@calls.refusal.handler
 def refusal(config: dict[str, Any]) -> Refusal:
     if not knows(config.get("model_type")):
         return Refusal("'model_type' is none that it knows", "model_type")
@@ -83,41 +82,19 @@ def _values(config: Any) -> dict[str, Any]:
 
 @functools.cache
 def _about(config_class: Any) -> tuple[dict[str, Any], frozenset[str]]:
-    """The class's defaults, and the keys that its model reads, from the model's source text."""
+    """Return a config class's defaults, and the keys that its model reads."""
     try:
         defaults = _values(config_class())
     except Exception:
         defaults = {}
-    used = {"tie_word_embeddings"}
-    for source in _model_sources(config_class):
-        code = _without_idle_copies(source.read_text(encoding="utf-8"))
-        used |= {"".join(groups) for groups in _READS.findall(code)}
-    for name in list(used):
-        if isinstance(derived := getattr(config_class, name, None), property) and derived.fget:
-            used |= set(derived.fget.__code__.co_names)
+    used = {"tie_word_embeddings", *keys_read(config_class)}
     for old, new in config_class.attribute_map.items():
         if old in used or new in used:
             used |= {old, new}
     return defaults, frozenset(used)
 
 
-def _without_idle_copies(code: str) -> str:
-    """Gemma 3 copies its soft cap to an attribute that nothing reads, which is no use of it."""
-    return _COPY.sub(lambda line: line[0] if code.count(line[1]) > 2 else "", code)
-
-
-def _model_sources(config_class: Any) -> list[Path]:
-    folder = Path(inspect.getfile(config_class)).parent
-    if own := list(folder.glob("modeling_*.py")):
-        return own
-    # A few types have a config class only, and borrow the model of another.
-    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
-
-    model = MODEL_MAPPING_NAMES.get(config_class.model_type)
-    lenders = (kind for kind, name in MODEL_MAPPING_NAMES.items() if name == model)
-    return [source for kind in lenders for source in (folder.parent / kind).glob("modeling_*.py")]
-
-
+@calls.types_of.handler
 def types_of(architecture: str) -> list[str]:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -126,23 +103,24 @@ def types_of(architecture: str) -> list[str]:
     ]
 
 
+@calls.with_defaults.handler
 def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    """Every key, those of the towers too; none where transformers cannot read the config."""
+    """Fill in every key as transformers does; empty if it cannot read the config."""
     try:
         return dict(json.loads(json.dumps(for_model(config).to_dict(), default=str)))
     except Exception:
         return {}
 
 
+@calls.without_module.handler
 def without_module(config: dict[str, Any], names: list[str]) -> list[str]:
-    """The tensors whose path has a part that the model's source text nowhere makes."""
+    """Pick the tensors whose path has a part that the model's code nowhere makes."""
     try:
         whole = for_model(config)
     except Exception:
         return []
     parts = (getattr(whole, name, None) for name in whole.sub_configs)
     classes = {type(part) for part in (whole, *parts) if part is not None}
-    code = "".join(file.read_text("utf-8") for kind in classes for file in _model_sources(kind))
-    made = {"weight", "bias", *re.findall(r"self\.(\w+)", code)}
+    made = attributes_made(classes)
     paths = {name: {part for part in name.split(".") if not part.isdigit()} for name in names}
-    return [name for name, path in paths.items() if code and not path <= made]
+    return [name for name, path in paths.items() if made and not path <= made | {"weight", "bias"}]

@@ -14,7 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from .. import channel
 from ..compat import torch_loading
-from ..protocol import Call, Draw, Failure, Job, Obstacle, Rounding, Trace, is_kept, one_line
+from ..module_paths import is_kept
+from ..protocol import Call, Draw, Failure, Job, Obstacle, Rounding, Trace, calls, one_line
 from . import transformers_config
 
 _MOST_PARAMETERS = 200_000_000
@@ -36,7 +37,7 @@ def _as_obstacle(what: str) -> Iterator[None]:
 
 
 def _unfilled(job: Job) -> Any:
-    """The model, with real buffers and with parameters that hold no data."""
+    """Build the model with real buffers, and with parameters that hold no data."""
     Path(job.folder, "config.json").write_text(json.dumps(job.config))
     # The fused attention kernels drop soft-capping.
     options = {"attn_implementation": "eager", "dtype": torch.float32}
@@ -46,13 +47,13 @@ def _unfilled(job: Job) -> Any:
         options["trust_remote_code"] = True
         config = transformers.AutoConfig.from_pretrained(job.folder, trust_remote_code=True)
     else:
-        advice = "; --trust-remote-code runs the repo's own" * ("auto_map" in job.config)
+        advice = "; --trust-remote-code runs the repo's own" if "auto_map" in job.config else ""
         raise Obstacle(
             f"transformers lacks the architecture {job.config.get('model_type')!r}{advice}"
         )
     sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-    if job.task != "generate":
+    if not job.generates:
         auto = _encoder_class(job)
     with torch_loading.parameters_without_data():
         try:
@@ -73,7 +74,7 @@ def _encoder_class(job: Job) -> Any:
 
 
 def _output(model: Any, ids: Any, inputs: dict[str, Any]) -> Any:
-    """In the shape of a backend's ``logits``."""
+    """Run the model, and return its output in the shape of a backend's ``logits``."""
     if model.can_generate():
         return model(input_ids=ids, use_cache=False, **inputs).logits
     if hasattr(model, "get_text_features"):
@@ -82,10 +83,11 @@ def _output(model: Any, ids: Any, inputs: dict[str, Any]) -> Any:
     return output.logits.reshape(1, 1, -1) if "logits" in output else output.last_hidden_state
 
 
+@calls.reference_twin.handler
 def twin(
     job: Job, ids: list[int], image: str | None, draw: Draw, weights: str, output: str
 ) -> Trace:
-    """Saves its weights under their published names, and its trace."""
+    """Run a twin on random weights, and save those and its trace."""
     with _as_obstacle("run the twin"):
         model = _unfilled(replace(job, with_images=bool(image)))
         if (size := sum(p.numel() for p in model.parameters())) > _MOST_PARAMETERS:
@@ -97,7 +99,7 @@ def twin(
 
 
 def _randomise(model: Any, seed: int, zeroed: tuple[str, ...]) -> None:
-    """Norms of ones, and biases and routers of zeros, would hide faults."""
+    """Fill a model with random weights, norms and biases too, whose defaults hide faults."""
     torch.manual_seed(seed)
     state = {}
     for name, tensor in model.state_dict().items():
@@ -117,6 +119,7 @@ def _randomise(model: Any, seed: int, zeroed: tuple[str, ...]) -> None:
         constant.copy_(constant.bfloat16())
 
 
+@calls.reference_pass.handler
 def real(
     job: Job,
     files: list[str],
@@ -125,7 +128,7 @@ def real(
     rounding: Rounding | None,
     output: str,
 ) -> Trace:
-    """In float32; or, to measure the noise, with the ``rounding`` of another copy of the model."""
+    """Trace the real weights: in float32, or with another copy's ``rounding`` to find the noise."""
     try:
         return _real(job, files, ids, image, rounding, output)
     except Obstacle as obstacle:

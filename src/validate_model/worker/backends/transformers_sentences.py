@@ -1,8 +1,9 @@
 """sentence-transformers, as the reference for what an embedding model's modules mean."""
 
-from ..protocol import Job, Obstacle, one_line
+from ..protocol import Job, Obstacle, calls, one_line
 
 
+@calls.reference_vectors.handler
 def embed(job: Job, texts: list[str]) -> list[list[float]]:
     try:
         from sentence_transformers import SentenceTransformer

@@ -19,7 +19,7 @@ _FEWEST_VALUES_TO_SHARE = 2**16
 
 @functools.cache
 def _has_16_bit_addmm() -> bool:
-    """On the CPU, MLX has it from 0.30."""
+    """Whether MLX has ``addmm`` for 16-bit floats on the CPU, as it does from 0.30."""
     # Not lazy: as it raises, MLX frees the inputs while its thread may still be writing them.
     ones = mx.array([[1]], mx.bfloat16)
     try:
@@ -34,7 +34,7 @@ def _streams() -> list[Any]:
 
 
 def _product_on_every_core(x: mx.array, weight: mx.array, bias: mx.array | None = None) -> mx.array:
-    """MLX multiplies on one core for each stream. Each row's sum is what it would be whole."""
+    """Multiply by a weight with its rows shared among streams, each of which has one core."""
     streams = _streams()
     step = -(-weight.shape[0] // len(streams))
     parts = []
@@ -59,6 +59,7 @@ def _shared_out(native: Any) -> Any:
 
 @contextmanager
 def cpu_kernels() -> Iterator[None]:
+    """On a CPU, replace the kernels that are missing or slow, for the length of a block."""
     gather_mm, quantized_matmul = mx.gather_mm, mx.quantized_matmul
 
     def gather_in_float32(a: mx.array, b: mx.array, *args: Any, **kwargs: Any) -> mx.array:

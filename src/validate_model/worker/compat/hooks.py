@@ -1,5 +1,6 @@
 """Small patches that let a runtime's own code run on weights that hold no data."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
@@ -14,53 +15,58 @@ from .patching import patched
 
 @contextmanager
 def never_computing() -> Iterator[None]:
-    """Some loaders and models evaluate as they go, which would compute all that is lazy."""
+    """Switch off ``mx.eval``, which some loaders and models call on all that is lazy."""
     with patched(mx, "eval", lambda *_: None), patched(mx, "async_eval", lambda *_: None):
         yield
 
 
 @contextmanager
 def loading_from(weights: dict[str, mx.array]) -> Iterator[None]:
-    """The runtimes read every weight file with ``mx.load``."""
+    """Make ``mx.load``, by which the runtimes read each weight file, return these weights."""
     with patched(mx, "load", lambda *_, **__: dict(weights)):
         yield
 
 
 @contextmanager
 def intercepting(owner: Any, name: str, intercept: Callable[..., Any]) -> Iterator[None]:
-    """``intercept`` gets the original function, and then the call's arguments."""
+    """Route calls of a function through ``intercept``, which gets the original first."""
     original = getattr(owner, name, None)
     with patched(owner, name, lambda *args, **kwargs: intercept(original, *args, **kwargs)):
         yield
 
 
+def locals_of_intercepted_caller() -> dict[str, Any]:
+    """From inside an ``intercept``: the local variables of the function that made the call."""
+    return dict(sys._getframe(3).f_locals)
+
+
 def on_new_module(intercept: Callable[..., Any]) -> Any:
-    """A loader that fails returns no model, and never returns the config objects that it made."""
+    """Intercept each new module, since a loader that fails returns no model."""
     return intercepting(nn.Module, "__init__", intercept)
 
 
 def on_load_weights(intercept: Callable[..., Any]) -> Any:
-    """A strict load stops at the first mismatch, and a lenient one reports none."""
+    """Intercept ``load_weights``, which stops at the first mismatch or reports none."""
     return intercepting(nn.Module, "load_weights", intercept)
 
 
 def on_quantize(intercept: Callable[..., Any]) -> Any:
-    """``nn.quantize`` stops at the first layer that it cannot pack."""
+    """Intercept ``nn.quantize``, which stops at the first layer that it cannot pack."""
     return intercepting(nn, "quantize", intercept)
 
 
 def on_rope(intercept: Callable[..., Any]) -> Any:
-    """Whatever class a model rotates with, nearly all end in this one function."""
+    """Intercept ``mx.fast.rope``, in which nearly every model's rotation ends."""
     return intercepting(mx.fast, "rope", intercept)
 
 
 def drawing_with(samplers: Any, draw: Callable[..., Any]) -> Any:
-    """A sampler returns one token, and not the distribution that it drew from."""
+    """Replace a sampler's final draw, so as to see the distribution that it draws from."""
     return patched(samplers, "categorical_sampling", draw)
 
 
 def watch_mask(cache: Any, note: Callable[[dict[str, Any]], None]) -> None:
-    """A window may live in the mask alone, with a cache that keeps every token."""
+    """Note the options of each mask that a cache makes, since a window may live there alone."""
     make_mask = cache.make_mask
 
     def watched(*args: Any, **kwargs: Any) -> Any:
@@ -72,7 +78,7 @@ def watch_mask(cache: Any, note: Callable[[dict[str, Any]], None]) -> None:
 
 @contextmanager
 def vlm_loader(utils: Any, *, has_weights: bool) -> Iterator[list[str]]:
-    """mlx-vlm 0.8.6 switches off each tower that has no weights; this lists them."""
+    """List the towers that mlx-vlm 0.8.6's loader switches off for lack of weights."""
     disabled: list[str] = []
 
     def note_dropped(drop: Any, model: Any, *given: Any) -> None:
@@ -90,7 +96,7 @@ def vlm_loader(utils: Any, *, has_weights: bool) -> Iterator[list[str]]:
 
 
 def without_model(utils: Any, config: dict[str, Any]) -> Any:
-    """mlx-embeddings 0.1.0 chooses its tokenizer only in ``load``, by the model's config."""
+    """Let mlx-embeddings 0.1.0's ``load`` pick its tokenizer without loading a model."""
     parts = {key: value for key, value in config.items() if key == "vision_config"}
     model = SimpleNamespace(config=SimpleNamespace(**parts))
     return patched(utils, "load_model", lambda *_, **__: model)
@@ -102,7 +108,7 @@ class _ValueRead(BaseException):
 
 @contextmanager
 def until_a_value_is_read(has_begun: Callable[[], bool]) -> Iterator[None]:
-    """Ends the block where decoding asks for a token, which would compute all that is lazy."""
+    """End the block where a lazy value is first read, which would compute all behind it."""
 
     def stop(read: Any, value: Any, *more: Any, **options: Any) -> Any:
         if isinstance(value, mx.array) and has_begun():

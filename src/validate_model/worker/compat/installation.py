@@ -10,7 +10,7 @@ import re
 from importlib import metadata
 from pathlib import Path
 
-from ..protocol import Greeting
+from ..protocol import Greeting, calls
 
 _LIBRARIES = ("mlx", "transformers", "tokenizers")
 _RUNTIMES = ("mlx-lm", "mlx-vlm", "mlx-audio", "mlx-embeddings")
@@ -59,6 +59,7 @@ def _lost_from(folder: str, modified: int) -> set[str]:
     return _recorded_code()[folder] - set(os.listdir(folder))  # noqa: PTH208  (it is quicker)
 
 
+@calls.lost_file.handler
 def lost_file() -> str | None:
     """A file of the runtime or its libraries that was installed, and is no longer there."""
     for folder in _recorded_code():

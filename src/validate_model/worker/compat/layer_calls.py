@@ -70,7 +70,10 @@ def layer_of(path: str) -> str | None:
 
 
 def weights_by_layer(model: Any, layers: list[str]) -> dict[str, list[mx.array]]:
-    """Those outside any layer go with the first, but for the output head, which comes last."""
+    """Group a model's weights by the layer that needs them.
+
+    Those outside any layer go with the first, but for the output head, which comes last.
+    """
     groups: dict[str, list[mx.array]] = {}
     for name, array in tree_flatten(model.parameters()):
         if (layer := layer_of(name)) is None:

@@ -8,7 +8,8 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from ..protocol import Call, is_kept
+from ..module_paths import is_kept
+from ..protocol import Call
 from .hooks import intercepting
 
 
@@ -28,7 +29,10 @@ def _arrays_in(value: Any) -> list[mx.array]:
 
 @contextmanager
 def recording_calls(model: Any, *, deepest: int | None = None) -> Iterator[CallLog]:
-    """``deepest`` is how many levels inside a layer are kept."""
+    """Record each module's input and output, for the length of a block.
+
+    ``deepest`` is how many levels inside a layer are kept.
+    """
     log, open_calls = CallLog(), list[tuple[int, int]]()
     modules = {
         id(m): (path, m) for path, m in model.named_modules() if path and is_kept(path, deepest)

@@ -9,7 +9,7 @@ from ..protocol import Obstacle
 
 @contextmanager
 def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    """Unlike ``unittest.mock``, this costs no import of asyncio at start-up."""
+    """Replace an attribute for a block, without the import of asyncio that ``mock`` costs."""
     inherited = name not in vars(owner)
     if not hasattr(owner, name):
         raise Obstacle(f"this release of the runtime has no `{name}`; upgrade validate-model")

@@ -36,14 +36,14 @@ def importing_quickly(*, without_torch: bool = False) -> Iterator[None]:
 
 
 class _Deferred(type):
-    """Stands for a name of huggingface_hub until it is used; as a class, it suits annotations."""
+    """Stands in for a class of huggingface_hub, which is imported only if it is called."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         return getattr(sys.modules["huggingface_hub"], cls.__name__)(*args, **kwargs)
 
 
 def _import_transformers() -> None:
-    """transformers 5.27 reads its 3,400 model files twice on each import, to list their exports."""
+    """Import transformers with a cached list of exports, sparing 3,400 files read twice."""
     spec = importlib.util.find_spec("transformers")
     if spec is None or spec.loader is None or "transformers" in sys.modules:
         return

@@ -127,7 +127,7 @@ _WRAPPERS = [
 
 
 def _forget_cached_results() -> None:
-    """A cached function makes its calls only once, which would set the first model apart."""
+    """Clear the runtimes' cached functions, so that each model's calls are all recorded."""
     for name, module in list(sys.modules.items()):
         if name.startswith(("mlx_lm.models", "mlx_lm.kernels", "mlx_vlm.models")):
             for value in list(vars(module).values()):

@@ -12,14 +12,17 @@ from .patching import patched
 
 
 def accepted(function: Callable[..., Any], **options: Any) -> dict[str, Any]:
-    """Those that it takes: older releases lack ``trust_remote_code`` and some penalties."""
+    """Keep the options that a function takes; older releases lack some."""
     parameters = inspect.signature(function).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     return {name: value for name, value in options.items() if takes_any or name in parameters}
 
 
 def habits(utils: Any) -> Habits:
-    """mlx-lm 0.30 reads ``generation_config.json``, and runs ``model_file``; 0.32 asks first."""
+    """Find how this release treats a repo's files.
+
+    mlx-lm 0.30 reads ``generation_config.json``, and runs ``model_file``; 0.32 asks first.
+    """
     source = inspect.getsource(utils)
     asks = "trust_remote_code" in inspect.getsource(utils.load_model)
     runs = '"model_file"' in source
@@ -30,34 +33,34 @@ def habits(utils: Any) -> Habits:
 
 
 def lm_tokenizer(utils: Any, folder: Path, options: dict[str, Any]) -> Any:
-    """The tokenizer's loader moves, and its stop ids come by other ways; ``load`` knows them."""
+    """Load mlx-lm's tokenizer through ``load``, the one entry that every release has."""
     with patched(utils, "load_model", lambda *_, **__: (None, utils.load_config(folder))):
         return utils.load(str(folder), options)[1]
 
 
 def has_chat_template(wrapper: Any) -> bool:
-    """mlx-lm has the attribute from 0.29."""
+    """Whether a tokenizer has a chat template; mlx-lm has the attribute from 0.29."""
     return bool(getattr(wrapper, "has_chat_template", wrapper.chat_template is not None))
 
 
 def quantization_of(module: Any) -> dict[str, Any]:
-    """mlx has modes from 0.29."""
+    """Read a quantized layer's settings; MLX has modes from 0.29."""
     mode = {"mode": str(module.mode)} if hasattr(module, "mode") else {}
     return {"group_size": module.group_size, "bits": module.bits} | mode
 
 
 def device_name() -> str | None:
-    """mlx has ``device_info`` for every device from 0.30.4."""
+    """Name the device, which MLX can for a CPU from 0.30.4."""
     return mx.device_info().get("device_name") if hasattr(mx, "device_info") else None
 
 
 def after(array: mx.array, earlier: list[mx.array]) -> mx.array:
-    """mlx has ``depends`` from 0.29."""
+    """Make an array wait for ``earlier`` ones, which MLX can from 0.29."""
     return mx.depends(array, earlier) if hasattr(mx, "depends") else array
 
 
 def vlm_samplers() -> Any:
-    """mlx-vlm has its own from 0.6, and used mlx-lm's before."""
+    """Return the module of mlx-vlm's samplers: its own from 0.6, and mlx-lm's before."""
     from mlx_vlm import sample_utils
 
     if hasattr(sample_utils, "make_logits_processors"):
@@ -68,8 +71,18 @@ def vlm_samplers() -> Any:
 
 
 def vlm_adds_special_tokens(utils: Any, model_type: str, processor: Any) -> bool:
-    """Before it was a function, mlx-vlm's ``generate`` made an exception of the Gemmas."""
+    """Whether mlx-vlm's ``generate`` adds special tokens to this model's prompt."""
     if hasattr(utils, "should_add_special_tokens"):
         return bool(utils.should_add_special_tokens(model_type, processor))
     is_gemma = model_type in ("gemma3", "gemma3n", "gemma4")
     return not is_gemma or getattr(processor, "chat_template", None) is None
+
+
+def inner_tokenizer(wrapper: Any) -> Any:
+    """The transformers tokenizer that mlx-lm and mlx-embeddings keep inside their wrappers."""
+    return wrapper._tokenizer
+
+
+def default_of(function: Callable[..., Any], parameter: str) -> Any:
+    """The default that this release gives a function's parameter."""
+    return inspect.signature(function).parameters[parameter].default

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def tool_spans(generation: Any, wrapper: Any, pieces: list[str]) -> list[str]:
-    """The text of each call, from the pieces in which generation streams."""
+    """Cut the text of each tool call out of streamed pieces, as this release's server does."""
     if hasattr(generation, "make_text_state_machine"):  # from 0.32
         machine = generation.make_text_state_machine(wrapper)
         state = machine.make_state(getattr(wrapper, "response_initial_state", None) or "normal")
@@ -31,20 +31,20 @@ def tool_spans(generation: Any, wrapper: Any, pieces: list[str]) -> list[str]:
 
 
 def parsed_call(wrapper: Any, span: str, tools: list[Any]) -> Any:
-    """Until 0.30, the server read every call as JSON."""
+    """Parse one tool call; until 0.30, the server read every call as JSON."""
     parser = getattr(wrapper, "tool_parser", None)
     return parser(span, tools) if parser else json.loads(span)
 
 
 def unbatched(server: Any, cache: list[Any]) -> list[str]:
-    """The caches for which the server gives up batching. It asks for ``merge`` from 0.30.7."""
+    """Name the kinds of cache that keep the server from batching, as from 0.30.7."""
     if '"merge"' not in inspect.getsource(server):
         return []
     return [type(entry).__name__ for entry in cache if not hasattr(entry, "merge")]
 
 
 def next_tokens(generator: Any) -> list[Any]:
-    """From 0.31, ``next`` reports on the prompts too."""
+    """Take a batch one step, and return only its new tokens, on any release."""
     return list(getattr(generator, "next_generated", generator.next)())
 
 
@@ -70,3 +70,11 @@ def vlm_can_trim(cache: list[Any], kept: int) -> bool:
     from mlx_vlm.generate.dispatch import _prefix_cache_trim_amount
 
     return _prefix_cache_trim_amount(cache, kept) is not None
+
+
+def vlm_tool_parser(processor: Any) -> Any:
+    """The parser that mlx-vlm's server picks for a processor's tool calls, if it has one."""
+    from mlx_vlm import tools
+
+    kind = tools._infer_tool_parser_from_processor(processor)
+    return kind and tools.load_tool_module(kind)

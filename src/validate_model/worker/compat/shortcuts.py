@@ -10,7 +10,7 @@ from .hooks import intercepting
 
 @contextmanager
 def without_collecting() -> Iterator[None]:
-    """Loading makes millions of objects and no garbage, and each collection walks them all."""
+    """Switch off garbage collection, since loading makes many objects and no garbage."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -22,7 +22,7 @@ def without_collecting() -> Iterator[None]:
 
 @contextmanager
 def listing_each_vocabulary_once() -> Iterator[None]:
-    """Each ``get_vocab`` copies it out of Rust, and the runtimes ask for it up to five times."""
+    """Cache ``get_vocab``, which is slow and which the runtimes call up to five times."""
     from transformers import PreTrainedTokenizerFast
 
     listed: dict[tuple[Any, int], dict[str, int]] = {}

@@ -19,7 +19,7 @@ _LAYER = re.compile(r".*?(?:^|\.)\d+(?=\.)")
 
 @contextmanager
 def parameters_without_data() -> Iterator[None]:
-    """On torch's meta device the buffers would hold none either, and rope lives in those."""
+    """Build torch parameters on the meta device, while buffers such as rope's keep data."""
     register = torch.nn.Module.register_parameter
 
     def on_meta(module: Any, name: str, parameter: Any) -> None:
@@ -32,7 +32,7 @@ def parameters_without_data() -> Iterator[None]:
 
 
 def published_tensors(model: Any) -> dict[str, Any]:
-    """As ``save_pretrained`` names them."""
+    """Return a model's tensors under the names that ``save_pretrained`` gives them."""
     state = {k: v for k, v in model.state_dict().items() if k not in model.all_tied_weights_keys}
     return dict(core_model_loading.revert_weight_conversion(model, state))
 
@@ -45,7 +45,7 @@ def _part(name: str) -> str:
 def _stored_by_part(
     model: Any, files: list[str], conversions: list[Any]
 ) -> dict[str, dict[str, tuple[str, str]]]:
-    """For each part: by the name to load it under, each stored tensor's file and name."""
+    """Find each stored tensor's file and name, grouped by the part of the model it fills."""
     renamings = [c for c in conversions if isinstance(c, core_model_loading.WeightRenaming)]
     converters = [c for c in conversions if isinstance(c, core_model_loading.WeightConverter)]
     state, parts = model.state_dict(), defaultdict[str, dict[str, tuple[str, str]]](dict)
@@ -63,55 +63,60 @@ def _stored_by_part(
     return parts
 
 
-@contextmanager
-def streaming(model: Any, files: list[str], prepare: Callable[[str, Any], Any]) -> Iterator[None]:
-    """Each part gets its weights as it is called, and loses them as it returns."""
-    conversions = get_model_conversion_mapping(model)
-    settings = modeling_utils.LoadStateDictConfig(weight_mapping=conversions)
-    stored, modules = _stored_by_part(model, files, conversions), dict(model.named_modules())
-    needed = defaultdict(list)
-    for name, _ in model.named_parameters(remove_duplicate=False):
-        needed[_part(name)].append(name)
+class _Parts:
+    """Fills and empties the parameters of a model, one layer or lone module at a time."""
 
-    def replace(name: str, change: Callable[[Any], Any]) -> None:
-        owner, _, leaf = name.rpartition(".")
-        parameter = torch.nn.Parameter(change(getattr(modules[owner], leaf)), requires_grad=False)
-        setattr(modules[owner], leaf, parameter)
+    def __init__(self, model: Any, files: list[str], prepare: Callable[[str, Any], Any]) -> None:
+        conversions = get_model_conversion_mapping(model)
+        self._settings = modeling_utils.LoadStateDictConfig(weight_mapping=conversions)
+        self._model, self._prepare = model, prepare
+        self._stored = _stored_by_part(model, files, conversions)
+        self.modules = dict(model.named_modules())
+        self.parameters = defaultdict(list)
+        for name, _ in model.named_parameters(remove_duplicate=False):
+            self.parameters[_part(name)].append(name)
 
-    def fill(part: str) -> None:
+    def _change(self, part: str, change: Callable[[Any], Any]) -> None:
+        for name in self.parameters[part]:
+            owner, _, leaf = name.rpartition(".")
+            value = change(getattr(self.modules[owner], leaf))
+            setattr(self.modules[owner], leaf, torch.nn.Parameter(value, requires_grad=False))
+
+    def fill(self, part: str) -> None:
         tensors = {}
-        for name, (file, key) in stored[part].items():
+        for name, (file, key) in self._stored[part].items():
             with safe_open(file, "pt") as opened:
                 tensors[name] = opened.get_tensor(key)
         # The loader casts to the dtype of the empty parameter, so that is the stored one for now.
         dtype = max(tensors.values(), key=torch.numel).dtype if tensors else torch.float32
         if not dtype.is_floating_point or dtype.itemsize < 2:
             raise Obstacle(f"transformers cannot read the quantized weights of `{part}` by itself")
-        for name in needed[part]:
-            replace(
-                name, lambda empty: empty.to("meta", dtype if empty.ndim > 1 else torch.float32)
-            )
+        self._change(
+            part, lambda empty: empty.to("meta", dtype if empty.ndim > 1 else torch.float32)
+        )
         report, _ = core_model_loading.convert_and_load_state_dict_in_model(
-            model, tensors, settings
+            self._model, tensors, self._settings
         )
         del tensors
-        if lacking := set(needed[part]) & {
-            *report.missing_keys,
-            *(m[0] for m in report.mismatched_keys),
-        }:
+        unfilled = {*report.missing_keys, *(entry[0] for entry in report.mismatched_keys)}
+        if lacking := unfilled.intersection(self.parameters[part]):
             raise Obstacle(f"transformers finds no fitting `{min(lacking)}` in the weights")
-        for name in needed[part]:
-            replace(name, lambda weight: prepare(part, weight))
+        self._change(part, lambda weight: self._prepare(part, weight))
 
-    def empty(part: str) -> None:
-        for name in needed[part]:
-            replace(name, lambda weight: weight.to("meta"))
+    def empty(self, part: str) -> None:
+        self._change(part, lambda weight: weight.to("meta"))
 
+
+@contextmanager
+def streaming(model: Any, files: list[str], prepare: Callable[[str, Any], Any]) -> Iterator[None]:
+    """Give each part of a model its weights as it is called, and drop them as it returns."""
+    parts = _Parts(model, files, prepare)
     with ExitStack() as hooks:
-        for part in needed:
-            if type(modules[part]).forward is torch.nn.Module.forward or not part:
-                fill(part)  # a container, which is never called
+        for part in parts.parameters:
+            module = parts.modules[part]
+            if type(module).forward is torch.nn.Module.forward or not part:
+                parts.fill(part)  # a container, which is never called
                 continue
-            hooks.enter_context(modules[part].register_forward_pre_hook(lambda *_, p=part: fill(p)))
-            hooks.enter_context(modules[part].register_forward_hook(lambda *_, p=part: empty(p)))
+            hooks.enter_context(module.register_forward_pre_hook(lambda *_, p=part: parts.fill(p)))
+            hooks.enter_context(module.register_forward_hook(lambda *_, p=part: parts.empty(p)))
         yield

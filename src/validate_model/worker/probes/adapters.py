@@ -9,15 +9,16 @@ from ..backends import backend_for
 from ..compat import hooks, releases
 from ..compat.device import read_ahead
 from ..compat.hooks import never_computing
-from ..protocol import AdapterFacts, Job, Shape, Tensor
+from ..protocol import AdapterFacts, Job, Shape, Tensor, calls
 from .failures import describe
 from .loading import load, load_real, stand_ins
 
 _SAMPLED_MODULES = 8
 
 
+@calls.adapter.handler
 def examine(job: Job, folder: str | None, tensors: dict[str, Tensor]) -> AdapterFacts:
-    """With no ``folder``, only the base's modules are listed."""
+    """List the base's modules, and try the adapter in ``folder`` on them, if one is given."""
     backend = backend_for(job)
     with never_computing():
         model = load(backend, None if job.tensors is None else stand_ins(job.tensors)).model
@@ -51,10 +52,11 @@ def _shapes(model: Any) -> dict[str, Shape]:
     return {name: tuple(array.shape) for name, array in tree_flatten(model.parameters())}
 
 
+@calls.adapter_retained.handler
 def retained(
     source: Job, source_files: list[str], fused: Job, fused_files: list[str]
 ) -> float | None:
-    """The share of the adapter's change that the fused weights hold.
+    """Measure the share of an adapter's change that the fused weights hold.
 
     Measured on weights, where it shows whatever the adapter was trained for: rounding noise
     projects to about 0, and a faithful fuse to 1.
@@ -77,8 +79,9 @@ def retained(
     return kept / meant if meant else None
 
 
+@calls.merge_retained.handler
 def retained_of_merge(jobs: list[Job], files: list[list[str]]) -> float | None:
-    """The same share, where the change is that from a base to the merge that is expected."""
+    """Measure the share of the change from a base to its merge that a fused model holds."""
     models = [
         dict(load_real(backend_for(job), paths).named_modules())
         for job, paths in zip(jobs, files, strict=True)

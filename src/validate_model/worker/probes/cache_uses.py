@@ -12,7 +12,7 @@ from ..backends import Generator, Lacking, Step, generator_for
 from ..compat.cpu_kernels import cpu_kernels
 from ..compat.hooks import never_computing
 from ..compat.metal_kernels import tracing_metal_kernels
-from ..protocol import Job, Obstacle, UseName, UseOutcome, one_line
+from ..protocol import Job, Observation, Obstacle, Seen, UseName, calls, observed, one_line
 from . import caches
 from .failures import gist, raise_if_ours
 from .loading import load
@@ -25,24 +25,25 @@ _GROUP_SIZES = (128, 64, 32)
 _SHORT, _STEPS, _DRAFTED = 5, 2, 6
 
 
-def _guarded(probe: Callable[[], UseOutcome], doing: str) -> UseOutcome:
+def _guarded(probe: Callable[[], Observation], doing: str) -> Observation:
     try:
         return probe()
     except Lacking as lack:
-        return UseOutcome("absent", str(lack))
+        return observed("not-offered", reason=str(lack))
     except MemoryError:
         raise
     except Exception as error:
         raise_if_ours(error)
-        return UseOutcome("crashes", f"{doing} raises {type(error).__name__}: {gist(error, 200)}")
+        return observed("raised", doing=doing, error=f"{type(error).__name__}: {gist(error, 200)}")
 
 
-def quantized(job: Job, group_size: int, bits: int, start: int) -> UseOutcome:
-    """On the lazy model at its real size, since shapes are checked as the graph is built."""
+@calls.quantized_cache.handler
+def quantized(job: Job, group_size: int, bits: int) -> Observation:
+    """Quantize the cache of the lazy model at its real size, whose graph checks every shape."""
     backend = generator_for(job)
     server = backend.server()
 
-    def run(group: int) -> UseOutcome:
+    def run(group: int) -> Observation:
         cache = backend.new_cache(model)
         backend.logits(model, [1, 2, 3], cache)
         before = list(caches.leaves(cache))
@@ -52,28 +53,29 @@ def quantized(job: Job, group_size: int, bits: int, start: int) -> UseOutcome:
             raise Lacking(f"the runtime leaves its {type(before[0]).__name__} as it is")
         for ids in ([4, 5], [6]):  # the rest of a long prompt, and then generation
             backend.logits(model, ids, cache)
-        part = None if all(done) else f"{sum(done)} of {len(done)} caches are quantized"
-        return UseOutcome("works", part, quantized=done)
+        seen: Seen = "ran" if all(done) else "partly-quantized"
+        return observed(seen, quantized=done, done=sum(done), caches=len(done))
+
+    def tried(group: int) -> Observation:
+        return _guarded(functools.partial(run, group), "quantizing the cache")
 
     with never_computing(), tracing_metal_kernels():
         if (loaded := load(backend, None)).failure:
             raise Obstacle(f"the model is not built from its config: {loaded.failure}")
-        when = f"at token {start:,}" if start else "from the first token"
-        model, doing = loaded.model, f"{when}, quantizing the cache"
-        outcome = _guarded(functools.partial(run, group_size), doing)
-        if outcome.status != "crashes":
-            return outcome
-        if any(map(caches.window_of, caches.leaves(backend.new_cache(model)))):
-            outcome = outcome._replace(reason=f"{outcome.reason}; the model has a sliding window")
-        for other in (size for size in _GROUP_SIZES if size != group_size):
-            if _guarded(functools.partial(run, other), doing).status == "works":
-                fix = f"Pass `--kv-group-size {other}`: groups of {other} fit this head width."
-                return outcome._replace(way_round=fix)
-    return outcome
+        model = loaded.model
+        if (first := tried(group_size)).seen != "raised":
+            return first
+        others = (size for size in _GROUP_SIZES if size != group_size)
+        return observed(
+            "quantizing-raised",
+            error=first.details["error"],
+            has_window=any(map(caches.window_of, caches.leaves(backend.new_cache(model)))),
+            working_group=next((n for n in others if "quantized" in tried(n).details), None),
+        )
 
 
 class _Draft(nn.Module):  # type: ignore[misc]
-    """Proposes one token whatever it reads, so that the model's cache has to be rewound."""
+    """A draft model that always proposes one token, so that the cache has to be rewound."""
 
     layers = ()
 
@@ -82,18 +84,17 @@ class _Draft(nn.Module):  # type: ignore[misc]
 
 
 class _Trial:
-    """``ids`` is longer than the twin's window, of which ``window`` is the real size."""
+    """The uses of a twin's cache, each compared with generating alone. ``ids`` pass its window."""
 
-    def __init__(self, backend: Generator, model: Any, ids: list[int], window: int | None) -> None:
+    def __init__(self, backend: Generator, model: Any, ids: list[int]) -> None:
         self.backend, self.server, self.model, self.ids = backend, backend.server(), model, ids
-        self.past = f"past the sliding window of {window:,} tokens" if window else "later on"
 
     def _after(self, cache: list[Any], ids: list[int]) -> mx.array:
         logits = self.backend.logits(self.model, ids, cache)[0, -1].astype(mx.float32)
         return logits - mx.logsumexp(logits)
 
     def _first_wrong(self, prompt: list[int], steps: list[Step]) -> tuple[int, float] | None:
-        """The position and size of the first difference from generating alone."""
+        """Find the position and size of the first difference from generating alone."""
         cache, ids = self.backend.new_cache(self.model), prompt
         for position, step in enumerate(steps, len(prompt)):
             alone, ids = self._after(cache, ids).tolist(), [step.token]
@@ -104,17 +105,13 @@ class _Trial:
                 return position, max(gaps)
         return None
 
-    def batch(self) -> UseOutcome:
-        def together(*prompts: list[int]) -> UseOutcome:
+    def batch(self) -> Observation:
+        def together(*prompts: list[int]) -> Observation:
             results = self.server.batch(self.model, list(prompts), _STEPS)
             for prompt, steps in zip(prompts, results, strict=True):
                 if wrong := self._first_wrong(prompt, steps):
-                    return UseOutcome(
-                        "wrong",
-                        f"in a batch of {len(prompts)} prompts of unequal length, one's "
-                        f"log-probabilities are {wrong[1]:.2g} from those that it gets alone",
-                    )
-            return UseOutcome("works")
+                    return observed("batch-differs", prompts=len(prompts), gap=wrong[1])
+            return observed("ran")
 
         # A mask that is broadcast over the wrong axis may fit two prompts, or three.
         prompts = (self.ids, self.ids[1 : _SHORT + 1], self.ids[2 : 2 * _SHORT])
@@ -122,21 +119,18 @@ class _Trial:
             _guarded(functools.partial(together, *prompts[:n]), f"a batch of {n} prompts")
             for n in (2, 3)
         )
-        if (two.status, three.status) == ("wrong", "crashes"):
-            return three._replace(reason=f"{three.reason}; {two.reason}")
-        return three if two.status == "works" else two
+        if (two.seen, three.seen) == ("batch-differs", "raised"):
+            return Observation("batch-differs-then-raised", two.details | three.details)
+        return three if two.seen == "ran" else two
 
-    def draft(self) -> UseOutcome:
+    def draft(self) -> Observation:
         for prompt, count in ((self.ids[:_SHORT], _STEPS), (self.ids, _DRAFTED)):
             steps = self.server.speculate(self.model, _Draft(), prompt, count)
             if self._first_wrong(prompt, steps):
-                when = self.past if prompt == self.ids else "from the first rejected token on"
-                return UseOutcome(
-                    "wrong", f"{when}, rejected tokens stay in the cache, and greedy output changes"
-                )
-        return UseOutcome("works")
+                return observed("long-draft-differs" if prompt == self.ids else "draft-differs")
+        return observed("ran")
 
-    def prompt_cache(self) -> UseOutcome:
+    def prompt_cache(self) -> Observation:
         file, tail = str(Path(self.backend.folder, "prefix.cache.safetensors")), self.ids[-3:]
         for prefix in (self.ids[:_SHORT], self.ids[:-3]):
             cache = self.backend.new_cache(self.model)
@@ -145,25 +139,22 @@ class _Trial:
             mx.eval([entry.state for entry in cache])
             Path(file).unlink(missing_ok=True)
             if self._differs(cache, prefix, tail):
-                return UseOutcome("wrong", "a stored prefix, once extended, gives other logits")
+                return observed("prefix-differs", change="extended")
             if not self.server.trim(cache, len(prefix) + 3, 4):
-                again = "so a prompt that leaves a stored one is computed again from its start"
-                if len(prefix) == _SHORT:
-                    return UseOutcome(
-                        "absent", f"its cache can be extended, but not trimmed, {again}"
-                    )
-                return UseOutcome("wrong", f"{self.past}, trimming does nothing, {again}")
+                is_short = len(prefix) == _SHORT
+                return observed("never-trimmed" if is_short else "long-prefix-not-trimmed")
             if self._differs(cache, prefix[:-1], tail):
-                return UseOutcome("wrong", "a stored prefix, once trimmed, gives other logits")
-        return UseOutcome("works")
+                return observed("prefix-differs", change="trimmed")
+        return observed("ran")
 
     def _differs(self, cache: list[Any], held: list[int], more: list[int]) -> bool:
         logprobs = dict(enumerate(self._after(cache, more).tolist()))
         return self._first_wrong(held + more, [Step(0, logprobs)]) is not None
 
 
+@calls.twin_uses.handler
 @cpu_kernels()
-def on_twin(job: Job, names: list[UseName], ids: list[int], window: int | None) -> list[UseOutcome]:
+def on_twin(job: Job, names: list[UseName], ids: list[int]) -> list[Observation]:
     backend = generator_for(job)
     twin = random_twin(backend)
     try:
@@ -173,31 +164,27 @@ def on_twin(job: Job, names: list[UseName], ids: list[int], window: int | None) 
     if not finite:
         raise Obstacle("the twin's logits are not finite")
 
-    def tried(name: UseName, seed: int) -> UseOutcome:
-        probe = getattr(_Trial(backend, twin(seed), ids, window), name.replace("-", "_"))
+    def tried(name: UseName, seed: int) -> Observation:
+        probe = getattr(_Trial(backend, twin(seed), ids), name.replace("-", "_"))
         try:
             return _guarded(probe, "generating with a draft" if name == "draft" else "reusing it")
         except Obstacle as obstacle:
-            return UseOutcome("unchecked", str(obstacle))
+            return observed("obstacle", reason=str(obstacle))
 
     # Rounding may tip a router to another expert, but hardly with two sets of weights.
     first = [tried(name, 0) for name in names]
-    return [tried(n, 1) if o.status == "wrong" else o for n, o in zip(names, first, strict=True)]
+    pairs = zip(names, first, strict=True)
+    return [tried(name, 1) if one.seen.endswith("differs") else one for name, one in pairs]
 
 
-def vocabularies(job: Job, draft: Job) -> UseOutcome:
+@calls.vocabularies.handler
+def vocabularies(job: Job, draft: Job) -> Observation:
     ours, theirs = (loaded_text(model).tokenizer for model in (job, draft))
-    fix = "Use a draft of the same family, which has the same tokenizer."
     if ours.vocab_size != theirs.vocab_size:
-        sizes = f"{theirs.vocab_size:,} tokens, and the model's {ours.vocab_size:,}"
-        return UseOutcome("crashes", f"the draft's vocabulary has {sizes}", fix)
+        return observed("vocabulary-sizes-differ", ours=ours.vocab_size, theirs=theirs.vocab_size)
     here, there = ({i: text for text, i in t.get_vocab().items()} for t in (ours, theirs))
     if differing := sorted(i for i in here.keys() | there.keys() if here.get(i) != there.get(i)):
         first = differing[0]
-        return UseOutcome(
-            "wrong",
-            f"the two vocabularies differ in {len(differing):,} tokens, which the runtime does not "
-            f"notice: id {first} is {here.get(first)!r}, but {there.get(first)!r} in the draft",
-            fix,
-        )
-    return UseOutcome("works")
+        tokens = {"ours": here.get(first), "theirs": there.get(first)}
+        return observed("vocabularies-differ", count=len(differing), first=first, **tokens)
+    return observed("ran")

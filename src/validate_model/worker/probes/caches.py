@@ -34,7 +34,7 @@ def cost_of(cache: Any) -> CacheCost:
 
 
 def watch_masks(caches: list[Any]) -> set[int]:
-    """The windows in use: a set that fills as the model asks its caches for masks."""
+    """Return the windows in use, as a set that fills while the model asks for masks."""
     windows = {size for cache in leaves(caches) if (size := window_of(cache))}
 
     def note(settings: dict[str, Any]) -> None:

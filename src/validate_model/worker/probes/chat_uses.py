@@ -9,7 +9,7 @@ import uuid
 from typing import Any
 
 from ..backends import Server, Text, generator_for
-from ..protocol import Job, UseName, UseOutcome, one_line
+from ..protocol import Job, Observation, UseName, calls, observed, one_line
 from .failures import raise_if_ours
 from .tokenizer import loaded_text
 
@@ -52,28 +52,28 @@ class _Chat:
             return self.server.render(self.text, messages, add_generation_prompt=prompt, **more)
         except Exception as error:
             raise_if_ours(error)
-            reason = f"{type(error).__name__}: {one_line(error)}"
-            raise _Raised(f"the chat template raises on {about} ({reason})") from None
+            raise _Raised(about, f"{type(error).__name__}: {one_line(error)}") from None
 
     def encode(self, text: str) -> list[int]:
         return list(self.text.tokenizer.encode(text, add_special_tokens=False))
 
 
-def attempt(job: Job, name: UseName) -> UseOutcome:
+@calls.chat_use.handler
+def attempt(job: Job, name: UseName) -> Observation:
     if (text := loaded_text(job)).render is None:
-        return UseOutcome("absent", "there is no chat template", "Add `chat_template.jinja`.")
+        return observed("no-template")
     probe = {"system": _system, "tools": _tools, "thinking": _thinking}[name]
     try:
         return probe(_Chat(generator_for(job).server(), text))
     except _Raised as raised:
-        return UseOutcome("crashes", str(raised))
+        return observed("template-raised", chat=raised.args[0], error=raised.args[1])
 
 
 def _said(role: str, content: str, **more: Any) -> dict[str, Any]:
     return {"role": role, "content": content, **more}
 
 
-def _system(chat: _Chat) -> UseOutcome:
+def _system(chat: _Chat) -> Observation:
     turns = [_said("user", _QUESTION), _said("assistant", _ANSWER), _said("user", _FOLLOW_UP)]
     for about, messages in (
         ("a system message", [_said("system", _RULE), turns[0]]),
@@ -81,10 +81,8 @@ def _system(chat: _Chat) -> UseOutcome:
     ):
         prompt = chat.render(about, messages)
         if lost := [m["role"] for m in messages if m["content"] not in prompt]:
-            return UseOutcome(
-                "wrong", f"given {about}, the chat template drops the {lost[0]} message"
-            )
-    return UseOutcome("works")
+            return observed("message-dropped", chat=about, role=lost[0])
+    return observed("ran")
 
 
 def _calling(arguments: Any, identifier: str) -> list[dict[str, Any]]:
@@ -95,13 +93,13 @@ def _calling(arguments: Any, identifier: str) -> list[dict[str, Any]]:
 
 
 def _after(prompt: str, whole: str) -> str:
-    """What the model would write. A prompt's ``<think>`` and a ``<tool_call>`` begin alike."""
+    """Return what follows the prompt in a whole chat, which is what the model would write."""
     shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071
     return whole[len(re.sub(r"[<\[][^<>\[\]\s]*$", "", shared)) :]
 
 
 def _written_call(chat: _Chat, prompt: str) -> str:
-    """Templates differ in whether they take the arguments as an object or as its JSON."""
+    """Render a turn that calls a tool, with its arguments as an object or else as JSON."""
     about, identifier = "a past tool call", "a1b2c3d4e"
     try:
         whole = chat.render(about, _calling(_ARGUMENTS, identifier)[:2], prompt=False, tools=_TOOLS)
@@ -112,13 +110,13 @@ def _written_call(chat: _Chat, prompt: str) -> str:
     return turn.rpartition(_QUESTION)[2]
 
 
-def _tools(chat: _Chat) -> UseOutcome:
+def _tools(chat: _Chat) -> Observation:
     prompt = chat.render("`tools=`", [_said("user", _QUESTION)], tools=_TOOLS)
     if _NAME not in prompt:
-        return UseOutcome("absent", "the chat template leaves the tools out of the prompt")
+        return observed("tools-left-out")
     turn, city = _written_call(chat, prompt), str(_ARGUMENTS["city"])
     if _NAME not in turn or city not in turn:
-        return UseOutcome("wrong", "the chat template drops the assistant's tool call")
+        return observed("call-dropped")
     stops, decode = set(chat.text.stop_ids), chat.text.tokenizer.decode
     ids = chat.encode(turn)
     ends = [n for n, token in enumerate(ids) if token in stops and _NAME in decode(ids[:n])]
@@ -130,11 +128,7 @@ def _tools(chat: _Chat) -> UseOutcome:
         raise_if_ours(error)
         return _unparsed(chat, sample, f"{type(error).__name__}: {one_line(error, 100)}")
     if calls is None:
-        return UseOutcome(
-            "wrong",
-            f"the runtime has no parser for the template's calls, so `{sample}` stays plain text",
-            "Parse the calls in the client, or set `tool_parser_type` if a parser fits.",
-        )
+        return observed("no-parser", sample=sample)
     read = [(call.get("name"), call.get("arguments")) for call in calls]
     if read != [(_NAME, _ARGUMENTS)]:
         return _unparsed(
@@ -145,26 +139,22 @@ def _tools(chat: _Chat) -> UseOutcome:
     answered = _calling(json.dumps(_ARGUMENTS), identifier)
     before, found, _ = chat.render("a tool's answer", answered, tools=_TOOLS).rpartition(_RESULT)
     if not found:
-        return UseOutcome("wrong", "the chat template drops a tool's answer")
+        return observed("answer-dropped")
     # Some turns end with the token that opens the answer.
     ending = chat.encode(before.rpartition(city)[2])
     if not ends and stops.isdisjoint(ending):
         return _runs_on(chat, chat.encode(turn.partition(city)[0]), ending)
-    return UseOutcome("works")
+    return observed("ran")
 
 
-def _unparsed(chat: _Chat, sample: str, outcome: str) -> UseOutcome:
+def _unparsed(chat: _Chat, sample: str, outcome: str) -> Observation:
     kind = chat.text.tokenizer.init_kwargs.get("tool_parser_type")
     parser = f"the parser `{kind}`" if kind else "the runtime's parser"
-    return UseOutcome(
-        "wrong",
-        f"{parser} does not read back the call that the template writes, `{sample}` ({outcome})",
-        "Remove `tool_parser_type` from `tokenizer_config.json`, or name the parser that fits.",
-    )
+    return observed("call-misread", parser=parser, sample=sample, result=outcome)
 
 
-def _runs_on(chat: _Chat, opening: list[int], ending: list[int]) -> UseOutcome:
-    """Advise as a stop id the first token after a call that does not merely close a part of it."""
+def _runs_on(chat: _Chat, opening: list[int], ending: list[int]) -> Observation:
+    """Find the token that ends a calling turn: the first that does not close a part of the call."""
     added = chat.text.tokenizer.added_tokens_decoder
     letters = {i: re.sub(r"\W", "", added[i].content) for i in (*opening, *ending) if i in added}
     opened = {letters[i] for i in opening if i in added}
@@ -173,14 +163,12 @@ def _runs_on(chat: _Chat, opening: list[int], ending: list[int]) -> UseOutcome:
         for i in ending
         if i in added and letters[i] not in opened and not _CLOSES_A_PART.match(added[i].content)
     ]
-    reason = "the turn that calls a tool ends in no stop id, so the model invents the tool's answer"
     if not marks:
-        return UseOutcome("wrong", reason)
-    fix = f"Add {marks[0]} (`{added[marks[0]].content}`) to `eos_token_id`."
-    return UseOutcome("wrong", reason, fix, lacking_stop=marks[0])
+        return observed("call-has-no-end")
+    return observed("call-ends-in-no-stop", stop=marks[0], token=added[marks[0]].content)
 
 
-def _thinking(chat: _Chat) -> UseOutcome:
+def _thinking(chat: _Chat) -> Observation:
     question = [_said("user", _QUESTION)]
     prompts = {
         switch: [chat.render(f"`{switch}`", question, **{switch: on}) for on in (True, False)]
@@ -196,16 +184,11 @@ def _thinking(chat: _Chat) -> UseOutcome:
     known = chat.server.thinking_marks(chat.text)
     if not any(re.search(mark, written) for mark in known):
         if marks := _THINKING_MARK.findall(written):
-            return UseOutcome(
-                "wrong",
-                f"the template marks thinking with `{marks[0]}`, which the runtime does not "
-                "recognise in this vocabulary, so the reasoning comes back as the answer",
-                "Use a tokenizer that has the marks as tokens, or split the text in the client.",
-            )
+            return observed("marks-unknown", mark=marks[0])
         if switch is None:
-            return UseOutcome("absent", "the chat template has no thinking")
+            return observed("no-thinking")
         if not known:
-            return UseOutcome("wrong", "the template has a switch, but no marks are recognised")
+            return observed("switch-without-marks")
     if switch is None:
-        return UseOutcome("absent", "`enable_thinking` has no effect on the prompt")
-    return UseOutcome("works", None if switch == _SWITCHES[0] else f"its switch is `{switch}`")
+        return observed("switch-idle")
+    return observed("ran" if switch == _SWITCHES[0] else "other-switch", switch=switch)

@@ -13,17 +13,19 @@ from ..compat import releases
 from ..compat.hooks import never_computing
 from ..compat.layer_calls import watching_layers
 from ..compat.metal_kernels import tracing_metal_kernels
+from ..compat.model_source import settings_read
 from ..compat.recorder import Recorder, recording
 from ..compat.shortcuts import without_collecting
-from ..protocol import Attempt, Behaviour, Failure, Job
+from ..protocol import Attempt, Behaviour, Failure, Job, calls
 from . import caches
 from .failures import describe
-from .loading import dtype_name, load, settings_read, stand_ins
+from .loading import dtype_name, load, stand_ins
 from .rope import watching_rope
 
 _IDS = [1, 2, 3, 4]
 
 
+@calls.dry_run.handler
 def attempt(job: Job) -> Attempt:
     with without_collecting():
         result = _attempt(job)
@@ -115,13 +117,14 @@ def _trace(result: Attempt, backend: Interface, model: Any, recorder: Recorder) 
         uses = ropes.uses()
     return replace(
         result,
-        vocabulary=logits.shape[-1] if backend.job.task == "generate" else None,
+        vocabulary=logits.shape[-1] if backend.job.generates else None,
         layer_dtypes={name: dtype_name(outputs[0]) for name, outputs in layers.outputs.items()},
         caches=tuple(map(caches.cost_of, caches.leaves(cache))),
         behaviour=replace(behaviour, ropes=uses),
     )
 
 
+@calls.drops_no_fp8_scales.handler
 def drops_no_scales(job: Job) -> bool:
     """Whether FP8 scales, under either usual name, are left over beside every projection."""
     with never_computing(), tracing_metal_kernels():
@@ -140,6 +143,7 @@ def drops_no_scales(job: Job) -> bool:
     return True
 
 
+@calls.refusal_to_quantize.handler
 def refusal_of(settings: dict[str, Any]) -> str | None:
     """Why the installed MLX refuses these quantization settings, if it does."""
     try:

@@ -8,7 +8,7 @@ from ..backends import Encoder, backend_for
 from ..compat.cpu_kernels import cpu_kernels
 from ..compat.device import read_ahead
 from ..compat.module_calls import recording_calls
-from ..protocol import EncoderFacts, Job, Obstacle
+from ..protocol import EncoderFacts, Job, Obstacle, calls
 from .failures import describe
 from .loading import load_real
 from .tokenizer import PASSAGE, SENTENCE, loaded_text
@@ -28,7 +28,7 @@ def _unit(vector: mx.array) -> mx.array:
 
 
 def _pooling(backend: Encoder, model: Any, ids: list[int]) -> tuple[str | None, bool]:
-    """By which summary of the states it returns, or gives to a projection; and if of length 1."""
+    """Find how a model pools its states, and whether it normalises the vector."""
     with recording_calls(model, deepest=0) as log:
         output = backend.call(model, mx.array([ids]), mx.ones((1, len(ids)), mx.int32))
     vector, states = backend.result(output)[0], getattr(output, "last_hidden_state", None)
@@ -52,6 +52,7 @@ def _pooling(backend: Encoder, model: Any, ids: list[int]) -> tuple[str | None, 
     return None, normalised
 
 
+@calls.encoder_twin.handler
 def on_twin(job: Job, ids: list[int], pads_left: bool) -> EncoderFacts:
     backend = _encoder(job)
     model = random_twin(backend)(0)
@@ -89,13 +90,15 @@ def _padding_error(backend: Encoder, model: Any, ids: list[int], pads_left: bool
     return float(mx.linalg.norm(padded - alone).item() / max(mx.linalg.norm(alone).item(), 0.1))
 
 
+@calls.longest_input.handler
 def longest_input(job: Job, beyond: int) -> int:
     """The tokens that are left of a text which has more than ``beyond``."""
     return len(_encoder(job).tokenized(loaded_text(job).tokenizer, "a " * 2 * beyond))
 
 
+@calls.embed.handler
 def embed(job: Job, files: list[str]) -> dict[str, list[float]]:
-    """By text."""
+    """Embed two texts with the real weights, and return each text's vector."""
     backend, vectors = _encoder(job), {}
     with cpu_kernels():
         model = load_real(backend, files)

@@ -1,6 +1,5 @@
 """Turn an exception from the runtime into evidence."""
 
-import linecache
 import re
 import traceback
 from dataclasses import replace
@@ -8,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from ..backends import NotForTask, ProcessorFailed
+from ..compat.model_source import Traceback
 from ..protocol import Failure, Obstacle, Phase, one_line
 
 _THIS_MACHINE = re.compile(
@@ -17,17 +17,18 @@ _THIS_MACHINE = re.compile(
     r"|Command buffer execution failed|metal::Device",
     re.IGNORECASE,
 )
-_CONVERSION = re.compile(r"sanitize|quantiz|_transform_")
-_IMPORTING = ("_get_classes", "get_model_and_args", "get_model_class")
 
 
 def gist(error: BaseException, limit: int) -> str:
-    """MLX follows a wrong argument with every signature of the function."""
+    """Shorten an error's message, without the signatures that MLX lists after it."""
     return one_line(str(error).partition(". The following argument types")[0], limit)
 
 
 def describe(error: BaseException, phase: Phase, model: Any = None) -> Failure:
-    """Raises ``Obstacle`` where the fault is this machine's, not the model's."""
+    """Turn an exception of the runtime's into a ``Failure``.
+
+    Raises ``Obstacle`` where the fault is this machine's, not the model's.
+    """
     if isinstance(error, NotForTask):
         return Failure("unsupported", "ValueError", one_line(error), lacks_task=True)
     if isinstance(error, ProcessorFailed):
@@ -36,27 +37,16 @@ def describe(error: BaseException, phase: Phase, model: Any = None) -> Failure:
     message = gist(error, 400)
     if isinstance(error, MemoryError) or _THIS_MACHINE.search(message):
         raise Obstacle(f"this machine cannot run the model: {message or 'out of memory'}")
-    frames = list(traceback.walk_tb(error.__traceback__))
-    functions = [frame.f_code.co_name for frame, _ in frames]
-    importing = any(name in functions for name in _IMPORTING) and not isinstance(error, TypeError)
-    if phase == "build" and importing:
+    frames = Traceback(error)
+    if phase == "build" and frames.while_importing and not isinstance(error, TypeError):
         phase, message = _import_failure(error, message)
-    elif phase == "build" and any(map(_CONVERSION.search, functions)):
+    elif phase == "build" and frames.while_converting:
         phase = "convert"
-    paths = {} if model is None else {id(module): path for path, module in model.named_modules()}
-    module, words = None, re.findall(r"[A-Za-z_]\w+", message)
-    lines: list[str] = []
-    for frame, line in reversed(frames):
-        module = module or paths.get(id(frame.f_locals.get("self")))
-        # The outer lines only build or call the layers, whatever is wrong in them.
-        text = linecache.getline(frame.f_code.co_filename, line)
-        if "/models/" in frame.f_code.co_filename and (not lines or " in range(" not in text):
-            lines.append(text)
-    words += re.findall(r"[A-Za-z_]\w+", " ".join(lines))
-    in_config_class = any("/configuration_" in frame.f_code.co_filename for frame, _ in frames)
-    kind = type(error).__name__
-    failure = Failure(phase, kind, message, module, tuple(dict.fromkeys(words)), in_config_class)
-    return _with_what_it_names(failure)
+    words = tuple(
+        dict.fromkeys(re.findall(r"[A-Za-z_]\w+", " ".join([message, *frames.model_lines()])))
+    )
+    kind, module = type(error).__name__, frames.module_path(model)
+    return _with_what_it_names(Failure(phase, kind, message, module, words, frames.in_config_class))
 
 
 def _with_what_it_names(failure: Failure) -> Failure:
@@ -76,7 +66,7 @@ def _with_what_it_names(failure: Failure) -> Failure:
 
 
 def raise_if_ours(error: BaseException) -> None:
-    """A name or an argument that we use, and that this release of the runtime lacks."""
+    """Raise ``Obstacle`` if an error comes of our using something that this release lacks."""
     if isinstance(error, Obstacle):
         raise error
     *_, (frame, _line) = (None, 0), *traceback.walk_tb(error.__traceback__)

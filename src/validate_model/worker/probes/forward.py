@@ -15,7 +15,7 @@ from ..compat.cpu_kernels import cpu_kernels
 from ..compat.device import is_on_gpu, read_ahead
 from ..compat.hooks import never_computing
 from ..compat.layer_calls import watching_layers, weights_by_layer
-from ..protocol import ForwardFacts, Job, LayerOutput, Obstacle
+from ..protocol import ForwardFacts, Job, LayerOutput, Obstacle, calls
 from . import sampling
 from .failures import describe
 from .loading import dtype_name, load_real
@@ -32,12 +32,14 @@ class _Graph:
     reads: dict[str, list[mx.array]]
 
 
+@calls.device.handler
 def device() -> str:
     kind = "cpu" if mx.default_device() == mx.cpu else "metal" if mx.metal.is_available() else "gpu"
     name = releases.device_name()
     return f"{kind} ({name})" if name else kind
 
 
+@calls.forward.handler
 def run(job: Job, files: list[str], ids: list[int], logprobs_file: str | None) -> ForwardFacts:
     cache_limit = mx.set_cache_limit(0)
     try:
@@ -47,7 +49,7 @@ def run(job: Job, files: list[str], ids: list[int], logprobs_file: str | None) -
         states: dict[str, mx.array] | None = {} if logprobs_file else None
         layers = _compute_layers(graph.layers, graph.reads, states)
         channel.progress("forward pass: logits")
-        if job.task != "generate":
+        if not job.generates:
             return replace(_judge_states(graph), layers=layers)
         facts = _judge(graph, ids, logprobs_file, states or {})
         sampled = facts.finite and not facts.constant
@@ -78,7 +80,7 @@ def _compute_layers(
     reads: dict[str, list[mx.array]],
     states: dict[str, mx.array] | None,
 ) -> tuple[LayerOutput, ...]:
-    """A layer's prefill and cached step run together, so its weights are read once."""
+    """Evaluate the layers in turn, each with its prefill and cached step, to read it once."""
     done: list[LayerOutput] = []
     names, started = list(pending), time.monotonic()
     for name in names:

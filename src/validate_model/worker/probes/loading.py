@@ -1,8 +1,6 @@
 """Run the runtime's own loader on given weights, and collect every mismatch."""
 
 import dataclasses
-import functools
-import inspect
 import json
 import re
 import sys
@@ -15,6 +13,7 @@ from mlx.utils import tree_flatten
 
 from ..backends import Encoder, Interface
 from ..compat import hooks
+from ..compat.model_source import settings_read
 from ..protocol import MLX_DTYPES, Failure, Mismatch, Obstacle, Tensor, one_line
 from .failures import describe
 
@@ -38,82 +37,86 @@ def stand_ins(tensors: dict[str, Tensor]) -> dict[str, mx.array]:
     return {name: zeros[tensor.dtype, tensor.shape][...] for name, tensor in tensors.items()}
 
 
-def load(backend: Interface, weights: dict[str, mx.array] | None) -> Loaded:
-    """With no ``weights``, the model keeps the lazy random ones that it is built with."""
-    loaded = Loaded()
-    unpackable: dict[str, str] = {}
-    arguments: dict[int, Any] = {}
+class _Watcher:
+    """Stands between a loader and MLX, to keep what the loader would drop or stop at."""
 
-    def note_module(initialise: Any, module: Any) -> None:
+    def __init__(self, *, has_weights: bool, lenient: bool) -> None:
+        self._has_weights, self._lenient = has_weights, lenient
+        self._unpackable: dict[str, str] = {}
+        self.loaded = Loaded()
+        # The runtime's config objects, by their ids.
+        self.arguments: dict[int, Any] = {}
+
+    def note_module(self, initialise: Any, module: Any) -> None:
+        """Keep the outermost module, and the config objects that each module is built from."""
         initialise(module)
-        if loaded.model is None:
-            loaded.model = module
-            if weights is None:
+        if self.loaded.model is None:
+            self.loaded.model = module
+            if not self._has_weights:
                 module.sanitize = lambda given: given
-        for value in sys._getframe(2).f_locals.values():
+        for value in hooks.locals_of_intercepted_caller().values():
             if hasattr(type(value), "__dataclass_fields__"):
-                arguments[id(value)] = value
+                self.arguments[id(value)] = value
 
-    def compare_and_install(install: Any, model: Any, given: Any, strict: bool = True) -> Any:
-        if weights is None:
+    def compare_and_install(self, install: Any, model: Any, given: Any, strict: bool = True) -> Any:
+        """List every mismatch, and install the weights unless a name or a shape differs."""
+        if not self._has_weights:
             return model
-        loaded.mismatches = _mismatches(model, dict(given), unpackable)
-        if backend.lenient:  # but a layer that it passes over is part of the model
-            loaded.mismatches = [
-                m
-                for m in loaded.mismatches
-                if m.kind != "unexpected" or re.search(r"\.\d+\.", m.name)
-            ]
-        only_dtypes = all(mismatch.kind == "dtype" for mismatch in loaded.mismatches)
+        found = _mismatches(model, dict(given), self._unpackable)
+        if self._lenient:  # but a layer that it passes over is part of the model
+            found = [m for m in found if m.kind != "unexpected" or re.search(r"\.\d+\.", m.name)]
+        self.loaded.mismatches = found
+        only_dtypes = all(mismatch.kind == "dtype" for mismatch in found)
         return install(model, given, strict=False) if only_dtypes else model
 
     def quantize_what_fits(
-        quantize: Any, model: Any, class_predicate: Any = None, **settings: Any
+        self, quantize: Any, model: Any, class_predicate: Any = None, **settings: Any
     ) -> None:
+        """Quantize as asked, but note and pass over each layer that cannot be packed."""
         try:
             quantize(model, class_predicate=class_predicate, **settings)
         except Exception:
-            if weights is None or class_predicate is None:
+            if not self._has_weights or class_predicate is None:
                 raise
-            tolerant = _tolerant(class_predicate, settings, unpackable)
+            tolerant = _tolerant(class_predicate, settings, self._unpackable)
             quantize(model, class_predicate=tolerant, **settings)
 
+
+def load(backend: Interface, weights: dict[str, mx.array] | None) -> Loaded:
+    """Run the runtime's loader. With no ``weights``, the model keeps its lazy random ones."""
+    watcher = _Watcher(has_weights=weights is not None, lenient=backend.lenient)
+    loaded = watcher.loaded
     with (
         hooks.loading_from(weights or {}),
-        hooks.on_new_module(note_module),
-        hooks.on_load_weights(compare_and_install),
-        hooks.on_quantize(quantize_what_fits),
+        hooks.on_new_module(watcher.note_module),
+        hooks.on_load_weights(watcher.compare_and_install),
+        hooks.on_quantize(watcher.quantize_what_fits),
     ):
         try:
             loaded.model = backend.load()
         except (Exception, SystemExit) as error:
             loaded.failure = describe(error, "build", loaded.model)
-    for instance in arguments.values():
+    for instance in watcher.arguments.values():
         if not any(word in type(instance).__name__ for word in _OTHER_TOWERS):
             loaded.settings |= _plain_fields(instance)
             loaded.settings_read |= settings_read(sys.modules.get(type(instance).__module__))
     return loaded
 
 
+def _with_module_folders(files: list[str], *, prefixed: bool) -> dict[str, mx.array]:
+    """Open weight files lazily. An encoder's loader names a module's tensors after its folder."""
+    top = min((Path(file).parent for file in files), key=lambda folder: len(folder.parts))
+    weights: dict[str, mx.array] = {}
+    for file in files:
+        prefix = Path(file).parent.relative_to(top).parts if prefixed else ()
+        weights |= {".".join((*prefix, name)): array for name, array in mx.load(file).items()}
+    return weights
+
+
 def load_real(backend: Interface, files: list[str]) -> Any:
-    """The model, with its adapter, on weights that are read only when they are computed with."""
+    """Load the model and its adapter, on real weights that are read only when needed."""
     try:
-        # An encoder's loader names the tensors of a module's folder after that folder.
-        top = min((Path(file).parent for file in files), key=lambda folder: len(folder.parts))
-        weights = {
-            ".".join(
-                (
-                    *(
-                        Path(file).parent.relative_to(top).parts
-                        if isinstance(backend, Encoder)
-                        else ()
-                    ),
-                    name,
-                )
-            ): array
-            for file in files
-            for name, array in mx.load(file).items()
-        }
+        weights = _with_module_folders(files, prefixed=isinstance(backend, Encoder))
     except (RuntimeError, ValueError) as error:
         raise Obstacle(f"the weights could not be opened again: {error}") from None
     with mx.stream(mx.cpu):  # so that reading and converting a weight is no work for the GPU
@@ -124,16 +127,6 @@ def load_real(backend: Interface, files: list[str]) -> Any:
         with mx.stream(mx.cpu):
             backend.apply_adapter(loaded.model, backend.job.adapter).eval()
     return loaded.model
-
-
-@functools.cache
-def settings_read(code: Any) -> frozenset[str]:
-    """By the source text of a module or a function."""
-    try:
-        source = inspect.getsource(code)
-    except (OSError, TypeError):
-        return frozenset()
-    return frozenset(re.findall(r"(?:args|config)\.(\w+)", source))
 
 
 def _plain_fields(instance: Any) -> dict[str, Any]:

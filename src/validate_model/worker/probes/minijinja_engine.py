@@ -10,7 +10,7 @@ from typing import Any
 import minijinja
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from ..protocol import EngineDifference, one_line
+from ..protocol import EngineDifference, calls, one_line
 
 _PARAMETERS = {
     "type": "object",
@@ -41,7 +41,7 @@ _CHATS: dict[Any, dict[str, Any]] = {
 
 
 def _rewritten(template: str) -> str:
-    """mistral.rs edits a template's text, for some of what its engine lacks."""
+    """Edit a template's text as mistral.rs does, for constructs that its engine lacks."""
     template = template.replace("name=tcid if tcid else ''", "name=(tcid if tcid else '')")
     template = re.sub(
         r"range\(([^,]+),\s*-1,\s*-1\)",
@@ -62,8 +62,12 @@ def _as_json(value: Any, indent: int | None = None, **_: Any) -> Any:
     return minijinja.safe(json.dumps(value, ensure_ascii=False, indent=indent))
 
 
+@calls.in_minijinja.handler
 def differences(template: str, tokens: dict[str, str]) -> list[EngineDifference]:
-    """Chats that the template refuses under Jinja2 too are left out, but for the plain ones."""
+    """Render some chats with minijinja and with Jinja2, and list where they differ.
+
+    Chats that the template refuses under Jinja2 too are left out, but for the plain ones.
+    """
     functions = {
         "raise_exception": _refuse,
         "strftime_now": lambda form: datetime.datetime.now().strftime(form),

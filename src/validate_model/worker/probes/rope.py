@@ -59,7 +59,7 @@ def _rope_module(frame: FrameType | None) -> Any:
 
 
 def _state(holder: Any) -> tuple[Any, ...]:
-    """Tells apart two ropes without calling them: most models build the same one per layer."""
+    """Summarise a rope's settings, so that the same one in each layer is probed once."""
     values = {**getattr(holder, "__dict__", {}), **(holder or {})}
     values.pop("offset", None)
     return tuple(

@@ -5,7 +5,7 @@ from mlx.utils import tree_flatten
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from ..backends import backend_for
-from ..protocol import Habits, Job, Obstacle
+from ..protocol import Habits, Job, Obstacle, calls
 from .loading import load
 
 _SPECIAL = [
@@ -16,8 +16,9 @@ _SPECIAL = [
 ]
 
 
+@calls.write_sample.handler
 def write(job: Job) -> Habits:
-    """The job's folder has the settings already, and gets a vocabulary and random weights."""
+    """Add a vocabulary and random weights to the settings in the job's folder."""
     backend = backend_for(job)
     pieces = [*_SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))

@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from ..backends import generator_for
 from ..compat import hooks, releases
-from ..protocol import Job, SamplingFault, one_line
+from ..protocol import Job, SamplingFault, calls, one_line
 from .failures import raise_if_ours
 
 _SAMPLER = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
@@ -16,6 +16,7 @@ _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _PENALTY_WINDOW = 20
 
 
+@calls.sampling.handler
 def faults_without_weights(job: Job, ids: list[int], vocabulary: int) -> tuple[SamplingFault, ...]:
     return faults(job, ids, mx.sin(mx.arange(vocabulary, dtype=mx.float32))[None] * 8)
 
@@ -59,11 +60,9 @@ def _fault(
             with hooks.drawing_with(samplers, draw):
                 mx.eval(sampler(drawn_from[-1]))
             if not mx.isfinite(mx.max(drawn_from[-1])).item():
-                return SamplingFault(keys, "masks every token")
+                return SamplingFault(keys, "all-masked")
     except Exception as error:
         raise_if_ours(error)
-        return SamplingFault(
-            keys, f"raises {type(error).__name__}: {one_line(error)}", crashes=True
-        )
-    inverted = SamplingFault(keys, "makes the least likely token the most likely")
+        return SamplingFault(keys, "raised", f"{type(error).__name__}: {one_line(error)}")
+    inverted = SamplingFault(keys, "inverted")
     return inverted if chosen.get("temp", 1) < 0 else None

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from ..backends import Text, backend_for
 from ..compat.shortcuts import listing_each_vocabulary_once, without_collecting
-from ..protocol import ChatFacts, Job, Obstacle, RoundTrip, TokenizerFacts, one_line
+from ..protocol import ChatFacts, Job, Obstacle, RoundTrip, TokenizerFacts, calls, one_line
 from .failures import describe
 
 SENTENCE = "The sun rises in the east and sets in the west, and the days are longer in summer."
@@ -33,6 +33,7 @@ _MARKER = re.compile(r"<\|[^<>|\n]{2,40}(?:\|>?|>)|<[^<>\s]{2,40}>")
 _loaded: dict[str, Text] = {}
 
 
+@calls.tokenizer.handler
 def examine(job: Job) -> TokenizerFacts:
     backend = backend_for(job)
     _loaded.clear()
@@ -64,6 +65,7 @@ def loaded_text(job: Job) -> Text:
     return _loaded[job.folder]
 
 
+@calls.encode.handler
 def encode(job: Job, text: str) -> list[int]:
     return list(loaded_text(job).tokenizer.encode(text))
 
@@ -95,7 +97,7 @@ def _facts(text: Text) -> TokenizerFacts:
 
 
 def _round_trips(text: Text) -> Iterator[RoundTrip]:
-    """None for a tokenizer through which nothing is generated."""
+    """Yield each sample text as it comes back, if text is generated through this tokenizer."""
     if text.new_detokenizer:
         for sample in _SAMPLES.items():
             yield _round_trip(text.tokenizer, text.new_detokenizer(), *sample)
@@ -115,7 +117,7 @@ def _round_trip(tokenizer: Any, stream: Any, topic: str, text: str) -> RoundTrip
 
 
 def _beside_file(facts: TokenizerFacts, path: Path) -> TokenizerFacts:
-    """What ``tokenizer.json`` does by itself, which a declared class may have replaced."""
+    """Add what ``tokenizer.json`` does by itself, which a declared class may have replaced."""
     bos, trip = facts.special_ids["bos"], facts.round_trips[0]
     intact = trip.decoded.strip() == trip.text
     if not path.exists() or (intact and (bos is None or facts.sentence_ids[:1] == (bos,))):
@@ -131,9 +133,10 @@ def _beside_file(facts: TokenizerFacts, path: Path) -> TokenizerFacts:
     return replace(facts, file_round_trips=decoded.strip() == trip.text, file_adds_bos=adds_bos)
 
 
-def chat(folder: str) -> ChatFacts:
-    """transformers renders templates in Jinja's sandbox."""
-    loaded = _loaded[folder]
+@calls.chat.handler
+def chat(job: Job) -> ChatFacts:
+    """Render a short chat, which transformers does in Jinja's sandbox."""
+    loaded = _loaded[job.folder]
     tokenizer, template = loaded.tokenizer, loaded.render
     assert template is not None
 

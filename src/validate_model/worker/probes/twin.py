@@ -16,7 +16,7 @@ from ..compat.device import is_on_gpu, read_ahead
 from ..compat.hooks import never_computing
 from ..compat.layer_calls import layer_of, weights_by_layer
 from ..compat.module_calls import CallLog, recording_calls
-from ..protocol import Job, Obstacle, Slip, Trace
+from ..protocol import Job, Obstacle, Slip, Trace, calls
 from .failures import describe
 from .loading import is_float, load, load_real
 
@@ -27,7 +27,7 @@ _TOLERANCE = 1e-3
 
 
 def random_twin(backend: Interface) -> Callable[[int], Any]:
-    """Gives the one model, with the random weights of a seed."""
+    """Build a twin, and return a function that fills it with the random weights of a seed."""
     with never_computing():
         loaded = load(backend, None)
     parameters = [] if loaded.failure else tree_flatten(loaded.model.parameters())
@@ -38,8 +38,9 @@ def random_twin(backend: Interface) -> Callable[[int], Any]:
     return functools.lru_cache(1)(functools.partial(_randomised, loaded.model, parameters))
 
 
+@calls.twin_slip.handler
 def slips(job: Job, ids: list[int]) -> Slip | None:
-    """With random weights: a whole pass, against a shorter one and then single cached steps."""
+    """Compare a twin's whole pass with a shorter one that is followed by cached steps."""
     backend = backend_for(job)
     twin = random_twin(backend)
     try:
@@ -51,7 +52,7 @@ def slips(job: Job, ids: list[int]) -> Slip | None:
 
 
 def _randomised(model: Any, parameters: list[tuple[str, mx.array]], seed: int) -> Any:
-    """Norms of ones and routers of zeros would hide faults."""
+    """Fill a model with random weights, norms and routers too, whose defaults hide faults."""
     noise = mx.random.normal((2**16 + 1,), key=mx.random.key(seed))
 
     def varied(number: int, array: mx.array) -> mx.array:
@@ -125,10 +126,11 @@ def _first_to_differ(whole: CallLog, part: CallLog, span: range, length: int) ->
     return found or "model"
 
 
+@calls.trace.handler
 def trace(
     job: Job, files: list[str], ids: list[int], image: str | None, output: str, deepest: int | None
 ) -> Trace:
-    """Like the forward pass, this holds one layer's weights at a time."""
+    """Run weights and save each module's input and output, with one layer in memory at a time."""
     backend, cache_limit = backend_for(job), mx.set_cache_limit(0)
     try:
         with never_computing(), cpu_kernels():
@@ -163,6 +165,7 @@ def trace(
     return Trace(tuple(log.calls))
 
 
+@calls.prepare_image.handler
 def prepare_image(job: Job, output: str) -> list[int]:
     """Saves what the repo's processor makes of an image, and returns the prompt's ids."""
     inputs = backend_for(job).image_inputs(job.config, 1)[0]

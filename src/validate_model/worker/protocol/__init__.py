@@ -1,6 +1,8 @@
-"""What the worker is asked, and what it saw. Plain data, with no judgement in it."""
+"""What the worker is asked, and what it saw: plain data, with no verdict and no advice in it.
 
-import re
+``calls`` declares the calls that carry these messages.
+"""
+
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -9,8 +11,6 @@ Phase = Literal[
     "unsupported", "dependency", "build", "convert", "trace", "tokenizer", "processor", "image"
 ]
 
-
-Task = Literal["generate", "embed", "rerank", "transcribe"]
 
 # What mx.load of MLX 0.32.5 makes of each dtype. Any other makes it refuse the whole file.
 MLX_DTYPES = {
@@ -49,7 +49,10 @@ def one_line(error: BaseException | str, limit: int | None = 200) -> str:
 
 @dataclass(frozen=True)
 class Greeting:
-    """``stamp`` changes with the runtime's files, which a checkout edits under one version."""
+    """What a worker says of its environment as it starts.
+
+    ``stamp`` changes with the runtime's files, which a checkout edits under one version.
+    """
 
     python: str
     versions: dict[str, str]
@@ -65,7 +68,10 @@ class Habits:
 
 
 class Tensor(NamedTuple):
-    """``start`` and ``end`` count from the beginning of the file."""
+    """One tensor's entry in a safetensors header.
+
+    ``start`` and ``end`` count from the beginning of the file.
+    """
 
     dtype: str
     shape: tuple[int, ...]
@@ -84,9 +90,15 @@ class Job:
     trust_remote_code: bool = False
     adapter: str | None = None
     with_images: bool = False
-    task: Task = "generate"
+    # Its name in the table of tasks.
+    task: str = "generate"
     # What the model is called, from which some loaders take settings.
     name: str = ""
+
+    @property
+    def generates(self) -> bool:
+        """Whether the model predicts tokens of text."""
+        return self.task == "generate"
 
 
 @dataclass(frozen=True)
@@ -112,7 +124,10 @@ class Failure:
 
 
 class Mismatch(NamedTuple):
-    """``packed_as`` is the integer type that a quantized layer needs."""
+    """A tensor that does not fit its parameter, or that lacks one.
+
+    ``packed_as`` is the integer type that a quantized layer needs.
+    """
 
     name: str
     kind: Literal["missing", "unexpected", "shape", "dtype", "packing"]
@@ -131,7 +146,10 @@ class Rotation(NamedTuple):
 
 
 class RopeUse(NamedTuple):
-    """``width`` is that of the rotated array; ``far`` is measured at ``far_position``."""
+    """The rotation that one layer applies, near the start and far into a sequence.
+
+    ``width`` is that of the rotated array; ``far`` is measured at ``far_position``.
+    """
 
     layer: int | None
     width: int
@@ -216,7 +234,10 @@ class RoundTrip(NamedTuple):
 
 @dataclass(frozen=True)
 class ChatFacts:
-    """``turn_end`` holds the ids that close an assistant's turn, or else open the next."""
+    """What the chat template wrote for a short chat.
+
+    ``turn_end`` holds the ids that close an assistant's turn, or else open the next.
+    """
 
     failure: Failure | None = None
     later_failure: Failure | None = None
@@ -232,7 +253,10 @@ class ChatFacts:
 
 @dataclass(frozen=True)
 class TokenizerFacts:
-    """``added`` maps an id to its text and whether it is special."""
+    """What the tokenizer is, and what it did with some texts.
+
+    ``added`` maps an id to its text and whether it is special.
+    """
 
     failure: Failure | None = None
     class_name: str = ""
@@ -252,9 +276,11 @@ class TokenizerFacts:
 
 
 class SamplingFault(NamedTuple):
+    """What a generation setting did to the runtime's sampler."""
+
     setting: str
-    outcome: str
-    crashes: bool = False
+    seen: Literal["raised", "all-masked", "inverted"]
+    error: str = ""
 
 
 class LayerOutput(NamedTuple):
@@ -265,7 +291,10 @@ class LayerOutput(NamedTuple):
 
 @dataclass(frozen=True)
 class ForwardFacts:
-    """``image_effect`` is how far two images move the logits apart."""
+    """What a pass on the real weights gave.
+
+    ``image_effect`` is how far two images move the logits apart.
+    """
 
     device: str
     failure: Failure | None = None
@@ -280,19 +309,16 @@ class ForwardFacts:
 
 @dataclass(frozen=True)
 class AdapterFacts:
-    """``modules`` has the base's output and input widths; ``parameters`` include the LoRA ones."""
+    """What happened when an adapter was put on its base.
+
+    ``modules`` has the base's output and input widths; ``parameters`` include the LoRA ones.
+    """
 
     modules: dict[str, tuple[int, int]]
     parameters: dict[str, Shape] = field(default_factory=dict)
     failure: Failure | None = None
     # The failure came from the adapter's settings, before any tensor was looked at.
     refuses_settings: bool = False
-
-
-def is_kept(path: str, deepest: int | None) -> bool:
-    """Whether a module lies at most ``deepest`` levels inside its layer."""
-    inside = re.split(r"\.\d+(?=\.|$)", path, maxsplit=1)[1:]
-    return deepest is None or not inside or inside[0].count(".") <= deepest
 
 
 class Call(NamedTuple):
@@ -335,18 +361,29 @@ class Slip(NamedTuple):
 
 
 UseName = Literal["system", "tools", "thinking", "batch", "kv-quant", "draft", "prompt-cache"]
-UseStatus = Literal["works", "crashes", "wrong", "absent", "unchecked"]
+Seen = Literal[
+    "ran", "obstacle", "not-offered", "raised",
+    "no-template", "template-raised", "message-dropped",
+    "tools-left-out", "call-dropped", "answer-dropped", "no-parser", "call-misread",
+    "call-has-no-end", "call-ends-in-no-stop",
+    "marks-unknown", "no-thinking", "switch-without-marks", "switch-idle", "other-switch",
+    "partly-quantized", "quantizing-raised", "batch-differs", "batch-differs-then-raised",
+    "draft-differs", "long-draft-differs", "vocabulary-sizes-differ", "vocabularies-differ",
+    "prefix-differs", "never-trimmed", "long-prefix-not-trimmed",
+]  # fmt: skip
 
 
-class UseOutcome(NamedTuple):
-    """``quantized`` says, for ``kv-quant``, which of the model's caches were."""
+@dataclass(frozen=True)
+class Observation:
+    """What happened when a use was tried, with the names and numbers that go with it."""
 
-    status: UseStatus
-    reason: str | None = None
-    way_round: str | None = None
-    quantized: tuple[bool, ...] = ()
-    # For `tools`: the token that should be a stop id.
-    lacking_stop: int | None = None
+    seen: Seen
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+def observed(seen: Seen, **details: Any) -> Observation:
+    """Make an observation, with its details as keywords."""
+    return Observation(seen, details)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ def _plain(value: Any) -> Any:
 
 
 def _columns(tensors: dict[str, Tensor]) -> list[Any]:
-    """A model may have 100,000 tensors, but has few kinds; and a stand-in needs no offsets."""
+    """Pack tensors as names and kinds, since 100,000 of them have only a few kinds."""
     kinds: dict[Any, int] = {}
     numbers = [kinds.setdefault(tensor[:2], len(kinds)) for tensor in tensors.values()]
     return [list(tensors), numbers, list(kinds)]

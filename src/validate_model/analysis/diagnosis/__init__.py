@@ -1,0 +1,1 @@
+"""From a failed load to its cause, and whether an edit may be written."""

@@ -1,0 +1,249 @@
+"""Load a model on stand-in weights, and trace a failure to its causes."""
+
+import re
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from validate_model.analysis.diagnosis.cause_search import applied, diagnose
+from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.mismatch_groups import mismatch_groups
+from validate_model.analysis.diagnosis.safe_edits import is_certain
+from validate_model.analysis.diagnosis.settled_edits import (
+    is_only_cure,
+    may_overrule_config,
+    rival_head_count,
+    unused_tensors,
+)
+from validate_model.analysis.diagnosis.suspect_values import Confirmed, Explained, suspects_in
+from validate_model.analysis.repo.foreign_formats import foreign_format
+from validate_model.analysis.repo.tokenizer_files import vocabulary_file
+from validate_model.analysis.trials import Trials
+from validate_model.loaders.targets import Target
+from validate_model.runtimes.registry import Runtime, runtime_with
+from validate_model.schema.config import ModelConfig
+from validate_model.schema.problems import value_at
+from validate_model.worker.protocol import Attempt, Failure, Job, Tensor
+
+_LORA = re.compile(r"\.lora_(A|B|a|b|embedding_[AB]|magnitude_vector)\b")
+
+
+@dataclass(frozen=True)
+class WrongType:
+    """The config names the wrong architecture.
+
+    ``model_type`` should be ``right``: by its spelling, or else by ``class_name``.
+    """
+
+    stated: str
+    right: str
+    class_name: str | None
+    loads: bool
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """The runtime has no model for the architecture.
+
+    ``elsewhere`` is another installed runtime that has the architecture.
+    """
+
+    job: Job
+    failure: Failure
+    elsewhere: str | None
+    # The type of the whole model, under which the runtime builds this text-only one.
+    whole_type: str | None = None
+
+
+@dataclass(frozen=True)
+class NoProcessor:
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class UnmergedLora:
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Unexplained:
+    """A failure that no edit mends."""
+
+    job: Job
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class LostShardsUnneeded:
+    """A shard is lost, but the model loads whole without it."""
+
+
+@dataclass(frozen=True)
+class LoadSearch:
+    trials: Trials
+    target: Target
+    runtime: Runtime
+    config: ModelConfig
+    for_repair: bool = False
+
+    def load(self, stated: Job, *, lost_shards: bool) -> Generator[object, None, Load]:
+        """Dry-run a job, and yield each cause of failure. Returns the load with all mended."""
+        first = self.trials.worker.dry_run(stated)
+        works = first.clean and (stated.tensors is not None or self.target.depth == "config")
+        load = yield from self._with_right_type(Load(stated, stated, first, works))
+        if whole := self._single_cause(load, lost_shards):
+            yield whole
+            return replace(load, works=False)
+        if load.attempt.clean:
+            if lost_shards:
+                yield LostShardsUnneeded()
+            return load
+        if lost_shards and not load.unsupported:
+            # Whatever else is wrong with the config needs no weights to show.
+            rest = yield from self.load(replace(load.job, tensors=None), lost_shards=False)
+            return replace(rest, stated=stated)
+        return (yield from self._diagnosed(load))
+
+    def _with_right_type(self, load: Load) -> Generator[WrongType, None, Load]:
+        built, config = load.attempt, load.job.config
+        stated, classes = config.get("model_type"), config.get("architectures")
+        if not isinstance(stated, str) or not load.job.generates:
+            return load
+        name = next(iter(classes), None) if isinstance(classes, list) else None
+        unsupported = built.failure is not None and built.failure.phase == "unsupported"
+        others = [stated.strip().lower()] if unsupported else []
+        # A type that the runtime lacks may simply be newer than the class named beside it.
+        usual_name = f"{stated.replace('_', '')}forcausallm"
+        if isinstance(name, str) and not unsupported and name.lower() not in ("", usual_name):
+            implied = self.trials.transformers.types_of(name)
+            others = [] if stated in implied else implied[:1]
+        for other in (other for other in others if other != stated):
+            job = replace(load.job, config=config | {"model_type": other})
+            if built.clean and self._build_alike(load.job, job):
+                continue
+            after = self.trials.worker.dry_run(job)
+            if after.clean and (not built.clean or after.behaviour != built.behaviour):
+                yield WrongType(stated, other, None if unsupported else name, built.clean)
+                return load if built.clean else replace(load, job=job, attempt=after)
+        return load
+
+    def _build_alike(self, *jobs: Job) -> bool:
+        """Whether two configs build the same model; tried without tensors, to save time."""
+        one, other = (self.trials.worker.dry_run(replace(job, tensors=None)) for job in jobs)
+        return one.clean and one.behaviour == other.behaviour
+
+    def _single_cause(self, load: Load, lost_shards: bool) -> object | None:
+        """Find a cause that spoils the whole load, such as a foreign format, if there is one."""
+        job, attempt, failure = load.job, load.attempt, load.attempt.failure
+        if failure and load.unsupported:
+            kind = self.config.model_type
+            if kind is None and job.config.get("model_type") is not None:
+                return None  # it is no string, which the config's own check says
+            elsewhere = kind and runtime_with(kind, besides=self.runtime.name)
+            return Unsupported(job, failure, elsewhere, self._whole_type(job, kind or ""))
+        no_vocabulary = "processor" in self.runtime.task.stages and not vocabulary_file(
+            self.target.snapshot
+        )
+        if failure and (
+            failure.phase == "processor" or (failure.phase == "trace" and no_vocabulary)
+        ):
+            return NoProcessor(failure) if job.tensors is not None else None
+        foreign = foreign_format(self.config, job.tensors)
+        if foreign and job.tensors is None and self._is_sure_to_fail(foreign.method, job, attempt):
+            return foreign
+        if attempt.clean or lost_shards or (failure and failure.phase == "build" and not foreign):
+            return None
+        if foreign and (
+            not failure or failure.phase != "build" or "quant" in " ".join(failure.words)
+        ):
+            return replace(foreign, refusal=failure.message if failure else "")
+        lora = tuple(name for name in job.tensors or () if _LORA.search(name))
+        return UnmergedLora(lora) if lora else None
+
+    def _whole_type(self, job: Job, kind: str) -> str | None:
+        if (whole := kind.removesuffix("_text")) == kind or job.tensors is None:
+            return None
+        job = replace(job, config=job.config | {"model_type": whole})
+        return whole if self.trials.worker.dry_run(job).clean else None
+
+    def _is_sure_to_fail(self, method: str, job: Job, attempt: Attempt) -> bool:
+        """Whether a quantization method cannot load, judged from the config alone."""
+        if method not in self.runtime.profile.quant_methods:
+            return True
+        if self.target.depth != "config" or not attempt.clean:
+            return False
+        reordered = value_at(job.config, ("quantization_config", "desc_act")) is True
+        return reordered or (method == "fp8" and self.trials.worker.drops_no_fp8_scales(job))
+
+    def _diagnosed(self, load: Load) -> Generator[object, None, Load]:
+        transformers, config = self.trials.transformers, load.job.config
+        meaning = usual = transformers.meaning(config)
+        if meaning is None:  # transformers refuses this config, but knows its type's usual values
+            usual = transformers.meaning({"model_type": config.get("model_type")})
+            usual = usual and replace(usual, values={})
+        found = diagnose(self.trials.worker.dry_run, load.job, load.attempt, usual)
+        altered = any(cause.candidate.kind == "refused" for cause in found.causes)
+        later_configs = [*(cause.config for cause in found.causes[1:]), found.job.config]
+        job, rest = load.job, {m.name for m in found.attempt.mismatches}
+        if self.for_repair and rest:
+            yield (unused := unused_tensors(transformers, found.job, found.attempt))
+            rest -= unused.names
+        # A repair that leaves the model broken may be part of the wrong explanation.
+        is_whole = not (rest or found.attempt.failure or altered)
+        for cause, later in zip(found.causes, later_configs, strict=False):
+            remaining = suspects_in(later)
+            mended = tuple(p for p in suspects_in(cause.config) if p not in remaining)
+            if mended and cause.candidate.kind in ("refused", "retyped"):
+                yield Confirmed(mended)  # the config's own finding says it best
+                altered |= any(problem.kind == "value" for problem in mended)
+            else:
+                yield Explained(mended)
+                certain = is_certain(self.trials, cause, found, meaning)
+                rival = rival_head_count(self.trials.worker, job, cause)
+                if (
+                    self.for_repair
+                    and is_whole
+                    and not (certain or rival)
+                    and may_overrule_config(cause)
+                ):
+                    certain = is_only_cure(self.trials.worker, job, cause, usual)
+                yield replace(cause, certain=certain, rival=rival)
+            job = applied(job, cause.candidate)
+        yield from self._residue(load.stated, found.job, found.attempt)
+        # Only dtypes differ, which the loader does not check.
+        runs = bool(found.attempt.mismatches and found.attempt.behaviour and not found.causes)
+        works = runs and found.attempt.failure is None
+        return Load(load.stated, found.job, found.attempt, works, altered)
+
+    def _residue(self, stated: Job, job: Job, attempt: Attempt) -> Iterator[object]:
+        if attempt.clean:
+            return
+        subjects = {problem.subject for problem in suspects_in(job.config)}
+        left = tuple(p for p in suspects_in(stated.config) if p.subject in subjects)
+        yield Confirmed(left)
+        if attempt.mismatches:
+            yield from mismatch_groups(attempt, self.target.snapshot.headers)
+        elif attempt.failure and not left:
+            yield Unexplained(job, attempt.failure)
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """The config names a ``model_file``, which was not run."""
+
+    name: Any
+    exists: bool
+
+
+@dataclass(frozen=True)
+class Built:
+    """A model that loads as it is stated."""
+
+    attempt: Attempt
+    tensors: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class RefusedQuantization:
+    settings: dict[str, Any]
+    reason: str

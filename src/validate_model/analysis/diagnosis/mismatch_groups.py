@@ -1,0 +1,65 @@
+"""Sort the mismatches that no edit explains into groups that share a cause."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from validate_model.schema.header import Header
+from validate_model.worker.protocol import Attempt, Mismatch
+
+_TOWER = re.compile(r"vis(ion|ual)|image_|multi_modal|mm_projector")
+
+
+@dataclass(frozen=True)
+class MismatchGroup:
+    """Mismatched tensors that share a cause.
+
+    ``kind`` is a mismatch's own, or quantization, transposed, tower or rearranged.
+
+    A rearranged group holds tensors in place of those that are ``lacking``.
+    """
+
+    kind: str
+    members: tuple[Mismatch, ...]
+    file: str | None = None
+    crashes: bool = True
+    lacking: tuple[Mismatch, ...] = ()
+
+    @property
+    def misfit(self) -> frozenset[str]:
+        return frozenset(mismatch.kind for mismatch in (*self.members, *self.lacking))
+
+
+def mismatch_groups(attempt: Attempt, headers: dict[str, Header]) -> Iterator[MismatchGroup]:
+    groups: dict[str, list[Mismatch]] = {}
+    misshapen = (m for m in attempt.mismatches if m.kind == "shape")
+    packed = {m.name.rpartition(".")[0] for m in misshapen if m.dtype == "uint32"}
+    for mismatch in attempt.mismatches:
+        groups.setdefault(_kind(mismatch, packed), []).append(mismatch)
+    lacking, extra = groups.get("missing"), groups.get("unexpected")
+    if lacking and extra and _blocks(lacking) == _blocks(extra):
+        del groups["missing"], groups["unexpected"]
+        yield MismatchGroup("rearranged", tuple(extra), lacking=tuple(lacking))
+    for kind, members in groups.items():
+        file = next((n for n, header in headers.items() if members[0].name in header.tensors), None)
+        yield MismatchGroup(kind, tuple(members), file, attempt.failure is not None)
+
+
+def _blocks(mismatches: list[Mismatch]) -> set[tuple[str, ...]]:
+    return {tuple(re.findall(r"\.(\d+)\.", m.name)[:1]) for m in mismatches}
+
+
+def _kind(mismatch: Mismatch, packed: set[str]) -> str:
+    module, _, leaf = mismatch.name.rpartition(".")
+    if (
+        mismatch.kind == "packing"
+        or mismatch.packed_as
+        or leaf in ("scales", "biases")
+        or module in packed
+    ):
+        return "quantization"
+    if mismatch.kind == "shape" and sorted(mismatch.expected) == sorted(mismatch.found):
+        return "transposed"
+    if mismatch.kind == "missing" and _TOWER.search(module):
+        return "tower"
+    return mismatch.kind

@@ -1,0 +1,80 @@
+"""Faults that show only beside a second trace, made with other tensors."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.repo.weight_files import usual_float
+from validate_model.runtimes.client import Worker
+from validate_model.schema.header import FLOAT_DTYPES
+from validate_model.worker.protocol import MLX_DTYPES, Attempt
+
+_ROUTING_BIAS = re.compile(r"(?!.*mtp).*layers\.(\d+)\..*(correction|expert)_bias")
+
+
+@dataclass(frozen=True)
+class Promotion:
+    """A few tensors of another float type make the model compute in float32.
+
+    ``odd`` maps the tensors of another float type than ``usual`` to that type.
+    """
+
+    layer: str
+    odd: dict[str, str]
+    usual: str
+
+
+@dataclass(frozen=True)
+class SecondConversion:
+    leftovers: tuple[str, ...]
+    converted: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class DiscardedBiases:
+    names: tuple[str, ...]
+
+
+def _without(worker: Worker, load: Load, names: tuple[str, ...]) -> Attempt:
+    dropped = set(names)
+    kept = {name: t for name, t in (load.job.tensors or {}).items() if name not in dropped}
+    return worker.dry_run(replace(load.job, tensors=kept))
+
+
+def promotion(worker: Worker, load: Load) -> Iterator[Promotion]:
+    """Yield the tensors that force float32, if a trace with uniform dtypes avoids it."""
+    tensors = load.job.tensors or {}
+    usual = usual_float(tensors)
+    promoted = [name for name, dtype in load.attempt.layer_dtypes.items() if dtype == "float32"]
+    odd = {n: t for n, t in tensors.items() if t.dtype in FLOAT_DTYPES and t.dtype != usual}
+    if not promoted or not odd or usual is None or usual == "F32":
+        return
+    uniform = tensors | {name: tensor._replace(dtype=usual) for name, tensor in odd.items()}
+    after = worker.dry_run(replace(load.job, tensors=uniform))
+    if after.clean and (cured := [n for n in promoted if after.layer_dtypes[n] != "float32"]):
+        dtypes = {name: MLX_DTYPES[tensor.dtype] for name, tensor in odd.items()}
+        yield Promotion(cured[0], dtypes, MLX_DTYPES[usual])
+
+
+def second_conversion(
+    worker: Worker, load: Load, *, written_by_mlx: bool
+) -> Iterator[SecondConversion]:
+    """Yield the unused tensors that make ``sanitize`` convert MLX's own weights again."""
+    built = load.attempt
+    if built.converted and built.unused and (written_by_mlx or built.quantized):
+        after = _without(worker, load, built.unused)
+        again = tuple(name for name in built.converted if name not in after.converted)
+        if after.clean and again:
+            yield SecondConversion(built.unused, again)
+
+
+def discarded_biases(worker: Worker, load: Load) -> Iterator[DiscardedBiases]:
+    """Yield the stored routing biases without which the model loads all the same."""
+    unused = (name for name in load.attempt.unused if name.endswith("_bias"))
+    matched = filter(None, map(_ROUTING_BIAS.fullmatch, unused))
+    # Layers past the last are those of a draft head.
+    layers = {name.rpartition(".")[2] for name in load.attempt.layer_dtypes}
+    biases = tuple(match[0] for match in matched if match[1] in layers)
+    if biases and _without(worker, load, biases).clean:
+        yield DiscardedBiases(biases)

@@ -1,0 +1,96 @@
+"""Guess at the prefix that tensor names carry or lack."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+
+from validate_model.analysis.diagnosis.causes import Candidate
+from validate_model.schema.phrasing import pattern_of
+from validate_model.schema.recipes import Recipe
+from validate_model.worker.protocol import Job, Mismatch
+
+_SAMPLE = 12
+
+
+def from_mismatches(job: Job, mismatches: tuple[Mismatch, ...]) -> Iterator[Candidate]:
+    """Pair unexpected names with the missing ones most like them, and see what differs."""
+    missing = defaultdict(list)
+    for mismatch in mismatches:
+        if mismatch.kind == "missing":
+            missing[mismatch.expected].append(mismatch.name.split("."))
+    extra = [m for m in mismatches if m.kind == "unexpected"]
+    anything = [name for names in missing.values() for name in names]
+    differences: Counter[tuple[str, str]] = Counter()
+    for mismatch in extra[:: len(extra) // _SAMPLE + 1] if missing else ():
+        name = mismatch.name.split(".")
+        options = (_difference(name, other) for other in missing.get(mismatch.found, anything))
+        differences[min(options, key=lambda pair: len(pair[0] + pair[1]))] += 1
+    unexpected = {m.name for m in extra}
+    for (old, new), _ in differences.most_common(3):
+        if old or new:
+            yield _renamed(job, old, new, unexpected)
+    if any(name.endswith("LayerNorm.gamma") for name in unexpected):
+        recipes = _recipes(job, _as_norms_are_named_now)
+        yield Candidate("renamed", rename=("LayerNorm.gamma", "LayerNorm.weight"), recipes=recipes)
+    yield from _with_level(job, unexpected, anything)
+    if extra or missing:
+        yield from leading(job)
+
+
+def _as_norms_are_named_now(name: str) -> str:
+    """Rename ``gamma`` and ``beta``, TensorFlow's names in the first BERT checkpoints."""
+    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+
+
+def _with_level(job: Job, unexpected: set[str], missing: list[list[str]]) -> Iterator[Candidate]:
+    """Yield an edit that restores a level lost inside the names, as ``mlp.`` in experts."""
+    stored = job.tensors or {}
+    if not (strays := [name for name in stored if name in unexpected]) or not missing:
+        return
+    parts = strays[0].split(".")
+    nearest = max(missing, key=lambda other: len(os.path.commonprefix([parts, other])))  # noqa: RUF071
+    depth = len(os.path.commonprefix([parts, nearest]))  # noqa: RUF071
+    if 0 < depth < min(len(parts), len(nearest)) - 1 and not nearest[depth].isdigit():
+        level, before = f"{nearest[depth]}.", pattern_of(".".join(parts[:depth]))
+
+        def rename(name: str) -> str:
+            *head, tail = name.split(".", depth)
+            fits = name in unexpected and pattern_of(".".join(head)) == before
+            return f"{'.'.join(head)}.{level}{tail}" if fits else name
+
+        example = (strays[0], rename(strays[0]))
+        yield Candidate("renamed", rename=("", level), recipes=_recipes(job, rename), names=example)
+
+
+def leading(job: Job) -> Iterator[Candidate]:
+    """Yield edits that strip the commonest prefix, for when no names could be compared."""
+    for length in (1, 2):
+        starts = Counter(".".join(name.split(".")[:length]) + "." for name in job.tensors or ())
+        for start, count in starts.most_common(1):
+            if 2 * count > len(job.tensors or ()):
+                yield _renamed(job, start, "", set())
+
+
+def _difference(name: list[str], other: list[str]) -> tuple[str, str]:
+    end = len(os.path.commonprefix([name[::-1], other[::-1]]))  # noqa: RUF071
+    name, other = name[: len(name) - end], other[: len(other) - end]
+    start = len(os.path.commonprefix([name, other]))  # noqa: RUF071
+    return "".join(f"{p}." for p in name[start:]), "".join(f"{p}." for p in other[start:])
+
+
+def _renamed(job: Job, old: str, new: str, unexpected: set[str]) -> Candidate:
+    renamed_by_sanitize = unexpected.isdisjoint(job.tensors or ())
+
+    def rename(name: str) -> str:
+        if old:
+            return f".{name}".replace(f".{old}", f".{new}", 1)[1:]
+        return new + name if name in unexpected or renamed_by_sanitize else name
+
+    return Candidate("renamed", rename=(old, new), recipes=_recipes(job, rename))
+
+
+def _recipes(job: Job, rename: Callable[[str], str]) -> dict[str, Recipe]:
+    """Make the recipes of a renaming; none at all if two tensors would get one name."""
+    names = {rename(name): name for name in job.tensors or ()}
+    recipes = {new: Recipe((old,)) for new, old in names.items() if new != old}
+    return recipes if len(names) == len(job.tensors or ()) else {}

@@ -1,0 +1,1 @@
+"""What the config means, compared with what the runtime built from it."""

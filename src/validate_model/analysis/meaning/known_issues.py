@@ -1,0 +1,62 @@
+"""Published faults of a runtime, by version range."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from validate_model.runtimes.profile import Issue
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.config_reading import ParsedConfig
+from validate_model.schema.problems import value_at
+from validate_model.worker.protocol import Tensor
+
+
+@dataclass(frozen=True)
+class MetIssue:
+    """A known fault of the runtime that this repo meets.
+
+    ``file`` and ``tensor`` are those that meet its conditions, if it has such.
+    """
+
+    issue: Issue
+    file: str = ""
+    tensor: str = ""
+
+
+def met_issues(
+    runtime: Runtime,
+    config: ParsedConfig,
+    architecture: str,
+    method: str | None,
+    files: list[str],
+    tensors: dict[str, Tensor],
+) -> Iterator[MetIssue]:
+    for issue in runtime.profile.issues:
+        in_force = issue.reported and issue.holds_for(str(runtime.version))
+        if not (in_force and _meets(issue, config, architecture, method)):
+            continue
+        described = (f"{n} {t.dtype} {'x'.join(map(str, t.shape))}" for n, t in tensors.items())
+        file, tensor = _first(issue.file, files), _first(issue.tensor, described)
+        if file is not None and tensor is not None:
+            yield MetIssue(issue, file, tensor.partition(" ")[0])
+
+
+def _first(pattern: str | None, texts: Iterable[str]) -> str | None:
+    """Find the first text that matches: empty if there is no pattern, None if none matches."""
+    return "" if pattern is None else next(filter(re.compile(pattern).fullmatch, texts), None)
+
+
+def _meets(issue: Issue, config: ParsedConfig, architecture: str, method: str | None) -> bool:
+    return (
+        (not issue.architectures or architecture in issue.architectures)
+        and architecture not in issue.except_architectures
+        and all(
+            re.fullmatch(pattern, json.dumps(value_at(config.raw, tuple(path.split(".")))))
+            for path, pattern in issue.where.items()
+        )
+        and issue.quant_method in (None, method)
+        and (
+            not issue.dialects or any(problem.kind in issue.dialects for problem in config.problems)
+        )
+    )

@@ -1,0 +1,1 @@
+"""How much memory a model takes, and what each Mac allows."""

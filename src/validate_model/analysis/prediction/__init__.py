@@ -1,0 +1,1 @@
+"""A runtime that cannot run here, predicted by applying its profile to a repo."""

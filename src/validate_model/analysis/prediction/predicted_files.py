@@ -1,0 +1,92 @@
+"""The evidence of a prediction."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from validate_model.analysis.prediction.predicted_config import DecodedConfig
+from validate_model.schema.evidence import Evidence
+from validate_model.worker.protocol import ForwardFacts, Tensor, TokenizerFacts
+
+
+@dataclass(frozen=True)
+class NoArchitecture:
+    """The config names no architecture under ``key``, by which the runtime picks a loader."""
+
+    key: str
+    stated: Any
+
+
+@dataclass(frozen=True)
+class NotInTables:
+    key: str
+    architecture: str
+    version: str
+
+
+@dataclass(frozen=True)
+class PredictedInputs:
+    """The tokenizer's and the processor's files, to be judged by the profile."""
+
+    config: DecodedConfig
+
+
+@dataclass(frozen=True)
+class PredictedPacking:
+    """The quantized tensors, to be judged by a predicted runtime's profile.
+
+    ``actual`` has each layer's settings as the shapes show them.
+    """
+
+    config: DecodedConfig
+    tensors: dict[str, Tensor] | None
+    actual: dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class PredictedLayout:
+    config: DecodedConfig
+    tensors: dict[str, Tensor]
+
+    @property
+    def head(self) -> str | None:
+        return next((name for name in self.tensors if name.endswith("lm_head.weight")), None)
+
+    @property
+    def ties(self) -> tuple[Any, Any]:
+        """``tie_word_embeddings`` as stated, and as the runtime takes it."""
+        if (field := self.config.fields.get("tie_word_embeddings")) is None:
+            return None, None
+        stated = self.config.stated("tie_word_embeddings")
+        return stated, field.default if stated is None else stated
+
+    @property
+    def strays(self) -> list[str]:
+        """The tensors that lie outside the one layout which the runtime has."""
+        only = self.config.facts.tensors.only
+        return [name for name in self.tensors if only and not re.fullmatch(only, name)]
+
+
+@dataclass(frozen=True)
+class PredictedStops:
+    config: DecodedConfig
+    tokenizer: TokenizerFacts
+
+
+@dataclass(frozen=True)
+class HalfPrecisionPass:
+    """A pass in the weights' own dtype, for a runtime that computes in float16."""
+
+    facts: ForwardFacts
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    """An executed run on the very files that a predicted runtime opens.
+
+    ``part`` says which findings carry over: of tensors that do not fit, or of the repo itself.
+    """
+
+    run: Evidence
+    config: DecodedConfig
+    part: Literal["misfits", "shared", "general"]

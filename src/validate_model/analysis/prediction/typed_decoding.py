@@ -1,0 +1,114 @@
+"""Decode a config as a typed runtime would, by its key tables."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from validate_model.runtimes.profile import Field, Prediction, Tables
+from validate_model.schema.problems import KeyPath
+
+_WORDS = {
+    "int": "an integer",
+    "uint": "a non-negative integer",
+    "float": "a number",
+    "bool": "true or false",
+    "string": "a string",
+    "scalar": "a string, a number or a list of numbers",
+}
+
+
+@dataclass
+class Decoded:
+    """The outcome of decoding a config as a typed runtime would.
+
+    ``fields`` are the keys that the runtime reads, by the object that it reads them from.
+    """
+
+    missing: list[KeyPath] = field(default_factory=list)
+    mistyped: dict[KeyPath, str] = field(default_factory=dict)
+    fields: dict[KeyPath, dict[str, Field]] = field(default_factory=dict)
+    complete: bool = True
+
+    @property
+    def clean(self) -> bool:
+        return not (self.missing or self.mistyped)
+
+
+class Decoder:
+    def __init__(self, tables: Tables, facts: Prediction) -> None:
+        self._tables, self._facts = tables, facts
+
+    def decode(self, config: dict[str, Any], structs: tuple[str, ...]) -> Decoded:
+        """Decode a config by the first struct that fits, or else by the one that comes closest."""
+        tries = []
+        for name in structs:
+            tries.append(Decoded())
+            self._struct(name, config, (), tries[-1])
+        return min(tries, key=lambda tried: len(tried.missing) + len(tried.mistyped))
+
+    def _struct(self, name: str, value: dict[str, Any], path: KeyPath, into: Decoded) -> None:
+        struct = self._tables.structs[name]
+        into.complete &= struct.complete
+        if struct.prefers and isinstance(value.get(struct.prefers), dict):
+            value, path = value[struct.prefers], (*path, struct.prefers)
+        into.fields.setdefault(path, {}).update(struct.fields)
+        for key, spec in struct.fields.items():
+            spellings = [k for k in dict.fromkeys((key, *spec.aliases)) if k in value]
+            spelt = next(iter(spellings), None)
+            if spellings[1:] and self._facts.refuses_repeated_keys:
+                into.mistyped[(*path, spellings[1])] = f"`{spelt}` given twice"
+            if spelt is None or (value[spelt] is None and spec.nullable):
+                if spec.required and (*path, key) not in into.missing:
+                    into.missing.append((*path, key))
+            else:
+                self._value(spec.type, value[spelt], (*path, spelt), into)
+        flat = () if isinstance(value.get("text_config"), dict) else struct.otherwise
+        for part in (*struct.includes, *flat):
+            self._struct(part.removeprefix("@"), value, path, into)
+
+    def _value(self, kind: str, value: Any, path: KeyPath, into: Decoded) -> None:
+        if kind.startswith("@") and isinstance(value, dict):
+            self._struct(kind[1:], value, path, into)
+        elif kind.startswith("{") and isinstance(value, dict):
+            for key, item in value.items():
+                self._value(kind[1:-1], item, (*path, key), into)
+        elif not self._fits(kind, value):
+            into.mistyped[path] = _in_words(kind)
+        elif kind == "float" and self._facts.floats_have_32_bits and _beyond_32_bits(value):
+            into.mistyped[path] = "a 32-bit float, which cannot hold it"
+
+    def _fits(self, kind: str, value: Any) -> bool:
+        if kind.startswith("["):
+            return isinstance(value, list) and all(self._fits(kind[1:-1], item) for item in value)
+        if kind.startswith(("@", "{")):
+            return isinstance(value, dict)
+        if "|" in kind:
+            return any(self._fits(option, value) for option in kind.split("|"))
+        whole = type(value) is int or (
+            self._facts.whole_floats_are_integers and type(value) is float and value.is_integer()
+        )
+        return {
+            "any": True,
+            "int": whole,
+            "uint": whole and value >= 0,
+            "float": type(value) in (int, float),
+            "bool": type(value) is bool,
+            "string": isinstance(value, str),
+            "scalar": kind == "scalar"
+            and (isinstance(value, int | float | str) or self._fits("[float]", value)),
+        }.get(kind, isinstance(value, str) and kind == f"'{value}'")
+
+
+def _beyond_32_bits(value: float) -> bool:
+    return 0 < abs(value) < 1e-45 or 3.4028235e38 < abs(value) < float("inf")
+
+
+def _in_words(kind: str) -> str:
+    if kind.startswith("["):
+        return f"a list, each item {_in_words(kind[1:-1])}"
+    if kind.startswith(("@", "{")):
+        return "an object"
+    return (
+        " or ".join(_in_words(part) for part in kind.split("|"))
+        if "|" in kind
+        else _WORDS.get(kind, kind)
+    )

@@ -1,0 +1,43 @@
+"""Recognise the quantization formats of other libraries."""
+
+from dataclasses import dataclass
+
+from validate_model.schema.config import ModelConfig
+from validate_model.worker.protocol import Tensor
+
+_TELLTALES = {
+    "bitsandbytes": (".absmax", ".quant_map", ".SCB", "bitsandbytes__nf4", "bitsandbytes__fp4"),
+    "gptq": (".g_idx",),
+    "awq": (".qweight",),
+    "compressed-tensors": (".weight_packed",),
+    "fp8": (".weight_scale_inv", ".weight_scale"),
+}
+
+
+@dataclass(frozen=True)
+class ForeignFormat:
+    """The weights are quantized by another library's ``method``.
+
+    ``tensor`` shows it, if there are weights. ``refusal`` is the runtime's reason, if known.
+    """
+
+    method: str
+    tensor: str = ""
+    refusal: str = ""
+
+
+def declared_method(config: ModelConfig) -> str | None:
+    block = config.quantization_config or config.text.quantization_config
+    return None if block is None else getattr(block, "quant_method", None)
+
+
+def foreign_format(config: ModelConfig, tensors: dict[str, Tensor] | None) -> ForeignFormat | None:
+    declared = declared_method(config)
+    if tensors is None:
+        return ForeignFormat(declared) if declared and not config.quantization else None
+    for method, endings in _TELLTALES.items():
+        if name := next((name for name in tensors if name.endswith(endings)), None):
+            return ForeignFormat(declared or method, name)
+    eight_bit = (name for name, t in tensors.items() if t.dtype in ("F8_E4M3", "I8", "U8"))
+    name = next(eight_bit, None) if declared and not config.quantization else None
+    return ForeignFormat(declared, name) if declared and name else None

@@ -1,0 +1,51 @@
+"""Which of a repo's files an upload must delete, and which uploads would destroy a model."""
+
+from validate_model.runtimes.profile import Files
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.snapshot import (
+    CHAT_TEMPLATE,
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    holds_adapter,
+    matches,
+)
+
+_ALWAYS_LOADED = (
+    *("model*.safetensors", INDEX, GENERATION_CONFIG, "hf_quant_config.json"),
+    *(TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"),
+    *(CHAT_TEMPLATE, "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+_WITHOUT_TOKENIZER = ("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "tekken.json")
+_PROCESSORS = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
+
+
+def replaced_files(older: set[str], names: list[str], readers: list[Files]) -> list[str]:
+    """Pick the repo's ``older`` files that a runtime would load beside the new ones."""
+    if holds_adapter(names):
+        if CONFIG in older and not holds_adapter(older):
+            raise CannotCheck(
+                "it holds a model, and this folder is an adapter; publish the adapter to a repo "
+                "of its own, or fuse it first"
+            )
+        return []
+    loaded = _ALWAYS_LOADED + (_WITHOUT_TOKENIZER if TOKENIZER not in names else ())
+    if any(name in names for name in _PROCESSORS):
+        loaded += _PROCESSORS
+    left = sorted(older.difference(names))
+    stale = [name for name in left if any(matches(name, pattern) for pattern in loaded)]
+    # Weights under other names may be another model's, so they are not ours to delete.
+    for reader in (r for r in readers if r.index == "ignored" or INDEX not in names):
+        opened = set(reader.opened([*names, *left])) - {*names, *stale}
+        if opened:
+            raise CannotCheck(
+                f"its `{min(opened)}` would be loaded along with the new weights; delete that "
+                "file there, or choose another repo"
+            )
+    return stale

@@ -1,0 +1,96 @@
+"""What a repo is for, by its architecture, its sentence-transformers files and its card."""
+
+import re
+from dataclasses import dataclass
+
+from validate_model.loaders.cards import card_metadata
+from validate_model.runtimes.compat.registries import registry_has
+from validate_model.runtimes.registry import Runtime, installed_version, runtime_with
+from validate_model.runtimes.tasks import Sign, Task, tasks
+from validate_model.schema.config_reading import ParsedConfig
+from validate_model.schema.snapshot import MODULES, README, Snapshot
+
+_GENERATES = re.compile(r"CausalLM|LMHead|ConditionalGeneration")
+_TEXT_REGISTRIES = ("mlx_lm/models", "mlx_vlm/models")
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """What a repo is for. ``also_generates``: it has a text generator's class all the same."""
+
+    task: Task
+    has_images: bool = False
+    also_generates: bool = False
+
+    def suits(self, runtime: Runtime) -> bool:
+        """Whether the runtime is one that such a repo is meant for."""
+        return runtime.task == self.task or (self.also_generates and runtime.task.generates)
+
+
+@dataclass(frozen=True)
+class OtherTask:
+    """The runtime does not do the ``task`` that the repo is for."""
+
+    task: Task
+
+
+@dataclass(frozen=True)
+class GgufOnly:
+    files: tuple[str, ...]
+
+
+def purpose(snapshot: Snapshot, config: ParsedConfig) -> Purpose:
+    """Recognise a repo's task, by the first in the table of which it shows a sign."""
+    repo = _Repo(snapshot, config)
+    task = next(task for task in tasks().values() if any(map(repo.shows, task.signs)))
+    return Purpose(task, config.has_tower, task.may_also_generate and repo.generates)
+
+
+def why_unchecked(task: Task, config: ParsedConfig) -> str:
+    """Say what a model of an unchecked task is, and which runtime has it."""
+    reason = f"this is {task.noun}, and validate-model does not check that task"
+    if home := runtime_with(str((config.raw or {}).get("model_type")), besides=""):
+        return f"{reason}; {home} has this architecture"
+    if installed_version(task.default) is None:
+        return f"{reason}; {task.default}, which is not installed, runs some such models"
+    return f"{reason}; no MLX runtime here has this architecture"
+
+
+class _Repo:
+    """A repo, as far as it tells of its task."""
+
+    def __init__(self, snapshot: Snapshot, config: ParsedConfig) -> None:
+        self._snapshot, self._raw = snapshot, config.raw or {}
+        classes, text = self._raw.get("architectures"), config.config and config.config.text
+        self._type = str(self._raw.get("model_type"))
+        self._class = str(classes[0]) if isinstance(classes, list) and classes else ""
+        self._has_text = config.has_tower or bool(text and text.vocab_size)
+        self.generates = bool(_GENERATES.search(self._class))
+
+    def shows(self, sign: Sign) -> bool:
+        """Whether every condition of a sign holds."""
+        modules = self._snapshot.contents.get(MODULES, b"")
+        return bool(
+            re.search(sign.model_type, self._type)
+            and re.search(sign.architecture, self._class)
+            and sign.generates in (None, self.generates)
+            and sign.has_text in (None, self._has_text)
+            and (sign.has_key is None or sign.has_key in self._raw)
+            and (sign.true_key is None or self._raw.get(sign.true_key) is True)
+            and (sign.has_module is None or sign.has_module.encode() in modules)
+            and (sign.pipeline_tag is None or self._is_tagged(sign.pipeline_tag))
+            and (sign.registry is None or self._is_only_in(sign.registry))
+        )
+
+    def _is_tagged(self, tag: str) -> bool:
+        card = self._snapshot.contents.get(README, b"")
+        try:  # the parser is slow to import, so it is asked only where the word occurs
+            return tag.encode() in card and card_metadata(card).get("pipeline_tag") == tag
+        except ValueError:
+            return False
+
+    def _is_only_in(self, registry: str) -> bool:
+        others = (other for other in _TEXT_REGISTRIES if other != registry)
+        if any(registry_has(other, self._type) for other in others):
+            return False
+        return registry_has(registry, self._type)

@@ -1,0 +1,123 @@
+"""Find the file, or the key in it, that keeps a tokenizer from loading."""
+
+import itertools
+import json
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from validate_model.runtimes.client import Worker
+from validate_model.schema import limits
+from validate_model.schema.json_text import LFS_POINTER, Document, read_object
+from validate_model.schema.snapshot import (
+    CHAT_TEMPLATE,
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    MODULES,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    Snapshot,
+)
+from validate_model.worker.protocol import ChatFacts, Failure, Job, TokenizerFacts
+
+_VOCABULARY_FILES = re.compile(
+    r"tokenizer\.json|.*\.model|.*\.tiktoken|vocab.*|tekken\.json|.*\.jsonl"
+)
+_SETTINGS_FILES = (
+    GENERATION_CONFIG,
+    CHAT_TEMPLATE,
+    "special_tokens_map.json",
+    "added_tokens.json",
+    TOKENIZER_CONFIG,
+)
+
+
+@dataclass(frozen=True)
+class TokenizerFailure:
+    """The tokenizer does not load.
+
+    ``file``, and ``key`` in it, are those without which the tokenizer loads.
+    """
+
+    failure: Failure
+    kind: Literal["config-code", "tokenizer-code", "config-value", "files"]
+    file: str | None = None
+    key: str | None = None
+    # Only this runtime's loader fails on that key.
+    own_setting: bool = False
+
+
+@dataclass(frozen=True)
+class EmptyTokenizer:
+    facts: TokenizerFacts
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """A tokenizer that loaded, with its chat.
+
+    ``rows`` is the size of the model's vocabulary, where that is known.
+    """
+
+    facts: TokenizerFacts
+    chat: ChatFacts | None
+    rows: int | None
+
+    @property
+    def is_foreign(self) -> bool:
+        return self.rows is not None and self.facts.highest_ordinary_id >= self.rows
+
+
+@dataclass(frozen=True)
+class UnusableTemplate:
+    kind: Literal["lfs-pointer", "empty", "absent", "endless"]
+    reason: str = ""
+
+
+def vocabulary_file(snapshot: Snapshot) -> str | None:
+    others = (name for name in snapshot.sizes if _VOCABULARY_FILES.fullmatch(name))
+    return TOKENIZER if TOKENIZER in snapshot.sizes else next(others, None)
+
+
+def is_empty(facts: TokenizerFacts) -> bool:
+    return facts.size - len(facts.added) < 4 or len(facts.sentence_ids) < 3
+
+
+def flawed_files(snapshot: Snapshot) -> Iterator[tuple[str, Document]]:
+    for name, data in snapshot.contents.items():
+        of_tokenizer = name not in (GENERATION_CONFIG, INDEX, MODULES) and not name.endswith(
+            f"/{CONFIG}"
+        )
+        of_tokenizer &= name != CONFIG
+        if of_tokenizer and (name.endswith(".json") or data.startswith(LFS_POINTER)):
+            document = read_object(data)
+            if flaws := tuple(p for p in document.problems if p.kind != "duplicate"):
+                yield name, replace(document, problems=flaws)
+
+
+def culprit(worker: Worker, job: Job, snapshot: Snapshot) -> tuple[str | None, str | None]:
+    """Find the file, and the key in it, without which the tokenizer loads."""
+
+    def loads_with(name: str, content: dict[str, Any] | None) -> bool:
+        path = Path(job.folder) / name
+        original = path.read_bytes()
+        path.unlink()
+        if content is not None:
+            path.write_text(json.dumps(content))
+        facts = worker.tokenizer(job)
+        path.write_bytes(original)
+        return facts.failure is None and not is_empty(facts)
+
+    deadline = time.monotonic() + limits.SEARCH_SECONDS
+    for name in _SETTINGS_FILES:
+        if name in snapshot.contents and loads_with(name, None):
+            settings = snapshot.json(name)
+            for key in itertools.takewhile(lambda _: time.monotonic() < deadline, settings):
+                if loads_with(name, {k: v for k, v in settings.items() if k != key}):
+                    return name, key
+            return name, None
+    return None, None

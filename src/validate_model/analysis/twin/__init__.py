@@ -1,0 +1,1 @@
+"""Shrinking a model, comparing two traces of it, and placing a divergence."""

@@ -1,0 +1,49 @@
+"""How far apart two models' predictions are."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Drift:
+    aspect: str
+    ours: Any
+    theirs: Any
+    source: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How far a model's predictions are from those of its source.
+
+    ``retained`` is the share of an adapter's change that a fused model holds.
+    """
+
+    source: str
+    kl: float
+    agreement: float
+    retained: float | None
+
+
+def kl_and_agreement(source: np.ndarray, other: np.ndarray) -> tuple[float, float]:
+    """Compute the KL divergence in nats a token, and the top-1 agreement, from logits."""
+    width = min(source.shape[-1], other.shape[-1])
+    source, other = _logprobs(source[:, :width]), _logprobs(other[:, :width])
+    kl = float((np.exp(source) * (source - other)).sum(axis=-1).mean())
+    return max(kl, 0.0), float((source.argmax(-1) == other.argmax(-1)).mean())
+
+
+def loss_of(logits: np.ndarray, ids: list[int]) -> float:
+    return float(-_logprobs(logits)[np.arange(len(ids) - 1), ids[1:]].mean())
+
+
+def _logprobs(logits: np.ndarray) -> np.ndarray:
+    shifted = np.maximum(logits - logits.max(axis=-1, keepdims=True), -1e4)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
+
+
+def centred(logits: np.ndarray) -> np.ndarray:
+    """Subtract each row's median from logits, which changes no prediction."""
+    return np.asarray(logits - np.median(logits, axis=-1, keepdims=True))

@@ -1,0 +1,84 @@
+"""Compare two passes on real weights, allowing for the rounding that a third one measures."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from validate_model.analysis.twin.divergences import Divergence
+from validate_model.analysis.twin.output_distance import centred
+from validate_model.analysis.twin.traces import Recorded, SideBySide, distance, errors_by_row
+from validate_model.schema.results import LayerError
+from validate_model.worker.protocol import Attempt, Rounding
+
+# docs/benchmarks.md has the ratios that sound conversions reach.
+_TIMES_THE_NOISE = 3
+_LEAST = 2e-3  # another approximation of GELU, in float32
+
+
+def rounding_of(attempt: Attempt, stored: str | None) -> Rounding:
+    """Find the coarsest dtype and quantization in the runtime's copy of the model."""
+    dtypes = {"BF16": "bfloat16", "F16": "float16"}
+    computed = Counter(attempt.layer_dtypes.values()).most_common(1)
+    dtype = dtypes.get(stored or "") or (computed[0][0] if computed else "float32")
+    if not attempt.quantized:
+        return Rounding(dtype)
+    coarsest = min(attempt.quantized.values(), key=lambda q: (q["bits"], -q["group_size"]))
+    # Three bits of mantissa are as fine as five of a uniform grid.
+    bits = 5 if coarsest["mode"] == "mxfp8" else coarsest["bits"]
+    return Rounding(dtype, bits, coarsest["group_size"])
+
+
+@dataclass(frozen=True)
+class RealTraces:
+    """Three passes on the real weights: the runtime's, and two of transformers'.
+
+    ``rounded`` is transformers again, with the rounding of the runtime's copy.
+    """
+
+    ours: Recorded
+    exact: Recorded
+    rounded: Recorded
+
+    def noise(self, number: int) -> float:
+        ours, theirs = (
+            [r.input(number), *r.outputs(number)[:1]] for r in (self.rounded, self.exact)
+        )
+        return max(distance(a, b, np.median) or 0 for a, b in zip(ours, theirs, strict=False))
+
+    @property
+    def sides(self) -> SideBySide:
+        # The median, since the first token's activations dwarf the others'.
+        return SideBySide(
+            self.ours, self.exact, lambda n: _TIMES_THE_NOISE * self.noise(n) + _LEAST, np.median
+        )
+
+    def layers(self) -> tuple[LayerError, ...]:
+        sides = self.sides
+        return tuple(
+            LayerError(
+                name=self.ours.calls[own].path,
+                error=sides.output_error(own, other) or 0,
+                noise=self.noise(other),
+            )
+            for own, other in sides.paired_layers()
+        )
+
+    def logits_errors(self) -> tuple[np.ndarray, float]:
+        """Return the logits' error at each position, and the error that rounding explains."""
+        ours, exact, rounded = (centred(r.logits) for r in (self.ours, self.exact, self.rounded))
+        return errors_by_row(ours, exact), float(np.median(errors_by_row(rounded, exact)))
+
+    def divergence(self, source: str | None) -> Divergence | None:
+        errors, noise = self.logits_errors()
+        ends = LayerError(name="lm_head", error=float(np.median(errors)), noise=noise)
+        wrong = [
+            layer
+            for layer in (*self.layers(), ends)
+            if layer.error > _TIMES_THE_NOISE * (layer.noise or 0) + _LEAST
+        ]
+        if not wrong:
+            return None
+        module, error = self.sides.culprit()
+        position = int(np.argmax(errors > _TIMES_THE_NOISE * noise + _LEAST))
+        return Divergence(module, error, ends.error, position, wrong[0].noise, source)

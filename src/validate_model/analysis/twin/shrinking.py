@@ -1,0 +1,196 @@
+"""Shrink a config to that of its twin: a miniature that does the same maths.
+
+Head widths, rope, each kind of layer, grouping and routing stay.
+"""
+
+import math
+import re
+from typing import Any
+
+from validate_model.analysis.repo.key_names import text_section
+from validate_model.analysis.twin.twin_layers import with_few_layers
+from validate_model.schema.problems import value_at
+
+VOCABULARY, WINDOW = 512, 12
+_HIDDEN = ("hidden_size", "n_embd", "d_model", "model_dim", "embed_dim", "dim")
+_HEADS = ("num_attention_heads", "n_head", "n_heads", "attention_heads", "num_heads")
+_GROUPS = re.compile(
+    r"key_value_heads$|kv_heads$|n_head_kv|query_groups|key_heads$|^multi_query_group"
+)
+# The first pattern that matches a key gives its size. Sizes differ so that a swap of two shows.
+_SIZES = (
+    (r"vocab_size", VOCABULARY),
+    (r"per_tok|moe_k$|top_?k_experts|moe_top_?k$|^top_k$", 2),
+    (r"zero_expert|^(n_group|num_expert_group|n_groups|mamba_n_groups)$|shared_experts?$", 2),
+    (r"experts$", 8),
+    (r"shared.*(intermediate|ffn)", 96),
+    (r"(moe|expert).*(intermediate|ffn_hidden)|moe_latent", 64),
+    (r"intermediate_size|ffn_hidden_size|ffn_dim|ff_dim|^d_ff|^n_inner|mlp_dim|^fc_hidden", 128),
+    (r"^q_lora_rank", 48),
+    (r"lora_rank$|laurel_rank|hidden_size_per_layer", 32),
+    (r"^(mamba_)?chunk_size$", 16),
+    (r"index_topk$", 16),
+)
+WINDOWS = re.compile(r"^(sliding_window(_size)?|attention_window_size|attention_chunk_size)$")
+_COUNTS = re.compile(r"vocab_size|expert|top_?k|moe_k$|^n_group$|moe_intermediate")
+_DROPPED = re.compile(r"quantiz|^_name_or_path$|dtype$|^_attn_impl|^output_")
+_TOKEN = re.compile(r"token_(id|index)s?$")
+
+
+def shrunk(
+    config: dict[str, Any], defaults: dict[str, Any], *, gently: bool = False
+) -> tuple[dict[str, Any], dict[int, int]]:
+    """Shrink a config to its twin's, and map the special token ids into the small vocabulary.
+
+    ``defaults`` fill in absent sizes.
+    ``gently`` keeps every width and head count, for a model whose sizes are tied in unknown ways.
+    """
+    ids: dict[int, int] = {}
+    text = value_at(config, text_section(config))
+    stated = (defaults.get("text_config") or defaults) | text
+    width = next((stated[key] for key in _HIDDEN if type(stated.get(key)) is int), 0)
+    widths = {} if gently else {width: _hidden(stated, width)}
+    small = _section(config, defaults, widths, ids)
+    if text is not config:  # some runtimes overrule the text model's size by a default up here
+        small["vocab_size"] = value_at(small, text_section(small)).get("vocab_size", VOCABULARY)
+    return small, ids
+
+
+def _section(
+    stated: dict[str, Any], defaults: dict[str, Any], widths: dict[int, int], ids: dict[int, int]
+) -> dict[str, Any]:
+    """Shrink one section of a config, such as the text model's or a tower's.
+
+    ``widths`` maps the hidden size of the language model to its twin's; none keeps all.
+    """
+    known = {key: value for key, value in (defaults | stated).items() if not _DROPPED.search(key)}
+    small = with_few_layers(known)
+    key = next((key for key in _HIDDEN[::-1] if type(known.get(key)) is int), None)
+    own = (
+        widths | {known[key]: _hidden(known, known[key])}
+        if key and widths and known[key] not in widths
+        else widths
+    )
+    for key, value in small.items():
+        if isinstance(value, dict) and key.endswith("config"):
+            default = defaults.get(key)
+            small[key] = _section(
+                stated.get(key) or {}, default if isinstance(default, dict) else {}, widths, ids
+            )
+            if key == "vision_config" and widths and (heads := _heads(small[key])):
+                # A runtime may read another name, whose default only fits the real tower.
+                small[key] = dict.fromkeys(("num_attention_heads", "num_heads"), heads) | small[key]
+        elif key.endswith("configs") and isinstance(value, list) and widths:
+            small[key] = [_grouped_by_two(block) for block in value]
+        elif _TOKEN.search(key):
+            small[key] = _each(
+                value,
+                lambda i: ids.setdefault(i, VOCABULARY - 1 - len(ids)) if i >= VOCABULARY else i,
+            )
+        elif widths or WINDOWS.search(key) or _COUNTS.search(key):
+            small[key] = _each(value, lambda size, key=key: min(size, _size(key, size, known, own)))
+    _keep_routing(known, small)
+    if (
+        "index_n_heads" in small
+    ):  # with fewer, many keys score 0, and each library breaks ties its way
+        small["index_n_heads"] = 16
+    if widths:
+        _keep_formulas(known, small)
+    # A default is written out only where the twin needs another value.
+    return {k: v for k, v in small.items() if k in stated or (v != known[k] and v != {})}
+
+
+def _grouped_by_two(block: Any) -> Any:
+    if not isinstance(block, dict):
+        return block
+    return {k: v and min(v, 2) if "in_group" in k else _grouped_by_two(v) for k, v in block.items()}
+
+
+def _each(value: Any, change: Any) -> Any:
+    if isinstance(value, list):
+        return [_each(item, change) for item in value]
+    if isinstance(value, float) and value > 3e38:  # a bound that float32 cannot hold
+        return math.inf
+    return change(value) if type(value) is int and value > 0 else value
+
+
+def _heads(config: dict[str, Any]) -> int | None:
+    counts = next((config[key] for key in _HEADS if config.get(key)), None)
+    return counts if type(counts) is int else None
+
+
+def _hidden(config: dict[str, Any], width: int) -> int:
+    """Choose the twin's hidden size: four heads of the real width, unless that is stated apart."""
+    heads, head = _heads(config), config.get("head_dim")
+    if (
+        not heads
+        or width % heads
+        or config.get("kv_lora_rank")
+        or head not in (None, width // heads)
+    ):
+        return min(width, 256)
+    return width // heads * min(heads, 4)
+
+
+def _size(key: str, size: int, config: dict[str, Any], widths: dict[int, int]) -> int:
+    if WINDOWS.search(key):
+        return WINDOW if size < config.get("max_position_embeddings", math.inf) else size
+    for pattern, small in _SIZES:
+        if re.search(pattern, key):
+            return small
+    if _GROUPS.search(key):
+        prefix = key.partition("num")[0]
+        family = (f"{prefix}num_value_heads", f"{prefix}num_attention_heads")
+        heads = next((config[name] for name in family if config.get(name)), _heads(config))
+        few = min(heads, 4) if type(heads) is int else 4
+        return few if size == heads else 2 if few == 4 else 1
+    if re.search(r"heads?$|_heads_per_layer$", key) and not re.search(r"d_head|dim", key):
+        return 4
+    if re.search(r"hidden_size|dim|width|n_embd|d_model", key) and "head" not in key:
+        return widths.get(size, size)
+    return size
+
+
+def _keep_formulas(old: dict[str, Any], new: dict[str, Any]) -> None:
+    """Recompute the twin's sizes that are products of others in the real model."""
+
+    def first(*keys: str) -> str | None:
+        return next((key for key in keys if type(old.get(key)) is int), None)
+
+    hidden, expand = first(*_HIDDEN), first("mamba_expand", "expand")
+    heads = first("mamba_n_heads", "mamba_num_heads", "num_heads")
+    head = first("mamba_d_head", "mamba_head_dim", "head_dim")
+    if hidden and old.get("intermediate_size") == 4 * old[hidden]:  # some runtimes assume it
+        new["intermediate_size"] = 4 * new[hidden]
+    if hidden and "vision_output_dim" in old:  # the last layer's output, and those of some others
+        new["vision_output_dim"] = new[hidden] * (
+            1 + len(new.get("intermediate_layers_indices", ()))
+        )
+    if hidden and expand:
+        inner = old[hidden] * old[expand]
+        if old.get("intermediate_size") == inner and not _heads(old):
+            new["intermediate_size"] = new[hidden] * new[expand]
+        if heads and head and old[heads] * old[head] == inner:
+            new[heads] = new[hidden] * new[expand] // new[head]
+    if heads and head and old.get("mamba_d_ssm"):
+        new["mamba_d_ssm"] = new[heads] * new[head]
+    if old.get("shared_intermediate_size", 0) == old.get("intermediate_size"):
+        new["shared_intermediate_size"] = new["intermediate_size"]
+    groups = {k: v for k, v in old.items() if k.endswith("key_value_heads") and type(v) is int}
+    new |= {key: 1 for key, count in groups.items() if count < max(groups.values())}
+
+
+def _keep_routing(old: dict[str, Any], new: dict[str, Any]) -> None:
+    key = next((key for key in ("n_group", "num_expert_group") if type(old.get(key)) is int), None)
+    if key and type(old.get("topk_group")) is int:
+        new["topk_group"] = new[key] if old["topk_group"] >= old[key] else 1
+
+
+def ordinary_ids(config: dict[str, Any], count: int) -> list[int]:
+    """Pick ``count`` varied token ids to which the config gives no special role."""
+    text = value_at(config, text_section(config))
+    roles = [v for part in (config, text) for key, v in part.items() if _TOKEN.search(key)]
+    special = {i for role in roles for i in (role if isinstance(role, list) else [role])}
+    size = min(text.get("vocab_size") or VOCABULARY, VOCABULARY - 64)
+    plain = [i for i in range(size) if i not in special]
+    return [plain[(37 * position + 11) % len(plain)] for position in range(count)]

@@ -1,0 +1,215 @@
+"""Lay two traces side by side, and find the first module whose output alone disagrees.
+
+The two libraries name and nest their modules differently, so calls are paired by their values.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from validate_model.worker.protocol import Call, Trace
+
+_LAYER = re.compile(r"(?:^|\.)(?:layers?|blocks|h)\.(\d+)$")
+_ROLES = (
+    r"attn|attention|mixer|mamba|conv",
+    r"mlp|moe|feed_forward|ffn",
+    r"proj|merger|connector",
+    r"vis",
+    r"model",
+)
+_PLAIN = re.compile(r"(Quantized)?Linear|Conv1D")
+
+
+@dataclass(frozen=True)
+class Recorded:
+    calls: tuple[Call, ...]
+    arrays: dict[str, np.ndarray]
+
+    @classmethod
+    def read(cls, trace: Trace, file: Path) -> "Recorded":
+        return cls(trace.calls, load_file(file))
+
+    @property
+    def logits(self) -> np.ndarray:
+        return np.asarray(self.arrays["logits"][0])
+
+    def input(self, number: int) -> np.ndarray | None:
+        return self.arrays.get(f"{number}.in")
+
+    def outputs(self, number: int) -> list[np.ndarray]:
+        return [self.arrays[key] for n in range(3) if (key := f"{number}.out.{n}") in self.arrays]
+
+    def children(self, parent: int | None) -> list[int]:
+        return [number for number, call in enumerate(self.calls) if call.parent == parent]
+
+    def inside(self, parent: int | None) -> list[int]:
+        found: set[int | None] = {parent}
+        for number, call in enumerate(self.calls):
+            if call.parent in found:
+                found.add(number)
+        return sorted(number for number in found - {parent} if number is not None)
+
+    def layers(self) -> list[int]:
+        return [
+            n for n, call in enumerate(self.calls) if _LAYER.search(call.path) and self.outputs(n)
+        ]
+
+
+def errors_by_row(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """Compute each row's relative L2 distance. A row that is not finite gets the largest."""
+    width = min(ours.shape[-1], theirs.shape[-1])
+    ours, theirs = (array.reshape(-1, array.shape[-1])[:, :width] for array in (ours, theirs))
+    # Some models mask unused tokens with minus infinity.
+    usable = np.abs(theirs) < 1e30
+    with np.errstate(all="ignore"):
+        gaps = np.linalg.norm(np.where(usable, ours - theirs, 0), axis=-1)
+        sizes = np.linalg.norm(np.where(usable, theirs, 0), axis=-1)
+        return np.asarray(np.nan_to_num(gaps / (sizes + 1e-30), nan=1e3, posinf=1e3))
+
+
+def distance(
+    ours: np.ndarray | None,
+    theirs: np.ndarray | None,
+    summary: Callable[[np.ndarray], float] = np.mean,
+) -> float | None:
+    """Summarise the relative distance of two arrays; None if their sizes differ."""
+    if ours is None or theirs is None or ours.size != theirs.size or not theirs.ndim:
+        return None
+    if ours.ndim == theirs.ndim == 4 and ours.shape != theirs.shape:  # an image, channels last
+        ours = ours.transpose(0, 3, 1, 2)
+    return float(summary(errors_by_row(ours.reshape(theirs.shape), theirs)))
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    """Two traces of one model, the runtime's and the reference's, to be compared.
+
+    ``tolerance`` is the distance that rounding explains in the reference's call of a number.
+    """
+
+    ours: Recorded
+    theirs: Recorded
+    tolerance: Callable[[int], float]
+    summary: Callable[[np.ndarray], float] = np.mean
+
+    def paired_layers(self) -> list[tuple[int, int]]:
+        """Pair the two traces' layers by number, from the last, since a tower's come first."""
+        left, pairs = self.theirs.layers(), []
+        for own in reversed(self.ours.layers()):
+            index, size = (
+                self.ours.calls[own].path.rpartition(".")[2],
+                self.ours.outputs(own)[0].size,
+            )
+            alike = [
+                n
+                for n in left
+                if self.theirs.calls[n].path.endswith(f".{index}")
+                and self.theirs.outputs(n)[0].size == size
+            ]
+            if alike:
+                pairs.append((own, alike[-1]))
+                left.remove(alike[-1])
+        return pairs[::-1]
+
+    def output_error(self, own: int, other: int) -> float | None:
+        pairs = ((a, b) for a in self.ours.outputs(own)[:1] for b in self.theirs.outputs(other))
+        return min(
+            (d for a, b in pairs if (d := distance(a, b, self.summary)) is not None), default=None
+        )
+
+    def _same(self, ours: np.ndarray | None, theirs: np.ndarray | None, other: int) -> bool:
+        error = distance(ours, theirs, self.summary)
+        return error is not None and error <= self.tolerance(other)
+
+    def _known(self, array: np.ndarray | None, others: list[int]) -> bool:
+        return any(
+            self._same(array, found, n)
+            for n in others
+            for found in (self.theirs.input(n), *self.theirs.outputs(n))
+        )
+
+    def _counterpart(self, own: int, others: list[int]) -> int | None:
+        call = self.ours.calls[own]
+        fitting = [
+            n
+            for n in others
+            if _related(call, self.theirs.calls[n]) and self.output_error(own, n) is not None
+            if self._same(self.ours.input(own), self.theirs.input(n), n)
+        ]
+        name = call.path.rpartition(".")[2]
+        return min(
+            fitting, key=lambda n: not self.theirs.calls[n].path.endswith(f".{name}"), default=None
+        )
+
+    def first_wrong(
+        self, own: int | None = None, other: int | None = None
+    ) -> tuple[int, int] | None:
+        """Find the innermost call with the right input and a wrong output, and its counterpart."""
+        others, siblings = self.theirs.inside(other), self.ours.children(own)
+        for position, child in enumerate(siblings):
+            outputs = self.ours.outputs(child)
+            if not self.ours.calls[child].has_weights or any(
+                self._known(o, others) for o in outputs[:1]
+            ):
+                continue
+            if (counterpart := self._counterpart(child, others)) is None:
+                # One that only holds the layers has no need of a counterpart.
+                if set(self.ours.inside(child)) & set(self.ours.layers()) and (
+                    found := self.first_wrong(child, other)
+                ):
+                    return found
+            elif not self._made_good(siblings, position, others):
+                return self.first_wrong(child, counterpart) or (child, counterpart)
+        return None
+
+    def culprit(self) -> tuple[str, float]:
+        """The path of the module at fault, and the distance of its output."""
+        wrong = (
+            p for p in self.paired_layers() if (self.output_error(*p) or 0) > self.tolerance(p[1])
+        )
+        if pair := self.first_wrong() or next(wrong, None) or self._stops_early():
+            return self.ours.calls[pair[0]].path, self.output_error(*pair) or 0.0
+        heads = (call.path for call in self.ours.calls if call.path.endswith("lm_head"))
+        error = self.summary(errors_by_row(self.ours.logits, self.theirs.logits))
+        return next(heads, "lm_head"), float(error)
+
+    def _stops_early(self) -> tuple[int, int] | None:
+        """Find an outer module that skips its last step, and so returns an earlier value."""
+        for layer, counterpart in self.paired_layers()[-1:]:
+            own, other = self.ours.calls[layer].parent, self.theirs.calls[counterpart].parent
+            if own is None or other is None:
+                return None
+            if (self.output_error(own, other) or 0) > self.tolerance(other):
+                return own, other
+        return None
+
+    def errors_by_layer(self) -> dict[str, float]:
+        pairs = self.paired_layers()
+        return {self.ours.calls[a].path: self.output_error(a, b) or 0.0 for a, b in pairs}
+
+    def _made_good(self, siblings: list[int], position: int, others: list[int]) -> bool:
+        """Whether a differing output is right again by the next module's input."""
+        if position + 1 == len(siblings):
+            return False
+        earlier = siblings[: position + 1]
+        seen = [a for n in earlier for a in (self.ours.input(n), *self.ours.outputs(n))]
+        following = next(
+            (n for n in siblings[position + 1 :] if self.ours.calls[n].has_weights), None
+        )
+        after = None if following is None else self.ours.input(following)
+        is_new = after is not None and not any(distance(after, array) == 0 for array in seen)
+        return is_new and self._known(after, others)
+
+
+def _related(ours: Call, theirs: Call) -> bool:
+    one, other = (call.path.rpartition(".")[2] for call in (ours, theirs))
+    if bool(_PLAIN.fullmatch(ours.kind)) != bool(_PLAIN.fullmatch(theirs.kind)):
+        return False
+    if "Norm" in ours.kind or "Norm" in theirs.kind:
+        return "Norm" in ours.kind and "Norm" in theirs.kind
+    shares_role = any(re.search(role, one) and re.search(role, other) for role in _ROLES)
+    return one == other or (shares_role and not _PLAIN.fullmatch(ours.kind))

@@ -1,0 +1,127 @@
+"""Run a model's twin in the runtime and in transformers, on the same random weights."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from validate_model.analysis.diagnosis.cause_search import diagnose
+from validate_model.analysis.diagnosis.causes import Diagnosis
+from validate_model.analysis.twin.traces import Recorded, SideBySide, errors_by_row
+from validate_model.loaders import rewriting
+from validate_model.loaders.folder import read_header
+from validate_model.loaders.rewriting import Source
+from validate_model.runtimes.client import Reference, Worker
+from validate_model.schema.errors import CannotCheck
+from validate_model.worker.protocol import Draw, Job, Mismatch, Tensor
+
+# Rounding leaves 2e-6, another approximation of GELU 2e-4, and slips 3e-2 or more.
+TOLERANCE = 2e-3
+
+
+@dataclass(frozen=True)
+class TwinRun:
+    config: dict[str, Any]
+    sides: SideBySide
+    # The runtime changes some values as it loads them, so its own saves differ from the published.
+    converts: bool
+
+    @cached_property
+    def errors(self) -> np.ndarray:
+        """The logits' relative distance from transformers', at each position."""
+        return errors_by_row(self.sides.ours.logits, self.sides.theirs.logits)
+
+    @property
+    def error(self) -> float:
+        return float(self.errors.mean())
+
+    @property
+    def agrees(self) -> bool:
+        return self.error < TOLERANCE
+
+    def gets_further_than(self, other: "TwinRun") -> bool:
+        here, there = (
+            run.sides.first_wrong() or (len(run.sides.ours.calls),) for run in (self, other)
+        )
+        return self.agrees or here[0] > there[0]
+
+    def has_reference_of(self, other: "TwinRun") -> bool:
+        return np.array_equal(self.sides.theirs.logits, other.sides.theirs.logits)
+
+
+@dataclass(frozen=True)
+class Twins:
+    """Runs twins of one model in the runtime and in transformers.
+
+    ``job`` has a folder of its own, with the repo's small files; ``image`` is a file there.
+    """
+
+    worker: Worker
+    reference: Reference
+    job: Job
+    ids: list[int]
+    image: str | None = None
+    zeroed: tuple[str, ...] = ()
+
+    def run(self, config: dict[str, Any], seed: int = 0, *, resizing: bool = False) -> TwinRun:
+        """Run one twin on both sides, with the same random weights.
+
+        ``resizing`` lets a size be corrected that the shrinking left at odds with another.
+        """
+        # Hidden, since the loaders of encoders open the weights in every other folder.
+        (folder := Path(self.job.folder, ".twin")).mkdir(exist_ok=True)
+        weights, ours, theirs = (
+            folder / f"{name}.safetensors" for name in ("weights", "ours", "theirs")
+        )
+        job = replace(self.job, config=config)
+        expected = self.reference.twin(
+            job, self.ids, self.image, Draw(seed, self.zeroed), str(weights), str(theirs)
+        )
+        job = replace(job, tensors=read_header(weights, weights.stat().st_size).tensors)
+        found = self._diagnosis(job, resizing)
+        if found.job.config != config:
+            return self.run(found.job.config, seed)
+        sources = {name: rewriting.stored(weights, t) for name, t in (job.tensors or {}).items()}
+        for cause in found.causes:
+            sources = rewriting.remade(sources, cause.candidate.recipes)
+        if lacking := found.attempt.mismatches:
+            # transformers 5 saves no tensor that it does not use, though a runtime may load one.
+            traced, other = (self._traced(job, sources | _noise(lacking, n), ours) for n in (0, 1))
+            if not np.array_equal(traced.logits, other.logits):
+                raise CannotCheck(f"the twin does not load: `{lacking[0].name}` is missing")
+        else:
+            traced = self._traced(job, sources if found.causes else weights, ours)
+        sides = SideBySide(traced, Recorded.read(expected, theirs), lambda _: TOLERANCE / 4)
+        if not np.isfinite(sides.theirs.logits.max()):
+            raise CannotCheck("the twin's logits are not finite in transformers")
+        return TwinRun(config, sides, bool(found.attempt.converted))
+
+    def _diagnosis(self, job: Job, resizing: bool) -> Diagnosis:
+        """Find the renamings that make transformers' saved twin load in the runtime."""
+        kinds = ("renamed", "transposed", "rearranged", *(["size"] if resizing else []))
+        found = diagnose(self.worker.dry_run, job, self.worker.dry_run(job), None, kinds)
+        wrong = [m for m in found.attempt.mismatches if m.kind != "missing"]
+        if found.attempt.failure or wrong:
+            reason = found.attempt.failure or f"`{wrong[0].name}` does not fit ({wrong[0].kind})"
+            raise CannotCheck(f"the twin does not load: {reason}")
+        return found
+
+    def _traced(self, job: Job, weights: Path | dict[str, Source], output: Path) -> Recorded:
+        if isinstance(sources := weights, dict):
+            with (weights := output.with_name("rearranged.safetensors")).open("wb") as file:
+                rewriting.write_file(file, sources, {})
+        trace = self.worker.trace(job, [str(weights)], self.ids, self.image, str(output), None)
+        if trace.failure:
+            raise CannotCheck(f"the twin does not run: {trace.failure}")
+        return Recorded.read(trace, output)
+
+
+def _noise(lacking: Iterable[Mismatch], seed: int) -> dict[str, Source]:
+    def drawn(shape: tuple[int, ...]) -> Source:
+        values = np.random.default_rng(seed).standard_normal(shape, np.float32)
+        return Source(Tensor("F32", shape), lambda: iter([values.tobytes()]))
+
+    return {mismatch.name: drawn(mismatch.expected) for mismatch in lacking}

@@ -1,0 +1,61 @@
+"""Turn the values that a caller gives into ``Options``, and refuse those that make no sense."""
+
+import difflib
+import os
+from typing import Any, get_args
+
+from validate_model.loaders.passage import read_passage
+from validate_model.rules.rule import RULES
+from validate_model.runtimes.registry import expanded, resolve
+from validate_model.schema.errors import UsageError
+from validate_model.schema.options import DECLARED, USES, Depth, Options, flag_of
+from validate_model.schema.sizes import bytes_in
+
+_CACHE_CHOICES = {"kv_bits": (2, 3, 4, 5, 6, 8), "kv_group_size": (32, 64, 128)}
+
+
+def make_options(**given: Any) -> Options:
+    """Parse and check options. Raises ``UsageError`` for what is wrong whatever the target."""
+    if unknown := given.keys() - DECLARED.keys():
+        raise UsageError(f"unknown option {min(unknown)!r}")
+    values = {name: _parsed(name, value) for name, value in given.items() if value is not None}
+    options = Options(**values)
+    _check_names(options)
+    _check_numbers(options)
+    return options
+
+
+def _parsed(name: str, value: Any) -> Any:
+    kind = DECLARED[name].kind
+    if kind == "names":
+        items = [value] if isinstance(value, str) else value
+        names = tuple(part.strip() for item in items for part in item.split(",") if part.strip())
+        return tuple(use.lower().replace("_", "-") for use in names) if name == "need" else names
+    if kind in ("model", "path", "file"):
+        if not (path := os.fspath(value)):
+            raise UsageError(f"{flag_of(name)} was given an empty value")
+        return read_passage(path) if kind == "file" else path
+    return bytes_in(value) if kind == "size" and isinstance(value, str) else value
+
+
+def _check_names(options: Options) -> None:
+    if options.depth not in (None, *get_args(Depth)):
+        raise UsageError(f"unknown depth {options.depth!r}; choose config, headers or weights")
+    for name in (name for name in options.ignore if name not in RULES):
+        close = difflib.get_close_matches(name, RULES, 1)
+        raise UsageError(f"unknown rule {name!r}" + (f"; is it {close[0]}?" if close else ""))
+    if unknown := [name for name in options.need if name not in USES]:
+        raise UsageError(f"unknown use {unknown[0]!r}; choose from {', '.join(USES)}")
+    for spec in expanded(options.runtimes):
+        resolve(spec)
+
+
+def _check_numbers(options: Options) -> None:
+    for name, value in options.given("integer", "seconds", "size").items():
+        if value not in _CACHE_CHOICES.get(name, [value]):
+            choices = ", ".join(map(str, _CACHE_CHOICES[name]))
+            raise UsageError(
+                f"{flag_of(name)} is {value!r}, but MLX quantizes with one of {choices}"
+            )
+        if not value > 0:
+            raise UsageError(f"{flag_of(name)} must be positive")

@@ -1,0 +1,52 @@
+"""Read a runtime's model code as text, and the frames of its tracebacks."""
+
+import functools
+import inspect
+import linecache
+import re
+import traceback
+from typing import Any
+
+
+@functools.cache
+def settings_read(code: Any) -> frozenset[str]:
+    """Find the config fields that a module's or a function's source text reads."""
+    try:
+        source = inspect.getsource(code)
+    except (OSError, TypeError):
+        return frozenset()
+    return frozenset(re.findall(r"(?:args|config)\.(\w+)", source))
+
+
+# The functions in which mlx-lm, mlx-vlm and mlx-audio import an architecture, and convert weights.
+_IMPORTING = ("_get_classes", "get_model_and_args", "get_model_class")
+_CONVERTING = re.compile(r"sanitize|quantiz|_transform_")
+
+
+class Traceback:
+    """What an exception's frames tell of where in a runtime it was raised."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._frames = list(traceback.walk_tb(error.__traceback__))
+        functions = [frame.f_code.co_name for frame, _ in self._frames]
+        self.while_importing = any(name in functions for name in _IMPORTING)
+        self.while_converting = any(map(_CONVERTING.search, functions))
+        self.in_config_class = any(
+            "/configuration_" in frame.f_code.co_filename for frame, _ in self._frames
+        )
+
+    def module_path(self, model: Any) -> str | None:
+        """The path of the innermost of a model's modules that was running."""
+        paths = {} if model is None else {id(m): path for path, m in model.named_modules()}
+        found = (paths.get(id(frame.f_locals.get("self"))) for frame, _ in reversed(self._frames))
+        return next(filter(None, found), None)
+
+    def model_lines(self) -> list[str]:
+        """The lines of model code on the way to the error, innermost first."""
+        lines: list[str] = []
+        for frame, line in reversed(self._frames):
+            text = linecache.getline(frame.f_code.co_filename, line)
+            # The outer lines only build or call the layers, whatever is wrong in them.
+            if "/models/" in frame.f_code.co_filename and (not lines or " in range(" not in text):
+                lines.append(text)
+        return lines

@@ -1,0 +1,225 @@
+"""Every call that a worker answers."""
+
+# mypy: disable-error-code="empty-body"
+
+from typing import Any
+
+from . import (
+    AdapterFacts,
+    Attempt,
+    ChatFacts,
+    Draw,
+    EncoderFacts,
+    EngineDifference,
+    ForwardFacts,
+    Habits,
+    Job,
+    Meaning,
+    Observation,
+    Refusal,
+    Rounding,
+    SamplingFault,
+    Slip,
+    Tensor,
+    TokenizerFacts,
+    Trace,
+    UseName,
+)
+from .procedure import procedure
+
+Config = dict[str, Any]
+
+
+@procedure("backends.transformers_config")
+def meaning(config: Config, /) -> Meaning | None:
+    """Read a config as transformers does; None if it lacks the type, or refuses the config."""
+
+
+@procedure("backends.transformers_config")
+def refusal(config: Config, /) -> Refusal:
+    """Say why transformers does not read a config."""
+
+
+@procedure("backends.transformers_config")
+def knows(model_type: Any, /) -> bool:
+    """Whether transformers has an architecture."""
+
+
+@procedure("backends.transformers_config")
+def with_defaults(config: Config, /) -> Config:
+    """Fill in every key as transformers does; empty if it cannot read the config."""
+
+
+@procedure("backends.transformers_config")
+def without_module(config: Config, names: list[str], /) -> list[str]:
+    """Pick out the tensors for which transformers' model has no module."""
+
+
+@procedure("backends.transformers_config")
+def types_of(architecture: str, /) -> list[str]:
+    """List the model types whose text generator is this class of transformers'."""
+
+
+@procedure("probes.minijinja_engine", "template")
+def in_minijinja(template: str, tokens: dict[str, str], /) -> list[EngineDifference]:
+    """Render some chats with minijinja and with Jinja2, and list where they differ."""
+
+
+@procedure("backends.hub", "download")
+def download(repo: str, names: list[str], settings: dict[str, Any], /) -> None:
+    """Download files of a repo into the Hub cache."""
+
+
+@procedure("backends.transformers_model", "twin")
+def reference_twin(
+    job: Job, ids: list[int], image: str | None, draw: Draw, weights: str, output: str, /
+) -> Trace:
+    """Run a twin in transformers, and save its random ``weights`` and its trace."""
+
+
+@procedure("backends.transformers_model", "weights")
+def reference_pass(
+    job: Job,
+    files: list[str],
+    ids: list[int],
+    image: str | None,
+    rounding: Rounding | None,
+    output: str,
+    /,
+) -> Trace:
+    """Trace real weights in transformers: in float32, or with another copy's ``rounding``."""
+
+
+@procedure("backends.transformers_sentences", "weights")
+def reference_vectors(job: Job, texts: list[str], /) -> list[list[float]]:
+    """Embed texts with sentence-transformers."""
+
+
+@procedure("compat.installation")
+def lost_file() -> str | None:
+    """Name a file of the runtime or its libraries that was installed, and is gone."""
+
+
+@procedure("probes.sample")
+def write_sample(job: Job, /) -> Habits:
+    """Complete a tiny sound model in the job's folder, and say how this release reads repos."""
+
+
+@procedure("probes.dry_run", with_tensors=True)
+def dry_run(job: Job, /) -> Attempt:
+    """Load stand-in weights, and trace a prefill and one cached token."""
+
+
+@procedure("probes.dry_run")
+def drops_no_fp8_scales(job: Job, /) -> bool:
+    """Whether the loader leaves FP8 scales over, and so cannot read such weights."""
+
+
+@procedure("probes.dry_run")
+def refusal_to_quantize(settings: dict[str, Any], /) -> str | None:
+    """Say why MLX refuses these quantization settings, if it does."""
+
+
+@procedure("probes.tokenizer")
+def tokenizer(job: Job, /) -> TokenizerFacts:
+    """Load the tokenizer as the runtime does, and try it on some texts."""
+
+
+@procedure("probes.tokenizer")
+def encode(job: Job, text: str, /) -> list[int]:
+    """Tokenize a text."""
+
+
+@procedure("probes.tokenizer", "template")
+def chat(job: Job, /) -> ChatFacts:
+    """Render a short chat with the tokenizer that was loaded last."""
+
+
+@procedure("probes.sampling")
+def sampling(job: Job, ids: list[int], vocabulary: int, /) -> tuple[SamplingFault, ...]:
+    """Take made-up logits through the runtime's sampler, with the repo's settings."""
+
+
+@procedure("probes.chat_uses")
+def chat_use(job: Job, name: UseName, /) -> Observation:
+    """Try roles, tools or thinking, through the server's own handling of the template."""
+
+
+@procedure("probes.cache_uses")
+def quantized_cache(job: Job, group_size: int, bits: int, /) -> Observation:
+    """Quantize the lazy model's cache, and trace the steps that follow."""
+
+
+@procedure("probes.cache_uses", "twin")
+def twin_uses(job: Job, names: list[UseName], ids: list[int], /) -> list[Observation]:
+    """Try batches, a draft or a stored prefix on a twin with random weights."""
+
+
+@procedure("probes.cache_uses")
+def vocabularies(job: Job, draft: Job, /) -> Observation:
+    """Compare a model's vocabulary with its draft's."""
+
+
+@procedure("probes.encoders")
+def encoder_twin(job: Job, ids: list[int], pads_left: bool, /) -> EncoderFacts:
+    """Find how an encoder's twin pools, and what padding does to it."""
+
+
+@procedure("probes.encoders")
+def longest_input(job: Job, beyond: int, /) -> int:
+    """Count the tokens that the runtime keeps of a text which has more than ``beyond``."""
+
+
+@procedure("probes.encoders", "weights", with_tensors=True)
+def embed(job: Job, files: list[str], /) -> dict[str, list[float]]:
+    """Embed some texts with the real weights, and return each text's vector."""
+
+
+@procedure("probes.twin")
+def twin_slip(job: Job, ids: list[int], /) -> Slip | None:
+    """Compare a twin's cached steps with its whole pass."""
+
+
+@procedure("probes.twin", "weights", with_tensors=True)
+def trace(
+    job: Job,
+    files: list[str],
+    ids: list[int],
+    image: str | None,
+    output: str,
+    deepest: int | None,
+    /,
+) -> Trace:
+    """Run the weights in ``files``, and save what goes into and out of each module."""
+
+
+@procedure("probes.twin")
+def prepare_image(job: Job, output: str, /) -> list[int]:
+    """Save what the repo's processor makes of an image, and return the prompt's ids."""
+
+
+@procedure("probes.forward")
+def device() -> str:
+    """Name the device that MLX computes on."""
+
+
+@procedure("probes.forward", "weights", with_tensors=True)
+def forward(job: Job, files: list[str], ids: list[int], logprobs: str | None, /) -> ForwardFacts:
+    """Run the real weights, one layer at a time, and save the ``logprobs`` if a file is named."""
+
+
+@procedure("probes.adapters", with_tensors=True)
+def adapter(job: Job, folder: str | None, tensors: dict[str, Tensor], /) -> AdapterFacts:
+    """List the base's modules, and try the adapter in ``folder`` on them, if one is given."""
+
+
+@procedure("probes.adapters", "weights", with_tensors=True)
+def adapter_retained(
+    source: Job, source_files: list[str], fused: Job, fused_files: list[str], /
+) -> float | None:
+    """Measure the share of an adapter's change to the weights that a fused model holds."""
+
+
+@procedure("probes.adapters", "weights", with_tensors=True)
+def merge_retained(jobs: list[Job], files: list[list[str]], /) -> float | None:
+    """Measure the same share, given a base, the merge that is expected, and a fused model."""

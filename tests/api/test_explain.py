@@ -1,0 +1,83 @@
+"""Every fixture's real error is explained where that fixture is tested."""
+
+import itertools
+import json
+import sys
+import textwrap
+import traceback
+import tracemalloc
+from types import SimpleNamespace
+
+import mlx_lm
+import pytest
+
+from fixtures.explained import assert_explained
+from fixtures.repos import real_error
+from validate_model import UsageError
+from validate_model.api.explain import explain
+from validate_model.cli.explaining import print_explanation
+from validate_model.rules import RULES
+from validate_model.runtimes.known_errors import known_errors
+
+
+@pytest.mark.parametrize(
+    ("message", "words"),
+    [
+        ("Image features and image tokens do not match: tokens: 0, features 64", "image-tokens"),
+        ("Cannot use chat template functions", "template-missing"),
+        ("NotImplementedError: RotatingKVCache Quantization NYI", "--need kv-quant"),
+        ("Unsupported model type: gemma9", "--runtime mlx-swift"),
+        ("missing field `rope_theta` at line 30", "--runtime mistral.rs"),
+    ],
+)
+def test_a_message_leads_to_its_rule_or_its_command(message, words):
+    assert words in explain(message)
+
+
+def test_a_base_model_asked_to_chat(tiny):
+    tiny.set("tokenizer_config.json", chat_template=None)
+    with pytest.raises(ValueError, match="chat") as raised:
+        mlx_lm.load(str(tiny.path))[1].apply_chat_template([{"role": "user", "content": "Hi"}])
+    assert_explained(raised.value, "template-missing")
+
+
+def test_a_traceback_reads_the_same_however_it_was_pasted(tiny):
+    whole = "".join(traceback.format_exception(real_error(tiny.set(num_key_value_heads=4))))
+    message = whole.splitlines()[-1]
+    boxed = "\n".join(f"\u2502 {line} \u2502" for line in textwrap.wrap(message, 12))
+    for pasted in (boxed, json.dumps({"error": message}), f"\x1b[31m{message}\x1b[0m\r\n"):
+        assert explain(pasted) == explain(message)
+    assert explain(whole).splitlines()[:-1] == explain(message).splitlines()[:-1]
+    assert "--runtime mlx-lm --python " in explain(whole)
+
+
+@pytest.mark.parametrize(
+    "message",
+    ["the fan is loud", 'File "app.py", line 3, in main\nZeroDivisionError: division by zero'],
+)
+def test_an_unknown_message_gets_the_command_that_finds_the_cause(message):
+    with pytest.raises(UsageError, match="validate-model MODEL"):
+        explain(message)
+
+
+def test_each_known_error_has_advice_from_a_real_rule_or_its_own():
+    for error in known_errors():
+        assert error.rules or error.use or error.fix
+        assert set(error.rules) <= RULES.keys()
+
+
+def test_only_the_end_of_a_long_log_is_held(monkeypatch, capsys):
+    chunks = itertools.chain([b"step\n" * 2**17] * 300, [b"Missing 3 parameters"])
+    log = SimpleNamespace(read=lambda _: next(chunks, b""))
+    monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=log))
+    tracemalloc.start()
+    print_explanation("-")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert ("cause:" in capsys.readouterr().out, peak < 50e6) == (True, True)
+
+
+def test_a_log_that_is_not_utf_8_is_called_that(command, tmp_path):
+    (tmp_path / "log").write_text("Missing 3 parameters", "utf-16")
+    with (tmp_path / "log").open() as log:
+        assert "not UTF-8" in command("--explain", "-", stdin=log).stderr
