@@ -16,7 +16,7 @@ from huggingface_hub import snapshot_download
 import validate_model
 from benchmarks.processes import alternating, peak_megabytes, seconds
 from fixtures.hub import LoopbackHub
-from fixtures.repos import ARCHITECTURES, Repo, build
+from fixtures.repos import ARCHITECTURES, build
 from fixtures.sparse import NOISE, build_sparse
 from validate_model.runtimes.environments import built_python
 
@@ -188,13 +188,7 @@ def other_tasks(_):
 def real_shape(name, root):
     # transformers gives the tensors' names, and needs torch for that.
     seconds([[WITH_TORCH / "python", "-m", "fixtures.full_size", name, CORPUS, root]])
-    folder = Repo(root / name)
-    # Kimi's tokenizer needs code from its repo, so it goes by the architecture that it copies.
-    if name == "kimi-k2":
-        folder.set(model_type="deepseek_v3").unset("auto_map")
-        folder.set("tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
-        folder.unset("auto_map", file="tokenizer_config.json")
-    return folder.path
+    return root / name
 
 
 def real_shapes(root):
@@ -202,9 +196,9 @@ def real_shapes(root):
         print("real shapes: not run, since VALIDATE_MODEL_CORPUS is not set")
         return
     for name, library in (
+        ("qwen3-235b-a22b", "mlx_lm"),
         ("deepseek-r1", "mlx_lm"),
-        ("kimi-k2", "mlx_lm"),
-        ("google-gemma-4-31b-it", "mlx_vlm"),
+        ("gemma3-27b", "mlx_vlm"),
     ):
         folder = real_shape(name, root)
         theirs = [
@@ -214,7 +208,7 @@ def real_shapes(root):
         ]
         ours = [OURS, folder, "--depth", "headers"]
         figures = alternating(partial(seconds, [ours]), partial(seconds, [theirs]), 3)
-        report(f"{name} shape, beside {library}.load(lazy=True)", figures, "s", 1.0)
+        report(f"{name} shape, beside {library}.load(lazy=True)", figures, "s", 0.8)
 
 
 def large_repo(root):

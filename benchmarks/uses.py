@@ -1,70 +1,26 @@
 """``--serving`` against really serving: each architecture's twin, and each real template."""
 
-import contextlib
 import json
 import os
-import pkgutil
 from collections import Counter
 from pathlib import Path
 
-import mlx.core as mx
-import mlx_lm.models
-from mlx.utils import tree_flatten
-from mlx_lm.utils import MODEL_REMAPPING, _decode_tagged_floats, _get_classes
+from mlx_lm.utils import load_model
 
 from fixtures import served
-from fixtures.architectures import shared_architectures
+from fixtures.miniatures import architectures, miniature
 from fixtures.real_tokenizers import added_tokens, text_of
-from fixtures.repos import Repo, build, tiny_config
+from fixtures.repos import build
 from fixtures.tokenizers import SPECIAL, write_tokenizer
-from validate_model import repair, validate_many
-from validate_model.analysis.twin.shrinking import shrunk
-from validate_model.worker.backends.transformers_config import with_defaults
-
-
-def _configs():
-    """A real config for each architecture, or else transformers' defaults."""
-    modules = {module.name for module in pkgutil.iter_modules(mlx_lm.models.__path__)}
-    found = {}
-    for file in sorted(Path(os.environ.get("VALIDATE_MODEL_CORPUS", "")).glob("*/config.json")):
-        config = json.loads(file.read_bytes())
-        kind = str(config.get("model_type"))
-        is_encoder = config.get("use_bidirectional_attention") is True
-        if MODEL_REMAPPING.get(kind, kind) in modules and not is_encoder:
-            found.setdefault(kind, []).append(config)
-    for kind in shared_architectures():
-        found.setdefault(kind, []).append(tiny_config(kind))
-    return found
-
-
-def _miniature(config):
-    small = shrunk(config, with_defaults(config))[0]
-    model_class, arguments = _get_classes(small)
-    model = model_class(arguments.from_dict(_decode_tagged_floats(small)))
-    parameters = tree_flatten(model.parameters())
-    if sum(array.size for _, array in parameters) > 5e7:
-        raise ValueError("it stays too large")
-    mx.random.seed(0)
-    # Norms of ones, and routers and convolutions of zeros, would hide faults.
-    plain = [(name, array) for name, array in parameters if array.ndim == 1 or not array.any()]
-    varied = [(name, array + 0.1 * mx.random.normal(array.shape)) for name, array in plain]
-    model.load_weights(varied, strict=False).eval()
-    if not mx.isfinite(model(mx.array([served.PROMPT])).max()):
-        raise ValueError("its logits are not finite")
-    return model
+from validate_model import validate_many
 
 
 def score_twins(root):
-    files, truths, configs = [], [], _configs()
-    for kind, candidates in configs.items():
-        for config in candidates[:3] + candidates[-1:]:
-            with contextlib.suppress(Exception, SystemExit):
-                plain = {k: v for k, v in config.items() if "quantization" not in k}
-                repo = Repo(root / kind).write("config.json", plain)
-                repair(repo / "config.json", runtimes="mlx-lm")  # writes out the keys that it needs
-                truths.append(served.really_served(_miniature(repo.read()), repo.path))
-                files.append(repo / "config.json")
-                break
+    files, truths = [], []
+    for kind in architectures():
+        if repo := miniature(kind, root / kind, head_dim=64):
+            truths.append(served.really_served(load_model(repo.path)[0], repo.path))
+            files.append(repo / "config.json")
     results = validate_many(files, runtimes="mlx-lm", serving=True)
     pairs = [
         (file.parent.name, use, truth[use.name])
@@ -74,7 +30,7 @@ def score_twins(root):
     ]
     missed = [f"{kind} {u.name}: {u.status}, really {t}" for kind, u, t in pairs if u.status != t]
     print(f"\nUses on twins of {len(files)} architectures")
-    print(f"  no miniature runs: {', '.join(sorted(configs.keys() - {p[0] for p in pairs}))}")
+    print(f"  no miniature runs: {', '.join(sorted(set(architectures()) - {p[0] for p in pairs}))}")
     print(f"  really: {dict(Counter(truth for *_, truth in pairs))}")
     print(f"  disagreements: {'; '.join(missed)}")
     share = 1 - len(missed) / len(pairs)

@@ -47,9 +47,10 @@ def run_command(arguments: list[str]) -> None:
 def _warm_up(arguments: list[str]) -> None:
     """Start a worker before the options are parsed, since its imports are the longest wait."""
     if arguments and not any(argument.startswith(_NO_LOCAL_CHECK) for argument in arguments):
-        from validate_model.runtimes.process import warm_up
+        from validate_model.runtimes.process import OURS, likely_environment, warm_up
 
-        warm_up()
+        names_runtime = any(argument.startswith("--runtime") for argument in arguments)
+        warm_up(OURS if names_runtime else likely_environment(arguments[0]))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What each patch in ``worker/compat`` assumes of its library. A failure means upstream changed."""
 
 import inspect
+import json
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -278,3 +279,14 @@ def test_mlx_lms_wrapper_holds_a_transformers_tokenizer(tiny):
 
     inner = releases.inner_tokenizer(utils.load_tokenizer(tiny.path))
     assert isinstance(inner, PreTrainedTokenizerBase)
+
+
+def test_a_tokenizer_is_parsed_once_and_each_loader_gets_its_own_copy(tiny, monkeypatch):
+    parsed, load = [], json.load
+    monkeypatch.setattr(json, "load", lambda file: (parsed.append(file.name), load(file))[1])
+    with shortcuts.parsing_each_tokenizer_once():
+        with (tiny / "tokenizer.json").open() as file:
+            json.load(file)["model"]["vocab"].clear()
+        cached = utils.load_tokenizer(tiny.path)
+    assert sum(str(name).endswith("/tokenizer.json") for name in parsed) == 1
+    assert cached.get_vocab() == utils.load_tokenizer(tiny.path).get_vocab()

@@ -12,19 +12,18 @@ from validate_model.api.validation import Name, check, for_a_copy_of
 from validate_model.loaders.opening import open_target
 from validate_model.loaders.targets import Target, locate
 from validate_model.pipeline import mending
-from validate_model.pipeline.run import examined, new_session
+from validate_model.pipeline.run import checked, new_session
 from validate_model.repairs import copying
 from validate_model.repairs.draft import Draft
 from validate_model.repairs.in_place import Repair
 from validate_model.reports.wording import printable
-from validate_model.rules.judging import errors_in
 from validate_model.rules.maths import REFERENCE_DIVERGES
 from validate_model.rules.misreads import DEFAULT_DIFFERS, KEY_IGNORED, ROPE_MISREAD
 from validate_model.schema.errors import CannotCheck, UsageError
 from validate_model.schema.options import Access, Depth, Judging, Options, Progress, Running
 from validate_model.schema.phrasing import listed
 from validate_model.schema.progress import named
-from validate_model.schema.results import Mended, Result, Stage, unchecked
+from validate_model.schema.results import Mended, Result, unchecked
 from validate_model.schema.secrets import redacted
 from validate_model.schema.snapshot import CONFIG, INDEX, holds_adapter
 
@@ -149,9 +148,9 @@ def propose(target: str, into: str | None, options: Options, progress: Progress)
 
 
 def _twin_agrees(target: Target, options: Options, progress: Progress) -> bool:
-    with examined(target, replace(options, reference=True), progress) as evidence:
-        stages = evidence.of_any_runtime(Stage)
-    if missed := [s.reason for s in stages if s.name == "reference" and s.missed]:
+    result = checked(target, replace(options, reference=True), progress)
+    if missed := [s.reason for s in result.stages if s.name == "reference" and s.missed]:
         raise CannotCheck(f"the edits cannot be compared with transformers: {missed[0]}")
+    errors = {finding.rule for finding in result.findings if finding.severity == "error"}
     maths = (REFERENCE_DIVERGES, ROPE_MISREAD, KEY_IGNORED, DEFAULT_DIFFERS)
-    return {finding.rule for finding in errors_in(evidence)}.isdisjoint(rule.name for rule in maths)
+    return errors.isdisjoint(rule.name for rule in maths)

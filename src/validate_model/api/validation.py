@@ -8,7 +8,7 @@ from dataclasses import replace
 from validate_model.api.option_values import make_options
 from validate_model.loaders.opening import model_name
 from validate_model.loaders.targets import HubRepo, locate
-from validate_model.pipeline.run import examined, result_of
+from validate_model.pipeline.run import checked
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.options import Depth, Options
 from validate_model.schema.results import Result, unchecked
@@ -59,8 +59,7 @@ def check(
     pinned: HubRepo | None = None,
 ) -> Result:
     try:
-        with examined(target, options, progress or (lambda _: None), pinned) as evidence:
-            return result_of(evidence)
+        return checked(target, options, progress or (lambda _: None), pinned)
     except CannotCheck as obstacle:
         return unchecked(target, str(obstacle))
     except OSError as error:

@@ -11,7 +11,7 @@ from validate_model.runtimes.client import Worker
 from validate_model.runtimes.process import Environment, borrowed
 from validate_model.worker.protocol import Job, TokenizerFacts
 
-MANY_TENSORS = 20_000  # whose dry run takes longer than a worker takes to start
+MANY_TENSORS = 60_000  # with fewer, a second worker's imports cost more than it saves
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from validate_model.pipeline.scans import Scans
 from validate_model.pipeline.session import Session
 from validate_model.rules.judging import judge
 from validate_model.runtimes.client import Worker
-from validate_model.runtimes.process import OURS, REFERENCE
+from validate_model.runtimes.process import OURS, REFERENCE, likely_environment
 from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
@@ -54,28 +54,31 @@ def new_session(options: Options, progress: Progress) -> Iterator[Session]:
     with ExitStack() as cleanup:
         access = Access(options.trust_remote_code, options.timeout, options.offline)
         session = Session(PLANS, access, progress, cleanup, cleanup.enter_context(Scans(progress)))
-        session.process(OURS)  # its imports overlap with the reading of the target
+
         yield session
 
 
-@contextmanager
-def examined(
+def checked(
     target: str | Target, options: Options, progress: Progress, pinned: HubRepo | None = None
-) -> Iterator[Evidence]:
-    """Open a target and examine it; the evidence's temporary files last for the block."""
-    progress = named(progress, target if isinstance(target, str) else target.snapshot.name)
-    with new_session(options, progress) as session:
+) -> Result:
+    """Open a target, take it through the stages, and judge the evidence."""
+    name = target if isinstance(target, str) else target.snapshot.name
+    with new_session(options, progress := named(progress, name)) as session:
+        # The workers' imports overlap with the reading of the target.
+        session.process(OURS if options.runtimes else likely_environment(name))
         if options.reference and find_spec("torch"):
             session.process(REFERENCE)
         if isinstance(target, str):
             target = open_target(target, options, progress, pinned)
-        evidence = session.examine(target, options)
-        _blame_no_damaged_copy(evidence)
-        _blame_no_damaged_environment(session, evidence)
-        yield evidence
+        result = result_of(evidence := session.examine(target, options))
+        notable = [finding for finding in result.findings if finding.severity != "info"]
+        _blame_no_damaged_copy(evidence, notable)
+        if notable:
+            _blame_no_damaged_environment(session)
+        return result
 
 
-def _blame_no_damaged_copy(evidence: Evidence) -> None:
+def _blame_no_damaged_copy(evidence: Evidence, notable: list[Finding]) -> None:
     """If the weights look faulty, hash the cached copy, and refuse a damaged one."""
     target, on_disk = evidence[Target], evidence.of_any_runtime(OnDisk)
     folder = on_disk[0].folder if on_disk else target.snapshot.folder
@@ -84,16 +87,14 @@ def _blame_no_damaged_copy(evidence: Evidence) -> None:
     from validate_model.loaders.hub_cache import damaged_copy, is_damaged
 
     files = (None, *target.snapshot.headers)
-    suspected = any(f.severity != "info" and f.file in files for f, _ in judge(evidence))
+    suspected = any(finding.file in files for finding in notable)
     suspected |= any(s.missed and not s.blocked for s in evidence.of_any_runtime(Stage))
     if suspected and any(is_damaged(folder / name) for name in target.snapshot.headers):
         raise damaged_copy(target.location)
 
 
-def _blame_no_damaged_environment(session: Session, evidence: Evidence) -> None:
-    """If the model looks faulty, refuse an environment that has lost a file."""
-    if all(finding.severity == "info" for finding, _ in judge(evidence)):
-        return
+def _blame_no_damaged_environment(session: Session) -> None:
+    """Refuse an environment that has lost a file, since sound models then fail in it."""
     for process in session.running_workers():
         if lost := Worker(process, session.progress).lost_file():
             python, built = Path(process.environment.python), process.environment.kind == "built"

@@ -1,5 +1,6 @@
 """Take a target through the stages, and account for each one that does not run."""
 
+import importlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -33,7 +34,7 @@ from validate_model.worker.protocol import Wanted
 
 _DEPTHS = get_args(Depth)
 C = TypeVar("C", bound=Client)
-F = TypeVar("F", bound=Callable[..., object])
+F = TypeVar("F", bound=Callable[["Session", Evidence], Iterator[object]])
 
 
 class Note(NamedTuple):
@@ -61,7 +62,8 @@ class Plan:
     """One stage. Where it ``applies`` but lacks what it ``needs``, it is reported as missed."""
 
     name: str
-    run: Callable[["Session", Evidence], Iterator[object]]
+    # Its function, by its place under `stages`. Most checks need few, so each is imported late.
+    place: str
     # `files` runs for each runtime too, but is reported once.
     scope: Literal["target", "files", "runtime"]
     depth: Depth = "config"
@@ -72,6 +74,11 @@ class Plan:
     # False for one that only adds to the others, and has no entry of its own in the report.
     reported: bool = True
     blocked: str = "blocked by an error in the model"
+
+    @property
+    def run(self) -> Callable[["Session", Evidence], Iterator[object]]:
+        module, _, name = self.place.partition(".")
+        return getattr(importlib.import_module(f"{__package__}.stages.{module}"), name)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -85,6 +92,7 @@ class Session:
     scans: Scans
     # By the folder of the job that each is for.
     early_tokenizers: dict[str, EarlyTokenizer] = field(default_factory=dict)
+
     _processes: dict[Environment, Process] = field(default_factory=dict)
 
     @contextmanager
@@ -107,7 +115,11 @@ class Session:
 
     @property
     def transformers(self) -> Transformers:
-        return Transformers(self.process(OURS), self.progress, self.access.timeout)
+        """A worker of our own environment: one that runs already, if any has transformers."""
+        running = (
+            e for e in self._processes if e.kind == "ours" and e not in (REFERENCE, DOWNLOADER)
+        )
+        return Transformers(self.process(next(running, OURS)), self.progress, self.access.timeout)
 
     def trials(self, evidence: Evidence) -> Trials:
         process = self.process(evidence[Runtime].environment)

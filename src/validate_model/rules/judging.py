@@ -1,8 +1,9 @@
 """From evidence to findings: run every check, and leave out what is superseded."""
 
-from collections.abc import Collection, Iterator
+import functools
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 from validate_model.analysis.prediction.predicted_files import Borrowed
 from validate_model.analysis.repo.adapter_layouts import BaseModel
@@ -79,21 +80,25 @@ def _standing(evidence: Evidence, ignored: Collection[str]) -> list[_Made]:
 
 
 def _claims(evidence: Evidence, ignored: Collection[str]) -> Iterator[_Made]:
+    # There may be a thousand facts, each of whose checks looks up others.
+    find: Callable[..., Any] = functools.cache(
+        lambda runtime, kind: evidence.about(runtime).get(kind)
+    )
     for runtime, fact in evidence.entries:
-        view = evidence.about(runtime)
         if isinstance(fact, Borrowed):
-            yield from _borrowed(fact, view[Runtime], ignored)
+            yield from _borrowed(fact, find(runtime, Runtime), ignored)
         elif isinstance(fact, BaseModel):
             for made in _standing(fact.evidence, ignored):
                 message = f"in the base model: {made.claim.message}"
                 yield made._replace(claim=replace(made.claim, message=message, file=None, edits=()))
         for check in CHECKS.get(type(fact), ()):
             needed = [
-                (view.get((get_args(kind) or [kind])[0]), get_args(kind)) for kind in check.needs
+                (find(runtime, (get_args(kind) or [kind])[0]), get_args(kind))
+                for kind in check.needs
             ]
             if all(found is not None or optional for found, optional in needed):
                 for claim in check.test(fact, *(found for found, _ in needed)):
-                    claim = _as_loaded(claim, view.get(Runtime))
+                    claim = _as_loaded(claim, find(runtime, Runtime))
                     yield _Made(check, claim, None if claim.general else claim.runtime or runtime)
 
 

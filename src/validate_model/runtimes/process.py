@@ -11,6 +11,7 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -32,6 +33,7 @@ _VARIABLES = {
     "MLXLM_USE_MODELSCOPE": "False",
     "MLX_ENABLE_TF32": "0",  # or some GPUs would round float32 products to 10 bits
     "PYTHONUTF8": "1",
+    "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
     "PYTHONHASHSEED": "0",  # some runtimes print sets in their errors
 }
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_OFFLINE": "1"}
@@ -230,6 +232,16 @@ def _fate(code: int) -> str:
 _lock = threading.Lock()
 _idle: defaultdict[Environment, list[Process]] = defaultdict(list)
 _all: set[Process] = set()
+
+
+def likely_environment(target: str) -> Environment:
+    """Guess which worker a target needs, before it is parsed. A wrong guess only costs time."""
+    config = Path(target, "config.json")
+    with contextlib.suppress(OSError, ValueError):
+        is_small = config.is_file() and config.stat().st_size < limits.CONFIG_BYTES
+        if is_small and b'"vision_config"' in config.read_bytes() and find_spec("mlx_vlm"):
+            return Environment(distribution="mlx-vlm", backend="mlx_vlm")
+    return OURS
 
 
 def warm_up(environment: Environment = OURS) -> None:

@@ -155,4 +155,8 @@ def _plain(value: Any, path: KeyPath, depth: int, problems: list[Problem]) -> An
             "Python takes the last, and other parsers the first or neither"
         )
         problems.append(Problem("duplicate", message, (*path, key)))
-    return {key: _plain(item, (*path, key), depth + 1, problems) for key, item in value.items()}
+    # An index holds 100,000 strings, which need no look.
+    return {
+        key: item if type(item) is str else _plain(item, (*path, key), depth + 1, problems)
+        for key, item in value.items()
+    }

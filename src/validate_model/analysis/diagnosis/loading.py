@@ -148,6 +148,8 @@ class LoadSearch:
             failure.phase == "processor" or (failure.phase == "trace" and no_vocabulary)
         ):
             return NoProcessor(failure) if job.tensors is not None else None
+        if attempt.clean and job.tensors is not None:
+            return None
         foreign = foreign_format(self.config, job.tensors)
         if foreign and job.tensors is None and self._is_sure_to_fail(foreign.method, job, attempt):
             return foreign

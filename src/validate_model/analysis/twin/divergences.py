@@ -56,3 +56,26 @@ class OwnSlip:
     slip: Slip
     model_file: str | None
     window: int | None = None
+
+
+@dataclass(frozen=True)
+class Drift:
+    aspect: str
+    ours: Any
+    theirs: Any
+    source: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How far a model's predictions are from those of its source.
+
+    ``retained`` is the share of an adapter's change that a fused model holds.
+    """
+
+    source: str
+    kl: float
+    agreement: float
+    retained: float | None
+
+

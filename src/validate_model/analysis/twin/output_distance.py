@@ -6,25 +6,8 @@ from typing import Any
 import numpy as np
 
 
-@dataclass(frozen=True)
-class Drift:
-    aspect: str
-    ours: Any
-    theirs: Any
-    source: str
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """How far a model's predictions are from those of its source.
-
-    ``retained`` is the share of an adapter's change that a fused model holds.
-    """
-
-    source: str
-    kl: float
-    agreement: float
-    retained: float | None
 
 
 def kl_and_agreement(source: np.ndarray, other: np.ndarray) -> tuple[float, float]:

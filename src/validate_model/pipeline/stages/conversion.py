@@ -12,7 +12,9 @@ from validate_model.analysis.repo.adapter_layouts import is_peft
 from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.analysis.repo.weight_files import WeightFiles
 from validate_model.analysis.twin.divergences import SourceCompared
-from validate_model.analysis.twin.output_distance import Comparison, Drift, kl_and_agreement
+from validate_model.analysis.twin.divergences import Comparison
+from validate_model.analysis.twin.divergences import Drift
+from validate_model.analysis.twin.output_distance import kl_and_agreement
 from validate_model.analysis.twin.traces import distance
 from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target

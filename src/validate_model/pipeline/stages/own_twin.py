@@ -8,11 +8,9 @@ from validate_model.analysis.diagnosis.causes import Load
 from validate_model.analysis.repo.key_names import text_section
 from validate_model.analysis.repo.stored_weights import Pass
 from validate_model.analysis.twin.divergences import OwnSlip
-from validate_model.analysis.twin.output_distance import centred
 from validate_model.analysis.twin.shrinking import WINDOW, ordinary_ids, shrunk
-from validate_model.analysis.twin.traces import errors_by_row
 from validate_model.pipeline.session import Session, yields
-from validate_model.pipeline.stages import passage, weights
+from validate_model.pipeline.stages import weights
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.problems import value_at
@@ -85,6 +83,11 @@ def find_slip(session: Session, evidence: Evidence) -> Iterator[OwnSlip]:
 
 def _on_real_weights(session: Session, evidence: Evidence) -> Slip | None:
     """Compare a cached step with the same position in a prefill, on the real weights."""
+    # These bring NumPy, which most checks do without.
+    from validate_model.analysis.twin.output_distance import centred
+    from validate_model.analysis.twin.traces import errors_by_row
+    from validate_model.pipeline.stages import passage
+
     job, ids = evidence[Load].job, weights.prompt_ids(evidence)[0]
     cached, whole = (
         passage.scored(session, evidence, job, part).logprobs for part in (ids[:-1], ids)

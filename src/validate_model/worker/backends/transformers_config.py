@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 import transformers
-from transformers import CONFIG_MAPPING
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from ..compat.transformers_source import attributes_made, keys_read
 from ..protocol import Meaning, Refusal, calls, one_line
@@ -52,7 +52,7 @@ def _is_flat(config: dict[str, Any], whole: Any, text: Any) -> bool:
 
 @calls.knows.handler
 def knows(model_type: Any) -> bool:
-    return isinstance(model_type, str) and model_type in CONFIG_MAPPING
+    return isinstance(model_type, str) and model_type in CONFIG_MAPPING_NAMES
 
 
 @calls.refusal.handler
@@ -71,7 +71,10 @@ def _parsed(config: dict[str, Any]) -> Any:
     # As AutoConfig does in transformers 5.27: Mistral's own class has one window for all layers.
     if config["model_type"] == "mistral" and "layer_types" in config:
         config = config | {"model_type": "ministral"}
-    return CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+    # Not from the mapping, in which a runtime in this process may have registered its own class.
+    return getattr(transformers, CONFIG_MAPPING_NAMES[config["model_type"]]).from_dict(
+        copy.deepcopy(config)
+    )
 
 
 def _values(config: Any) -> dict[str, Any]:

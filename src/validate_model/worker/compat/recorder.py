@@ -41,6 +41,8 @@ class Recorder:
         self.epsilons: set[float] = set()
         self.activations: set[str] = set()
         self._count = 0
+        # Only the operations that take constants are still noted.
+        self.is_skimming = False
         # While weights are loaded: the operations that came too late to be recorded in full.
         self.repeated: set[tuple[Any, ...]] | None = set()
 
@@ -48,12 +50,13 @@ class Recorder:
         self.digest.update(repr(sorted(map(repr, self.repeated or ()))).encode())
         for name, *numbers in self.repeated or ():
             self.constants.update(numbers if name in _TAKE_CONSTANTS else ())
-        self.repeated = None
+        self.repeated, self.is_skimming = None, False
 
     def note(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._count += 1
         if self._count > _FULLY_RECORDED and self.repeated is not None:
-            self.repeated.add((name, *[value for value in args if type(value) in (int, float)]))
+            self.is_skimming = True
+            self.repeated.add((name, *[v for v in args if type(v) in (int, float)]))
             return
         values = (*args, *kwargs.values())
         self.digest.update(repr((name, *map(self._summary, values))).encode())
@@ -107,8 +110,10 @@ def _as_constant(value: Any) -> Any:
 
 
 def _wrapped(name: str, function: Any) -> Any:
+    takes_constants = name in _TAKE_CONSTANTS
+
     def recorded(*args: Any, **kwargs: Any) -> Any:
-        if _active:
+        if _active and (takes_constants or not _active[-1].is_skimming):
             _active[-1].note(name, args, kwargs)
         return function(*args, **kwargs)
 

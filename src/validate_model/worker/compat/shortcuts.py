@@ -1,6 +1,8 @@
 """Leave out work that loaders repeat, which at real sizes is most of their time."""
 
+import copy
 import gc
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -35,3 +37,28 @@ def listing_each_vocabulary_once() -> Iterator[None]:
 
     with intercepting(PreTrainedTokenizerFast, "get_vocab", once):
         yield
+
+
+@contextmanager
+def parsing_each_tokenizer_once() -> Iterator[None]:
+    """Cache ``json.load`` for ``tokenizer.json``, which the loaders parse up to three times."""
+    parsed: dict[str, Any] = {}
+
+    def once(load: Any, file: Any, **options: Any) -> Any:
+        if options or not (name := str(getattr(file, "name", ""))).endswith("/tokenizer.json"):
+            return load(file, **options)
+        if name not in parsed:
+            parsed[name] = load(file)
+        return _copied(parsed[name])
+
+    with intercepting(json, "load", once):
+        yield
+
+
+def _copied(value: Any) -> Any:
+    """Copy JSON so that a loader may edit it, but share the entries of a vocabulary."""
+    if not isinstance(value, dict | list) or len(value) > 10_000:
+        return copy.copy(value)
+    if isinstance(value, list):
+        return list(map(_copied, value))
+    return {key: _copied(item) for key, item in value.items()}

@@ -10,7 +10,11 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from ..backends import Text, backend_for
-from ..compat.shortcuts import listing_each_vocabulary_once, without_collecting
+from ..compat.shortcuts import (
+    listing_each_vocabulary_once,
+    parsing_each_tokenizer_once,
+    without_collecting,
+)
 from ..protocol import ChatFacts, Job, Obstacle, RoundTrip, TokenizerFacts, calls, one_line
 from .failures import describe
 
@@ -38,7 +42,7 @@ def examine(job: Job) -> TokenizerFacts:
     backend = backend_for(job)
     _loaded.clear()
     try:
-        with without_collecting(), listing_each_vocabulary_once():
+        with without_collecting(), listing_each_vocabulary_once(), parsing_each_tokenizer_once():
             text = backend.load_text()
             facts = _facts(text)
     except ImportError as error:

@@ -28,6 +28,7 @@ _TOLERANCE = 1e-3
 
 def random_twin(backend: Interface) -> Callable[[int], Any]:
     """Build a twin, and return a function that fills it with the random weights of a seed."""
+    mx.random.seed(0)  # some vectors keep the values that they are built with
     with never_computing():
         loaded = load(backend, None)
     parameters = [] if loaded.failure else tree_flatten(loaded.model.parameters())
