@@ -12,6 +12,7 @@ from pathlib import Path
 os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 from benchmarks import (
+    memory,
     false_alarms,
     mending,
     parity,
@@ -58,9 +59,15 @@ def tools(root):
     yield from uses.score_tools(root)
 
 
+def peaks(root):
+    yield from memory.score_published(root / "published")
+    yield from memory.score_on_the_cpu(root / "miniatures")
+    yield from memory.score_corpus()
+
+
 PARTS = {
     part.__name__: part
-    for part in (verdicts, repairs, full_size, old_releases, reference, serving, tools)
+    for part in (verdicts, repairs, full_size, old_releases, reference, serving, tools, peaks)
 }
 
 

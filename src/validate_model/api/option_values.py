@@ -2,8 +2,10 @@
 
 import difflib
 import os
+import sys
 from typing import Any, get_args
 
+from validate_model.analysis.memory.macs import ram_in
 from validate_model.loaders.passage import read_passage
 from validate_model.rules.rule import RULES
 from validate_model.runtimes.registry import expanded, resolve
@@ -35,7 +37,17 @@ def _parsed(name: str, value: Any) -> Any:
         if not (path := os.fspath(value)):
             raise UsageError(f"{flag_of(name)} was given an empty value")
         return read_passage(path) if kind == "file" else path
+    if name == "mac":
+        return _mac(str(value).strip().lower())
     return bytes_in(value) if kind == "size" and isinstance(value, str) else value
+
+
+def _mac(text: str) -> str:
+    if text != "this":
+        return f"{ram_in(text):g}GB"
+    if sys.platform != "darwin":
+        raise UsageError("--mac this needs a Mac; name one by its memory, as in --mac 32GB")
+    return text
 
 
 def _check_names(options: Options) -> None:

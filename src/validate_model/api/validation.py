@@ -40,6 +40,9 @@ def validate(
     kv_group_size: int | None = None,
     draft_model: Name | None = None,
     text: Name | None = None,
+    mac: str | int | None = None,
+    prefill_step_size: int | None = None,
+    fit: bool = False,
     progress: Callable[[str], None] | None = None,
 ) -> Result:
     """Check a model folder, a lone config, a Hub id or a huggingface.co URL.

@@ -56,7 +56,10 @@ def run(selection: Targets, given: dict[str, Any], actions: Actions, output: Out
     """Carry out the command, and return its exit code. ``given`` has the options as typed."""
     options = make_options(**settings.with_settings(Path.cwd(), **given))
     _check_combination(selection, actions)
-    targets, options = _targets(selection), replace(options, offline=selection.cached)
+    targets, options = (
+        _targets(selection),
+        replace(options, offline=selection.cached, with_curve=output.format == "html"),
+    )
     models = [*targets, *options.given("model").values()]
     if not given["python"]:
         settings.refuse_a_models_python(Path.cwd(), models)

@@ -6,7 +6,7 @@ from validate_model.analysis.repo.tasks import Purpose
 from validate_model.analysis.repo.tokenizer_files import Tokenizer, UnusableTemplate
 from validate_model.loaders.targets import Target
 from validate_model.rules.judging import errors_in
-from validate_model.runtimes.registry import Runtime
+from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.json_text import read_object
@@ -173,3 +173,21 @@ def has_tokenizer(evidence: Evidence) -> bool:
 
 def is_app(evidence: Evidence) -> bool:
     return is_model(evidence) and bool(evidence[Runtime].profile.read_from)
+
+
+def wants_memory(evidence: Evidence) -> bool:
+    """Whether any option asks how much memory the model takes."""
+    options = evidence[Options]
+    sizes = (options.max_memory, options.mac, options.context_length, options.prefill_step_size)
+    return is_executed(evidence) and (options.fit or any(sizes))
+
+
+def is_run_for_itself(evidence: Evidence) -> bool:
+    """Whether this run is of an executed runtime that was asked for, and no prediction's basis."""
+    runtime = evidence[Runtime]
+    return runtime.is_executed and runtime.label in (r.label for r in evidence[Selection].runtimes)
+
+
+def kv_start(evidence: Evidence) -> int:
+    """The token from which the cache is quantized."""
+    return evidence[Runtime].execution.quantized_kv_start

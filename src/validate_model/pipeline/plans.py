@@ -19,13 +19,15 @@ def _executed(
 PLANS = (
     Plan("config", "config.read", "target"),
     Plan("files", "files.find", "files", "headers", applies=needs.has_checked_task),
-    Plan("files", "files.find_unopened", "target", "headers", applies=needs.is_model, reported=False),
+    Plan(
+        "files", "files.find_unopened", "target", "headers", applies=needs.is_model, reported=False
+    ),
     Plan("files", "files.note_lost", "runtime", reported=False),
     _executed("staging", "model.stage", "config", needs.usable_config, reported=False),
     _executed("mapping", "model.load", "headers", needs.tensors),
     _executed("trace", "model.trace", "config", needs.trace_or_no_tensors),
     _executed("meaning", "model.find_misreads", "config", needs.unaltered_model),
-    _executed("memory", "model.measure", "config", needs.unaltered_model, reported=False),
+    _executed("memory", "memory.measure", "config", needs.unaltered_model, reported=False),
     _executed(
         "tokenizer", "text.tokenize", "headers", needs.supported_model, applies=needs.has_tokenizer
     ),
@@ -37,12 +39,16 @@ PLANS = (
         applies=needs.embeds,
         reported=False,
     ),
-    _executed("encoding", "encoders.encode", "headers", needs.unaltered_model, applies=needs.encodes),
+    _executed(
+        "encoding", "encoders.encode", "headers", needs.unaltered_model, applies=needs.encodes
+    ),
     _executed("scan", "weights.scan", "weights", needs.weights_on_disk, after=("forward",)),
     _executed("scan", "weights.compare_head", "headers", needs.model_to_repair, reported=False),
     _executed("forward", "weights.forward", "weights", needs.working_model, after=("vision",)),
     _executed("forward", "own_twin.find_slip", "weights", needs.sound_pass, reported=False),
-    _executed("loss", "passage.measure_loss", "weights", needs.finite_pass, applies=needs.wants_loss),
+    _executed(
+        "loss", "passage.measure_loss", "weights", needs.finite_pass, applies=needs.wants_loss
+    ),
     _executed(
         "generation", "text.sample", "headers", needs.logits_and_tokens, applies=needs.generates
     ),
@@ -57,6 +63,14 @@ PLANS = (
     Plan("prediction", "prediction.predict", "runtime", applies=needs.is_predicted, reported=False),
     Plan("prediction", "prediction.note_reading", "runtime", applies=needs.is_app),
     Plan("serving", "serving.try_uses", "runtime", applies=needs.wants_uses, reported=False),
+    _executed(
+        "memory",
+        "memory.predict",
+        "config",
+        needs.unaltered_model,
+        applies=needs.wants_memory,
+        reported=False,
+    ),
     Plan(
         "config", "config.settle_suspects", "target", applies=needs.has_checked_task, reported=False
     ),

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from validate_model.analysis.memory.fitting import FitTable
 from validate_model.analysis.repo.adapter_layouts import BaseModel
 from validate_model.analysis.repo.stored_weights import OnDisk
 from validate_model.analysis.uses import TriedUse
@@ -128,6 +129,7 @@ def result_of(evidence: Evidence) -> Result:
         findings=tuple(findings),
         measurements=Measurements(**measured),
         uses=tuple(_uses(evidence)),
+        fit=next((table.rows for table in evidence.of_any_runtime(FitTable)), ()),
     )
 
 

@@ -16,6 +16,7 @@ from validate_model.loaders.targets import HubRepo, Target
 from validate_model.pipeline.early_tokenizers import EarlyTokenizer
 from validate_model.pipeline.scans import Scans
 from validate_model.runtimes.client import Client, Downloader, Reference, Transformers, Worker
+from validate_model.runtimes.metal import fusion_of, tracing_environment
 from validate_model.runtimes.process import (
     DOWNLOADER,
     OURS,
@@ -31,6 +32,7 @@ from validate_model.schema.options import Access, Depth, Options, Progress
 from validate_model.schema.progress import named, stage_in_words
 from validate_model.schema.results import Stage, encodable
 from validate_model.worker.protocol import Wanted
+from validate_model.worker.protocol.graphs import Fusion
 
 _DEPTHS = get_args(Depth)
 C = TypeVar("C", bound=Client)
@@ -117,13 +119,22 @@ class Session:
     def transformers(self) -> Transformers:
         """A worker of our own environment: one that runs already, if any has transformers."""
         running = (
-            e for e in self._processes if e.kind == "ours" and e not in (REFERENCE, DOWNLOADER)
+            e
+            for e in self._processes
+            if e.kind == "ours" and e not in (REFERENCE, DOWNLOADER) and not e.as_metal
         )
         return Transformers(self.process(next(running, OURS)), self.progress, self.access.timeout)
 
     def trials(self, evidence: Evidence) -> Trials:
         process = self.process(evidence[Runtime].environment)
         return Trials(self._client(Worker, process, evidence[Target]), self.transformers)
+
+    def tracing_worker(self, evidence: Evidence) -> tuple[Worker, Fusion]:
+        """A worker in which the runtime builds Metal's graphs, and what its MLX fuses there."""
+        environment = evidence[Runtime].environment
+        greeting = self.process(environment).greeting()
+        process = self.process(tracing_environment(environment, greeting))
+        return self._client(Worker, process, evidence[Target]), fusion_of(greeting)
 
     def reference(self, target: Target) -> Reference:
         if find_spec("torch") is None:

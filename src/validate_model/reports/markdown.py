@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from validate_model.reports.wording import (
     by_rule,
     closing_lines,
+    fit_table,
     place,
     printable,
     tally,
@@ -67,5 +68,6 @@ def _section(result: Result, verbose: bool) -> Iterator[str]:
     yield from _table(("Severity", "Rule", "Runtime", "File", "Cause", "Fix"), findings)
     uses = [(use.name, use.runtime, use.status, use.reason or "") for use in result.uses]
     yield from _table(("Use", "Runtime", "Status", "Why"), uses)
+    yield from _table(*fit_table(result))
     yield from (f"- {escaped(line)}" for line in closing_lines(result))
     yield ""

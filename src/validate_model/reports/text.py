@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from validate_model.reports.wording import (
     by_rule,
     closing_lines,
+    fit_table,
     place,
     printable,
     tally,
@@ -59,3 +60,12 @@ def _lines(result: Result, verbose: bool, colour: bool) -> Iterator[str]:
         owner = f"{use.runtime:<10}  " if len(result.runtimes) > 1 else ""
         yield printable(f"  {owner}{use.name:<12}  {use.status:<9}  {use.reason or ''}".rstrip())
     yield from (f"  {printable(line)}" for line in closing_lines(result))
+    yield from _table(*fit_table(result))
+
+
+def _table(headings: list[str], rows: list[list[str]]) -> Iterator[str]:
+    """Align a table's columns, the first to the left and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=False)]
+    for first, *others in (headings, *rows) if rows else ():
+        cells = map(str.rjust, others, widths[1:])
+        yield printable("  ".join(["", first.ljust(widths[0]), *cells]))

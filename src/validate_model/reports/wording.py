@@ -62,7 +62,9 @@ def _in_words(stages: list[str]) -> str:
 def closing_lines(result: Result) -> list[str]:
     mended = [f"fixed {repair.rule}: {repair.change}" for repair in result.repairs]
     return [
-        line for line in (*mended, *stage_lines(result), untried(result), figures(result)) if line
+        line
+        for line in (*mended, *stage_lines(result), untried(result), figures(result), peak(result))
+        if line
     ]
 
 
@@ -87,6 +89,46 @@ def figures(result: Result) -> str:
     if measured.device:
         parts.append(f"on {measured.device}")
     return ", ".join(parts)
+
+
+def peak(result: Result) -> str:
+    """The predicted peak by its parts, with the headroom and the longest context."""
+    measured = result.measurements
+    if (total := measured.peak_bytes) is None:
+        return ""
+    cache, working = measured.cache_bytes or 0, measured.working_bytes or 0
+    tokens = f" at {measured.context_length:,} tokens" if measured.context_length else ""
+    parts = {"weights": total - cache - working, "cache": cache, "working memory": working}
+    named = ", ".join(f"{name} {size_in_words(size)}" for name, size in parts.items() if size)
+    line = f"predicted peak {size_in_words(total)}{tokens} ({named})"
+    if (limit := measured.memory_limit_bytes) is None:
+        return line
+    side = "under" if total <= limit else "over"
+    line += f"; {size_in_words(abs(limit - total))} {side} the limit of {size_in_words(limit)}"
+    longest = measured.longest_context
+    return line if longest is None else f"{line}; longest context {longest:,} tokens"
+
+
+def fit_table(result: Result) -> tuple[list[str], list[list[str]]]:
+    """The headings and rows of ``--fit``, without the Macs that add nothing to their neighbours."""
+    macs = list(result.fit[0].longest_context) if result.fit else []
+    columns = [[row.longest_context[mac] for row in result.fit] for mac in macs]
+    first = next((n for n, column in enumerate(columns) if any(column)), len(macs) - 1)
+    last = next((n for n, column in enumerate(columns) if column == columns[-1]), 0)
+    shown = macs[first : max(first, last) + 1]
+    headings = [*shown[:-1], *(mac if mac == macs[-1] else f"{mac}+" for mac in shown[-1:])]
+    rows = [
+        [
+            "as it is" if row.bits is None else f"{row.bits}-bit",
+            size_in_words(row.weight_bytes),
+            *(
+                f"{row.longest_context[mac]:,}" if row.longest_context[mac] else "-"
+                for mac in shown
+            ),
+        ]
+        for row in result.fit
+    ]
+    return ["Longest context", "Weights", *headings], rows
 
 
 def _loss(measured: Measurements) -> str:

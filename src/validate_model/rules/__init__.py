@@ -8,7 +8,8 @@ __all__ = ["RULES"]
 
 # The order is that of the reference page, and of the findings about one fact.
 _SUBJECTS = """json_files config config_keys files architecture shapes tensors quantization misreads
-    maths stored_values numerics tokenizer special_tokens chat serving adapters conversion vision
-    embeddings speech     publishing"""
+    maths stored_values numerics tokenizer special_tokens chat serving memory
+    adapters conversion vision
+    embeddings speech publishing"""
 for _subject in _SUBJECTS.split():
     importlib.import_module(f"{__name__}.{_subject}")

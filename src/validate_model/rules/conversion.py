@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from validate_model.analysis.twin.divergences import Comparison
-from validate_model.analysis.twin.divergences import Drift
+from validate_model.analysis.twin.divergences import Comparison, Drift
 from validate_model.rules.rule import Claim, Rule
 from validate_model.schema.problems import shown
 

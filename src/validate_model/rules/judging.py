@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
+from validate_model.analysis.memory.peaks import PredictedPeak
 from validate_model.analysis.prediction.predicted_files import Borrowed
 from validate_model.analysis.repo.adapter_layouts import BaseModel
 from validate_model.analysis.repo.weight_files import WeightFile, WeightFiles
@@ -114,11 +115,12 @@ def _borrowed(borrowed: Borrowed, predicted: Runtime, ignored: Collection[str]) 
     """Judge an executed run's evidence as if the predicted runtime had given it."""
     run, facts = borrowed.run, borrowed.config.facts
     # Which files it opens, and what is wrong with them, the predicted runtime has said itself.
+    # Its peak is not the executed runtime's, though its floor is.
     entries = tuple(
         entry
         for entry in run.entries
         if entry.runtime in (None, run.runtime)
-        and not isinstance(entry.fact, WeightFiles | WeightFile)
+        and not isinstance(entry.fact, WeightFiles | WeightFile | PredictedPeak)
     )
     for made in _standing(Evidence(entries, run.runtime).plus(predicted), ignored):
         claim, rule = made.claim, made.check.rule

@@ -137,6 +137,10 @@ class Worker(Client):
     adapter = Method(calls.adapter)
     adapter_retained = Method(calls.adapter_retained)
     merge_retained = Method(calls.merge_retained)
+    working_set = Method(calls.working_set)
+    weight_bytes = Method(calls.weight_bytes)
+    sizes = Method(calls.sizes)
+    prefill_graph = Method(calls.prefill_graph)
 
     def forward(
         self, job: Job, files: list[str], ids: list[int], seconds: float, logprobs_file: str | None

@@ -48,6 +48,10 @@ class Environment(NamedTuple):
     distribution: str = "mlx-lm"
     backend: str = "mlx_lm"
     kind: Literal["ours", "users", "built"] = "ours"
+    # Model code is made to take the paths that it takes on Metal, so nothing can be computed.
+    as_metal: bool = False
+    # The runtime is imported from this folder, of another environment.
+    package: str = ""
 
     def variables(self) -> dict[str, str]:
         inherited = dict(os.environ)
@@ -98,10 +102,11 @@ class Process:
 
     def _start(self) -> None:
         ours, theirs = socket.socketpair()
-        python, distribution, backend, _ = self.environment
+        python, distribution, backend, _, as_metal, package = self.environment
+        mode = "as-metal" if as_metal else "plain"
         with theirs:
             self._process = subprocess.Popen(
-                [python, _PROGRAM, str(os.getpid()), distribution, backend],
+                [python, _PROGRAM, str(os.getpid()), distribution, backend, mode, package],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=None if os.environ.get("VALIDATE_MODEL_DEBUG") else subprocess.DEVNULL,

@@ -88,11 +88,32 @@ class Memory:
     """What the model has to fit in."""
 
     max_memory: int | None = _option(
-        "size", "Fail if it needs more, as in 16GB.", "SIZE", applies_to="built models"
+        "size", "Fail if its predicted peak is more, as in 12GB.", "SIZE", applies_to="built models"
+    )
+    mac: str | None = _option(
+        "word",
+        "Fail unless it fits a Mac with this memory, as in 32GB; or `this`.",
+        "RAM",
+        applies_to="built models",
     )
     context_length: int | None = _option(
         "integer", "The tokens of the prompt; for memory, 4096 if unset.", "N"
     )
+    prefill_step_size: int | None = _option(
+        "integer",
+        "The tokens read at a time. Default: the runtime's.",
+        "N",
+        applies_to="built models",
+    )
+    fit: bool = _option(
+        "flag",
+        "Show the longest context for each Mac and number of bits.",
+        applies_to="built models",
+    )
+    # The adapter that is the target, while its base is examined.
+    worn_adapter: str | None = None
+    # The report plots the peak against the context.
+    with_curve: bool = False
 
 
 @dataclass(frozen=True)

@@ -89,6 +89,21 @@ class LayerError(Frozen):
     noise: float | None = None
 
 
+class PeakAt(Frozen):
+    """The predicted peak memory for a prompt of so many tokens."""
+
+    tokens: int
+    peak_bytes: int
+
+
+class FitRow(Frozen):
+    """The longest context on each size of Mac, at some bits; null for the repo as it is."""
+
+    bits: int | None
+    weight_bytes: int
+    longest_context: dict[str, int]
+
+
 class Measurements(Frozen):
     """Figures from the stages that ran. Losses and divergences are in nats per token."""
 
@@ -107,6 +122,13 @@ class Measurements(Frozen):
     reference_cosine: float | None = None
     layers: tuple[LayerRange, ...] = ()
     layer_errors: tuple[LayerError, ...] = ()
+    peak_bytes: int | None = None
+    cache_bytes: int | None = None
+    working_bytes: int | None = None
+    context_length: int | None = None
+    memory_limit_bytes: int | None = None
+    longest_context: int | None = None
+    peak_by_context: tuple[PeakAt, ...] = ()
 
 
 class Result(Frozen):
@@ -122,6 +144,7 @@ class Result(Frozen):
     measurements: Measurements = Measurements.model_construct()
     uses: tuple[Use, ...] = ()
     repairs: tuple[Mended, ...] = ()
+    fit: tuple[FitRow, ...] = ()
 
     @property
     def obstacles(self) -> tuple[str, ...]:

@@ -22,8 +22,8 @@ from .protocol.codec import decoder
 _CALLS_PER_COLLECTION = 25
 
 
-def main(parent: str, distribution: str, backend: str) -> None:
-    """``distribution`` is the runtime's, and ``backend`` is imported before the first call."""
+def main(parent: str, distribution: str, backend: str, mode: str, package: str) -> None:
+    """Import a runtime's backend, and serve calls. The arguments are those of its environment."""
     threading.Thread(target=_leave_with, args=(int(parent),), daemon=True).start()
     channel.connect()
     channel.send("ok", os.getpid())  # under a wrapper script, that is not the parent's child
@@ -31,7 +31,10 @@ def main(parent: str, distribution: str, backend: str) -> None:
     # Collecting garbage while importing costs a quarter of the time, and finds next to nothing.
     gc.disable()
     try:
-        importlib.import_module(f"{__package__}.backends").import_runtime(backend)
+        if package:
+            installation.import_from(package)
+        backends = importlib.import_module(f"{__package__}.backends")
+        backends.import_runtime(backend, as_metal=mode == "as-metal")
     except Obstacle as obstacle:
         channel.send("error", str(obstacle))
         return

@@ -77,5 +77,3 @@ class Comparison:
     kl: float
     agreement: float
     retained: float | None
-
-

@@ -1,13 +1,6 @@
 """How far apart two models' predictions are."""
 
-from dataclasses import dataclass
-from typing import Any
-
 import numpy as np
-
-
-
-
 
 
 def kl_and_agreement(source: np.ndarray, other: np.ndarray) -> tuple[float, float]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from validate_model.analysis.diagnosis.causes import Load
 from validate_model.analysis.diagnosis.loading import Unexplained
+from validate_model.analysis.memory.fitting import FitTable
 from validate_model.analysis.repo.adapter_layouts import (
     AdapterTrial,
     BaseModel,
@@ -33,7 +34,7 @@ from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG, MLX_ADAPTER, 
 ADAPTER_FACTS = (PeftLayout, NoAdapterWeights, Unreadable, WeightFile, AdapterTrial, JsonFlaw)
 
 
-@yields(*ADAPTER_FACTS, Target, BaseModel, Scan, OnDisk, Pass)
+@yields(*ADAPTER_FACTS, Target, BaseModel, FitTable, Scan, OnDisk, Pass)
 def on_its_base(session: Session, evidence: Evidence) -> Iterator[object]:
     """Check an adapter that is the target, on the base model that it names."""
     adapter, options = evidence[Target], evidence[Options]
@@ -52,13 +53,14 @@ def on_its_base(session: Session, evidence: Evidence) -> Iterator[object]:
         base = session.open_related(name, "the base model", options.depth)
     except CannotCheck as obstacle:
         raise CannotCheck(f"{obstacle}; --base names another") from None
-    inherited = options.only(Serving, Memory, Maths)
+    name = str(adapter.location) if isinstance(adapter.location, Path) else adapter.snapshot.name
+    inherited = replace(options.only(Serving, Memory, Maths), worn_adapter=name)
     examined = examine_related(session, replace(base, depth="headers"), loaders, inherited)
     depth = base.depth if adapter.snapshot.folder or options.depth else "headers"
     yield replace(adapter, depth=depth)
     yield BaseModel(examined)
     yield from (s for s in examined.of_any_runtime(Stage) if s.status == "ran" or s.missed)
-    yield from examined.of_any_runtime(Measurements)
+    yield from (*examined.of_any_runtime(Measurements), *examined.of_any_runtime(FitTable))
     for runtime in loaders:
         run = examined.about(runtime.label)
         folder = yield from fit(session, adapter, run, on_weights=depth == "weights")

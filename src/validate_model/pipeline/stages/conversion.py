@@ -11,9 +11,7 @@ from validate_model.analysis.diagnosis.causes import Load
 from validate_model.analysis.repo.adapter_layouts import is_peft
 from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.analysis.repo.weight_files import WeightFiles
-from validate_model.analysis.twin.divergences import SourceCompared
-from validate_model.analysis.twin.divergences import Comparison
-from validate_model.analysis.twin.divergences import Drift
+from validate_model.analysis.twin.divergences import Comparison, Drift, SourceCompared
 from validate_model.analysis.twin.output_distance import kl_and_agreement
 from validate_model.analysis.twin.traces import distance
 from validate_model.loaders.staging import staged

@@ -47,9 +47,14 @@ def _idle_on_runtime(flag: str, scope: Scope, runtime: Runtime, run: Evidence) -
         is_run = runtime.profile.prediction is None
         need = "--depth weights" if is_run else "a runtime that is run here"
         yield skip("loss", f"{flag} needs {need}", label, missed=not is_run)
-    if scope == "built models" and "memory" not in stages and not _was_sized(run):
-        need = "--depth headers" if run[Target].depth == "config" else "a model that loads here"
-        yield skip("memory", f"{flag} needs {need}", label)
+    if scope == "built models" and "memory" not in stages:
+        if _was_sized(run):
+            reason = f"for {runtime.name}, only weights and cache were counted, which is a floor"
+            yield Stage(name="memory", status="ran", reason=reason, runtime=label)
+        else:
+            need = "--depth headers" if run[Target].depth == "config" else "a model that loads here"
+            has_limit = bool(run[Options].max_memory or run[Options].mac)
+            yield skip("memory", f"{flag} needs {need}", label, missed=has_limit)
     if scope == "executed runtimes" and not runtime.is_executed and "reference" not in stages:
         reason = f"{flag} does not apply to {runtime.name}, which is predicted"
         yield skip("reference", reason, label, missed=False)

@@ -30,12 +30,12 @@ from validate_model.analysis.diagnosis.suspect_values import Confirmed, Explaine
 from validate_model.analysis.meaning.ignored_keys import IgnoredKey, OtherDefault
 from validate_model.analysis.meaning.known_issues import MetIssue, met_issues
 from validate_model.analysis.meaning.misreads import MisreadSearch, RopeMisread
-from validate_model.analysis.memory.footprint import Footprint
 from validate_model.analysis.repo.foreign_formats import ForeignFormat
 from validate_model.analysis.repo.key_names import text_section
 from validate_model.analysis.repo.weight_files import WeightFiles
 from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
+from validate_model.pipeline import needs
 from validate_model.pipeline.early_tokenizers import MANY_TENSORS, loading_early
 from validate_model.pipeline.session import Session, yields
 from validate_model.runtimes.registry import Runtime
@@ -44,7 +44,6 @@ from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
 from validate_model.schema.problems import value_at
-from validate_model.schema.results import Measurements
 from validate_model.schema.snapshot import GENERATION_CONFIG, matches
 from validate_model.worker.protocol import Job
 
@@ -94,6 +93,8 @@ def stage(session: Session, evidence: Evidence) -> Iterator[Staged]:
     if len(job.tensors or ()) >= MANY_TENSORS:
         early = loading_early(job, contents, runtime.environment, session.access.timeout)
         session.early_tokenizers[job.folder] = session.cleanup.enter_context(early)
+    if needs.wants_memory(evidence) and needs.is_run_for_itself(evidence) and job.generates:
+        session.tracing_worker(evidence)  # its imports overlap with the dry run
     yield Staged(job)
 
 
@@ -162,14 +163,3 @@ def _known_issues(evidence: Evidence, stated: dict[str, Any]) -> Iterator[MetIss
     config = replace(evidence[ParsedConfig], raw=evidence[Load].attempt.settings | text)
     for kind in dict.fromkeys(part.get("model_type") for part in (stated, text)):
         yield from met_issues(evidence[Runtime], config, str(kind), None, [], {})
-
-
-@yields(Footprint)
-def measure(session: Session, evidence: Evidence) -> Iterator[object]:
-    built = evidence[Load].attempt
-    if evidence[Load].job.tensors is not None:
-        yield Footprint(built)
-        per_token = sum(cache.per_token for cache in built.caches) if built.caches else None
-        yield Measurements(weight_bytes=built.weight_bytes, kv_bytes_per_token=per_token)
-    elif evidence[Options].max_memory and evidence[Target].depth == "config":
-        raise CannotCheck("--max-memory needs --depth headers, for the stored dtypes")

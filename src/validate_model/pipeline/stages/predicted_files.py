@@ -150,7 +150,7 @@ def _executed_run(
 
 
 def _stages(run: Evidence) -> list[Stage]:
-    used = ("mapping", "tokenizer", "scan", "forward")
+    used = ("mapping", "tokenizer", "scan", "forward", "memory")
     return [stage for stage in run.all(Stage) if stage.runtime and stage.name in used]
 
 

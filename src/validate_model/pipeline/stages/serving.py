@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from validate_model.analysis.diagnosis.causes import Load, Staged
-from validate_model.analysis.memory.footprint import ServingCosts
+from validate_model.analysis.memory.footprint import ServingCosts, positions
+from validate_model.analysis.memory.long_replies import long_reply_outcome
 from validate_model.analysis.repo.tokenizer_files import Tokenizer, UnusableTemplate
 from validate_model.analysis.twin.shrinking import WINDOW, ordinary_ids
 from validate_model.analysis.uses import TriedUse, UseOutcome, judged
@@ -14,6 +15,7 @@ from validate_model.pipeline.session import Session, skip, yields
 from validate_model.pipeline.stages import adapters, own_twin
 from validate_model.rules.judging import errors_in
 from validate_model.runtimes.registry import Runtime
+from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
@@ -21,7 +23,7 @@ from validate_model.schema.results import Stage
 from validate_model.worker.protocol import Job, UseName
 
 _OF_THE_CHAT = ("system", "tools", "thinking")
-_ON_THE_TWIN = ("batch", "draft", "prompt-cache")
+_ON_THE_TWIN = ("batch", "draft", "prompt-cache", "long-reply")
 
 
 @yields(TriedUse, ServingCosts)
@@ -43,10 +45,14 @@ def try_uses(session: Session, evidence: Evidence) -> Iterator[object]:
             outcomes["draft"] = UseOutcome("unchecked", str(obstacle))
     if "batch" in names and (unbatched := _unbatched(evidence[Runtime], options)):
         outcomes["batch"] = unbatched
+    if "long-reply" in names and _unbatched(evidence[Runtime], options):
+        outcomes["long-reply"] = UseOutcome(
+            "works", "the server does not batch, and so leaks nothing"
+        )
     yield from (TriedUse(name, outcomes[name]) for name in names)
     quantizes = options.kv_bits or options.kv_group_size
     yield ServingCosts(
-        outcomes["kv-quant"].quantized if quantizes else (), draft[Load].attempt if draft else None
+        outcomes["kv-quant"].quantized if quantizes else (), draft[Load] if draft else None
     )
     unchecked = {n: outcomes[n].reason for n in names if outcomes[n].status == "unchecked"}
     for name in (name for name in unchecked if name in options.needed_uses):
@@ -125,9 +131,19 @@ def _on_the_twin(session: Session, evidence: Evidence, names: list[UseName]) -> 
     def attempt(twin: Job, _: object) -> list[UseOutcome]:
         ids = ordinary_ids(twin.config, WINDOW + 5)
         seen = session.trials(evidence).worker.twin_uses(twin, names, ids)
-        return [judged(observation, window=window) for observation in seen]
+        return [
+            long_reply_outcome(one, evidence[Load].attempt, _reach(evidence))
+            if one.seen == "buffers-pile-up"
+            else judged(one, window=window)
+            for one in seen
+        ]
 
     return own_twin.with_twin(session, evidence, attempt)
+
+
+def _reach(evidence: Evidence) -> int | None:
+    """The length that a reply has to reach."""
+    return evidence[Options].context_length or positions(evidence[ParsedConfig])
 
 
 def _examined_draft(session: Session, evidence: Evidence, name: str) -> Evidence:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..protocol import Habits, Job, Obstacle
+from ..protocol.graphs import Prefill
 
 
 class ProcessorFailed(Exception):
@@ -59,7 +60,14 @@ class Server(ABC):
         """Regular expressions for the marks by which it tells reasoning from the answer."""
 
     @abstractmethod
-    def batch(self, model: Any, prompts: list[list[int]], count: int) -> list[list[Step]]: ...
+    def batch(
+        self,
+        model: Any,
+        prompts: list[list[int]],
+        count: int,
+        after_step: Callable[[Any], None] = lambda _: None,
+    ) -> list[list[Step]]:
+        """Generate ``count`` tokens for each prompt. ``after_step`` is shown the generator."""
 
     @abstractmethod
     def quantize(self, cache: list[Any], group_size: int, bits: int) -> None: ...
@@ -131,6 +139,21 @@ class Generator(Interface):
         # With one key, attention returns V whatever Q, K and rope are; so a prefill comes first.
         return mx.concatenate([self.logits(model, part, cache)[0] for part in (ids[:-1], ids[-1:])])
 
+    @abstractmethod
+    def convert(self, model: Any, dtype: Any, block: dict[str, Any] | None) -> None:
+        """Cast a model, and quantize it by a ``quantization`` block, as the converter does."""
+
+    def default_step(self) -> int:
+        """The tokens in one step of a prefill, unless the user says otherwise."""
+        return 2048
+
+    def prefill(self, model: Any, ids: Any, cache: list[Any], prefill: Prefill) -> list[Any]:
+        """Take the next step of a prefill, lazily, and return the arrays that it evaluates."""
+        logits = self.logits(model, [1] * min(max(prefill.left - 1, 1), prefill.step), cache)
+        if prefill.quantization and prefill.held + prefill.step >= prefill.quantization[2]:
+            self.server().quantize(cache, *prefill.quantization[:2])
+        return [entry.state for entry in cache] if prefill.left > 1 else [logits]
+
     def server(self) -> Server:
         server: Server = importlib.import_module(f"{type(self).__module__}_server").Serving()
         return server
@@ -173,7 +196,7 @@ class Encoder(Interface):
         return self.result(self.call(model, batch, mx.ones_like(batch))).reshape(2, -1)
 
 
-def import_runtime(name: str) -> None:
+def import_runtime(name: str, *, as_metal: bool = False) -> None:
     """Import a backend's module, with the patches that must come before its library."""
     if name == "hub":  # it runs no model
         importlib.import_module(f"{__name__}.{name}")
@@ -186,6 +209,10 @@ def import_runtime(name: str) -> None:
 
         device.prepare_device()
         metal_kernels.watch_metal_kernels()
+    if as_metal:
+        from ..compat import metal_stand_ins
+
+        metal_stand_ins.pretend_to_be_metal()
     # Only some image and audio processors have a use for torch.
     with quick_import.importing_quickly(without_torch=name in ("mlx_lm", "mlx_audio")):
         confinement.guard_repo_code()

@@ -5,10 +5,12 @@ from typing import Any
 
 import mlx.core as mx
 from mlx_lm import sample_utils, utils
+from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import make_prompt_cache
 
-from ..compat import releases
+from ..compat import converting, hooks, releases
 from ..protocol import Habits
+from ..protocol.graphs import Prefill
 from . import Generator, Text
 
 
@@ -37,6 +39,22 @@ class Backend(Generator):
 
     def apply_adapter(self, model: Any, folder: str) -> Any:
         return utils.load_adapters(model, folder)
+
+    def convert(self, model: Any, dtype: Any, block: dict[str, Any] | None) -> None:
+        converting.cast(model, dtype)
+        if block:
+            converting.quantize(converting.lm_quantizer(), model, block)
+
+    def default_step(self) -> int:
+        return int(releases.default_of(generate_step, "prefill_step_size"))
+
+    def prefill(self, model: Any, ids: Any, cache: list[Any], prefill: Prefill) -> list[Any]:
+        names = ("kv_group_size", "kv_bits", "quantized_kv_start")
+        options = dict(zip(names, prefill.quantization, strict=False))
+        steps = generate_step(
+            ids, model, prompt_cache=cache, prefill_step_size=prefill.step, **options
+        )
+        return hooks.first_evaluated(lambda: next(steps), "generate_step")
 
     def new_cache(self, model: Any) -> list[Any]:
         return list(make_prompt_cache(model))

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -44,7 +45,13 @@ class Serving(Server):
         marks = (wrapper.think_start, wrapper.think_end) if wrapper.has_thinking else ()
         return [re.escape(mark) for mark in marks]
 
-    def batch(self, model: Any, prompts: list[list[int]], count: int) -> list[list[Step]]:
+    def batch(
+        self,
+        model: Any,
+        prompts: list[list[int]],
+        count: int,
+        after_step: Callable[[Any], None] = lambda _: None,
+    ) -> list[list[Step]]:
         if not hasattr(generation, "BatchGenerator"):
             raise Lacking("this release has no batches")
         if kinds := server_releases.unbatched(server, caches.make_prompt_cache(model)):
@@ -52,6 +59,7 @@ class Serving(Server):
         generator = generation.BatchGenerator(model, max_tokens=count)
         steps: dict[int, list[Step]] = {uid: [] for uid in generator.insert(prompts)}
         while responses := server_releases.next_tokens(generator):
+            after_step(generator)
             for response in responses:
                 steps[response.uid].append(_step(response.token, response.logprobs))
         return list(steps.values())

@@ -10,7 +10,7 @@ from mlx_vlm import prompt_utils, utils
 from mlx_vlm.models.cache import make_prompt_cache
 from PIL import Image
 
-from ..compat import hooks, releases
+from ..compat import converting, hooks, releases
 from ..protocol import Habits, Obstacle
 from . import Generator, ProcessorFailed, Text
 
@@ -71,6 +71,12 @@ class Backend(Generator):
     def apply_adapter(self, model: Any, folder: str) -> Any:
         with contextlib.redirect_stdout(None):
             return utils.apply_lora_layers(model, folder)
+
+    def convert(self, model: Any, dtype: Any, block: dict[str, Any] | None) -> None:
+        converting.cast(model, dtype)
+        if block:
+            quantizer, is_tower = converting.vlm_quantizer()
+            converting.quantize(quantizer, model, block, is_tower)
 
     def new_cache(self, model: Any) -> list[Any]:
         if not hasattr(model, "language_model"):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -34,7 +35,13 @@ class Serving(Server):
     def thinking_marks(self, text: Text) -> list[str]:
         return server_releases.vlm_thinking_marks(text.wrapper)
 
-    def batch(self, model: Any, prompts: list[list[int]], count: int) -> list[list[Step]]:
+    def batch(
+        self,
+        model: Any,
+        prompts: list[list[int]],
+        count: int,
+        after_step: Callable[[Any], None] = lambda _: None,
+    ) -> list[list[Step]]:
         from mlx_vlm.generate import BatchGenerator
 
         tokenizer = SimpleNamespace(eos_token_ids=[])
@@ -49,6 +56,7 @@ class Serving(Server):
         while generator.has_work:
             for response in generator.next()[1]:
                 steps[response.uid].append(Step(response.token, dict(response.top_logprobs)))
+            after_step(generator)
         generator.close()
         return list(steps.values())
 

@@ -10,6 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from ..protocol import Obstacle
 from .patching import patched
 
 
@@ -121,3 +122,35 @@ def until_a_value_is_read(has_begun: Callable[[], bool]) -> Iterator[None]:
         for name in ("array", "asarray"):
             stack.enter_context(intercepting(np, name, stop))
         yield
+
+
+class _Evaluated(BaseException):
+    pass
+
+
+def first_evaluated(run: Callable[[], object], inside: str) -> list[Any]:
+    """Run code up to the first evaluation in the function ``inside``, and return its arrays."""
+
+    def stop(*arrays: Any) -> None:
+        if sys._getframe(1).f_code.co_name == inside:
+            raise _Evaluated(*arrays)
+
+    try:
+        with patched(mx, "eval", stop), patched(mx, "async_eval", stop):
+            run()
+    except _Evaluated as evaluated:
+        return list(evaluated.args)
+    raise Obstacle(f"this release's `{inside}` evaluates nothing; upgrade validate-model")
+
+
+@contextmanager
+def restoring_attributes(model: Any) -> Iterator[None]:
+    """Put back, at the end of the block, whatever a model's modules stored on themselves in it."""
+    saved = [(module, dict(module), dict(vars(module))) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for module, items, attributes in saved:
+            for place, before in ((module, items), (vars(module), attributes)):
+                dict.clear(place)
+                dict.update(place, before)

@@ -7,7 +7,9 @@ import importlib.util
 import os
 import platform
 import re
+import sys
 from importlib import metadata
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from ..protocol import Greeting, calls
@@ -36,7 +38,9 @@ def greeting(distribution: str) -> Greeting:
     newest = max(path.stat().st_mtime_ns for path in folder.glob("*.py"))
     modules = sorted(str(path) for path in folder.glob("*/*") if path.parent.name[0] != "_")
     listing = hashlib.sha256(str([m for m in modules if "__pycache__" not in m]).encode())
-    return Greeting(platform.python_version(), versions, f"{newest} {listing.hexdigest()}")
+    return Greeting(
+        platform.python_version(), versions, f"{newest} {listing.hexdigest()}", str(folder)
+    )
 
 
 @functools.cache
@@ -70,3 +74,18 @@ def lost_file() -> str | None:
         if lost:
             return f"{folder}/{min(lost)}"
     return None
+
+
+def import_from(folder: str) -> None:
+    """Have one package imported from this folder, and its libraries from our own environment."""
+    package = Path(folder)
+
+    class Finder:
+        @staticmethod
+        def find_spec(name: str, *_: object) -> object:
+            return (
+                PathFinder.find_spec(name, [str(package.parent)]) if name == package.name else None
+            )
+
+    sys.dont_write_bytecode = True
+    sys.meta_path.insert(0, Finder)  # type: ignore[arg-type]

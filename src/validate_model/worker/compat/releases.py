@@ -86,3 +86,8 @@ def inner_tokenizer(wrapper: Any) -> Any:
 def default_of(function: Callable[..., Any], parameter: str) -> Any:
     """The default that this release gives a function's parameter."""
     return inspect.signature(function).parameters[parameter].default
+
+
+def device_info() -> dict[str, Any]:
+    """Describe the GPU; before 0.30.4, MLX has that under ``metal``."""
+    return dict(mx.device_info() if hasattr(mx, "device_info") else mx.metal.device_info())

@@ -10,6 +10,7 @@ import mlx.nn as nn
 
 from ..backends import Generator, Lacking, Step, generator_for
 from ..compat.cpu_kernels import cpu_kernels
+from ..compat.graph_export import pending_nodes
 from ..compat.hooks import never_computing
 from ..compat.metal_kernels import tracing_metal_kernels
 from ..protocol import Job, Observation, Obstacle, Seen, UseName, calls, observed, one_line
@@ -22,7 +23,8 @@ from .twin import random_twin
 # In log-probability. Rounding leaves about 1e-5.
 _TOLERANCE = 2e-3
 _GROUP_SIZES = (128, 64, 32)
-_SHORT, _STEPS, _DRAFTED = 5, 2, 6
+_SHORT, _STEPS, _DRAFTED, _REPLY_TOKENS = 5, 2, 6, 8
+_DOING = {"draft": "generating with a draft", "long-reply": "serving a reply"}
 
 
 def _guarded(probe: Callable[[], Observation], doing: str) -> Observation:
@@ -130,6 +132,33 @@ class _Trial:
                 return observed("long-draft-differs" if prompt == self.ids else "draft-differs")
         return observed("ran")
 
+    def long_reply(self) -> Observation:
+        """Count, by kind of cache, the buffers that each token leaves waiting in a lazy graph."""
+        seen: list[list[tuple[str, int]]] = []
+
+        def count(generator: Any) -> None:
+            held = {id(cache): cache for cache in caches.caches_within(generator)}.values()
+            if held:
+                seen.append(
+                    [(type(c).__name__, pending_nodes(caches.arrays_of([c]))[1]) for c in held]
+                )
+
+        try:
+            self.server.batch(self.model, [self.ids[:_SHORT]], _REPLY_TOKENS, count)
+        except Lacking:  # the server then generates alone
+            cache, ids = self.backend.new_cache(self.model), self.ids[:_SHORT]
+            for _ in range(_REPLY_TOKENS):
+                ids = [self._after(cache, ids).argmax().item()]
+                count(cache)
+        if len(seen) < _REPLY_TOKENS // 2:
+            raise Obstacle("the server's caches were not found")
+        # The first tokens still settle what the prompt left.
+        early, late, tokens = seen[2], seen[-1], len(seen) - 3
+        pairs = zip(early, late, strict=True)
+        growth = [(kind, round((after - before) / tokens)) for (kind, before), (_, after) in pairs]
+        leaks = any(rate > 0 for _, rate in growth)
+        return observed("buffers-pile-up" if leaks else "ran", growth=growth)
+
     def prompt_cache(self) -> Observation:
         file, tail = str(Path(self.backend.folder, "prefix.cache.safetensors")), self.ids[-3:]
         for prefix in (self.ids[:_SHORT], self.ids[:-3]):
@@ -167,7 +196,7 @@ def on_twin(job: Job, names: list[UseName], ids: list[int]) -> list[Observation]
     def tried(name: UseName, seed: int) -> Observation:
         probe = getattr(_Trial(backend, twin(seed), ids), name.replace("-", "_"))
         try:
-            return _guarded(probe, "generating with a draft" if name == "draft" else "reusing it")
+            return _guarded(probe, _DOING.get(name, "reusing it"))
         except Obstacle as obstacle:
             return observed("obstacle", reason=str(obstacle))
 

@@ -19,7 +19,7 @@ from ..compat.shortcuts import without_collecting
 from ..protocol import Attempt, Behaviour, Failure, Job, calls
 from . import caches
 from .failures import describe
-from .loading import dtype_name, load, stand_ins
+from .loading import dtype_name, is_float, load, stand_ins
 from .rope import watching_rope
 
 _IDS = [1, 2, 3, 4]
@@ -84,6 +84,7 @@ def _describe_model(result: Attempt, model: Any, stored: dict[str, mx.array]) ->
     return replace(
         result,
         quantized=quantized,
+        float_types={name: dtype_name(array) for name, array in arrays.items() if is_float(array)},
         parameters=sum(a.size * 32 // packed.get(name, 32) for name, a in arrays.items()),
         weight_bytes=sum(array.nbytes for array in arrays.values()),
         unused=tuple(

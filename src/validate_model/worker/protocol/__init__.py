@@ -57,6 +57,8 @@ class Greeting:
     python: str
     versions: dict[str, str]
     stamp: str
+    # The runtime's package.
+    folder: str = ""
 
 
 @dataclass(frozen=True)
@@ -176,6 +178,7 @@ class CacheCost(NamedTuple):
     fixed: int
     window: int | None
     value_bytes: int = 0
+    kind: str = ""
 
 
 @dataclass(frozen=True)
@@ -188,6 +191,7 @@ class Attempt:
     # Those that the model's source text reads, on any path.
     settings_read: frozenset[str] = frozenset()
     quantized: dict[str, dict[str, Any]] = field(default_factory=dict)
+    float_types: dict[str, str] = field(default_factory=dict)
     parameters: int = 0
     weight_bytes: int = 0
     vocabulary: int | None = None
@@ -360,7 +364,9 @@ class Slip(NamedTuple):
     error: float
 
 
-UseName = Literal["system", "tools", "thinking", "batch", "kv-quant", "draft", "prompt-cache"]
+UseName = Literal[
+    "system", "tools", "thinking", "batch", "kv-quant", "draft", "prompt-cache", "long-reply"
+]
 Seen = Literal[
     "ran", "obstacle", "not-offered", "raised",
     "no-template", "template-raised", "message-dropped",
@@ -369,7 +375,7 @@ Seen = Literal[
     "marks-unknown", "no-thinking", "switch-without-marks", "switch-idle", "other-switch",
     "partly-quantized", "quantizing-raised", "batch-differs", "batch-differs-then-raised",
     "draft-differs", "long-draft-differs", "vocabulary-sizes-differ", "vocabularies-differ",
-    "prefix-differs", "never-trimmed", "long-prefix-not-trimmed",
+    "prefix-differs", "never-trimmed", "long-prefix-not-trimmed", "buffers-pile-up",
 ]  # fmt: skip
 
 

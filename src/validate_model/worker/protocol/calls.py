@@ -25,6 +25,7 @@ from . import (
     Trace,
     UseName,
 )
+from .graphs import Build, Fusion, Graph, Prefill, Sizes
 from .procedure import procedure
 
 Config = dict[str, Any]
@@ -223,3 +224,23 @@ def adapter_retained(
 @procedure("probes.adapters", "weights", with_tensors=True)
 def merge_retained(jobs: list[Job], files: list[list[str]], /) -> float | None:
     """Measure the same share, given a base, the merge that is expected, and a fused model."""
+
+
+@procedure("probes.prefill_graphs")
+def working_set() -> int | None:
+    """Ask the GPU how many bytes it may use; None where there is no Metal."""
+
+
+@procedure("probes.prefill_graphs")
+def weight_bytes(job: Job, build: Build, /) -> int:
+    """Count the bytes of a model's parameters, as it would be built or converted."""
+
+
+@procedure("probes.prefill_graphs")
+def sizes(job: Job, build: Build, fusion: Fusion | None, /) -> Sizes:
+    """Build a model lazily, and describe it."""
+
+
+@procedure("probes.prefill_graphs", "twin")
+def prefill_graph(job: Job, build: Build, fusion: Fusion | None, prefill: Prefill, /) -> Graph:
+    """Trace one step of the runtime's own prefill, with Metal's kernels given a ``fusion``."""

@@ -1,0 +1,109 @@
+"""Predicted peaks against those that people measured on Macs, and against MLX's own on the CPU."""
+
+import csv
+import json
+import os
+import statistics
+from pathlib import Path
+
+from fixtures.miniatures import architectures, miniature
+from fixtures.peaks import measured_peak, replayed_on_the_cpu
+from fixtures.repos import Repo
+from validate_model import validate, validate_many
+
+
+def published_rows(job):
+    """The rows of ``metal-peaks.tsv``, which lies beside the corpus; none if that is not there."""
+    corpus = Path(os.environ.get("VALIDATE_MODEL_CORPUS", "/"))
+    if not (file := corpus.parent / "metal-peaks.tsv").exists():
+        print(f"\nPublished {job} peaks: not run, since no {file.name} lies beside the corpus")
+        return []
+    with file.open() as lines:
+        return [row for row in csv.DictReader(lines, delimiter="\t") if row["job"] == job]
+
+
+def lone_config(row, folder):
+    """The row's config, with the quantization that it was measured at."""
+    path = Path(os.environ["VALIDATE_MODEL_CORPUS"], row["corpus_folder"], "config.json")
+    config = json.loads(path.read_bytes())
+    stated = config.get("quantization") or {}
+    config = {key: value for key, value in config.items() if "quantization" not in key}
+    if (bits := int(row["bits"])) < 16:
+        block = {
+            "bits": bits,
+            "group_size": int(row["group_size"] or 64),
+            "mode": row["mode"] or "affine",
+        }
+        config["quantization"] = stated if stated.items() >= block.items() else block
+    return Repo(folder).write("config.json", config) / "config.json"
+
+
+def release_of(row):
+    return "mlx-lm@0.30.7" if row["mlx_lm"].startswith("0.30") else "mlx-lm@0.31.3"
+
+
+def errors_of(rows, results):
+    """Print each row beside its prediction, and return the relative errors."""
+    errors = []
+    for row, result in zip(rows, results, strict=True):
+        ours, real = result.measurements.peak_bytes or 0, int(row["peak_bytes"])
+        errors.append(abs(ours / real - 1))
+        name = f"{row['corpus_folder']}, {row['bits']} bits, {row['tokens']} tokens"
+        print(f"  {name}: {ours / 1e9:.2f} GB for {real / 1e9:.2f} ({ours / real - 1:+.1%})")
+    return errors
+
+
+def score_published(root):
+    if not (rows := published_rows("prefill")):
+        return []
+    print("\nPrefill peaks that were published")
+    results = (
+        validate(
+            lone_config(row, root),
+            runtimes=release_of(row),
+            context_length=int(row["tokens"]),
+            prefill_step_size=int(row["step"]),
+        )
+        for row in rows
+    )
+    errors = errors_of(rows, results)
+    median, close = statistics.median(errors), sum(error <= 0.1 for error in errors) / len(errors)
+    return [
+        (
+            f"median error on {len(rows)} published prefill peaks {median:.1%} (goal 2%)",
+            median <= 0.02,
+        ),
+        (f"those within 10%: {close:.0%} (goal 94%)", close >= 0.94),
+    ]
+
+
+def score_on_the_cpu(root):
+    errors = {}
+    for kind in architectures():
+        if repo := miniature(kind, root / kind, sliding_window=96):
+            errors[kind] = replayed_on_the_cpu(repo) / measured_peak(repo) - 1
+    far = {kind: f"{error:+.0%}" for kind, error in errors.items() if abs(error) > 0.05}
+    worst, median = max(map(abs, errors.values())), statistics.median(map(abs, errors.values()))
+    print(
+        f"\nReplays on the CPU, of {len(errors)} miniatures: median {median:.1%}, worst {worst:.1%}"
+    )
+    return [(f"replays more than 5% from MLX's own peak on the CPU: {far}", not far)]
+
+
+def score_corpus():
+    if "VALIDATE_MODEL_CORPUS" not in os.environ:
+        print("\nPeaks of real configs: not run, since VALIDATE_MODEL_CORPUS is not set")
+        return []
+    files = sorted(Path(os.environ["VALIDATE_MODEL_CORPUS"]).glob("*/config.json"))
+    kinds = set(architectures())
+    files = [file for file in files if json.loads(file.read_bytes()).get("model_type") in kinds]
+    results = validate_many(files, runtimes="mlx-lm", context_length=8193)
+    # The stage runs on each model that builds as it is stated, or once its causes are mended.
+    built = [r for r in results if any(stage.name == "memory" for stage in r.stages)]
+    lacking = [result for result in built if result.measurements.peak_bytes is None]
+    print(f"\nPeaks of the {len(built)} real configs that mlx-lm builds")
+    for result in lacking:
+        reason = next(stage.reason for stage in result.stages if stage.name == "memory")
+        print(f"  {Path(result.target).parent.name}: {reason}")
+    share = 1 - len(lacking) / len(built)
+    return [(f"real configs that get a peak {share:.1%} (goal 98%)", share >= 0.98)]

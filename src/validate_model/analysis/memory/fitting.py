@@ -1,0 +1,169 @@
+"""Find the longest context within a limit, the table for each Mac, and the cures for a misfit."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from validate_model.analysis.memory.macs import WORKING_SETS, MemoryLimit, limit_of_mac
+from validate_model.analysis.memory.peaks import Peak, Setup, TracedModel
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.results import FitRow
+from validate_model.schema.sizes import size_in_words
+from validate_model.worker.protocol.graphs import Build
+
+BITS = (16, 8, 6, 5, 4, 3)
+# The converter's default.
+_GROUP_SIZE = 64
+# For a model whose config sets no bound on its positions.
+UNBOUNDED_CONTEXT = 2**20
+_SMALLEST_STEP = 64
+
+
+@dataclass(frozen=True)
+class FitTable:
+    """The rows of ``--fit``."""
+
+    rows: tuple[FitRow, ...]
+
+
+def longest_context(setup: Setup, limit: MemoryLimit, most: int, start: int) -> int:
+    """The most tokens up to ``most`` that fit, to a hundredth. The search begins at ``start``."""
+    if setup.all_weights >= limit.size:
+        return 0
+
+    def excess(tokens: int) -> float:
+        peak = setup.peak(tokens)
+        return max(peak.total - limit.size, peak.largest_buffer - limit.largest_buffer)
+
+    fits, fails = (0, float(setup.all_weights - limit.size)), None
+    tokens = min(start, most)
+    for tries in itertools.count():
+        if (over := excess(tokens)) <= 0:
+            fits = tokens, over
+        else:
+            fails = tokens, over
+        if fails is None and tokens == most:
+            break
+        if fails and fails[0] - fits[0] <= max(fits[0] // 100, 1):
+            break
+        tokens = most if fails is None else _between(fits, fails, setup.step, halve=tries % 4 == 3)
+    return fits[0]
+
+
+def _between(fits: tuple[int, float], fails: tuple[int, float], step: int, *, halve: bool) -> int:
+    """Choose the next length to try. The peak grows nearly in a line, which gives the guess."""
+    low, high = fits[0], fails[0]
+    guess = low + int((high - low) * (0.5 if halve else fits[1] / (fits[1] - fails[1])))
+    margin = max(low // 100, 1)
+    # A whole number of steps takes one trace, where any other length takes two.
+    whole = (guess - 1) // step * step + 1
+    for tokens in (whole, whole + step):
+        if low + margin // 2 < tokens < high and not halve:
+            return tokens
+    return min(max(guess, low + margin), high - 1)
+
+
+def curve(setup: Setup, most: int) -> list[tuple[int, Peak]]:
+    """The peak at lengths up to ``most``, close enough together that a line joins each pair."""
+    steps = (setup.step * 4**power + 1 for power in range(16))
+    lengths = {2, setup.step // 4, 2 * setup.step + 1, *steps}
+    return [(n, setup.peak(n)) for n in sorted({*(n for n in lengths if 1 < n < most * 0.7), most})]
+
+
+def _longest_on(points: list[tuple[int, Peak]], weights: int, limit: MemoryLimit) -> int:
+    """Read the longest context off a curve, for a model with other weights."""
+    longest, before = 0, (weights - limit.size, -limit.largest_buffer)
+    for tokens, peak in points:
+        over = (
+            peak.total - peak.weights + weights - limit.size,
+            peak.largest_buffer - limit.largest_buffer,
+        )
+        if shares := [
+            a / (a - b) if a < 0 else 0 for a, b in zip(before, over, strict=True) if b > 0
+        ]:
+            return longest + int((tokens - longest) * min(shares))
+        longest, before = tokens, over
+    return longest
+
+
+def converted_to(build: Build, bits: int) -> Build:
+    """The build that the converter would make at so many bits."""
+    dtype = "bfloat16" if bits == 16 and build.dtype == "float32" else build.dtype
+    block = None if bits == 16 else {"bits": bits, "group_size": _GROUP_SIZE}
+    return Build(
+        dtype, converted=block, adapter=build.adapter, adapter_tensors=build.adapter_tensors
+    )
+
+
+def fit_table(setup: Setup, points: list[tuple[int, Peak]]) -> FitTable:
+    """For the model as it is, and at each number of bits: the longest context on each Mac."""
+    model, others = setup.model, setup.all_weights - setup.weights
+
+    def row(bits: int | None, weights: int, points: list[tuple[int, Peak]]) -> FitRow:
+        limits = {f"{ram}GB": limit_of_mac(ram) for ram in WORKING_SETS}
+        longest = {
+            mac: _longest_on(points, weights + others, limit) for mac, limit in limits.items()
+        }
+        return FitRow(bits=bits, weight_bytes=weights, longest_context=longest)
+
+    rows = [row(None, setup.weights, points)]
+    for bits in BITS:
+        build = converted_to(model.build, bits)
+        # The bits of the weights change nothing else, unless the dtype changes with them.
+        own = (
+            points
+            if build.dtype == model.build.dtype
+            else curve(_rebuilt(setup, build), points[-1][0])
+        )
+        rows.append(row(bits, model.worker.weight_bytes(model.job, build), own))
+    return FitTable(tuple(rows))
+
+
+def _rebuilt(setup: Setup, build: Build) -> Setup:
+    model = TracedModel(setup.model.worker, setup.model.job, build, setup.model.fusion)
+    return replace(setup, model=model, weights=model.sizes.weight_bytes)
+
+
+def cures(setup: Setup, limit: MemoryLimit, context: int, longest: int, kv_start: int) -> list[str]:
+    """Changes after which a replay fits, the cheapest first."""
+
+    def first_fitting(trials: Iterator[tuple[str, Setup]]) -> list[str]:
+        with contextlib.suppress(CannotCheck):  # as where the cache cannot be quantized
+            for change, changed in trials:
+                if changed.all_weights < limit.size and limit.allows(peak := changed.peak(context)):
+                    return [f"{change} ({size_in_words(peak.total)})"]
+        return []
+
+    now = setup.peak(context)
+    smaller = (
+        first_fitting(_smaller_steps(setup, context))
+        if now.weights + now.cache < limit.size
+        else []
+    )
+    shorter = [f"keep the context to {longest:,} tokens"] if longest else []
+    quantized = (
+        (f"pass `--kv-bits {bits}`", replace(setup, quantization=(_GROUP_SIZE, bits, kv_start)))
+        for bits in (8, 4)
+        if context > kv_start and bits < (setup.quantization or (0, 16))[1]
+    )
+    return smaller + shorter + first_fitting(_fewer_bits(setup, limit)) + first_fitting(quantized)
+
+
+def _smaller_steps(setup: Setup, context: int) -> Iterator[tuple[str, Setup]]:
+    step = setup.step
+    while (step := step // 2) >= _SMALLEST_STEP:
+        if step < context:
+            yield f"pass `--prefill-step-size {step}`", replace(setup, step=step)
+
+
+def _fewer_bits(setup: Setup, limit: MemoryLimit) -> Iterator[tuple[str, Setup]]:
+    model = setup.model
+    size: Callable[[int], int] = functools.cache(
+        lambda bits: model.worker.weight_bytes(model.job, converted_to(model.build, bits))
+    )
+    if size(BITS[-1]) >= limit.size:
+        return
+    for bits in (bits for bits in BITS if size(bits) < 0.97 * setup.weights):
+        yield f"use it in {bits} bits", replace(setup, weights=size(bits))

@@ -1,0 +1,76 @@
+"""How much memory the GPU may use on each size of Mac, and the limit that the options set."""
+
+import re
+from dataclasses import dataclass
+
+from validate_model.analysis.memory.peaks import Peak
+from validate_model.schema.errors import UsageError
+from validate_model.schema.sizes import size_in_words
+
+_GIB = 2**30
+# `max_recommended_working_set_size` on macOS 26, by the RAM that Apple sells, from device dumps
+# that people published. Those for 18 and 192 GB were published as shares.
+WORKING_SETS = {
+    8: 5_726_633_984,
+    16: 12_713_115_648,
+    18: round(0.74 * 18 * _GIB),
+    24: 19_069_665_280,
+    32: 26_800_603_136,
+    36: 30_150_672_384,
+    48: 40_200_896_512,
+    64: 55_662_788_608,
+    96: 83_494_174_720,
+    128: 115_448_725_504,
+    192: round(0.84 * 192 * _GIB),
+    256: 239_143_780_352,
+    512: 464 * _GIB,
+}
+_LARGEST_BUFFER_SHARE = 0.75
+
+
+@dataclass(frozen=True)
+class MemoryLimit:
+    """The bytes that a model may use, and the option that says so."""
+
+    size: int
+    option: str
+    # Such as "a 32 GB Mac", where that sets the size.
+    machine: str = ""
+    largest_buffer: float = float("inf")
+
+    def __str__(self) -> str:
+        size = size_in_words(self.size)
+        return (
+            f"the {size} that the GPU of {self.machine} may use"
+            if self.machine
+            else f"the {size} allowed"
+        )
+
+    def allows(self, peak: Peak) -> bool:
+        """Whether a peak fits, in all and in its largest buffer."""
+        return peak.total <= self.size and peak.largest_buffer <= self.largest_buffer
+
+
+def limit_of_device(working_set: int, machine: str) -> MemoryLimit:
+    """The limit of a GPU that may use so many bytes."""
+    return MemoryLimit(working_set, "--mac", machine, working_set * _LARGEST_BUFFER_SHARE)
+
+
+def limit_of_mac(ram: float) -> MemoryLimit:
+    """The limit of a Mac with so many GB. A size that is not sold gets the share of the nearest."""
+    nearest = nearest_size(ram)
+    return limit_of_device(round(WORKING_SETS[nearest] * ram / nearest), f"a {ram:g} GB Mac")
+
+
+def nearest_size(ram: float) -> int:
+    """The size that Apple sells which is closest to this one, or the smaller of two."""
+    return min(WORKING_SETS, key=lambda size: abs(size - ram))
+
+
+def ram_in(text: str) -> float:
+    """Read ``32GB`` or ``32`` as 32. Apple's GB is a GiB, so that spelling means the same."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([gt])(?:i?b)?)?", text.strip().lower())
+    ram = float(match[1]) * (1024 if match[2] == "t" else 1) if match else 0
+    if not 0 < ram <= 2**16:
+        raise UsageError(f"--mac is {text!r}; give a Mac's memory, such as 32GB, or `this`")
+    return ram

@@ -1,0 +1,119 @@
+"""Predict a prefill's peak memory, by replaying the graphs of the steps in which it can lie."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from validate_model.analysis.memory.replay import replay
+from validate_model.runtimes.client import Worker
+from validate_model.schema.sizes import size_in_words
+from validate_model.worker.protocol import Job
+from validate_model.worker.protocol.graphs import Build, Fusion, Prefill
+
+# MLX queues ten command buffers of about 50 MB, whose inputs stay until the GPU is done with them.
+_IN_FLIGHT_BYTES = 550_000_000
+_TOKENS_THAT_FILL_THE_QUEUE = 1000
+# A model that loops over its tokens is traced on these few, and its peak extended in a line.
+_LOOPED_TOKENS = (16, 32)
+
+
+class Peak(NamedTuple):
+    """The most bytes that are in use at once, by what they hold."""
+
+    weights: int
+    cache: int
+    working: int
+    largest_buffer: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.working
+
+    def __str__(self) -> str:
+        weights, cache, working = map(size_in_words, self[:3])
+        return f"weights {weights}, cache {cache}, working memory {working}"
+
+
+@dataclass(frozen=True)
+class PredictedPeak:
+    """The peak for what was asked. ``cures`` are changes that a further replay showed to fit."""
+
+    peak: Peak
+    doing: str
+    cures: tuple[str, ...] = ()
+
+
+def in_flight(allocated: int, tokens: int) -> int:
+    """The bytes that Metal still holds for work that is queued, which the graph does not show."""
+    return round(min(_IN_FLIGHT_BYTES, allocated) * min(tokens / _TOKENS_THAT_FILL_THE_QUEUE, 1))
+
+
+class TracedModel:
+    """One lazy model in a worker. With no ``fusion``, it is traced and replayed as on a CPU."""
+
+    def __init__(self, worker: Worker, job: Job, build: Build, fusion: Fusion | None) -> None:
+        self.worker, self.job, self.build, self.fusion = worker, job, build, fusion
+        self.sizes = worker.sizes(job, build, fusion)
+        self._replayed = functools.cache(self._replay)
+
+    def beyond_weights(self, context: int, step: int, quantization: tuple[int, ...]) -> Peak:
+        """The peak of a prompt of ``context`` tokens, without the weights."""
+        # The last token is left for the first step of generation.
+        full_steps, rest = divmod(context - 1, step)
+        steps = [(full_steps * step, rest + 1)] if rest or not full_steps else []
+        if full_steps:
+            steps.append(((full_steps - 1) * step, step + 1))
+        if quantization and (last := -(-quantization[2] // step) - 1) in range(full_steps - 1):
+            steps.append((last * step, step + 1))  # the cache is at its largest in full precision
+        peaks = [self._step(Prefill(held, left, step, quantization)) for held, left in steps]
+        most = max(peaks, key=lambda peak: peak.total)
+        return most._replace(largest_buffer=max(peak.largest_buffer for peak in peaks))
+
+    def _step(self, prefill: Prefill) -> Peak:
+        few, more = _LOOPED_TOKENS
+        tokens = prefill.left - 1
+        if self.sizes.loops and tokens > more:
+            # Each ends where the real step does, so that the cache has its real size.
+            shorter = (
+                replace(prefill, held=prefill.held + tokens - n, left=n + 1) for n in (few, more)
+            )
+            pairs = zip(*map(self._replayed, shorter), strict=True)
+            figures = [b + max(b - a, 0) * (tokens - more) // (more - few) for a, b in pairs]
+        else:
+            figures = list(self._replayed(prefill))
+        cache, peak, largest, allocated = figures
+        peak += in_flight(allocated, tokens) if self.fusion else 0
+        return Peak(0, min(cache, peak), max(peak - cache, 0), largest)
+
+    def _replay(self, prefill: Prefill) -> tuple[int, ...]:
+        graph = self.worker.prefill_graph(self.job, self.build, self.fusion, prefill)
+        return graph.state_bytes, *replay(graph)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A model as it is served: with its step, its quantized cache and its draft."""
+
+    model: TracedModel
+    weights: int
+    step: int
+    quantization: tuple[int, ...] = ()
+    draft: "Setup | None" = None
+
+    def peak(self, context: int) -> Peak:
+        """Predict the peak for a prompt of so many tokens."""
+        own = self.model.beyond_weights(context, self.step, self.quantization)
+        if self.draft is None:
+            return own._replace(weights=self.weights)
+        # The draft reads the whole prompt first, and keeps its cache while the model does.
+        draft = replace(self.draft, step=self.step, quantization=self.quantization).peak(context)
+        return Peak(
+            self.weights + draft.weights,
+            own.cache + draft.cache,
+            max(own.working, draft.working - own.cache),
+            max(own.largest_buffer, draft.largest_buffer),
+        )
+
+    @property
+    def all_weights(self) -> int:
+        return self.weights + (self.draft.weights if self.draft else 0)

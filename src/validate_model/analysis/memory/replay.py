@@ -1,0 +1,158 @@
+"""Find the peak memory of a lazy graph by stepping through it as MLX's ``eval`` would."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from validate_model.analysis.memory import layouts
+from validate_model.analysis.memory.layouts import Layout, row_strides
+from validate_model.worker.protocol.graphs import Graph
+
+# MLX_BFS_MAX_WIDTH's default.
+_SEARCH_WIDTH = 20
+# A buffer is reused only for an array that is nearly as large.
+_MOST_WASTED_BYTES = 16_384
+
+
+class Replayed(NamedTuple):
+    """What a graph needs beyond the inputs that it keeps, such as the weights."""
+
+    peak: int
+    largest_buffer: int
+    allocated: int
+
+
+@dataclass
+class _Buffer:
+    size: int
+    arrays: int = 0
+
+
+def replay(graph: Graph) -> Replayed:
+    """Evaluate a graph with sizes in the place of numbers."""
+    order = _in_mlxs_order(graph)
+    memory = _Memory(graph, order)
+    for node in order:
+        memory.run(*node)
+    return Replayed(memory.peak, memory.largest, memory.allocated)
+
+
+def _in_mlxs_order(graph: Graph) -> list[Any]:
+    """Order the nodes as ``eval_impl`` does: breadth-first from the outputs, and then reversed."""
+    makers = {output: node for node in graph.nodes for output in node[2]}
+    root: Any = ("Synchronizer", graph.outputs, [], ())
+    waiting, unvisited = Counter[int](), [root]
+    while unvisited:
+        for maker in filter(None, map(makers.get, unvisited.pop()[1])):
+            if not waiting[id(maker)]:
+                unvisited.append(maker)
+            waiting[id(maker)] += 1
+
+    tape, deferred, done = [root], list[tuple[Any, int]](), 0
+    while done < len(tape) or deferred:
+        node, start = (tape[done], 0) if done < len(tape) else deferred.pop()
+        done = min(done + 1, len(tape))
+        for place in range(start, len(node[1])):
+            if (maker := makers.get(node[1][place])) is None:
+                continue
+            if len(tape) - done >= _SEARCH_WIDTH:
+                deferred.append((node, place))
+                break
+            waiting[id(maker)] -= 1
+            if not waiting[id(maker)]:
+                tape.append(maker)
+    return tape[:0:-1]
+
+
+class _Memory:
+    """The buffers that are alive, each until the last array that views it has been read."""
+
+    def __init__(self, graph: Graph, order: list[Any]) -> None:
+        self._arrays = graph.arrays
+        self._readers = Counter(array for node in order for array in node[1])
+        self._readers.update(graph.outputs)
+        self._held: dict[int, tuple[_Buffer, Layout]] = {}
+        self.active = self.peak = self.largest = self.allocated = 0
+        for array in graph.consumed:
+            self._make(array)
+        self.allocated = 0
+
+    def run(self, name: str, inputs: list[int], outputs: list[int], arguments: Any) -> None:
+        """Give a node's outputs their buffers, and free those that nothing needs any more."""
+        copies = sum(self._bytes(array) for array in inputs if self._is_copied(name, array))
+        self.active += copies
+        for place, output in enumerate(outputs):
+            source = inputs[place if name in ("Depends", "Alias") else 0] if inputs else None
+            if source is None or not self._share(name, source, inputs, output, arguments):
+                self._make(output)
+        self.peak = max(self.peak, self.active)
+        self.active -= copies
+        self._readers.subtract(inputs)
+        for array in {*inputs, *outputs}:
+            if not self._readers[array] and array in self._held:
+                buffer, _ = self._held.pop(array)
+                buffer.arrays -= 1
+                self.active -= 0 if buffer.arrays else buffer.size
+
+    def _bytes(self, array: int) -> int:
+        shape, item = self._arrays[array]
+        return int(math.prod(shape) * item)
+
+    def _layout(self, array: int) -> Layout:
+        shape = self._arrays[array][0]
+        return self._held[array][1] if array in self._held else Layout(shape, row_strides(shape))
+
+    def _is_copied(self, name: str, array: int) -> bool:
+        if name in layouts.MATRIX_PRODUCTS:
+            return not self._layout(array).suits_a_product
+        # Softmax's copy becomes its output.
+        needs_rows = name in layouts.NEEDS_ROWS and name != "Softmax"
+        return needs_rows and not self._layout(array).has_rows_in_order
+
+    def _make(self, array: int, like: Layout | None = None) -> None:
+        shape, item = self._arrays[array]
+        layout = like or Layout(shape, row_strides(shape))
+        size = layout.stored * item if math.prod(shape) else 0
+        self.active, self.allocated = self.active + size, self.allocated + size
+        self.largest = max(self.largest, size)
+        self._hold(array, _Buffer(size), layout)
+
+    def _hold(self, array: int, buffer: _Buffer, layout: Layout) -> None:
+        buffer.arrays += 1
+        self._held[array] = buffer, layout
+
+    def _share(
+        self, name: str, source: int, inputs: list[int], output: int, arguments: Any
+    ) -> bool:
+        """Place an output by its inputs' layouts, if the primitive can; else return false."""
+        shape = self._arrays[output][0]
+        if (strides := layouts.viewed(name, self._layout(source), shape, arguments)) is not None:
+            # A weight's buffer is held by the model too, and is counted apart.
+            buffer = self._held[source][0] if source in self._held else _Buffer(0, 1)
+            self._hold(output, buffer, Layout(shape, strides))
+            return True
+        if name not in layouts.ELEMENTWISE and name not in layouts.IN_PLACE:
+            return False
+        like = self._common_layout(inputs) if name in layouts.ELEMENTWISE else None
+        wanted = like or Layout(shape, row_strides(shape))
+        for array in inputs if name in layouts.ELEMENTWISE else inputs[:1]:
+            if self._may_be_overwritten(array, output, wanted, inputs.count(array)):
+                self._hold(output, self._held[array][0], wanted)
+                return True
+        self._make(output, like)
+        return True
+
+    def _common_layout(self, inputs: list[int]) -> Layout | None:
+        """The layout that an element-wise result keeps, where all but scalar inputs share one."""
+        given = [self._layout(array) for array in inputs]
+        first, *others = [layout for layout in given if layout.stored > 1] or given[:1]
+        return first if first.is_dense and all(o.strides == first.strides for o in others) else None
+
+    def _may_be_overwritten(self, array: int, output: int, wanted: Layout, uses: int) -> bool:
+        if array not in self._held or self._readers[array] > 1 or uses > 1:
+            return False
+        (buffer, layout), item = self._held[array], self._arrays[output][1]
+        fits = layout == wanted or (layout.has_rows_in_order and wanted.has_rows_in_order)
+        is_small = 0 < buffer.size <= wanted.stored * item + _MOST_WASTED_BYTES
+        return buffer.arrays == 1 and self._arrays[array][1] == item and fits and is_small

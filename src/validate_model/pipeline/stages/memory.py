@@ -1,0 +1,163 @@
+"""Size the model, and where the options ask about memory, predict its peak on Metal."""
+
+import json
+import math
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+
+from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.memory import fitting
+from validate_model.analysis.memory.footprint import (
+    DEFAULT_CONTEXT,
+    Footprint,
+    ServingCosts,
+    positions,
+)
+from validate_model.analysis.memory.macs import (
+    WORKING_SETS,
+    MemoryLimit,
+    limit_of_device,
+    limit_of_mac,
+    nearest_size,
+    ram_in,
+)
+from validate_model.analysis.memory.peaks import PredictedPeak, Setup, TracedModel
+from validate_model.analysis.repo.weight_files import usual_float
+from validate_model.loaders.staging import staged
+from validate_model.pipeline import needs
+from validate_model.pipeline.session import Session, skip, yields
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.config_reading import ParsedConfig, parsed
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.options import Options
+from validate_model.schema.results import Measurements, PeakAt, Stage
+from validate_model.schema.snapshot import ADAPTER_CONFIG, MLX_ADAPTER
+from validate_model.worker.protocol import MLX_DTYPES
+from validate_model.worker.protocol.graphs import Build
+
+# From `make accuracy`; docs/benchmarks.md has the method.
+_CLOSENESS = "it is usually within 2% of a Mac's own figure, and nearly always within 10%"
+
+
+@yields(Footprint)
+def measure(session: Session, evidence: Evidence) -> Iterator[object]:
+    """Yield the bytes of the weights, and of the cache for each token."""
+    built = evidence[Load].attempt
+    if evidence[Load].job.tensors is not None:
+        yield Footprint(built)
+        per_token = sum(cache.per_token for cache in built.caches) if built.caches else None
+        yield Measurements(weight_bytes=built.weight_bytes, kv_bytes_per_token=per_token)
+
+
+@yields(MemoryLimit, PredictedPeak, fitting.FitTable, Footprint)
+def predict(session: Session, evidence: Evidence) -> Iterator[object]:
+    """Predict the peak, and hold it against the limit. Failing that, fall back on the floor."""
+    options = evidence[Options]
+    limit = yield from memory_limit(session, evidence)
+    try:
+        yield from _predicted(served_model(session, evidence), evidence, limit)
+    except CannotCheck as obstacle:
+        if evidence.get(Footprint) is None:
+            reason = f"the peak cannot be predicted, as {obstacle}; --depth headers gives a floor"
+            yield skip("memory", reason, evidence.runtime, missed=limit is not None)
+            return
+        table = ", and --fit has no table" if options.fit else ""
+        note = f"only weights and cache were counted, which is a floor{table}, since {obstacle}"
+    else:
+        note = f"the peak is predicted for Metal, from the lazy graph; {_CLOSENESS}"
+    if options.mac not in (None, "this") and (ram := ram_in(options.mac)) not in WORKING_SETS:
+        note += f". No Mac has {ram:g} GB, so the GPU's share is that on {nearest_size(ram)} GB"
+    yield Stage(name="memory", status="ran", reason=note, runtime=evidence.runtime)
+
+
+def memory_limit(
+    session: Session, evidence: Evidence
+) -> Generator[object, None, MemoryLimit | None]:
+    """Yield and return the lower of the limits that ``--mac`` and ``--max-memory`` set."""
+    options, limit = evidence[Options], None
+    if options.mac == "this":
+        if (size := session.trials(evidence).worker.working_set()) is None:
+            raise CannotCheck("--mac this needs a Mac's GPU, and MLX finds none")
+        limit = limit_of_device(size, "this Mac")
+    elif options.mac:
+        limit = limit_of_mac(ram_in(options.mac))
+    if options.max_memory and not (limit and limit.size <= options.max_memory):
+        largest = limit.largest_buffer if limit else math.inf
+        limit = MemoryLimit(options.max_memory, "--max-memory", largest_buffer=largest)
+    if limit:
+        yield from (limit, Measurements(memory_limit_bytes=limit.size))
+    return limit
+
+
+def served_model(session: Session, evidence: Evidence) -> Setup:
+    """Set the model up for replays, with the adapter, draft and cache that are asked for."""
+    runtime, options, costs = evidence[Runtime], evidence[Options], evidence.get(ServingCosts)
+    if not runtime.task.generates:
+        raise CannotCheck(f"this is {runtime.task.noun}")
+    if not needs.is_run_for_itself(evidence):
+        raise CannotCheck("the runtime itself is not run here")
+    worker, fusion = session.tracing_worker(evidence)
+
+    def setup(load: Load, build: Build) -> Setup:
+        model = TracedModel(worker, load.job, build, fusion)
+        weights = load.attempt.weight_bytes if load.job.tensors else model.sizes.weight_bytes
+        if load.job.tensors:  # a checkpoint's own count knows nothing of the adapter
+            weights += sum(tensor.end - tensor.start for tensor in build.adapter_tensors.values())
+        return Setup(model, weights, options.prefill_step_size or model.sizes.step)
+
+    load = evidence[Load]
+    draft = setup(costs.draft, build_of(costs.draft)) if costs and costs.draft else None
+    served = replace(setup(load, _with_adapter(session, build_of(load), options)), draft=draft)
+    if costs and any(costs.quantized):
+        return replace(served, quantization=(*options.cache_quantization, needs.kv_start(evidence)))
+    return served
+
+
+def build_of(load: Load) -> Build:
+    """Describe a model as its checkpoint has it, or for a lone config, as its converter would."""
+    if stored := load.job.tensors and usual_float(load.job.tensors):
+        return Build(MLX_DTYPES[stored], load.attempt.float_types, load.attempt.quantized)
+    config = parsed(load.job.config)
+    stated = (config.dtype, config.text.dtype, "bfloat16")
+    dtype = next(name for name in stated if name in ("float16", "bfloat16", "float32"))
+    block = load.job.config.get("quantization")
+    return Build(str(dtype), converted=block if isinstance(block, dict) else None)
+
+
+def _with_adapter(session: Session, build: Build, options: Options) -> Build:
+    if not (name := options.worn_adapter or (not options.against and options.adapter)):
+        return build
+    snapshot = session.open_related(name, "the adapter", "headers").snapshot
+    if MLX_ADAPTER not in snapshot.headers:
+        return build  # the runtime cannot load it, which is a finding of its own
+    files = {ADAPTER_CONFIG: json.dumps(snapshot.json(ADAPTER_CONFIG)).encode(), MLX_ADAPTER: b""}
+    folder = session.cleanup.enter_context(staged(files))
+    return replace(
+        build, adapter=str(folder), adapter_tensors=snapshot.headers[MLX_ADAPTER].tensors
+    )
+
+
+def _predicted(setup: Setup, evidence: Evidence, limit: MemoryLimit | None) -> list[object]:
+    options = evidence[Options]
+    context = options.context_length or DEFAULT_CONTEXT
+    most = positions(evidence[ParsedConfig]) or max(fitting.UNBOUNDED_CONTEXT, context)
+    peak, facts = setup.peak(context), list[object]()
+    longest = fitting.longest_context(setup, limit, most, context) if limit else most
+    points = fitting.curve(setup, most) if options.fit or options.with_curve else []
+    cures = []
+    if limit and not limit.allows(peak):
+        cures = fitting.cures(setup, limit, context, longest, needs.kv_start(evidence))
+    if options.fit:
+        facts.append(fitting.fit_table(setup, points))
+    doing = f"for {context:,} tokens" + (" with the draft" if setup.draft else "")
+    measured = Measurements(
+        weight_bytes=setup.weights,
+        peak_bytes=peak.total,
+        cache_bytes=peak.cache,
+        working_bytes=peak.working,
+        context_length=context,
+        longest_context=longest,
+        peak_by_context=tuple(PeakAt(tokens=n, peak_bytes=found.total) for n, found in points),
+    )
+    return [*facts, PredictedPeak(peak, doing, tuple(cures)), measured]

@@ -1,0 +1,55 @@
+"""Cast and quantize a lazy model with the converters' own functions, in any release."""
+
+import contextlib
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_map_with_path
+
+from .releases import accepted
+
+
+def cast(model: Any, dtype: Any) -> None:
+    """Give each float parameter a dtype, unless the model's ``cast_predicate`` keeps it."""
+    may_cast = getattr(model, "cast_predicate", None) or (lambda _: True)
+
+    def cast_one(path: str, array: mx.array) -> mx.array:
+        is_cast = may_cast(path) and mx.issubdtype(array.dtype, mx.floating)
+        return array.astype(dtype) if is_cast else array
+
+    model.update(tree_map_with_path(cast_one, model.parameters()))
+
+
+def lm_quantizer() -> Any:
+    """mlx-lm's ``quantize_model``."""
+    return importlib.import_module("mlx_lm.utils").quantize_model
+
+
+def vlm_quantizer() -> tuple[Any, Callable[[str], bool]]:
+    """mlx-vlm's ``quantize_model``, and its test for the towers that it leaves unquantized."""
+    converter = importlib.import_module("mlx_vlm.convert")
+    try:
+        quantizer = importlib.import_module("mlx_vlm.quant_utils").quantize_model
+    except (ImportError, AttributeError):  # older releases borrow mlx-lm's
+        quantizer = lm_quantizer()
+    return quantizer, converter.skip_multimodal_module
+
+
+def quantize(
+    quantizer: Any, model: Any, block: dict[str, Any], is_skipped: Any = lambda _: False
+) -> None:
+    """Quantize as the converter would, with the block's own settings for the layers it names."""
+    usual = getattr(model, "quant_predicate", None)
+
+    def choose(path: str, module: Any, *more: Any) -> Any:
+        if isinstance(block.get(path), dict | bool):
+            return block[path]
+        return not is_skipped(path) and (usual(path, module, *more) if usual else True)
+
+    mode = accepted(quantizer, mode=block.get("mode") or "affine")
+    with contextlib.redirect_stdout(None):
+        quantizer(
+            model, {}, block.get("group_size"), block.get("bits"), quant_predicate=choose, **mode
+        )

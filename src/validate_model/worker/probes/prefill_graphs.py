@@ -1,0 +1,182 @@
+"""Trace a step of a prefill at its real size, for the parent to replay."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten, tree_unflatten
+
+from ..backends import Generator, generator_for
+from ..compat import hooks, releases
+from ..compat.graph_export import export, pending_nodes
+from ..compat.hooks import never_computing
+from ..compat.metal_stand_ins import metal_operations
+from ..protocol import Job, Obstacle, calls, one_line
+from ..protocol.codec import encode
+from ..protocol.graphs import Build, Fusion, Graph, Prefill, Sizes
+from . import caches
+from .loading import is_float, load, stand_ins
+
+_FEW_TOKENS = 16
+
+
+@dataclass
+class _Built:
+    backend: Generator
+    model: Any
+    # The cache after a few tokens, which shows what each layer keeps.
+    template: list[Any] | None = None
+
+
+_last: dict[bytes, _Built] = {}
+
+
+@calls.working_set.handler
+def working_set() -> int | None:
+    """Ask the GPU how many bytes it may use; None where there is no Metal."""
+    if not mx.metal.is_available():
+        return None
+    return int(releases.device_info()["max_recommended_working_set_size"])
+
+
+def built_model(job: Job, build: Build) -> tuple[Generator, Any]:
+    """Build a lazy model from its config, with the dtypes and quantization that are asked for."""
+    config = {key: value for key, value in job.config.items() if "quantization" not in key}
+    backend = generator_for(replace(job, config=config))
+    with never_computing():
+        if (loaded := load(backend, None)).failure:
+            raise Obstacle(f"the model is not built from its config: {loaded.failure}")
+        model = loaded.model
+        try:
+            backend.convert(model, getattr(mx, build.dtype), build.converted)
+            _as_stored(model, build)
+            if build.adapter:
+                with hooks.loading_from(stand_ins(build.adapter_tensors)):
+                    backend.apply_adapter(model, build.adapter)
+        except (ValueError, TypeError, KeyError, RuntimeError) as error:
+            raise Obstacle(f"it cannot be quantized so ({one_line(error)})") from None
+    model.eval()
+    return backend, model
+
+
+def _as_stored(model: Any, build: Build) -> None:
+    def settings_for(path: str, module: Any) -> Any:
+        settings = hasattr(module, "to_quantized") and build.quantized.get(path)
+        return settings and releases.accepted(module.to_quantized, **settings)
+
+    if build.quantized:
+        nn.quantize(model, class_predicate=settings_for)
+    retyped = [
+        (name, array.astype(getattr(mx, build.float_types[name])))
+        for name, array in tree_flatten(model.parameters())
+        if name in build.float_types and is_float(array)
+    ]
+    if retyped:
+        model.update(tree_unflatten(retyped))
+
+
+def _built(job: Job, build: Build) -> _Built:
+    if (key := encode([job, build])) not in _last:
+        _last.clear()
+        _last[key] = _Built(*built_model(job, build))
+    return _last[key]
+
+
+def bytes_of(tree: Any) -> int:
+    """The bytes of all the arrays in a tree."""
+    return sum(value.nbytes for _, value in tree_flatten(tree) if isinstance(value, mx.array))
+
+
+@calls.weight_bytes.handler
+def weight_bytes(job: Job, build: Build) -> int:
+    """Count the bytes of a model's parameters, as it would be built or converted."""
+    return bytes_of(built_model(job, build)[1].parameters())
+
+
+@contextmanager
+def tracing(fusion: Fusion | None, *, training: bool = False) -> Iterator[None]:
+    """Trace with stand-ins, and turn any failure into an ``Obstacle``."""
+    try:
+        with never_computing(), metal_operations(fusion, training=training):
+            yield
+    except Obstacle:
+        raise
+    except Exception as error:
+        raise Obstacle(f"it cannot be traced ({type(error).__name__}: {one_line(error)})") from None
+
+
+@calls.sizes.handler
+def sizes(job: Job, build: Build, fusion: Fusion | None) -> Sizes:
+    """Build a model lazily, and describe it."""
+    built, loops = _built(job, build), False
+    backend, model = built.backend, built.model
+    with tracing(fusion):
+        if not all(hasattr(leaf, "keys") for leaf in caches.leaves(_template(built))):
+            few, more = (
+                pending_nodes([backend.logits(model, [1] * count, backend.new_cache(model))])[0]
+                for count in (_FEW_TOKENS, 2 * _FEW_TOKENS)
+            )
+            loops = more > 1.2 * few
+    count = len(tree_flatten(model.parameters()))
+    return Sizes(bytes_of(model.parameters()), count, backend.default_step(), loops)
+
+
+def _template(built: _Built) -> list[Any]:
+    if built.template is None:
+        cache = built.backend.new_cache(built.model)
+        built.backend.logits(built.model, [1] * _FEW_TOKENS, cache)
+        built.template = cache
+    return built.template
+
+
+def _cache_holding(built: _Built, prefill: Prefill) -> list[Any]:
+    """Make the cache as it is after the earlier steps, without tracing each of them."""
+    backend, held = built.backend, prefill.held
+    cache = backend.new_cache(built.model)
+    if not held:
+        return cache
+    # A rotating cache drops its oldest tokens only as it takes more.
+    counts = [count for count in (held - prefill.step, min(held, prefill.step)) if count > 0]
+    pairs = list(zip(caches.leaves(cache), caches.leaves(_template(built)), strict=True))
+    if all(caches.is_plain(seen) for _, seen in pairs):
+        for leaf, seen in pairs:
+            caches.fill_like(leaf, seen, counts)
+    else:
+        for count in counts:
+            backend.logits(built.model, [1] * count, cache)
+    if prefill.quantization and held >= prefill.quantization[2]:
+        backend.server().quantize(cache, *prefill.quantization[:2])
+    return cache
+
+
+@calls.prefill_graph.handler
+def prefill_graph(job: Job, build: Build, fusion: Fusion | None, prefill: Prefill) -> Graph:
+    """Trace one step of the runtime's own prefill, with Metal's kernels given a ``fusion``."""
+    built = _built(job, build)
+    model, parameters = built.model, tree_flatten(built.model.parameters())
+    names, weights = [name for name, _ in parameters], [array for _, array in parameters]
+    with tracing(fusion):
+        cache = _cache_holding(built, prefill)
+
+        def step(ids: mx.array, *inputs: mx.array) -> list[mx.array]:
+            model.update(tree_unflatten(list(zip(names, inputs, strict=False))))
+            caches.replace_arrays(cache, inputs[len(names) :])
+            evaluated = tree_flatten(built.backend.prefill(model, ids, cache, prefill))
+            given = set(map(id, inputs))
+            untouched = [array for array in caches.arrays_of(cache) if id(array) in given]
+            return [value for _, value in evaluated if isinstance(value, mx.array)] + untouched
+
+        # A model may keep arrays from one call to the next, which must not be a trace's.
+        with hooks.restoring_attributes(model):
+            ids = mx.zeros((min(prefill.left, prefill.step + 2),), mx.int32)
+            graph = export(
+                step,
+                [ids, *weights],
+                caches.arrays_of(cache),
+                lambda: bytes_of(caches.arrays_of(cache)),
+            )
+        model.update(tree_unflatten(parameters))
+    return graph
