@@ -1,15 +1,19 @@
 """Predicted peaks against those that people measured on Macs, and against MLX's own on the CPU."""
 
+import contextlib
 import csv
 import json
 import os
 import statistics
+import sys
 from pathlib import Path
 
-from fixtures.miniatures import architectures, miniature
-from fixtures.peaks import measured_peak, replayed_on_the_cpu
+from fixtures.miniatures import architectures, miniatures
+from fixtures.peaks import measured_peaks, replayed_on_the_cpu
 from fixtures.repos import Repo
 from validate_model import validate, validate_many
+from validate_model.analysis.twin.shrinking import WINDOW
+from validate_model.schema.errors import CannotCheck
 
 
 def published_rows(job):
@@ -78,15 +82,22 @@ def score_published(root):
 
 
 def score_on_the_cpu(root):
-    errors = {}
-    for kind in architectures():
-        if repo := miniature(kind, root / kind, sliding_window=96):
-            errors[kind] = replayed_on_the_cpu(repo) / measured_peak(repo) - 1
+    if sys.platform != "linux":
+        print("\nReplays on the CPU: not run, since their truth needs Linux's scheduler")
+        return []
+    repos, replayed = miniatures(root, sliding_window=WINDOW), {}
+    for kind, repo in repos.items():
+        with contextlib.suppress(CannotCheck):
+            replayed[kind] = replayed_on_the_cpu(repo)
+    measured = measured_peaks([repos[kind] for kind in replayed])
+    errors = {k: replayed[k] / real - 1 for k, real in zip(replayed, measured, strict=True)}
+    untraced = sorted(repos.keys() - replayed.keys())
     far = {kind: f"{error:+.0%}" for kind, error in errors.items() if abs(error) > 0.05}
     worst, median = max(map(abs, errors.values())), statistics.median(map(abs, errors.values()))
     print(
         f"\nReplays on the CPU, of {len(errors)} miniatures: median {median:.1%}, worst {worst:.1%}"
     )
+    print(f"  with no graph to replay, and so only a floor: {', '.join(untraced) or 'none'}")
     return [(f"replays more than 5% from MLX's own peak on the CPU: {far}", not far)]
 
 

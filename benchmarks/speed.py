@@ -132,6 +132,24 @@ def serving(root):
         report(f"{name} with --serving, beside a plain check", figures, "s", 1.5)
 
 
+def fitting(root):
+    if not CORPUS:
+        print("--mac and --fit: not run, since VALIDATE_MODEL_CORPUS is not set")
+        return
+    plain = [OURS, real_shape("deepseek-r1", root), "--depth", "headers"]
+    for more, goal in ((["--mac", "512GB"], 2), (["--fit"], 6)):
+        command, codes = [*plain, *more], (0, 1)
+        ours, theirs = alternating(
+            partial(seconds, [command], codes=codes), partial(seconds, [plain]), 3
+        )
+        memory = peak_megabytes(command, codes=codes)
+        print(
+            f"DeepSeek-R1 shape: {more[0]} adds {ours - theirs:.1f} s to {theirs:.1f} "
+            f"(goal {goal}), in {memory:,.0f} MB (goal 600)",
+            flush=True,
+        )
+
+
 def rewriting(root):
     deep, copy = checkpoint(root), root / "copy"
     for path in deep.glob("model*.safetensors"):  # a prefix of the same length needs no new offsets
@@ -286,6 +304,7 @@ PARTS = (
     memory,
     reference,
     serving,
+    fitting,
     rewriting,
     real_shapes,
     other_tasks,

@@ -1,4 +1,4 @@
-"""One self-contained page: the runtime matrix, the findings, and plots by layer."""
+"""One self-contained page: the runtime matrix, the findings, and plots of layers and memory."""
 
 import base64
 import hashlib
@@ -10,12 +10,15 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
+from validate_model.analysis.memory.macs import WORKING_SETS
 from validate_model.reports import wording
-from validate_model.schema.results import Result
-from validate_model.schema.sizes import FLOAT16_MAX
+from validate_model.schema.results import Measurements, Result
+from validate_model.schema.sizes import FLOAT16_MAX, size_in_words
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 700, 16, 216
+# The plot of memory leaves room on its right for the names of the Macs.
+_MEMORY_RIGHT, _LABEL_HEIGHT = 640, 11
 
 
 def render(results: Sequence[Result], *, verbose: bool = False) -> str:
@@ -27,13 +30,14 @@ def render(results: Sequence[Result], *, verbose: bool = False) -> str:
         lstrip_blocks=True,
         finalize=lambda value: wording.printable(value) if type(value) is str else value,
     )
-    environment.filters["with_code"] = _with_code
+    environment.filters |= {"with_code": _with_code, "size": size_in_words}
     script = (_TEMPLATES / "sort.js").read_text("utf-8")
     return environment.get_template("report.html").render(
         results=results,
         verbose=verbose,
         wording=wording,
         plot=_plot,
+        memory_plot=_memory_plot,
         float16_max=FLOAT16_MAX,
         script=Markup(script),
         script_hash=Markup(base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()),
@@ -68,3 +72,39 @@ def _plot(values: Sequence[float | None], marks: Sequence[float | None]) -> dict
         "left": _LEFT,
         "right": _RIGHT,
     }
+
+
+def _memory_plot(measured: Measurements) -> dict[str, Any]:
+    """Lay out the peak against the context, with a line for each Mac in the curve's range."""
+    points = measured.peak_by_context
+    longest, peaks = points[-1].tokens, [point.peak_bytes for point in points]
+    enough = min((size for size in WORKING_SETS.values() if size >= max(peaks)), default=0)
+    top = 1.08 * max(enough, *peaks, measured.memory_limit_bytes or 0)
+
+    def x(tokens: float) -> float:
+        return round(_LEFT + (_MEMORY_RIGHT - _LEFT) * tokens / longest, 1)
+
+    def y(size: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * size / top, 1)
+
+    macs, below = [], math.inf
+    for ram, size in WORKING_SETS.items():
+        if min(peaks) <= size <= top:
+            has_room = below - y(size) >= _LABEL_HEIGHT
+            macs.append((f"{ram} GB Mac", y(size), has_room))
+            below = y(size) if has_room else below
+    return {
+        "points": [(x(p.tokens), y(p.peak_bytes), p.tokens, p.peak_bytes) for p in points],
+        "ticks": [(size_in_words(size) if size else "0", y(size)) for size in _round_steps(top)],
+        "lengths": [(f"{tokens:,}", x(tokens)) for tokens in _round_steps(longest)],
+        "macs": macs,
+        "left": _LEFT,
+        "right": _MEMORY_RIGHT,
+    }
+
+
+def _round_steps(most: float) -> range:
+    """Up to six round numbers from 0 to ``most``."""
+    unit = 10 ** max(math.floor(math.log10(most / 5)), 0)
+    step = next(unit * factor for factor in (1, 2, 5, 10) if most / (unit * factor) < 6)
+    return range(0, int(most) + 1, step)

@@ -41,14 +41,15 @@ def test_the_peak_follows_one_layer_and_not_the_depth(tmp_path):
     ("tokens", "expected"), [(100, []), (10_000, ["memory-limit", "context-too-long"])]
 )
 def test_the_memory_gate_counts_the_cache(tokens, expected, tiny):
-    assert (
-        rules(validate(tiny, depth="headers", max_memory="1MB", context_length=tokens)) == expected
-    )
+    result = validate(tiny, depth="headers", max_memory="4MB", context_length=tokens)
+    assert rules(result) == expected
 
 
 def test_a_state_space_model_has_no_cache_that_grows(tmp_path):
-    result = validate(build(tmp_path / "model", "mamba"), max_memory="1MB", context_length=10**9)
-    assert (result.verdict, result.measurements.kv_bytes_per_token) == ("pass", 0)
+    repo = build(tmp_path / "model", "mamba")
+    short, long = (validate(repo, max_memory="1GB", context_length=n) for n in (8193, 10**9))
+    assert (long.verdict, long.measurements.kv_bytes_per_token) == ("pass", 0)
+    assert long.measurements.peak_bytes == short.measurements.peak_bytes
 
 
 @pytest.mark.skipif(mx.metal.is_available(), reason="the estimate is for the CPU")

@@ -1,9 +1,8 @@
 """Find the longest context within a limit, the table for each Mac, and the cures for a misfit."""
 
 import contextlib
-import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from validate_model.analysis.memory.macs import WORKING_SETS, MemoryLimit, limit_of_mac
@@ -117,7 +116,7 @@ def fit_table(setup: Setup, points: list[tuple[int, Peak]]) -> FitTable:
             if build.dtype == model.build.dtype
             else curve(_rebuilt(setup, build), points[-1][0])
         )
-        rows.append(row(bits, model.worker.weight_bytes(model.job, build), own))
+        rows.append(row(bits, model.weights_as(build), own))
     return FitTable(tuple(rows))
 
 
@@ -159,10 +158,9 @@ def _smaller_steps(setup: Setup, context: int) -> Iterator[tuple[str, Setup]]:
 
 
 def _fewer_bits(setup: Setup, limit: MemoryLimit) -> Iterator[tuple[str, Setup]]:
-    model = setup.model
-    size: Callable[[int], int] = functools.cache(
-        lambda bits: model.worker.weight_bytes(model.job, converted_to(model.build, bits))
-    )
+    def size(bits: int) -> int:
+        return setup.model.weights_as(converted_to(setup.model.build, bits))
+
     if size(BITS[-1]) >= limit.size:
         return
     for bits in (bits for bits in BITS if size(bits) < 0.97 * setup.weights):

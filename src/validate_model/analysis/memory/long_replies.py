@@ -29,5 +29,7 @@ def long_reply_outcome(observed: Observation, model: Attempt, reach: int | None)
         "crashes",
         f"after about {tokens:,} tokens of one reply, the server runs out of Metal's buffers: its "
         f"caches leave {leaked} of them in a lazy graph with each token",
-        f"Keep `max_tokens` under {tokens:,}, or generate without the server's batching.",
+        # Other requests and the prompt hold some buffers too.
+        f"Keep `max_tokens` under {tokens * 9 // 1000 * 100:,}, "
+        "or generate without the server's batching.",
     )

@@ -14,7 +14,7 @@ from validate_model.worker.protocol.graphs import Build, Fusion, Prefill
 _IN_FLIGHT_BYTES = 550_000_000
 _TOKENS_THAT_FILL_THE_QUEUE = 1000
 # A model that loops over its tokens is traced on these few, and its peak extended in a line.
-_LOOPED_TOKENS = (16, 32)
+_LOOPED_TOKENS = (64, 128)
 
 
 class Peak(NamedTuple):
@@ -55,6 +55,13 @@ class TracedModel:
         self.worker, self.job, self.build, self.fusion = worker, job, build, fusion
         self.sizes = worker.sizes(job, build, fusion)
         self._replayed = functools.cache(self._replay)
+        self._weights: dict[str, int] = {}
+
+    def weights_as(self, build: Build) -> int:
+        """The bytes of the same model's weights, built another way."""
+        if (key := repr(build)) not in self._weights:
+            self._weights[key] = self.worker.weight_bytes(self.job, build)
+        return self._weights[key]
 
     def beyond_weights(self, context: int, step: int, quantization: tuple[int, ...]) -> Peak:
         """The peak of a prompt of ``context`` tokens, without the weights."""

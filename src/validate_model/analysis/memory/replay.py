@@ -1,7 +1,7 @@
 """Find the peak memory of a lazy graph by stepping through it as MLX's ``eval`` would."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,10 +32,18 @@ class _Buffer:
 def replay(graph: Graph) -> Replayed:
     """Evaluate a graph with sizes in the place of numbers."""
     order = _in_mlxs_order(graph)
-    memory = _Memory(graph, order)
+    memory = _run(graph, order, {})
+    # A state that is a slice keeps its whole buffer alive, and so did the state of the step before.
+    if pinned := memory.pinned_by_slices(graph):
+        memory = _run(graph, order, pinned)
+    return Replayed(memory.peak, memory.largest, memory.allocated)
+
+
+def _run(graph: Graph, order: list[Any], pinned: dict[int, int]) -> "_Memory":
+    memory = _Memory(graph, order, pinned)
     for node in order:
         memory.run(*node)
-    return Replayed(memory.peak, memory.largest, memory.allocated)
+    return memory
 
 
 def _in_mlxs_order(graph: Graph) -> list[Any]:
@@ -68,7 +76,7 @@ def _in_mlxs_order(graph: Graph) -> list[Any]:
 class _Memory:
     """The buffers that are alive, each until the last array that views it has been read."""
 
-    def __init__(self, graph: Graph, order: list[Any]) -> None:
+    def __init__(self, graph: Graph, order: list[Any], pinned: dict[int, int]) -> None:
         self._arrays = graph.arrays
         self._readers = Counter(array for node in order for array in node[1])
         self._readers.update(graph.outputs)
@@ -76,7 +84,22 @@ class _Memory:
         self.active = self.peak = self.largest = self.allocated = 0
         for array in graph.consumed:
             self._make(array)
+        for array, size in pinned.items():
+            buffer = self._held[array][0]
+            self.active, buffer.size = self.active + size - buffer.size, size
         self.allocated = 0
+
+    def pinned_by_slices(self, graph: Graph) -> dict[int, int]:
+        """For each old state, the size of the larger buffer that a new one of its shape views."""
+        viewed = defaultdict(list)
+        for array in graph.outputs:
+            if array in self._held and (size := self._held[array][0].size) > self._bytes(array):
+                viewed[str(self._arrays[array])].append(size)
+        return {
+            array: sizes.pop()
+            for array in graph.consumed
+            if (sizes := viewed[str(self._arrays[array])])
+        }
 
     def run(self, name: str, inputs: list[int], outputs: list[int], arguments: Any) -> None:
         """Give a node's outputs their buffers, and free those that nothing needs any more."""

@@ -64,7 +64,9 @@ class _Repo:
         classes, text = self._raw.get("architectures"), config.config and config.config.text
         self._type = str(self._raw.get("model_type"))
         self._class = str(classes[0]) if isinstance(classes, list) and classes else ""
-        self._has_text = config.has_tower or bool(text and text.vocab_size)
+        # The lack of a vocabulary says nothing where a config states no size at all.
+        is_bare = not any(isinstance(value, int | list | dict) for value in self._raw.values())
+        self._has_text = is_bare or config.has_tower or bool(text and text.vocab_size)
         self.generates = bool(_GENERATES.search(self._class))
 
     def shows(self, sign: Sign) -> bool:

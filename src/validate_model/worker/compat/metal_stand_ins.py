@@ -71,6 +71,11 @@ def _gated_delta(q: Any, k: Any, v: Any, *more: Any, **options: Any) -> list[mx.
     return _kernel([q, k, v, *more, *options.values()], [v.shape, state], [q.dtype, mx.float32])
 
 
+def _dequantize(native: Any, *inputs: Any, **options: Any) -> mx.array:
+    unpacked = native(*inputs, **options)
+    return _kernel([*inputs, *options.values()], [unpacked.shape], [unpacked.dtype])[0]
+
+
 def _is_fused(fusion: Fusion, q: mx.array, k: mx.array, v: mx.array) -> bool:
     """As ``use_fallback`` decides, in MLX's ``scaled_dot_product_attention.cpp``."""
     width, queries = q.shape[-1], q.shape[2]
@@ -99,6 +104,7 @@ def metal_operations(fusion: Fusion | None, *, training: bool = False) -> Iterat
         stack.enter_context(patched(mx, "contiguous", _contiguous))
         if fusion is not None:
             stack.enter_context(intercepting(mx.fast, "scaled_dot_product_attention", attention))
+            stack.enter_context(intercepting(mx, "dequantize", _dequantize))
             for name, stand_in in _STAND_INS.items():
                 if hasattr(mx.fast, name):
                     stack.enter_context(patched(mx.fast, name, stand_in))

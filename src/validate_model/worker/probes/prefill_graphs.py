@@ -113,7 +113,7 @@ def sizes(job: Job, build: Build, fusion: Fusion | None) -> Sizes:
     """Build a model lazily, and describe it."""
     built, loops = _built(job, build), False
     backend, model = built.backend, built.model
-    with tracing(fusion):
+    with tracing(fusion), hooks.restoring_attributes(model):
         if not all(hasattr(leaf, "keys") for leaf in caches.leaves(_template(built))):
             few, more = (
                 pending_nodes([backend.logits(model, [1] * count, backend.new_cache(model))])[0]
@@ -159,7 +159,9 @@ def prefill_graph(job: Job, build: Build, fusion: Fusion | None, prefill: Prefil
     model, parameters = built.model, tree_flatten(built.model.parameters())
     names, weights = [name for name, _ in parameters], [array for _, array in parameters]
     with tracing(fusion):
-        cache = _cache_holding(built, prefill)
+        # A model may keep arrays from one call to the next, which belong to no other trace.
+        with hooks.restoring_attributes(model):
+            cache = _cache_holding(built, prefill)
 
         def step(ids: mx.array, *inputs: mx.array) -> list[mx.array]:
             model.update(tree_unflatten(list(zip(names, inputs, strict=False))))
@@ -169,7 +171,6 @@ def prefill_graph(job: Job, build: Build, fusion: Fusion | None, prefill: Prefil
             untouched = [array for array in caches.arrays_of(cache) if id(array) in given]
             return [value for _, value in evaluated if isinstance(value, mx.array)] + untouched
 
-        # A model may keep arrays from one call to the next, which must not be a trace's.
         with hooks.restoring_attributes(model):
             ids = mx.zeros((min(prefill.left, prefill.step + 2),), mx.int32)
             graph = export(
