@@ -144,3 +144,8 @@ def test_a_hybrid_model_leaks_a_buffer_a_layer_for_each_token(corpus):
     assert (use.status, tokens) == ("crashes", pytest.approx(10_562, rel=0.02))
     short = validate(config, runtimes="mlx-lm", need="long-reply", context_length=8000)
     assert short.verdict == "pass"
+
+
+def test_the_first_model_that_a_worker_builds_is_no_default_argument(corpus, command):
+    done = command(corpus / "moonshotai-kimi-k2.5" / "config.json", "--runtime", "mlx-lm")
+    assert done.returncode == 0, done.stdout

@@ -14,7 +14,7 @@ from validate_model.worker.protocol.graphs import Build, Fusion, Prefill
 _IN_FLIGHT_BYTES = 550_000_000
 _TOKENS_THAT_FILL_THE_QUEUE = 1000
 # A model that loops over its tokens is traced on these few, and its peak extended in a line.
-_LOOPED_TOKENS = (64, 128)
+_LOOPED_TOKENS = (16, 32)
 
 
 class Peak(NamedTuple):

@@ -1,6 +1,7 @@
 """Small patches that let a runtime's own code run on weights that hold no data."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
@@ -39,6 +40,12 @@ def intercepting(owner: Any, name: str, intercept: Callable[..., Any]) -> Iterat
 def locals_of_intercepted_caller() -> dict[str, Any]:
     """From inside an ``intercept``: the local variables of the function that made the call."""
     return dict(sys._getframe(3).f_locals)
+
+
+def is_importing() -> bool:
+    """Whether the caller runs as part of an import."""
+    names = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("<frozen importlib") for name in names)
 
 
 def on_new_module(intercept: Callable[..., Any]) -> Any:

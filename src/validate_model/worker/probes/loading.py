@@ -50,7 +50,8 @@ class _Watcher:
     def note_module(self, initialise: Any, module: Any) -> None:
         """Keep the outermost module, and the config objects that each module is built from."""
         initialise(module)
-        if self.loaded.model is None:
+        # A default argument such as `activation=SwiGLU()` is built as its file is imported.
+        if self.loaded.model is None and not hooks.is_importing():
             self.loaded.model = module
             if not self._has_weights:
                 module.sanitize = lambda given: given
