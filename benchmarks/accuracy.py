@@ -12,8 +12,8 @@ from pathlib import Path
 os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 from benchmarks import (
-    memory,
     false_alarms,
+    memory,
     mending,
     parity,
     peers,

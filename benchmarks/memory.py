@@ -11,7 +11,7 @@ from pathlib import Path
 from fixtures.miniatures import architectures, miniatures
 from fixtures.peaks import measured_peaks, replayed_on_the_cpu
 from fixtures.repos import Repo
-from validate_model import validate, validate_many
+from validate_model import dry_run, validate, validate_many
 from validate_model.analysis.twin.shrinking import WINDOW
 from validate_model.schema.errors import CannotCheck
 
@@ -78,6 +78,26 @@ def score_published(root):
             median <= 0.02,
         ),
         (f"those within 10%: {close:.0%} (goal 94%)", close >= 0.94),
+    ]
+
+
+def score_published_training(root):
+    if not (rows := published_rows("lora")):
+        return []
+    print("\nTraining peaks that were published")
+
+    def result(row):
+        flags = {"max-seq-length": "tokens", "batch-size": "batch", "num-layers": "layers"}
+        command = ["mlx_lm.lora", "--model", lone_config(row, root), "--train"]
+        command += [f"--{flag}={row[column]}" for flag, column in flags.items()]
+        command += ["--grad-checkpoint"] if row["checkpoint"] == "1" else []
+        return dry_run(command, runtimes=release_of(row))
+
+    errors = errors_of(rows, map(result, rows))
+    median, close = statistics.median(errors), sum(error <= 0.2 for error in errors) / len(errors)
+    return [
+        (f"median error on {len(rows)} training peaks {median:.1%} (goal 10%)", median <= 0.1),
+        (f"those within 20%: {close:.0%} (goal 80%)", close >= 0.8),
     ]
 
 

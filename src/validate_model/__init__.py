@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from validate_model import schema
+    from validate_model.api.dry_running import dry_run
     from validate_model.api.publishing import publish
     from validate_model.api.repairing import repair
     from validate_model.api.sweep import validate_many
@@ -19,6 +20,7 @@ __all__ = [
     "Result",
     "UsageError",
     "ValidationFailed",
+    "dry_run",
     "publish",
     "repair",
     "schema",
@@ -33,6 +35,7 @@ _HOMES = {
     "Result": "schema.results",
     "UsageError": "schema.errors",
     "ValidationFailed": "schema.errors",
+    "dry_run": "api.dry_running",
     "publish": "api.publishing",
     "repair": "api.repairing",
     "validate": "api.validation",

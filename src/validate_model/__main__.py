@@ -30,7 +30,10 @@ def run_command(arguments: list[str]) -> None:
         _warm_up(arguments)
         from validate_model.cli.options import app
 
-        app(arguments, prog_name="validate-model")
+        # All that follows `--dry-run` is another program's, whose flags are not ours to parse.
+        end = arguments.index("--dry-run") + 1 if "--dry-run" in arguments else len(arguments)
+        rest = arguments[end + (arguments[end : end + 1] == ["--"]) :]
+        app(arguments[:end], prog_name="validate-model", obj=rest)
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from validate_model.schema.results import UseStatus
 from validate_model.worker.protocol import Observation, Seen, UseName
+from validate_model.worker.protocol.graphs import Share
 
 
 class UseOutcome(NamedTuple):
@@ -17,6 +18,8 @@ class UseOutcome(NamedTuple):
     quantized: tuple[bool, ...] = ()
     # For `tools`: the token that should be a stop id.
     lacking_stop: int | None = None
+    # For `shard` and `pipeline`: the machine that holds the most.
+    share: Share | None = None
 
 
 @dataclass(frozen=True)

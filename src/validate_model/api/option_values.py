@@ -6,13 +6,14 @@ import sys
 from typing import Any, get_args
 
 from validate_model.analysis.memory.macs import ram_in
-from validate_model.loaders.passage import read_passage
+from validate_model.loaders.passage import read_passage, read_rows
 from validate_model.rules.rule import RULES
 from validate_model.runtimes.registry import expanded, resolve
 from validate_model.schema.errors import UsageError
 from validate_model.schema.options import DECLARED, USES, Depth, Options, flag_of
 from validate_model.schema.sizes import bytes_in
 
+_MOST_RANKS = 64
 _CACHE_CHOICES = {"kv_bits": (2, 3, 4, 5, 6, 8), "kv_group_size": (32, 64, 128)}
 
 
@@ -36,7 +37,7 @@ def _parsed(name: str, value: Any) -> Any:
     if kind in ("model", "path", "file"):
         if not (path := os.fspath(value)):
             raise UsageError(f"{flag_of(name)} was given an empty value")
-        return read_passage(path) if kind == "file" else path
+        return path if kind != "file" else read_rows(path) if name == "data" else read_passage(path)
     if name == "mac":
         return _mac(str(value).strip().lower())
     return bytes_in(value) if kind == "size" and isinstance(value, str) else value
@@ -58,11 +59,15 @@ def _check_names(options: Options) -> None:
         raise UsageError(f"unknown rule {name!r}" + (f"; is it {close[0]}?" if close else ""))
     if unknown := [name for name in options.need if name not in USES]:
         raise UsageError(f"unknown use {unknown[0]!r}; choose from {', '.join(USES)}")
+    if options.text and options.data:
+        raise UsageError("--text and --data both give the text to score; choose one")
     for spec in expanded(options.runtimes):
         resolve(spec)
 
 
 def _check_numbers(options: Options) -> None:
+    if options.ranks is not None and not 2 <= options.ranks <= _MOST_RANKS:
+        raise UsageError(f"--ranks is the number of machines, from 2 to {_MOST_RANKS}")
     for name, value in options.given("integer", "seconds", "size").items():
         if value not in _CACHE_CHOICES.get(name, [value]):
             choices = ", ".join(map(str, _CACHE_CHOICES[name]))

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -69,6 +70,9 @@ def check_many(
         ]
     if len(targets) == 1 and not cache:
         return [check(targets[0], options, progress)]
+    if options.against and not (cache or jobs):  # in turn, so that the source is run only once
+        with tempfile.TemporaryDirectory(prefix="validate-model-") as folder:
+            return list(_one_by_one(targets, replace(options, kept_scores=folder), False, progress))
     wanted = min(os.cpu_count() or 1, _MOST_DEFAULT_JOBS, 1 + len(targets) // _TARGETS_PER_JOB)
     if (jobs := min(jobs or wanted, len(targets))) <= 1:
         return list(_one_by_one(targets, options, cache, progress))

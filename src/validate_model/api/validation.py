@@ -9,7 +9,7 @@ from validate_model.api.option_values import make_options
 from validate_model.loaders.opening import model_name
 from validate_model.loaders.targets import HubRepo, locate
 from validate_model.pipeline.run import checked
-from validate_model.schema.errors import CannotCheck
+from validate_model.schema.errors import CannotCheck, UsageError
 from validate_model.schema.options import Depth, Options
 from validate_model.schema.results import Result, unchecked
 
@@ -43,6 +43,8 @@ def validate(
     mac: str | int | None = None,
     prefill_step_size: int | None = None,
     fit: bool = False,
+    ranks: int | None = None,
+    data: Name | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Result:
     """Check a model folder, a lone config, a Hub id or a huggingface.co URL.
@@ -61,8 +63,15 @@ def check(
     progress: Callable[[str], None] | None = None,
     pinned: HubRepo | None = None,
 ) -> Result:
+    return guarded(target, lambda: checked(target, options, progress or (lambda _: None), pinned))
+
+
+def guarded(target: str, run: Callable[[], Result]) -> Result:
+    """Run a check, and turn whatever stops it into a result that is ``incomplete``."""
     try:
-        return checked(target, options, progress or (lambda _: None), pinned)
+        return run()
+    except UsageError:
+        raise
     except CannotCheck as obstacle:
         return unchecked(target, str(obstacle))
     except OSError as error:

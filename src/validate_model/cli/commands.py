@@ -8,7 +8,7 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +64,7 @@ def run(selection: Targets, given: dict[str, Any], actions: Actions, output: Out
     if not given["python"]:
         settings.refuse_a_models_python(Path.cwd(), models)
     if output.file:
-        require_harmless(output.file, [*models, given["text"], selection.from_file])
+        require_harmless(output.file, [*models, given["text"], given["data"], selection.from_file])
     if actions.publish and len(targets) != 1:
         raise UsageError("--publish takes exactly one folder")
     if actions.into and (len(targets) != 1 or not (actions.fix or actions.diff)):
@@ -90,6 +90,41 @@ def run(selection: Targets, given: dict[str, Any], actions: Actions, output: Out
             results = _check_all(targets, selection, options, progress)
     pairs = zip(results, repairs, strict=True)
     _write([result.model_copy(update={"repairs": done or ()}) for result, done in pairs], output)
+    return _exit_code(results, complete=complete)
+
+
+def rehearse(
+    words: list[str], selection: Targets, given: dict[str, Any], actions: Actions, output: Output
+) -> int:
+    """Dry-run the command in ``words``, and return our exit code."""
+    from validate_model.api.dry_running import check_command
+    from validate_model.schema.commands import recognised
+
+    if any(astuple(replace(selection, cache=not selection.cache))) or any(astuple(actions)):
+        raise UsageError(
+            "--dry-run checks the one model that its command names; it takes no target, and does "
+            "not sweep, repair or publish"
+        )
+    command = recognised(words)
+    # The command says which runtime it is for, and where; the settings table does not overrule it.
+    given = given | {
+        "runtimes": given["runtimes"] or [],
+        "python": given["python"] or command.python,
+    }
+    options = make_options(**settings.with_settings(Path.cwd(), **given))
+    paths = [word.partition("=")[2] or word for word in command.invocation.arguments]
+    if not given["python"]:
+        settings.refuse_a_models_python(Path.cwd(), paths)
+    if output.file:
+        require_harmless(output.file, [*paths, given["text"], given["data"]])
+    with showing_progress() as progress:
+        options = replace(options, with_curve=output.format == "html")
+        result = check_command(command, options, progress)
+    _write([result], output)
+    return _exit_code([result])
+
+
+def _exit_code(results: Sequence[Result], *, complete: bool = True) -> int:
     verdicts = {result.verdict for result in results}
     return 1 if "fail" in verdicts else 2 if "incomplete" in verdicts or not complete else 0
 

@@ -9,9 +9,12 @@ from typer.core import TyperCommand, TyperOption
 
 _OPENING = """\
 Usage: validate-model TARGET... [options]
+       validate-model [options] --dry-run COMMAND...
 
 Examples:
   validate-model org/name                      Will it run? Reads only headers
+  validate-model org/name --mac 32GB --fit     Will it fit? In how many bits?
+  validate-model --dry-run mlx_lm.lora ...     Will my own command work?
   validate-model org/name --serving            With tools, batches, a draft?
   validate-model my-model --fix --into fixed   Write a repaired copy
   validate-model my-4bit --against org/name    Compare with its source

@@ -62,16 +62,24 @@ def _declared_parameter(name: str) -> inspect.Parameter:
 
 def _with_declared_options(function: Any) -> Any:
     """Put the declared options in the place of a function's ``**given``."""
-    targets, *own, _ = inspect.signature(function).parameters.values()
-    function.__signature__ = inspect.Signature([targets, *map(_declared_parameter, DECLARED), *own])
+    context, targets, *own, _ = inspect.signature(function).parameters.values()
+    declared = map(_declared_parameter, DECLARED)
+    function.__signature__ = inspect.Signature([context, targets, *declared, *own])
     return function
 
 
 @app.command(cls=PlainHelp)
 @_with_declared_options
 def command(
+    context: typer.Context,
     targets: Annotated[list[str] | None, typer.Argument(metavar="TARGET")] = None,
     *,
+    dry_run: Annotated[
+        bool,
+        _option(
+            CHECKING, "--dry-run", "Check the mlx-lm or mlx-vlm command that follows.", "COMMAND..."
+        ),
+    ] = False,
     report_format: Annotated[
         Format,
         _option(
@@ -140,7 +148,7 @@ def command(
             print("note: --explain checks no model; leave it out to check one", file=sys.stderr)
         print_explanation(explain)
         return
-    if not (targets or author or from_file or cached):
+    if not (targets or author or from_file or cached or dry_run):
         raise UsageError("name a model to check, as in `validate-model org/name`; see --help")
     from validate_model.cli import commands
 
@@ -148,8 +156,7 @@ def command(
         targets or [], cached, author, limit, from_file, jobs, not no_cache, scheduler
     )
     actions = commands.Actions(diff, fix, into, publish, private)
-    raise typer.Exit(
-        commands.run(
-            selection, given, actions, commands.Output(report_format.value, output, verbose)
-        )
-    )
+    report = commands.Output(report_format.value, output, verbose)
+    if dry_run:
+        raise typer.Exit(commands.rehearse(context.obj, selection, given, actions, report))
+    raise typer.Exit(commands.run(selection, given, actions, report))

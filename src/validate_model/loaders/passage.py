@@ -1,7 +1,10 @@
 """The user's own text, on which losses and divergences are measured."""
 
+import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TextIO
 
 from validate_model.schema.errors import UsageError
 
@@ -10,17 +13,34 @@ _MOST_CHARACTERS = 200_000
 
 
 def read_passage(name: str) -> str:
+    """Read the file that ``--text`` names."""
+    return _read(name, "--text", lambda file: file.read(_MOST_CHARACTERS)).strip()
+
+
+def read_rows(name: str) -> tuple[Any, ...]:
+    """Read the first rows of the JSONL file that ``--data`` names."""
+    text, rows = _read(name, "--data", lambda file: "".join(file.readlines(_MOST_CHARACTERS))), []
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            rows += [json.loads(line)] if line.strip() else []
+        except (ValueError, RecursionError):
+            advice = "it takes one JSON object a line, and --text takes plain text"
+            raise UsageError(f"--data: line {number} of {name} is not JSON; {advice}") from None
+    return tuple(rows)
+
+
+def _read(name: str, flag: str, read: Callable[[TextIO], str]) -> str:
     advice = "save it as plain text in UTF-8"
     source = sys.stdin.fileno() if name == "-" else Path(name).expanduser()
     try:
         with open(source, encoding="utf-8-sig", closefd=name != "-") as file:
-            text = file.read(_MOST_CHARACTERS)
+            text = read(file)
     except OSError as error:
-        raise UsageError(f"--text: cannot read {name[:200]}: {error.strerror}") from None
+        raise UsageError(f"{flag}: cannot read {name[:200]}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise UsageError(f"--text: {name} is not UTF-8; {advice}") from None
+        raise UsageError(f"{flag}: {name} is not UTF-8; {advice}") from None
     if "\0" in text or text.startswith(("{\\rtf", "%PDF")):
-        raise UsageError(f"--text: {name} is not plain text; {advice}")
+        raise UsageError(f"{flag}: {name} is not plain text; {advice}")
     if not text.strip():
-        raise UsageError(f"--text: {name} is empty")
-    return text.strip()
+        raise UsageError(f"{flag}: {name} is empty")
+    return text

@@ -123,9 +123,10 @@ def sound_pass(evidence: Evidence) -> bool:
 
 
 def wants_loss(evidence: Evidence) -> bool:
-    """Whether ``--text`` is to be scored by itself; with ``--against``, that scores it."""
+    """Whether the user's text is scored by itself, and not beside a source or an adapter."""
     options = evidence[Options]
-    return bool(options.text) and not options.against and is_executed(evidence)
+    has_other = options.against or options.adapter
+    return bool(options.passage) and not has_other and is_executed(evidence)
 
 
 def wants_reference(evidence: Evidence) -> bool:
@@ -179,7 +180,23 @@ def wants_memory(evidence: Evidence) -> bool:
     """Whether any option asks how much memory the model takes."""
     options = evidence[Options]
     sizes = (options.max_memory, options.mac, options.context_length, options.prefill_step_size)
-    return is_executed(evidence) and (options.fit or any(sizes))
+    if options.command:  # the others have a peak of their own
+        return options.command.generates
+    return is_executed(evidence) and (options.fit or any(sizes) or bool(options.machines))
+
+
+def wants_metal_graphs(evidence: Evidence) -> bool:
+    command = evidence[Options].command
+    return wants_memory(evidence) or bool(command and command.job == "lora")
+
+
+def model_for_a_command(evidence: Evidence) -> bool:
+    """Whether the model and its tokenizer load as they are stated, which every command needs."""
+    if (load := evidence.get(Load)) is None or not unaltered_model(evidence):
+        return False
+    if load.stated.tensors is None:
+        return all(finding.effect != "crash" for finding in errors_in(evidence))
+    return load.works and bool(evidence.get(Tokenizer) or not has_tokenizer(evidence))
 
 
 def is_run_for_itself(evidence: Evidence) -> bool:
@@ -190,4 +207,5 @@ def is_run_for_itself(evidence: Evidence) -> bool:
 
 def kv_start(evidence: Evidence) -> int:
     """The token from which the cache is quantized."""
-    return evidence[Runtime].execution.quantized_kv_start
+    given = evidence[Options].kv_start
+    return evidence[Runtime].execution.quantized_kv_start if given is None else given

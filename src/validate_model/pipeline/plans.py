@@ -16,6 +16,13 @@ def _executed(
     return replace(Plan(name, run, "runtime", depth, needed, needs.is_executed), **how)
 
 
+def _for_commands(run: str, *jobs: str) -> Plan:
+    def applies(evidence: Evidence) -> bool:
+        return (command := evidence[Options].command) is not None and command.job in jobs
+
+    return Plan("command", run, "runtime", "config", needs.model_for_a_command, applies)
+
+
 PLANS = (
     Plan("config", "config.read", "target"),
     Plan("files", "files.find", "files", "headers", applies=needs.has_checked_task),
@@ -62,6 +69,9 @@ PLANS = (
     ),
     Plan("prediction", "prediction.predict", "runtime", applies=needs.is_predicted, reported=False),
     Plan("prediction", "prediction.note_reading", "runtime", applies=needs.is_app),
+    _for_commands("commands.writing.rehearse", "convert", "fuse"),
+    _for_commands("commands.training.rehearse", "lora"),
+    _for_commands("commands.generating.rehearse", "generate", "chat", "server"),
     Plan("serving", "serving.try_uses", "runtime", applies=needs.wants_uses, reported=False),
     _executed(
         "memory",

@@ -16,6 +16,7 @@ from validate_model.loaders.targets import HubRepo, Target
 from validate_model.pipeline.plans import PLANS
 from validate_model.pipeline.scans import Scans
 from validate_model.pipeline.session import Session
+from validate_model.rules.commands import weighed_for_command
 from validate_model.rules.judging import judge
 from validate_model.runtimes.client import Worker
 from validate_model.runtimes.process import OURS, REFERENCE, likely_environment
@@ -47,6 +48,8 @@ from validate_model.schema.snapshot import (
 )
 
 _SEVERITIES = ("error", "warning", "info")
+# Entries of the report that are no stage of their own.
+_PART_OF = {"divergence": "against", "data": "command", "output": "command"}
 _SETTINGS_FILES = (CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, ADAPTER_CONFIG)
 
 
@@ -110,12 +113,14 @@ def _blame_no_damaged_environment(session: Session) -> None:
 def result_of(evidence: Evidence) -> Result:
     """Judge the evidence, and build the result that is reported."""
     target, options = evidence[Target], evidence[Options]
-    kept = dict.fromkeys(f for f, _ in judge(evidence))
+    kept = dict.fromkeys(weighed_for_command(f, evidence) for f, _ in judge(evidence))
     findings = sorted(_located(kept, target.snapshot), key=lambda f: _SEVERITIES.index(f.severity))
     stages = _stages(evidence)
     measured: dict[str, Any] = {}
-    # The first runtime's stand, but a loss on the passage replaces that on one sentence.
-    for figures in sorted(evidence.of_any_runtime(Measurements), key=lambda m: m.tokens is None):
+    # The first runtime's stand, but a loss on the passage replaces that on one sentence, and the
+    # bits of a command's output those of its source.
+    found = evidence.of_any_runtime(Measurements)
+    for figures in sorted(found, key=lambda m: m.tokens is None and m.output_bytes is None):
         measured = {name: getattr(figures, name) for name in figures.model_fields_set} | measured
     return Result(
         target=encodable(target.snapshot.name),
@@ -150,10 +155,7 @@ def _stages(evidence: Evidence) -> list[Stage]:
         stage.model_copy(update={"reason": stage.reason and redacted(stage.reason)})
         for stage in evidence.of_any_runtime(Stage)
     )
-    # `divergence` is the part of `against` that needs the weights.
-    return sorted(
-        stages, key=lambda stage: names.index(stage.name if stage.name in names else "against")
-    )
+    return sorted(stages, key=lambda stage: names.index(_PART_OF.get(stage.name, stage.name)))
 
 
 def _located(findings: Iterable[Finding], snapshot: Snapshot) -> Iterator[Finding]:

@@ -79,7 +79,7 @@ class Plan:
 
     @property
     def run(self) -> Callable[["Session", Evidence], Iterator[object]]:
-        module, _, name = self.place.partition(".")
+        module, _, name = self.place.rpartition(".")
         return getattr(importlib.import_module(f"{__package__}.stages.{module}"), name)  # type: ignore[no-any-return]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from validate_model.reports.wording import (
     by_rule,
     closing_lines,
+    comparison_table,
     fit_table,
     place,
     printable,
@@ -46,7 +47,7 @@ def render(results: Sequence[Result], *, verbose: bool = False) -> str:
         lines += _table(*use_matrix(results))
     for result in results:
         lines += _section(result, verbose)
-    return "\n".join(lines)
+    return "\n".join([*lines, *_table(*comparison_table(results))])
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from validate_model.reports.wording import (
     by_rule,
     closing_lines,
+    comparison_table,
     fit_table,
     place,
     printable,
@@ -29,7 +30,8 @@ def render(results: Sequence[Result], *, verbose: bool = False, colour: bool = F
     if len(results) > 1:
         counts = [f"  {count:>5,}  {rule}" for rule, count in by_rule(results)]
         blocks.append("\n".join([tally(results), *counts]))
-    return "\n\n".join(blocks) + "\n"
+    blocks.append("\n".join(_table(*comparison_table(results))))
+    return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 def _lines(result: Result, verbose: bool, colour: bool) -> Iterator[str]:
@@ -68,4 +70,4 @@ def _table(headings: list[str], rows: list[list[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(headings, *rows, strict=False)]
     for first, *others in (headings, *rows) if rows else ():
         cells = map(str.rjust, others, widths[1:])
-        yield printable("  ".join(["", first.ljust(widths[0]), *cells]))
+        yield printable("  ".join(["", first.ljust(widths[0]), *cells]).rstrip())

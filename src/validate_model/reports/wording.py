@@ -74,8 +74,19 @@ def figures(result: Result) -> str:
         parts.append(f"weights {size_in_words(measured.weight_bytes)}")
     if measured.kv_bytes_per_token is not None:
         parts.append(f"KV cache {size_in_words(measured.kv_bytes_per_token)} a token")
+    if measured.output_bytes is not None:
+        bits = measured.bits_per_weight
+        each = "" if bits is None else f" at {bits:.3f} bits a weight"
+        parts.append(f"it would write {size_in_words(measured.output_bytes)}{each}")
+    if measured.trainable_parameters is not None:
+        parts.append(f"{measured.trainable_parameters:,} trainable parameters")
     if measured.loss is not None:
         parts.append(_loss(measured))
+    return ", ".join([*parts, *_comparisons(measured)])
+
+
+def _comparisons(measured: Measurements) -> list[str]:
+    parts = []
     if measured.kl_divergence is not None:
         parts.append(
             f"KL {measured.kl_divergence:.3g}, top-1 agreement {measured.top1_agreement:.0%}"
@@ -88,7 +99,7 @@ def figures(result: Result) -> str:
         parts.append(f"{measured.adapter_retained:.0%} of the adapter kept")
     if measured.device:
         parts.append(f"on {measured.device}")
-    return ", ".join(parts)
+    return parts
 
 
 def peak(result: Result) -> str:
@@ -100,7 +111,8 @@ def peak(result: Result) -> str:
     tokens = f" at {measured.context_length:,} tokens" if measured.context_length else ""
     parts = {"weights": total - cache - working, "cache": cache, "working memory": working}
     named = ", ".join(f"{name} {size_in_words(size)}" for name, size in parts.items() if size)
-    line = f"predicted peak {size_in_words(total)}{tokens} ({named})"
+    machine = f" on each of {measured.ranks} machines" if measured.ranks else ""
+    line = f"predicted peak {size_in_words(total)}{tokens}{machine} ({named})"
     if (limit := measured.memory_limit_bytes) is None:
         return line
     side = "under" if total <= limit else "over"
@@ -135,8 +147,29 @@ def _loss(measured: Measurements) -> str:
     if measured.tokens is None:
         return f"loss {measured.loss:.2f} (chance {measured.chance_loss:.1f})"
     source = measured.source_loss
-    beside = f"chance {measured.chance_loss:.1f}" if source is None else f"source {source:.3f}"
+    other = "without the adapter" if measured.kl_divergence is None else "source"
+    beside = f"chance {measured.chance_loss:.1f}" if source is None else f"{other} {source:.3f}"
     return f"loss {measured.loss:.3f} ({beside}) on {measured.tokens:,} tokens"
+
+
+def comparison_table(results: Sequence[Result]) -> tuple[list[str], list[list[str]]]:
+    """The headings and rows for several models beside one source; no rows for fewer than two."""
+    compared = [r for r in results if r.measurements.kl_divergence is not None]
+    rows = [
+        [
+            result.target,
+            size_in_words(found.weight_bytes or 0),
+            f"{found.bits_per_weight or 0:.2f}",
+            f"{found.loss or 0:.3f}",
+            f"{found.kl_divergence:.3g}",
+            f"{found.top1_agreement:.0%}",
+        ]
+        for result in compared
+        if (found := result.measurements)
+    ]
+    losses = [r.measurements.source_loss for r in compared if r.measurements.source_loss]
+    rows += [["the source", "", "", f"{loss:.3f}", "", ""] for loss in losses[:1]]
+    return ["Model", "Size", "Bits a weight", "Loss", "KL", "Top-1"], rows if compared[1:] else []
 
 
 def tally(results: Sequence[Result]) -> str:
@@ -164,6 +197,7 @@ def use_matrix(results: Sequence[Result]) -> tuple[list[str], list[list[str]]]:
 
 def untried(result: Result) -> str:
     generates = any(stage.name == "generation" for stage in result.stages)
-    if result.verdict != "pass" or result.uses or not generates:
+    is_command = any(stage.name == "command" for stage in result.stages)
+    if result.verdict != "pass" or result.uses or is_command or not generates:
         return ""
     return "not tried: tools, batches, a quantized cache, a draft (--serving tries them)"

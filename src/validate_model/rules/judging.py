@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
+from validate_model.analysis.commands.outputs import WrittenModel
 from validate_model.analysis.memory.peaks import PredictedPeak
 from validate_model.analysis.prediction.predicted_files import Borrowed
 from validate_model.analysis.repo.adapter_layouts import BaseModel
@@ -18,6 +19,7 @@ from validate_model.schema.results import Finding, encodable
 from validate_model.schema.secrets import redacted
 from validate_model.schema.snapshot import CONFIG
 
+_UNSOUND_OUTPUT = "The command itself does this: try it with other flags, or on another release."
 _GRAVITY = {"info": 0, "warning": 1, "error": 2}
 
 
@@ -92,6 +94,8 @@ def _claims(evidence: Evidence, ignored: Collection[str]) -> Iterator[_Made]:
             for made in _standing(fact.evidence, ignored):
                 message = f"in the base model: {made.claim.message}"
                 yield made._replace(claim=replace(made.claim, message=message, file=None, edits=()))
+        elif isinstance(fact, WrittenModel):
+            yield from _new_in_the_output(fact, ignored)
         for check in CHECKS.get(type(fact), ()):
             needed = [
                 (find(runtime, (get_args(kind) or [kind])[0]), get_args(kind))
@@ -101,6 +105,17 @@ def _claims(evidence: Evidence, ignored: Collection[str]) -> Iterator[_Made]:
                 for claim in check.test(fact, *(found for found, _ in needed)):
                     claim = _as_loaded(claim, find(runtime, Runtime))
                     yield _Made(check, claim, None if claim.general else claim.runtime or runtime)
+
+
+def _new_in_the_output(written: WrittenModel, ignored: Collection[str]) -> Iterator[_Made]:
+    """The claims about what a command would write, but for those that its source has too."""
+    for made in _standing(written.evidence, ignored):
+        if (made.check.rule.name, made.claim.subject) not in written.known:
+            message = f"in the model that it would write: {made.claim.message}"
+            # The usual cures are for a model that exists.
+            fix = _UNSOUND_OUTPUT if made.severity == "error" else made.claim.fix
+            claim = replace(made.claim, message=message, fix=fix, file=None, edits=())
+            yield made._replace(claim=replace(claim, independent=True))
 
 
 def _as_loaded(claim: Claim, runtime: Runtime | None) -> Claim:

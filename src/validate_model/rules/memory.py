@@ -78,7 +78,8 @@ def floor_exceeds_memory_limit(
     costs: ServingCosts | None,
     predicted: PredictedPeak | None,
 ) -> Iterator[Claim]:
-    start = runtime.profile.execution.quantized_kv_start if runtime.profile.execution else 0
+    usual = runtime.profile.execution.quantized_kv_start if runtime.profile.execution else 0
+    start = usual if options.kv_start is None else options.kv_start
     tokens = options.context_length or DEFAULT_CONTEXT
     weights, cache = floor_bytes(footprint, costs, tokens, options.cache_quantization, start)
     if predicted is None and weights + cache > limit.size:

@@ -6,6 +6,7 @@ from validate_model.analysis.diagnosis.causes import Cause
 from validate_model.analysis.diagnosis.loading import Built, RefusedQuantization, Unexplained
 from validate_model.analysis.diagnosis.mismatch_groups import MismatchGroup
 from validate_model.analysis.meaning.known_issues import MetIssue
+from validate_model.analysis.memory.footprint import bits_per_weight
 from validate_model.analysis.prediction.predicted_files import PredictedPacking
 from validate_model.analysis.repo.foreign_formats import ForeignFormat, declared_method
 from validate_model.rules.common import (
@@ -150,6 +151,39 @@ def block_does_not_describe_weights(built: Built, parsed: ParsedConfig) -> Itera
                 f"{shown(rest[0])}"
             )
             yield Claim(message, f"Set `quantization` to {shown(rest[0])}.", CONFIG, key)
+
+
+QUANTIZATION_PARTIAL = Rule(
+    "quantization-partial",
+    "warning",
+    "none",
+    "The group size does not divide the width of most layers, so the converter left them "
+    "unquantized, and the model is far larger than its bits say.",
+    "Convert it again, with a group size that divides those widths.",
+)
+
+
+@QUANTIZATION_PARTIAL.superseding("quantization-stale")
+def group_does_not_divide_most_layers(built: Built, parsed: ParsedConfig) -> Iterator[Claim]:
+    block, model = parsed.config and parsed.config.quantization, built.attempt
+    if not block or not isinstance(group := block.group_size, int) or group < 1:
+        return
+    skipped = {width: count for width, count in model.unpacked.items() if width % group}
+    if sum(skipped.values()) <= model.weight_count / 2:
+        return
+    width = max(skipped, key=skipped.__getitem__)
+    message = (
+        f"groups of {group} do not divide a width of {width:,}, so "
+        f"{sum(skipped.values()) / model.weight_count:.0%} of the weights are not quantized: the "
+        f"model has {bits_per_weight(model):.1f} bits a weight, not {block.bits}"
+    )
+    size = next((size for size in (128, 64, 32) if width % size == 0), None)
+    fix = (
+        f"Convert it with `--q-group-size {size}`."
+        if size
+        else "No affine group size divides that."
+    )
+    yield Claim(message, fix, CONFIG, "quantization.group_size")
 
 
 QUANTIZATION_FOREIGN = Rule(

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from validate_model.analysis.repo.tokenizer_files import Tokenizer
+from validate_model.analysis.splits import Splits
 from validate_model.analysis.uses import TriedUse
 from validate_model.loaders.targets import Target
 from validate_model.rules.chat import adding_stop
 from validate_model.rules.rule import Claim, Rule, offered
 from validate_model.runtimes.registry import Runtime
-from validate_model.schema.options import Options
+from validate_model.schema.options import WAYS_TO_SPLIT, Options
 from validate_model.schema.results import Effect
 
 WAYS_ROUND = {
@@ -21,6 +22,8 @@ WAYS_ROUND = {
     "draft": "Serve it without a draft model.",
     "prompt-cache": "Only extend a stored prompt; compute any other from its start.",
     "long-reply": "Limit the length of a reply with `max_tokens`.",
+    "shard": "Split it by `pipeline`, or run it on one machine.",
+    "pipeline": "Split it by `shard`, or run it on one machine.",
 }
 
 USE_FAILS = Rule(
@@ -33,7 +36,7 @@ USE_FAILS = Rule(
 )
 
 
-@USE_FAILS.check
+@USE_FAILS.superseding("split-fails")
 def needed_use_does_not_work(
     use: TriedUse, options: Options, target: Target, runtime: Runtime, text: Tokenizer | None
 ) -> Iterator[Claim]:
@@ -51,3 +54,54 @@ def needed_use_does_not_work(
             edit = adding_stop(stop, text.facts, target.snapshot, runtime)
             claim = replace(claim, fix=offered(str(way_round), certain=True), edits=(edit,))
         yield claim
+
+
+USE_AT_RISK = Rule(
+    "use-at-risk",
+    "warning",
+    "wrong-output",
+    "The server of `--dry-run` would start, but one kind of request crashes or goes wrong.",
+    "Take the way round that the finding gives, or make no such request.",
+)
+
+
+@USE_AT_RISK.check
+def server_has_use_that_fails(use: TriedUse, options: Options) -> Iterator[Claim]:
+    status, reason, way_round = use.outcome[:3]
+    is_served = options.command is not None and options.command.job == "server"
+    is_optional = use.name not in (*options.needed_uses, *WAYS_TO_SPLIT)
+    if is_served and is_optional and status in ("crashes", "wrong"):
+        verb = "crashes" if status == "crashes" else "goes wrong"
+        claim = Claim(f"`{use.name}` {verb}: {reason}", way_round or WAYS_ROUND[use.name])
+        yield replace(claim, subject=use.name, effect="crash" if status == "crashes" else None)
+
+
+SPLIT_FAILS = Rule(
+    "split-fails",
+    "error",
+    "crash",
+    "The model cannot be split among the machines of `--ranks`. It is a warning if only `shard` "
+    "fails, which mlx-lm picks by default.",
+    "Use a number of machines that works, or run it on one.",
+)
+
+
+@SPLIT_FAILS.check
+def model_cannot_be_split(splits: Splits) -> Iterator[Claim]:
+    shard, pipeline = splits.shard, splits.pipeline
+    if shard.status == "works" or "unchecked" in (shard.status, pipeline.status):
+        return
+    if pipeline.status == "works":
+        if shard.status != "absent":
+            message = f"`shard`, which mlx-lm picks by default, fails: {shard.reason}"
+            yield Claim(message, "Pass `--pipeline`.", subject="shard", severity="warning")
+        return
+    ways = {"shard": shard, "pipeline": pipeline}
+    reasons = "; ".join(f"`{name}`: {way.reason}" for name, way in ways.items())
+    cures = " ".join(f"By `{name}`: {way.way_round}" for name, way in ways.items() if way.way_round)
+    yield Claim(
+        f"it cannot be split among {splits.ranks} machines. {reasons}",
+        cures or "Run it on one machine.",
+        subject="--ranks",
+        effect="wrong-output" if "wrong" in (shard.status, pipeline.status) else "crash",
+    )

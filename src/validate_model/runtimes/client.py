@@ -141,6 +141,15 @@ class Worker(Client):
     weight_bytes = Method(calls.weight_bytes)
     sizes = Method(calls.sizes)
     prefill_graph = Method(calls.prefill_graph)
+    parse_command = Method(calls.parse_command)
+    write_model = Method(calls.write_model)
+    generate = Method(calls.generate)
+    train = Method(calls.train)
+    training_loops = Method(calls.training_loops)
+    training_graph = Method(calls.training_graph)
+    read_data = Method(calls.read_data)
+    encode_rows = Method(calls.encode_rows)
+    split = Method(calls.split)
 
     def forward(
         self, job: Job, files: list[str], ids: list[int], seconds: float, logprobs_file: str | None

@@ -22,9 +22,14 @@ def fusion_of(greeting: Greeting) -> Fusion:
     return Fusion(tuple(entry["prefill"]), tuple(entry["decode"]), entry["in_training"])
 
 
+def exports_shapes(greeting: Greeting) -> bool:
+    """Whether the MLX of an environment can export a graph that can be replayed."""
+    return Version(greeting.versions.get("mlx", "0")) >= _EXPORTS_SHAPES
+
+
 def tracing_environment(environment: Environment, greeting: Greeting) -> Environment:
     """The environment that traces for Metal. An old one lends its runtime's code to our MLX."""
-    if Version(greeting.versions.get("mlx", "0")) >= _EXPORTS_SHAPES:
+    if exports_shapes(greeting):
         return environment._replace(as_metal=True)
     return environment._replace(
         python=sys.executable, kind="ours", as_metal=True, package=greeting.folder

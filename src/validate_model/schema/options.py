@@ -6,12 +6,16 @@ these declarations, and the keywords of ``validate`` are tested against them.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 from validate_model.worker.protocol import UseName
 
+if TYPE_CHECKING:
+    from validate_model.schema.commands import Command
+
 Depth = Literal["config", "headers", "weights"]
 USES: tuple[UseName, ...] = get_args(UseName)
+WAYS_TO_SPLIT: tuple[UseName, ...] = ("shard", "pipeline")
 Progress = Callable[[str], None]
 
 # `names` is a list; `model` is a folder or a Hub id; a `file` is read as the options are made.
@@ -114,6 +118,9 @@ class Memory:
     worn_adapter: str | None = None
     # The report plots the peak against the context.
     with_curve: bool = False
+    # From a command's flags: the tokens after the prompt, and the most that the cache keeps.
+    reply_tokens: int = 0
+    max_kv_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -130,17 +137,33 @@ class Serving:
     kv_bits: int | None = _option("integer", "The cache is quantized to so many bits.", "N")
     kv_group_size: int | None = _option("integer", "In groups of so many. Default: 64.", "N")
     draft_model: str | None = _option("model", "It is served with this draft.", "TARGET")
+    ranks: int | None = _option("integer", "It is split among so many Macs.", "N")
+    # From a command's flags: the first token of a quantized cache, the uses that it needs, and
+    # those that it never makes.
+    kv_start: int | None = None
+    command_needs: tuple[str, ...] = ()
+    switched_off: tuple[str, ...] = ()
 
     @property
     def needed_uses(self) -> frozenset[str]:
         """The uses that must work: those that are named, and those that other options imply."""
         implied = {"kv-quant": self.kv_bits or self.kv_group_size, "draft": self.draft_model}
-        return frozenset((*self.need, *(name for name, given in implied.items() if given)))
+        named = (*self.need, *self.command_needs)
+        return frozenset((*named, *(name for name, given in implied.items() if given)))
+
+    @property
+    def machines(self) -> int | None:
+        """The number of machines that the model is split among, if it is."""
+        return self.ranks or (2 if self.needed_uses.intersection(WAYS_TO_SPLIT) else None)
 
     @property
     def tried_uses(self) -> list[UseName]:
         """The uses that are tried, in the order in which they are reported."""
-        return [name for name in USES if self.serving or name in self.needed_uses]
+        return [
+            name
+            for name in USES
+            if name in self.needed_uses or (self.ranks if name in WAYS_TO_SPLIT else self.serving)
+        ]
 
     @property
     def cache_quantization(self) -> tuple[int, int]:
@@ -175,9 +198,19 @@ class Comparing:
     text: str | None = _option(
         "file", "Measure the loss, and compare, on this text.", "FILE", applies_to="real weights"
     )
+    data: tuple[Any, ...] | None = _option(
+        "file", "As --text, on the rows of a trainer's JSONL.", "FILE", applies_to="real weights"
+    )
     oldest: bool = _option(
         "flag", "Find the oldest release of the runtime from which it works.", is_setting=True
     )
+    # A folder in which the source's predictions are kept for the next target.
+    kept_scores: str | None = None
+
+    @property
+    def passage(self) -> str | tuple[Any, ...] | None:
+        """The user's own text or rows, if any."""
+        return self.text or self.data
 
 
 @dataclass(frozen=True)
@@ -202,7 +235,16 @@ class Repairing:
 
 
 @dataclass(frozen=True)
-class Options(Repairing, Publishing, Comparing, Maths, Serving, Memory, Judging, Access, Running):
+class Rehearsing:
+    """Set by ``dry_run``, and by no caller."""
+
+    command: "Command | None" = None
+
+
+@dataclass(frozen=True)
+class Options(
+    Rehearsing, Repairing, Publishing, Comparing, Maths, Serving, Memory, Judging, Access, Running
+):
     """All the options of one run."""
 
     def only(self, *groups: type) -> "Options":

@@ -13,7 +13,7 @@ _STAGES = {
     "encoding": "pooling and padding",
     "scan": "stored values",
     "forward": "a run on the weights",
-    "loss": "the loss on --text",
+    "loss": "the loss on your text",
     "generation": "sampling",
     "vision": "an image",
     "reference": "the maths against transformers",
@@ -24,6 +24,9 @@ _STAGES = {
     "publishing": "the upload",
     "staging": "loading",
     "options": "an option",
+    "command": "the command",
+    "data": "the training data",
+    "output": "what it would write",
 }
 
 

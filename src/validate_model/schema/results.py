@@ -129,6 +129,10 @@ class Measurements(Frozen):
     memory_limit_bytes: int | None = None
     longest_context: int | None = None
     peak_by_context: tuple[PeakAt, ...] = ()
+    ranks: int | None = None
+    output_bytes: int | None = None
+    bits_per_weight: float | None = None
+    trainable_parameters: int | None = None
 
 
 class Result(Frozen):

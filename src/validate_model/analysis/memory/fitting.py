@@ -91,9 +91,7 @@ def converted_to(build: Build, bits: int) -> Build:
     """The build that the converter would make at so many bits."""
     dtype = "bfloat16" if bits == 16 and build.dtype == "float32" else build.dtype
     block = None if bits == 16 else {"bits": bits, "group_size": _GROUP_SIZE}
-    return Build(
-        dtype, converted=block, adapter=build.adapter, adapter_tensors=build.adapter_tensors
-    )
+    return replace(build, dtype=dtype, float_types={}, quantized={}, converted=block)
 
 
 def fit_table(setup: Setup, points: list[tuple[int, Peak]]) -> FitTable:
@@ -116,7 +114,8 @@ def fit_table(setup: Setup, points: list[tuple[int, Peak]]) -> FitTable:
             if build.dtype == model.build.dtype
             else curve(_rebuilt(setup, build), points[-1][0])
         )
-        rows.append(row(bits, model.weights_as(build), own))
+        with contextlib.suppress(CannotCheck):  # as where a split would cut the groups
+            rows.append(row(bits, model.weights_as(build), own))
     return FitTable(tuple(rows))
 
 

@@ -27,6 +27,11 @@ class ServingCosts:
     draft: Load | None
 
 
+def bits_per_weight(built: Attempt) -> float:
+    """A model's bits for each weight, scales and biases included, as mlx-lm prints it."""
+    return round(built.weight_bytes * 8 / built.weight_count, 3)
+
+
 def floor_bytes(
     footprint: Footprint,
     costs: ServingCosts | None,

@@ -1,6 +1,7 @@
 """Predict a prefill's peak memory, by replaying the graphs of the steps in which it can lie."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -30,8 +31,8 @@ class Peak(NamedTuple):
         return self.weights + self.cache + self.working
 
     def __str__(self) -> str:
-        weights, cache, working = map(size_in_words, self[:3])
-        return f"weights {weights}, cache {cache}, working memory {working}"
+        parts = zip(("weights", "cache", "working memory"), self, strict=False)
+        return ", ".join(f"{name} {size_in_words(size)}" for name, size in parts if size)
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,14 @@ class PredictedPeak:
     cures: tuple[str, ...] = ()
 
 
-def in_flight(allocated: int, tokens: int) -> int:
+def in_flight(allocated: int, tokens: int = _TOKENS_THAT_FILL_THE_QUEUE) -> int:
     """The bytes that Metal still holds for work that is queued, which the graph does not show."""
     return round(min(_IN_FLIGHT_BYTES, allocated) * min(tokens / _TOKENS_THAT_FILL_THE_QUEUE, 1))
+
+
+def extended(first: Sequence[int], second: Sequence[int], times: float) -> list[int]:
+    """Let each figure grow ``times`` again as much as it did from the first to the second."""
+    return [b + round(max(b - a, 0) * times) for a, b in zip(first, second, strict=True)]
 
 
 class TracedModel:
@@ -63,8 +69,10 @@ class TracedModel:
             self._weights[key] = self.worker.weight_bytes(self.job, build)
         return self._weights[key]
 
-    def beyond_weights(self, context: int, step: int, quantization: tuple[int, ...]) -> Peak:
-        """The peak of a prompt of ``context`` tokens, without the weights."""
+    def beyond_weights(
+        self, context: int, step: int, quantization: tuple[int, ...], reply: int = 0
+    ) -> Peak:
+        """The peak of a prompt of ``context`` tokens and its ``reply``, without the weights."""
         # The last token is left for the first step of generation.
         full_steps, rest = divmod(context - 1, step)
         steps = [(full_steps * step, rest + 1)] if rest or not full_steps else []
@@ -72,6 +80,8 @@ class TracedModel:
             steps.append(((full_steps - 1) * step, step + 1))
         if quantization and (last := -(-quantization[2] // step) - 1) in range(full_steps - 1):
             steps.append((last * step, step + 1))  # the cache is at its largest in full precision
+        if reply:
+            steps.append((context + reply - 1, 1))
         peaks = [self._step(Prefill(held, left, step, quantization)) for held, left in steps]
         most = max(peaks, key=lambda peak: peak.total)
         return most._replace(largest_buffer=max(peak.largest_buffer for peak in peaks))
@@ -84,8 +94,8 @@ class TracedModel:
             shorter = (
                 replace(prefill, held=prefill.held + tokens - n, left=n + 1) for n in (few, more)
             )
-            pairs = zip(*map(self._replayed, shorter), strict=True)
-            figures = [b + max(b - a, 0) * (tokens - more) // (more - few) for a, b in pairs]
+            first, second = map(self._replayed, shorter)
+            figures = extended(first, second, (tokens - more) / (more - few))
         else:
             figures = list(self._replayed(prefill))
         cache, peak, largest, allocated = figures
@@ -106,14 +116,16 @@ class Setup:
     step: int
     quantization: tuple[int, ...] = ()
     draft: "Setup | None" = None
+    reply: int = 0
 
     def peak(self, context: int) -> Peak:
         """Predict the peak for a prompt of so many tokens."""
-        own = self.model.beyond_weights(context, self.step, self.quantization)
+        own = self.model.beyond_weights(context, self.step, self.quantization, self.reply)
         if self.draft is None:
             return own._replace(weights=self.weights)
         # The draft reads the whole prompt first, and keeps its cache while the model does.
-        draft = replace(self.draft, step=self.step, quantization=self.quantization).peak(context)
+        served = replace(self, model=self.draft.model, weights=self.draft.weights, draft=None)
+        draft = served.peak(context)
         return Peak(
             self.weights + draft.weights,
             own.cache + draft.cache,

@@ -20,6 +20,7 @@ from validate_model.analysis.repo.stored_weights import OnDisk, Pass, Scan
 from validate_model.analysis.repo.weight_files import Unreadable, WeightFile, describe_file, opens
 from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
+from validate_model.pipeline import needs
 from validate_model.pipeline.session import Note, Session, skip, yields
 from validate_model.pipeline.stages import passage, weights
 from validate_model.rules.judging import errors_in
@@ -65,7 +66,7 @@ def on_its_base(session: Session, evidence: Evidence) -> Iterator[object]:
         run = examined.about(runtime.label)
         folder = yield from fit(session, adapter, run, on_weights=depth == "weights")
         if folder:
-            facts = _run(session, adapter, run, folder, options.text)
+            facts = _run(session, adapter, run, folder, options.passage)
             yield from (About(runtime.label, fact) for fact in facts)
 
 
@@ -86,8 +87,14 @@ def on_the_target(session: Session, evidence: Evidence) -> Iterator[object]:
         raise CannotCheck("--adapter goes with a model, and this is an adapter itself")
     if not runs:
         raise CannotCheck("adapters are checked for mlx-lm and mlx-vlm only")
+    options = evidence[Options]
     for run in runs:
-        yield from attach(session, str(evidence[Options].adapter), run, on_weights=False)
+        is_scored = bool(options.passage) and needs.finite_pass(run)
+        folder = yield from attach(session, str(options.adapter), run, on_weights=is_scored)
+        if folder:
+            facts = passage.loss_on(options.passage, session, run, str(folder))
+            yield from (About(run.runtime, fact) for fact in facts if not isinstance(fact, Note))
+            yield Stage(name="loss", status="ran", runtime=run.runtime)
 
 
 def attach(
@@ -155,7 +162,7 @@ def _base_name(adapter: Target, options: Options) -> str:
 
 
 def _run(
-    session: Session, adapter: Target, base: Evidence, folder: Path, text: str | None
+    session: Session, adapter: Target, base: Evidence, folder: Path, text: passage.Text
 ) -> Iterator[object]:
     headers = {MLX_ADAPTER: adapter.snapshot.headers[MLX_ADAPTER]}
     scan = Scan(session.scans.faults(folder, headers), headers, of_adapter=True)

@@ -96,7 +96,9 @@ def _choose(
             return replace(runtime, version=version, obstacle=reason)
         return prepared(session, runtime, evidence[Options].python)
 
-    named = select(evidence[Options].runtimes, meant.task, with_images=meant.has_images)
+    # A split is tried on mlx-lm, which runs a vision model's text alone.
+    with_images = meant.has_images and not evidence[Options].machines
+    named = select(evidence[Options].runtimes, meant.task, with_images=with_images)
     yield (selection := selection_of(map(made_ready, named)))
     for runtime in (runtime for runtime in selection.runtimes if runtime.other_task):
         yield from (About(runtime.label, fact) for fact in (runtime, OtherTask(meant.task)))

@@ -136,7 +136,7 @@ def _compare_outputs(
 ) -> Iterator[object]:
     name, text = (
         theirs[Target].snapshot.name,
-        passage.tokenized(session, theirs, ours[Options].text),
+        passage.tokenized(session, theirs, ours[Options].passage),
     )
     if max(map(max, text.windows)) >= (ours[Load].attempt.vocabulary or 0):
         raise CannotCheck(f"{name} has another vocabulary, so the outputs cannot be compared")
@@ -148,7 +148,7 @@ def _compare_outputs(
     by_window = []
     for ids in text.windows:
         converted = passage.scored(session, ours, stated, ids)
-        source = passage.scored(session, theirs, meant, ids)
+        source = passage.scored_once(session, theirs, meant, ids, ours[Options].kept_scores)
         distances = kl_and_agreement(source.logprobs, converted.logprobs)
         by_window.append((*distances, converted.loss, source.loss))
         if len(by_window) == 1:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from validate_model.analysis.diagnosis.causes import Load
@@ -11,6 +11,7 @@ from validate_model.analysis.memory.footprint import (
     DEFAULT_CONTEXT,
     Footprint,
     ServingCosts,
+    bits_per_weight,
     positions,
 )
 from validate_model.analysis.memory.macs import (
@@ -23,6 +24,7 @@ from validate_model.analysis.memory.macs import (
 )
 from validate_model.analysis.memory.peaks import PredictedPeak, Setup, TracedModel
 from validate_model.analysis.repo.weight_files import usual_float
+from validate_model.analysis.uses import TriedUse
 from validate_model.loaders.staging import staged
 from validate_model.pipeline import needs
 from validate_model.pipeline.session import Session, skip, yields
@@ -34,7 +36,7 @@ from validate_model.schema.options import Options
 from validate_model.schema.results import Measurements, PeakAt, Stage
 from validate_model.schema.snapshot import ADAPTER_CONFIG, MLX_ADAPTER
 from validate_model.worker.protocol import MLX_DTYPES
-from validate_model.worker.protocol.graphs import Build
+from validate_model.worker.protocol.graphs import Build, Share
 
 # From `make accuracy`; docs/benchmarks.md has the method.
 _CLOSENESS = "it is usually within 2% of a Mac's own figure, and nearly always within 10%"
@@ -47,34 +49,44 @@ def measure(session: Session, evidence: Evidence) -> Iterator[object]:
     if evidence[Load].job.tensors is not None:
         yield Footprint(built)
         per_token = sum(cache.per_token for cache in built.caches) if built.caches else None
-        yield Measurements(weight_bytes=built.weight_bytes, kv_bytes_per_token=per_token)
+        if not evidence[Options].machines:  # one machine's share comes with its peak
+            yield Measurements(weight_bytes=built.weight_bytes, kv_bytes_per_token=per_token)
+        if built.weight_count:
+            yield Measurements(bits_per_weight=bits_per_weight(built))
 
 
 @yields(MemoryLimit, PredictedPeak, fitting.FitTable, Footprint)
 def predict(session: Session, evidence: Evidence) -> Iterator[object]:
     """Predict the peak, and hold it against the limit. Failing that, fall back on the floor."""
     options = evidence[Options]
-    limit = yield from memory_limit(session, evidence)
+    limit = memory_limit(session, evidence)
     try:
         yield from _predicted(served_model(session, evidence), evidence, limit)
     except CannotCheck as obstacle:
-        if evidence.get(Footprint) is None:
-            reason = f"the peak cannot be predicted, as {obstacle}; --depth headers gives a floor"
+        if evidence.get(Footprint) is None or options.machines:
+            floor = "" if options.machines else "; --depth headers gives a floor"
+            reason = f"the peak cannot be predicted, as {obstacle}{floor}"
             yield skip("memory", reason, evidence.runtime, missed=limit is not None)
             return
         table = ", and --fit has no table" if options.fit else ""
         note = f"only weights and cache were counted, which is a floor{table}, since {obstacle}"
     else:
         note = f"the peak is predicted for Metal, from the lazy graph; {_CLOSENESS}"
+    yield from held_against(limit, note, evidence)
+
+
+def held_against(limit: MemoryLimit | None, note: str, evidence: Evidence) -> Iterator[object]:
+    """Yield the limit that a figure is held against, and the stage with its ``note``."""
+    options = evidence[Options]
+    if limit:
+        yield from (limit, Measurements(memory_limit_bytes=limit.size))
     if options.mac not in (None, "this") and (ram := ram_in(options.mac)) not in WORKING_SETS:
         note += f". No Mac has {ram:g} GB, so the GPU's share is that on {nearest_size(ram)} GB"
     yield Stage(name="memory", status="ran", reason=note, runtime=evidence.runtime)
 
 
-def memory_limit(
-    session: Session, evidence: Evidence
-) -> Generator[object, None, MemoryLimit | None]:
-    """Yield and return the lower of the limits that ``--mac`` and ``--max-memory`` set."""
+def memory_limit(session: Session, evidence: Evidence) -> MemoryLimit | None:
+    """The lower of the limits that ``--mac`` and ``--max-memory`` set."""
     options, limit = evidence[Options], None
     if options.mac == "this":
         if (size := session.trials(evidence).worker.working_set()) is None:
@@ -85,8 +97,6 @@ def memory_limit(
     if options.max_memory and not (limit and limit.size <= options.max_memory):
         largest = limit.largest_buffer if limit else math.inf
         limit = MemoryLimit(options.max_memory, "--max-memory", largest_buffer=largest)
-    if limit:
-        yield from (limit, Measurements(memory_limit_bytes=limit.size))
     return limit
 
 
@@ -101,17 +111,30 @@ def served_model(session: Session, evidence: Evidence) -> Setup:
 
     def setup(load: Load, build: Build) -> Setup:
         model = TracedModel(worker, load.job, build, fusion)
-        weights = load.attempt.weight_bytes if load.job.tensors else model.sizes.weight_bytes
-        if load.job.tensors:  # a checkpoint's own count knows nothing of the adapter
+        weights = model.sizes.weight_bytes
+        if load.job.tensors and not build.share:
+            weights = load.attempt.weight_bytes
             weights += sum(tensor.end - tensor.start for tensor in build.adapter_tensors.values())
         return Setup(model, weights, options.prefill_step_size or model.sizes.step)
 
     load = evidence[Load]
     draft = setup(costs.draft, build_of(costs.draft)) if costs and costs.draft else None
-    served = replace(setup(load, _with_adapter(session, build_of(load), options)), draft=draft)
+    build = replace(build_of(load), share=_share(evidence), max_kv_size=options.max_kv_size)
+    served = setup(load, _with_adapter(session, build, options))
+    served = replace(served, draft=draft, reply=options.reply_tokens)
     if costs and any(costs.quantized):
         return replace(served, quantization=(*options.cache_quantization, needs.kv_start(evidence)))
     return served
+
+
+def _share(evidence: Evidence) -> Share | None:
+    """The heaviest machine's part, in the way of splitting that is needed or else the first."""
+    options = evidence[Options]
+    uses = sorted(evidence.all(TriedUse), key=lambda use: use.name not in options.needed_uses)
+    share = next((use.outcome.share for use in uses if use.outcome.share), None)
+    if options.machines and not share:
+        raise CannotCheck(f"it is not split among {options.machines} machines")
+    return share
 
 
 def build_of(load: Load) -> Build:
@@ -151,6 +174,8 @@ def _predicted(setup: Setup, evidence: Evidence, limit: MemoryLimit | None) -> l
     if options.fit:
         facts.append(fitting.fit_table(setup, points))
     doing = f"for {context:,} tokens" + (" with the draft" if setup.draft else "")
+    if share := setup.model.build.share:
+        doing += f" on one of {share.ranks} machines, by `{share.way}`"
     measured = Measurements(
         weight_bytes=setup.weights,
         peak_bytes=peak.total,
@@ -158,6 +183,7 @@ def _predicted(setup: Setup, evidence: Evidence, limit: MemoryLimit | None) -> l
         working_bytes=peak.working,
         context_length=context,
         longest_context=longest,
+        ranks=options.machines,
         peak_by_context=tuple(PeakAt(tokens=n, peak_bytes=found.total) for n, found in points),
     )
     return [*facts, PredictedPeak(peak, doing, tuple(cures)), measured]

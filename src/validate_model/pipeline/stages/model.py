@@ -93,7 +93,7 @@ def stage(session: Session, evidence: Evidence) -> Iterator[Staged]:
     if len(job.tensors or ()) >= MANY_TENSORS:
         early = loading_early(job, contents, runtime.environment, session.access.timeout)
         session.early_tokenizers[job.folder] = session.cleanup.enter_context(early)
-    if needs.wants_memory(evidence) and needs.is_run_for_itself(evidence) and job.generates:
+    if needs.wants_metal_graphs(evidence) and needs.is_run_for_itself(evidence) and job.generates:
         session.tracing_worker(evidence)  # its imports overlap with the dry run
     yield Staged(job)
 

@@ -1,9 +1,13 @@
 """A passage through the real weights: the user's ``--text``, or else one of ours."""
 
+import hashlib
+import json
 import math
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,16 +18,23 @@ from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
 from validate_model.pipeline.session import Note, Session, yields
 from validate_model.pipeline.stages import weights
+from validate_model.runtimes.registry import Runtime
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
 from validate_model.schema.results import Measurements
-from validate_model.worker.protocol import Job
+from validate_model.worker.protocol import Job, TokenizerFacts
 
 _MOST_TOKENS = 8192
+_MOST_ROWS = 64  # each takes a pass over the weights
 _LONGEST_WINDOW = 2048
+_SPARE_BYTES = 2**30
 _MOST_LOGITS = 2**27  # half a gigabyte, of which several copies are held
+
+
+# What `--text` or `--data` gave, if either did.
+Text = str | tuple[Any, ...] | None
 
 
 @dataclass(frozen=True)
@@ -33,13 +44,14 @@ class Passage:
     windows: list[list[int]]
     tokens: int
     is_cut: bool = False
+    flag: str = "--text"
 
     def mean(self, by_window: list[float]) -> float:
         return float(np.average(by_window, weights=[len(ids) - 1 for ids in self.windows]))
 
     def notes(self) -> Iterator[Note]:
         if self.is_cut:
-            yield Note(f"the first {self.tokens:,} tokens of --text were used")
+            yield Note(f"the first {self.tokens:,} tokens of {self.flag} were used")
 
 
 class Scored(NamedTuple):
@@ -53,29 +65,48 @@ class Scored(NamedTuple):
     states: dict[str, np.ndarray]
 
 
-def tokenized(session: Session, run: Evidence, text: str | None) -> Passage:
-    """Split the user's text, or else a passage of ours, into windows of a run's tokens."""
+def tokenized(session: Session, run: Evidence, text: Text) -> Passage:
+    """Split the user's text or rows, or else a passage of ours, into windows of a run's tokens."""
     if (facts := needs.own_tokenizer(run)) is None:
         raise CannotCheck(f"the tokenizer of {run[Target].snapshot.name} cannot be used")
     if text is None:
         return Passage([list(facts.passage_ids)], len(facts.passage_ids))
-    whole = session.trials(run).worker.encode(run[Load].job, text)
-    ids, rows = whole[:_MOST_TOKENS], run[Tokenizer].rows or 1
-    if len(ids) < 2:
-        raise CannotCheck("--text makes a single token, so there is nothing to predict")
-    if max(ids) >= rows:
-        raise CannotCheck(f"--text has token {max(ids):,}, which the model lacks")
+    worker, job, rows = session.trials(run).worker, run[Load].job, run[Tokenizer].rows or 1
     config = run[ParsedConfig].config
     positions = config and config.text.max_position_embeddings
     length = min(_LONGEST_WINDOW, _MOST_LOGITS // rows)
     length = min(length, positions) if isinstance(positions, int) and positions > 2 else length
+    if isinstance(text, str):
+        flag, passage = "--text", _windows(worker.encode(job, text), length, facts)
+    else:
+        encoded = worker.encode_rows(job, list(text[:_MOST_ROWS]))
+        flag, passage = "--data", _rows(encoded, length, has_more=len(text) > _MOST_ROWS)
+    if not (ids := [token for window in passage.windows for token in window]):
+        raise CannotCheck(f"{flag} makes a single token, so there is nothing to predict")
+    if max(ids) >= rows:
+        raise CannotCheck(f"{flag} has token {max(ids):,}, which the model lacks")
+    weights.say_if_slow(session, run, ids, f"a shorter {flag} takes less")
+    return replace(passage, flag=flag)
+
+
+def _rows(encoded: list[list[int]], length: int, *, has_more: bool) -> Passage:
+    """Each row is scored alone, as the trainer would, and cut where it is too long."""
+    windows, tokens = [], 0
+    for ids in (ids[:length] for ids in encoded if len(ids) > 1):
+        if tokens < _MOST_TOKENS:
+            windows.append(ids)
+            tokens += len(ids)
+    return Passage(windows, tokens, has_more or tokens < sum(map(len, encoded)))
+
+
+def _windows(whole: list[int], length: int, facts: TokenizerFacts) -> Passage:
+    ids = whole[:_MOST_TOKENS]
     # A window starts with BOS, or else with the token before it, so each later one is predicted.
-    has_bos = ids[0] == facts.special_ids["bos"]
+    has_bos = ids[:1] == [facts.special_ids["bos"]]
     windows = [
         [ids[0 if has_bos else start - 1], *ids[start : start + length - 1]]
         for start in range(1, len(ids), length - 1)
     ]
-    weights.say_if_slow(session, run, ids, "a shorter --text takes less")
     return Passage(windows, len(ids), len(whole) > len(ids))
 
 
@@ -93,21 +124,47 @@ def scored(session: Session, run: Evidence, job: Job, ids: list[int]) -> Scored:
     return Scored(facts.loss, arrays["logprobs"], states)
 
 
+def scored_once(
+    session: Session, run: Evidence, job: Job, ids: list[int], folder: str | None
+) -> Scored:
+    """Score a window, or take what an earlier target left of it in ``folder``."""
+    from safetensors.numpy import load_file, save_file
+
+    if folder is None:
+        return scored(session, run, job, ids)
+    snapshot = run[Target].snapshot
+    key = [snapshot.name, snapshot.revision, run[Runtime].environment, job.config, ids]
+    file = Path(folder, hashlib.sha256(json.dumps(key).encode()).hexdigest())
+    if file.exists():
+        arrays = load_file(file)
+        return Scored(float(arrays.pop("loss")[0]), arrays.pop("logprobs"), arrays)
+    found = scored(session, run, job, ids)
+    if shutil.disk_usage(folder).free > _SPARE_BYTES + found.logprobs.nbytes:
+        save_file(found.states | {"loss": np.array([found.loss]), "logprobs": found.logprobs}, file)
+    return found
+
+
 @yields()
 def measure_loss(session: Session, evidence: Evidence) -> Iterator[object]:
-    """Measure the loss on ``--text``. No finding rests on it: a sound model may find it hard."""
-    return loss_on(evidence[Options].text, session, evidence)
+    """Measure the loss on the user's text. No finding rests on it, since any text may be hard."""
+    return loss_on(evidence[Options].passage, session, evidence)
 
 
 def loss_on(
-    text: str | None, session: Session, evidence: Evidence, adapter: str | None = None
+    text: Text, session: Session, evidence: Evidence, adapter: str | None = None
 ) -> Iterator[object]:
-    """Yield the loss of a run's model on a text, with an adapter if one is given."""
+    """Yield the loss of a run's model on a text; given an adapter, with it and without."""
     if not needs.generates(evidence):
-        raise CannotCheck("--text is for models that generate text")
+        raise CannotCheck("--text and --data are for models that generate text")
     passage, load = tokenized(session, evidence, text), evidence[Load]
-    job = replace(load.stated, adapter=adapter)
-    losses = [scored(session, evidence, job, ids).loss for ids in passage.windows]
-    chance = math.log(load.attempt.vocabulary or 1)
-    yield Measurements(loss=passage.mean(losses), chance_loss=chance, tokens=passage.tokens)
+
+    def loss(job: Job) -> float:
+        return passage.mean([scored(session, evidence, job, ids).loss for ids in passage.windows])
+
+    yield Measurements(
+        loss=loss(replace(load.stated, adapter=adapter)),
+        source_loss=loss(load.stated) if adapter else None,
+        chance_loss=math.log(load.attempt.vocabulary or 1),
+        tokens=passage.tokens,
+    )
     yield from passage.notes()

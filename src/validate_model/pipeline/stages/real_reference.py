@@ -50,7 +50,7 @@ def compare(session: Session, evidence: Evidence, outcome: Outcome) -> Iterator[
         source = session.open_related(options.against, "the source", "headers")
         theirs = changed(source.snapshot.json(CONFIG), outcome.excused)
         if (facts := needs.own_tokenizer(evidence)) and facts.passage_ids:
-            ids = passage.tokenized(session, evidence, options.text).windows[0][:_MOST_TOKENS]
+            ids = passage.tokenized(session, evidence, options.passage).windows[0][:_MOST_TOKENS]
     image = None
     if load.stated.with_images:
         ids, image = image_prompt(session, evidence)

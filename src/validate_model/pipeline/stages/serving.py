@@ -7,26 +7,30 @@ from validate_model.analysis.diagnosis.causes import Load, Staged
 from validate_model.analysis.memory.footprint import ServingCosts, positions
 from validate_model.analysis.memory.long_replies import long_reply_outcome
 from validate_model.analysis.repo.tokenizer_files import Tokenizer, UnusableTemplate
+from validate_model.analysis.splits import Splits, split_outcome
 from validate_model.analysis.twin.shrinking import WINDOW, ordinary_ids
 from validate_model.analysis.uses import TriedUse, UseOutcome, judged
 from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
 from validate_model.pipeline.session import Session, skip, yields
 from validate_model.pipeline.stages import adapters, own_twin
+from validate_model.pipeline.stages.memory import build_of
 from validate_model.rules.judging import errors_in
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
-from validate_model.schema.options import Options
+from validate_model.schema.options import WAYS_TO_SPLIT, Options
 from validate_model.schema.results import Stage
-from validate_model.worker.protocol import Job, UseName
+from validate_model.schema.snapshot import INDEX
+from validate_model.worker.protocol import Job, Observation, UseName
+from validate_model.worker.protocol.graphs import Share
 
 _OF_THE_CHAT = ("system", "tools", "thinking")
 _ON_THE_TWIN = ("batch", "draft", "prompt-cache", "long-reply")
 
 
-@yields(TriedUse, ServingCosts)
+@yields(TriedUse, ServingCosts, Splits)
 def try_uses(session: Session, evidence: Evidence) -> Iterator[object]:
     """Try each use that was asked for, and yield its outcome."""
     options, draft = evidence[Options], None
@@ -35,7 +39,9 @@ def try_uses(session: Session, evidence: Evidence) -> Iterator[object]:
         absent = UseOutcome("absent", "it is no chat model", "Ask for uses of chat models only.")
         yield from (TriedUse(name, absent) for name in names)
         return
-    outcomes = _outcomes(session, evidence, names)
+    unused = UseOutcome("absent", "the command does not ask for it")
+    outcomes = {name: unused for name in names if name in options.switched_off}
+    outcomes |= _outcomes(session, evidence, [name for name in names if name not in outcomes])
     if options.draft_model:
         try:
             draft = _examined_draft(session, evidence, options.draft_model)
@@ -43,19 +49,16 @@ def try_uses(session: Session, evidence: Evidence) -> Iterator[object]:
                 outcomes["draft"] = _beside_draft(session, evidence, draft)
         except CannotCheck as obstacle:
             outcomes["draft"] = UseOutcome("unchecked", str(obstacle))
-    if "batch" in names and (unbatched := _unbatched(evidence[Runtime], options)):
-        outcomes["batch"] = unbatched
-    if "long-reply" in names and _unbatched(evidence[Runtime], options):
-        outcomes["long-reply"] = UseOutcome(
-            "works", "the server does not batch, and so leaks nothing"
-        )
+    outcomes |= _without_batching(evidence[Runtime], options)
     yield from (TriedUse(name, outcomes[name]) for name in names)
+    if options.ranks:
+        yield Splits(options.ranks, outcomes["shard"], outcomes["pipeline"])
     quantizes = options.kv_bits or options.kv_group_size
     yield ServingCosts(
         outcomes["kv-quant"].quantized if quantizes else (), draft[Load] if draft else None
     )
     unchecked = {n: outcomes[n].reason for n in names if outcomes[n].status == "unchecked"}
-    for name in (name for name in unchecked if name in options.needed_uses):
+    for name in (name for name in unchecked if name in (*options.needed_uses, *WAYS_TO_SPLIT)):
         yield skip("serving", f"{name}: {unchecked[name]}", evidence.runtime)
     if len(unchecked) < len(names):
         yield Stage(name="serving", status="ran", runtime=evidence.runtime)
@@ -70,6 +73,7 @@ def _outcomes(
         *(((name,), _of_the_chat) for name in _OF_THE_CHAT),
         (_ON_THE_TWIN, _on_the_twin),
         (("kv-quant",), _quantized),
+        (WAYS_TO_SPLIT, _split),
     ):
         group = [name for name in names if name in members]
         try:
@@ -81,13 +85,36 @@ def _outcomes(
     return outcomes
 
 
-def _unbatched(runtime: Runtime, options: Options) -> UseOutcome | None:
+def _without_batching(runtime: Runtime, options: Options) -> dict[UseName, UseOutcome]:
+    """The outcomes that follow where an option makes the server take one request at a time."""
     for name in runtime.execution.unbatched_with if runtime.is_executed else ():
         if getattr(options, name):
             flag = f"`--{name.replace('_', '-')}`"
             reason = f"with {flag}, the server takes one request at a time"
-            return UseOutcome("absent", reason, f"Serve it without {flag}.")
-    return None
+            return {
+                "batch": UseOutcome("absent", reason, f"Serve it without {flag}."),
+                "long-reply": UseOutcome(
+                    "works", "the server does not batch, and so leaks nothing"
+                ),
+            }
+    return {}
+
+
+def _split(session: Session, evidence: Evidence, names: list[UseName]) -> list[UseOutcome]:
+    load, target = _model(evidence), evidence[Target]
+    if evidence[Runtime].name != "mlx-lm":
+        raise CannotCheck("a split is tried on mlx-lm only")
+    index = target.snapshot.contents.get(INDEX)
+    stored = None if index is None else index.decode(errors="replace")
+    stored = "" if load.job.tensors is None else stored
+    worker, ranks = session.trials(evidence).worker, evidence[Options].machines or 2
+    build = build_of(load)
+    return [
+        split_outcome(
+            Share(name, ranks), lambda share: worker.split(load.job, build, share, stored)
+        )
+        for name in names
+    ]
 
 
 def _model(evidence: Evidence, *, in_an_app: bool = False) -> Load:
@@ -120,7 +147,7 @@ def _quantized(session: Session, evidence: Evidence, _: list[UseName]) -> list[U
         if "vision_config" in job.config:
             return [UseOutcome("crashes", "it refuses a quantized cache for any vision model")]
         job = replace(job, backend=backend)
-    start = evidence[Runtime].execution.quantized_kv_start
+    start = needs.kv_start(evidence)
     return [judged(session.trials(evidence).worker.quantized_cache(job, *settings), start=start)]
 
 
@@ -131,12 +158,16 @@ def _on_the_twin(session: Session, evidence: Evidence, names: list[UseName]) -> 
     def attempt(twin: Job, _: object) -> list[UseOutcome]:
         ids = ordinary_ids(twin.config, WINDOW + 5)
         seen = session.trials(evidence).worker.twin_uses(twin, names, ids)
-        return [
-            long_reply_outcome(one, evidence[Load].attempt, _reach(evidence))
-            if one.seen == "buffers-pile-up"
-            else judged(one, window=window)
-            for one in seen
-        ]
+        return [judged_at_full_size(one) for one in seen]
+
+    def judged_at_full_size(seen: Observation) -> UseOutcome:
+        options = evidence[Options]
+        if seen.seen == "buffers-pile-up":
+            return long_reply_outcome(seen, evidence[Load].attempt, _reach(evidence))
+        reach = options.reply_tokens and (options.context_length or 0) + options.reply_tokens
+        if seen.seen == "long-draft-differs" and 0 < reach < (window or 0):
+            return UseOutcome("works", "the reply ends within the sliding window")
+        return judged(seen, window=window)
 
     return own_twin.with_twin(session, evidence, attempt)
 

@@ -132,6 +132,8 @@ class Interface(ABC):
 
 class Generator(Interface):
     samplers: Any
+    # The tokens that a new cache may keep, for a model that lets them be bounded.
+    max_kv_size: int | None = None
 
     def short_pass(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
         import mlx.core as mx

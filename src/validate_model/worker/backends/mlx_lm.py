@@ -57,7 +57,7 @@ class Backend(Generator):
         return hooks.first_evaluated(lambda: next(steps), "generate_step")
 
     def new_cache(self, model: Any) -> list[Any]:
-        return list(make_prompt_cache(model))
+        return list(make_prompt_cache(model, self.max_kv_size))
 
     def logits(self, model: Any, ids: list[int], cache: list[Any]) -> mx.array:
         return model(mx.array([ids]), cache=cache)

@@ -81,7 +81,7 @@ class Backend(Generator):
     def new_cache(self, model: Any) -> list[Any]:
         if not hasattr(model, "language_model"):
             raise Obstacle("mlx-vlm loads this model, but it generates no text, so it is not run")
-        return list(make_prompt_cache(model.language_model))
+        return list(make_prompt_cache(model.language_model, self.max_kv_size))
 
     def logits(self, model: Any, ids: list[int], cache: list[Any]) -> mx.array:
         if any(

@@ -46,8 +46,9 @@ def export(
         mx.export_function(note, function, *kept, *consumed)
     except (ValueError, RuntimeError) as error:
         raise Obstacle(f"its graph cannot be traced ({str(error).splitlines()[0]})") from None
+    inputs, kept_bytes = found["inputs"], sum(array.nbytes for array in kept)
     return Graph(
-        arrays, found["primitive"], found["inputs"][len(kept) :], found["outputs"], state_bytes()
+        arrays, found["primitive"], inputs[len(kept) :], found["outputs"], state_bytes(), kept_bytes
     )
 
 

@@ -18,6 +18,7 @@ from .patching import patched
 # `mx.depends` on an empty array of one of these shapes marks a node that has no primitive here.
 MARKS = {(0, 7919): "Kernel", (0, 7927): "Alias", (0, 7933): "Contiguous"}
 _MOST_DECODED_QUERIES, _MOST_DECODED_ROWS = 8, 32
+_PACKING = ("quantize", "dequantize", "to_fp8", "from_fp8")
 
 
 def pretend_to_be_metal() -> None:
@@ -33,7 +34,7 @@ def pretend_to_be_metal() -> None:
 def _without_custom_gradient(function: Any) -> Any:
     """The node that carries a custom gradient allocates nothing, and cannot be exported."""
     plain = functools.partial(function)
-    vars(plain).update(dict.fromkeys(("vjp", "jvp", "vmap"), lambda rule: rule))
+    vars(plain).update(dict.fromkeys(("vjp", "jvp", "vmap"), lambda _: plain))
     return plain
 
 
@@ -71,9 +72,18 @@ def _gated_delta(q: Any, k: Any, v: Any, *more: Any, **options: Any) -> list[mx.
     return _kernel([q, k, v, *more, *options.values()], [v.shape, state], [q.dtype, mx.float32])
 
 
-def _dequantize(native: Any, *inputs: Any, **options: Any) -> mx.array:
-    unpacked = native(*inputs, **options)
-    return _kernel([*inputs, *options.values()], [unpacked.shape], [unpacked.dtype])[0]
+def _in_one_kernel(native: Any, *inputs: Any, **options: Any) -> Any:
+    """An operation that Metal does in one kernel, though the CPU may spell it out."""
+    result = native(*inputs, **options)
+    outputs = [result] if isinstance(result, mx.array) else result
+    shapes, dtypes = [array.shape for array in outputs], [array.dtype for array in outputs]
+    made = _kernel([*inputs, *options.values()], shapes, dtypes)
+    return made[0] if isinstance(result, mx.array) else made
+
+
+def _sorted_experts(native: Any, a: mx.array, b: mx.array, *more: Any, **options: Any) -> Any:
+    """The gradient of a sorted ``gather_mm`` cannot be exported. One expert's allocates alike."""
+    return a @ b[0] if options.get("sorted_indices") else native(a, b, *more, **options)
 
 
 def _is_fused(fusion: Fusion, q: mx.array, k: mx.array, v: mx.array) -> bool:
@@ -104,7 +114,10 @@ def metal_operations(fusion: Fusion | None, *, training: bool = False) -> Iterat
         stack.enter_context(patched(mx, "contiguous", _contiguous))
         if fusion is not None:
             stack.enter_context(intercepting(mx.fast, "scaled_dot_product_attention", attention))
-            stack.enter_context(intercepting(mx, "dequantize", _dequantize))
+            for name in filter(functools.partial(hasattr, mx), _PACKING):
+                stack.enter_context(intercepting(mx, name, _in_one_kernel))
+            if training:
+                stack.enter_context(intercepting(mx, "gather_mm", _sorted_experts))
             for name, stand_in in _STAND_INS.items():
                 if hasattr(mx.fast, name):
                     stack.enter_context(patched(mx.fast, name, stand_in))

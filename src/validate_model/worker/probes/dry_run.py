@@ -1,6 +1,7 @@
 """Load stand-in weights, then trace a prefill and one cached token. Nothing is computed."""
 
 import re
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -81,11 +82,15 @@ def _describe_model(result: Attempt, model: Any, stored: dict[str, mx.array]) ->
         if all(hasattr(module, name) for name in ("group_size", "bits", "scales"))
     }
     packed = {f"{path}.weight": settings["bits"] for path, settings in quantized.items()}
+    counts = {name: a.size * 32 // packed.get(name, 32) for name, a in arrays.items()}
+    ranges = {f"{path}.{part}" for path in quantized for part in ("scales", "biases")}
     return replace(
         result,
         quantized=quantized,
+        weight_count=sum(count for name, count in counts.items() if name not in ranges),
+        unpacked=_unpacked(model),
         float_types={name: dtype_name(array) for name, array in arrays.items() if is_float(array)},
-        parameters=sum(a.size * 32 // packed.get(name, 32) for name, a in arrays.items()),
+        parameters=sum(counts.values()),
         weight_bytes=sum(array.nbytes for array in arrays.values()),
         unused=tuple(
             n for n, array in stored.items() if n not in arrays and id(array) not in taken
@@ -94,6 +99,16 @@ def _describe_model(result: Attempt, model: Any, stored: dict[str, mx.array]) ->
         folded=settings_read(getattr(type(model), "sanitize", None)),
         has_head=any("lm_head" in name for name in arrays),
     )
+
+
+def _unpacked(model: Any) -> dict[int, int]:
+    """Towers for images and sound are left out, since converters pass over them on purpose."""
+    sizes = Counter[int]()
+    for path, module in model.named_modules():
+        is_plain = hasattr(module, "to_quantized") and "weight" in module and "scales" not in module
+        if is_plain and not re.search("vis(ion|ual)|audio", path):
+            sizes[module.weight.shape[-1]] += module.weight.size
+    return dict(sizes)
 
 
 def _trace(result: Attempt, backend: Interface, model: Any, recorder: Recorder) -> Attempt:

@@ -1,6 +1,6 @@
 """Trace a step of a prefill at its real size, for the parent to replay."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +10,8 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_unflatten
 
 from ..backends import Generator, generator_for
-from ..compat import hooks, releases
+from ..compat import distributed, hooks, releases
+from ..compat.distributed import as_one_machine
 from ..compat.graph_export import export, pending_nodes
 from ..compat.hooks import never_computing
 from ..compat.metal_stand_ins import metal_operations
@@ -46,6 +47,8 @@ def built_model(job: Job, build: Build) -> tuple[Generator, Any]:
     """Build a lazy model from its config, with the dtypes and quantization that are asked for."""
     config = {key: value for key, value in job.config.items() if "quantization" not in key}
     backend = generator_for(replace(job, config=config))
+    # The lazy random state grows with every model, until walking its graph overflows the stack.
+    mx.random.seed(0)
     with never_computing():
         if (loaded := load(backend, None)).failure:
             raise Obstacle(f"the model is not built from its config: {loaded.failure}")
@@ -56,8 +59,11 @@ def built_model(job: Job, build: Build) -> tuple[Generator, Any]:
             if build.adapter:
                 with hooks.loading_from(stand_ins(build.adapter_tensors)):
                     backend.apply_adapter(model, build.adapter)
+            if build.share:
+                distributed.split(model, build.share)
         except (ValueError, TypeError, KeyError, RuntimeError) as error:
             raise Obstacle(f"it cannot be quantized so ({one_line(error)})") from None
+    backend.max_kv_size = build.max_kv_size
     model.eval()
     return backend, model
 
@@ -83,6 +89,18 @@ def _built(job: Job, build: Build) -> _Built:
         _last.clear()
         _last[key] = _Built(*built_model(job, build))
     return _last[key]
+
+
+def kept_model(job: Job, build: Build) -> tuple[Generator, Any]:
+    """The same as ``built_model``, but kept for the next call, and so not to be changed."""
+    built = _built(job, build)
+    return built.backend, built.model
+
+
+def loops_over_tokens(logits: Callable[[int], mx.array]) -> bool:
+    """Whether the graph for so many tokens grows with their number."""
+    few, more = (pending_nodes([logits(count)])[0] for count in (_FEW_TOKENS, 2 * _FEW_TOKENS))
+    return more > 1.2 * few
 
 
 def bytes_of(tree: Any) -> int:
@@ -113,13 +131,11 @@ def sizes(job: Job, build: Build, fusion: Fusion | None) -> Sizes:
     """Build a model lazily, and describe it."""
     built, loops = _built(job, build), False
     backend, model = built.backend, built.model
-    with tracing(fusion), hooks.restoring_attributes(model):
+    with tracing(fusion), as_one_machine(build.share), hooks.restoring_attributes(model):
         if not all(hasattr(leaf, "keys") for leaf in caches.leaves(_template(built))):
-            few, more = (
-                pending_nodes([backend.logits(model, [1] * count, backend.new_cache(model))])[0]
-                for count in (_FEW_TOKENS, 2 * _FEW_TOKENS)
+            loops = loops_over_tokens(
+                lambda count: backend.logits(model, [1] * count, backend.new_cache(model))
             )
-            loops = more > 1.2 * few
     count = len(tree_flatten(model.parameters()))
     return Sizes(bytes_of(model.parameters()), count, backend.default_step(), loops)
 
@@ -158,7 +174,7 @@ def prefill_graph(job: Job, build: Build, fusion: Fusion | None, prefill: Prefil
     built = _built(job, build)
     model, parameters = built.model, tree_flatten(built.model.parameters())
     names, weights = [name for name, _ in parameters], [array for _, array in parameters]
-    with tracing(fusion):
+    with tracing(fusion), as_one_machine(build.share):
         # A model may keep arrays from one call to the next, which belong to no other trace.
         with hooks.restoring_attributes(model):
             cache = _cache_holding(built, prefill)

@@ -1,5 +1,7 @@
 """Write a tiny model that is known to be sound, for an environment to prove itself on."""
 
+from typing import Any
+
 import mlx.core as mx
 from mlx.utils import tree_flatten
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -16,16 +18,29 @@ _SPECIAL = [
 ]
 
 
-@calls.write_sample.handler
-def write(job: Job) -> Habits:
-    """Add a vocabulary and random weights to the settings in the job's folder."""
-    backend = backend_for(job)
+def _vocabulary_of_bytes() -> Any:
     pieces = [*_SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(_SPECIAL)
-    tokenizer.save(str(backend.folder / "tokenizer.json"))
+    return tokenizer
+
+
+def byte_tokenizer() -> Any:
+    """A tokenizer of mlx-lm's for a lone config, which comes with none."""
+    from mlx_lm.tokenizer_utils import TokenizerWrapper
+    from transformers import PreTrainedTokenizerFast
+
+    inner = PreTrainedTokenizerFast(tokenizer_object=_vocabulary_of_bytes(), eos_token="<end>")
+    return TokenizerWrapper(inner)
+
+
+@calls.write_sample.handler
+def write(job: Job) -> Habits:
+    """Add a vocabulary and random weights to the settings in the job's folder."""
+    backend = backend_for(job)
+    _vocabulary_of_bytes().save(str(backend.folder / "tokenizer.json"))
     if (loaded := load(backend, None)).failure:
         raise Obstacle(str(loaded.failure))
     mx.random.seed(0)

@@ -206,6 +206,10 @@ class Attempt:
     converted: tuple[str, ...] = ()
     # Settings that `sanitize` folds into the weights, after which no pass shows them.
     folded: frozenset[str] = frozenset()
+    # The weights that there are, without the scales and biases of quantization.
+    weight_count: int = 0
+    # The weights in layers that could be quantized and are not, by those layers' input width.
+    unpacked: dict[int, int] = field(default_factory=dict)
 
     @property
     def clean(self) -> bool:
@@ -365,8 +369,9 @@ class Slip(NamedTuple):
 
 
 UseName = Literal[
-    "system", "tools", "thinking", "batch", "kv-quant", "draft", "prompt-cache", "long-reply"
-]
+    "system", "tools", "thinking", "batch", "kv-quant", "draft", "prompt-cache", "long-reply",
+    "shard", "pipeline",
+]  # fmt: skip
 Seen = Literal[
     "ran", "obstacle", "not-offered", "raised",
     "no-template", "template-raised", "message-dropped",

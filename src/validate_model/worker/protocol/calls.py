@@ -25,7 +25,17 @@ from . import (
     Trace,
     UseName,
 )
-from .graphs import Build, Fusion, Graph, Prefill, Sizes
+from .commands import (
+    DataFile,
+    Generation,
+    Invocation,
+    Parsed,
+    SplitTrial,
+    Step,
+    Training,
+    Writing,
+)
+from .graphs import Build, Fusion, Graph, Prefill, Share, Sizes
 from .procedure import procedure
 
 Config = dict[str, Any]
@@ -244,3 +254,54 @@ def sizes(job: Job, build: Build, fusion: Fusion | None, /) -> Sizes:
 @procedure("probes.prefill_graphs", "twin")
 def prefill_graph(job: Job, build: Build, fusion: Fusion | None, prefill: Prefill, /) -> Graph:
     """Trace one step of the runtime's own prefill, with Metal's kernels given a ``fusion``."""
+
+
+@procedure("probes.commands")
+def parse_command(invocation: Invocation, /) -> Parsed:
+    """Read a command's arguments with its own parser."""
+
+
+@procedure("probes.commands", "twin", with_tensors=True)
+def write_model(
+    job: Job, build: Build, invocation: Invocation, scratch: str, fusion: Fusion | None, /
+) -> Writing:
+    """Run ``convert`` or ``fuse`` lazily into ``scratch``; with a ``fusion``, keep its graphs."""
+
+
+@procedure("probes.commands", "twin")
+def generate(job: Job, build: Build, invocation: Invocation, /) -> Generation:
+    """Run ``mlx_lm.generate`` lazily, up to its first token."""
+
+
+@procedure("probes.training", "twin")
+def train(
+    job: Job, build: Build, invocation: Invocation, scratch: str, splits: list[str], /
+) -> Training:
+    """Run the first steps of ``mlx_lm.lora`` lazily, on made-up rows for each of the ``splits``."""
+
+
+@procedure("probes.training", "twin")
+def training_loops(job: Job, build: Build, fusion: Fusion, /) -> bool:
+    """Whether the model loops over the tokens in Python as it trains."""
+
+
+@procedure("probes.training", "twin")
+def training_graph(
+    job: Job, build: Build, fusion: Fusion, settings: Config, step: Step, scratch: str, /
+) -> Graph:
+    """Trace one step of training, with its backward pass and its optimizer."""
+
+
+@procedure("probes.training_data")
+def read_data(job: Job, file: str, settings: Config, tokenize: bool, /) -> DataFile:
+    """Read a JSONL file row by row, as the trainer would."""
+
+
+@procedure("probes.training_data")
+def encode_rows(job: Job, rows: list[Any], /) -> list[list[int]]:
+    """Tokenize rows of training data, as the trainer would."""
+
+
+@procedure("probes.splitting", "twin")
+def split(job: Job, build: Build, share: Share, index: str | None, /) -> SplitTrial:
+    """Split a model as mlx-lm does, given its index file, and trace it as each machine."""

@@ -14,6 +14,14 @@ class Fusion(NamedTuple):
     in_training: bool
 
 
+class Share(NamedTuple):
+    """One machine's part of a model that is split by ``shard`` or by ``pipeline``."""
+
+    way: str
+    ranks: int
+    rank: int = 0
+
+
 @dataclass(frozen=True)
 class Build:
     """The dtypes and the quantization with which a model is built from its config."""
@@ -27,6 +35,8 @@ class Build:
     # A folder with an adapter's config, and that adapter's tensors.
     adapter: str | None = None
     adapter_tensors: dict[str, Tensor] = field(default_factory=dict)
+    share: Share | None = None
+    max_kv_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -64,3 +74,4 @@ class Graph:
     outputs: list[int]
     # The bytes of the cache, or of the optimizer's state, that is there afterwards.
     state_bytes: int
+    kept_bytes: int

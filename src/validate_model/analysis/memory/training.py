@@ -1,0 +1,76 @@
+"""Predict the peak of a step of training, and find the settings at which it would fit."""
+
+import bisect
+import functools
+from collections.abc import Callable, Iterator
+
+from validate_model.analysis.memory.macs import MemoryLimit
+from validate_model.analysis.memory.peaks import Peak, extended, in_flight
+from validate_model.analysis.memory.replay import replay
+from validate_model.schema.sizes import size_in_words
+from validate_model.worker.protocol.commands import Step
+from validate_model.worker.protocol.graphs import Graph
+
+# A model that loops over its tokens is traced on these few, and its peak extended in a line.
+_LOOPED_TOKENS = (33, 65)
+_SHORTEST_ROW = 128
+_FLAGS = {"batch_size": "--batch-size", "layers": "--num-layers", "tokens": "--max-seq-length"}
+
+
+class TracedTraining:
+    """One model's steps of training. ``gradient_bytes`` are kept from step to step."""
+
+    def __init__(self, trace: Callable[[Step], Graph], *, loops: bool, gradient_bytes: int) -> None:
+        self._trace, self._loops, self._gradient_bytes = trace, loops, gradient_bytes
+        self._replayed = functools.cache(self._replay)
+
+    def peak(self, step: Step) -> Peak:
+        """The optimizer's state and the trained weights count as working memory."""
+        few, more = _LOOPED_TOKENS
+        if self._loops and step.tokens > more:
+            first, second = (self._replayed(step._replace(tokens=n)) for n in (few, more))
+            figures = extended(first, second, (step.tokens - more) / (more - few))
+        else:
+            figures = list(self._replayed(step))
+        weights, peak, largest, allocated = figures
+        queued = in_flight(allocated, step.tokens * step.batch_size)
+        return Peak(weights, 0, peak + queued + self._gradient_bytes, largest)
+
+    def _replay(self, step: Step) -> tuple[int, ...]:
+        graph = self._trace(step)
+        return graph.kept_bytes, *replay(graph)
+
+    def cures(self, step: Step, limit: MemoryLimit) -> list[str]:
+        """Each setting that alone makes a replay fit; or else, the first that do together."""
+        if self.peak(step).weights >= limit.size:
+            return []
+        alone = [[] if step.checkpointed else [step._replace(checkpointed=True)]]
+        alone += [list(_halved(step, name)) for name in _FLAGS]
+        found = [cure for steps in alone if (cure := self._first_fitting(step, steps, limit))]
+        return found or list(filter(None, [self._first_fitting(step, _together(step), limit)]))
+
+    def _first_fitting(self, given: Step, steps: list[Step], limit: MemoryLimit) -> str | None:
+        # Each is smaller than the one before, so a bisection spares most of the replays.
+        place = bisect.bisect_left(steps, True, key=lambda step: limit.allows(self.peak(step)))
+        if place == len(steps):
+            return None
+        step = steps[place]
+        flags = ["--grad-checkpoint"] if step.checkpointed != given.checkpointed else []
+        for name, flag in _FLAGS.items():
+            if getattr(step, name) != getattr(given, name):
+                flags.append(f"{flag} {getattr(step, name)}")
+        return f"pass `{' '.join(flags)}` ({size_in_words(self.peak(step).total)})"
+
+
+def _halved(step: Step, name: str) -> Iterator[Step]:
+    value, least = getattr(step, name), _SHORTEST_ROW if name == "tokens" else 1
+    while (value := value // 2) >= least:
+        yield step._replace(**{name: value})
+
+
+def _together(step: Step) -> list[Step]:
+    """Ever smaller steps, giving up first what changes the result least."""
+    steps = [step._replace(checkpointed=True)]
+    for name in _FLAGS:
+        steps += _halved(steps[-1], name)
+    return steps

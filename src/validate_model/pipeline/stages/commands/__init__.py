@@ -1,0 +1,1 @@
+"""The stages of ``--dry-run``, one for each kind of job."""

@@ -1,0 +1,76 @@
+"""Dry-run ``generate``, ``chat`` and ``server``, whose flags ask for the uses that follow."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from validate_model.analysis.commands.outcomes import CommandRaised, Generated, Rehearsed
+from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.memory.fitting import UNBOUNDED_CONTEXT
+from validate_model.analysis.memory.footprint import DEFAULT_CONTEXT, positions
+from validate_model.pipeline import needs
+from validate_model.pipeline.session import Note, Session, skip, yields
+from validate_model.pipeline.stages.memory import build_of
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.commands import Command
+from validate_model.schema.config_reading import ParsedConfig
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.options import Options
+
+
+@yields(Rehearsed, CommandRaised, Generated, Options)
+def rehearse(session: Session, evidence: Evidence) -> Iterator[object]:
+    """Find how far the command's text reaches, and yield the options that stand for its flags."""
+    options, load = evidence[Options], evidence[Load]
+    command, worker = options.command, session.trials(evidence).worker
+    assert command is not None
+    if not evidence[Runtime].task.generates:
+        raise CannotCheck(f"{command.name} is tried on models that generate text only")
+    prompt, ran_through = None, False
+    if command.name == "mlx_lm.generate":
+        seen = worker.generate(load.stated, build_of(load), command.invocation)
+        prompt, ran_through = seen.prompt_tokens, not seen.error
+        yield CommandRaised(command, seen.error) if seen.error else Generated(command, seen)
+    elif command.job == "generate":
+        prompt = _prompt_with_images(session, evidence, command.settings)
+    yield Rehearsed(command, ran_through)
+    if command.settings.get("prompt") == "-" or command.settings.get("prompt_cache_file"):
+        prompt = None  # its length is not known
+    if command.job == "generate":
+        most = positions(evidence[ParsedConfig]) or UNBOUNDED_CONTEXT
+        reply = command.settings["max_tokens"]
+        context = options.context_length or prompt or DEFAULT_CONTEXT
+        reply = min(reply, most) if reply >= 0 else max(most - context, 0)
+        options = replace(options, context_length=context, reply_tokens=reply)
+    yield from _with_its_cache(command, options, needs.kv_start(evidence))
+
+
+def _prompt_with_images(session: Session, evidence: Evidence, settings: dict[str, Any]) -> int:
+    """Roughly the tokens of mlx-vlm's prompt, with each image as small as that of our check."""
+    load, words = evidence[Load], settings.get("prompt") or ""
+    text = words if isinstance(words, str) else " ".join(words)
+    count = len(text)
+    if needs.own_tokenizer(evidence):
+        count = len(session.trials(evidence).worker.encode(load.job, text))
+    return max(count + len(load.attempt.image_prompt) * len(settings.get("image") or ()), 1)
+
+
+def _with_its_cache(command: Command, options: Options, start: int) -> Iterator[object]:
+    settings, bits = command.settings, command.settings.get("kv_bits")
+    is_reached = command.job != "generate" or (
+        (options.context_length or 0) + options.reply_tokens >= start
+    )
+    if bits and (bits != int(bits) or settings.get("kv_quant_scheme", "uniform") != "uniform"):
+        yield skip("serving", "only a cache of uniform, whole bits can be tried")
+    elif bits and is_reached:
+        options = replace(options, kv_bits=int(bits), kv_group_size=settings.get("kv_group_size"))
+    elif bits:
+        yield Note(f"the reply ends before token {start:,}, from which the cache is quantized")
+    if command.job == "server":
+        one_at_a_time = (
+            settings.get("decode_concurrency") == settings.get("prompt_concurrency") == 1
+        )
+        unused = {"kv-quant", "draft", *(["batch"] if one_at_a_time else [])}
+        options = replace(options, switched_off=tuple(sorted(unused - options.needed_uses)))
+    yield options

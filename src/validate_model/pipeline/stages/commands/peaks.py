@@ -1,0 +1,35 @@
+"""Report the peak of a command that does something other than generate."""
+
+from collections.abc import Callable, Iterator
+
+from validate_model.analysis.memory.macs import MemoryLimit
+from validate_model.analysis.memory.peaks import PredictedPeak
+from validate_model.pipeline.session import Session, skip
+from validate_model.pipeline.stages.memory import held_against, memory_limit
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.options import Options, flag_of
+from validate_model.schema.results import Measurements
+
+
+def reported_peak(
+    session: Session,
+    evidence: Evidence,
+    predict: Callable[[MemoryLimit | None], PredictedPeak],
+    note: str,
+) -> Iterator[object]:
+    """Yield a command's peak with its limit, or else why there is none."""
+    options, limit = evidence[Options], memory_limit(session, evidence)
+    for name in ("fit", "context_length", "prefill_step_size"):
+        if getattr(options, name):
+            reason = f"{flag_of(name)} is for a command that generates"
+            yield skip("options", reason, missed=False)
+    try:
+        predicted = predict(limit)
+    except CannotCheck as obstacle:
+        reason = f"the peak cannot be predicted, as {obstacle}"
+        yield skip("memory", reason, evidence.runtime, missed=limit is not None)
+        return
+    peak = predicted.peak
+    yield from (predicted, Measurements(peak_bytes=peak.total, working_bytes=peak.working))
+    yield from held_against(limit, note, evidence)

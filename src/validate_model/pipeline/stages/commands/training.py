@@ -1,0 +1,121 @@
+"""Dry-run ``lora``: read its data, trace its first steps, and predict its peak."""
+
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+from validate_model.analysis.commands import outputs
+from validate_model.analysis.commands.outcomes import (
+    CommandRaised,
+    Rehearsed,
+    Trained,
+    TrainingFile,
+)
+from validate_model.analysis.commands.outputs import Destination
+from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.memory.macs import MemoryLimit
+from validate_model.analysis.memory.peaks import PredictedPeak
+from validate_model.analysis.memory.training import TracedTraining
+from validate_model.loaders.staging import staged
+from validate_model.loaders.targets import Target
+from validate_model.pipeline import needs
+from validate_model.pipeline.session import Session, skip, yields
+from validate_model.pipeline.stages.commands.peaks import reported_peak
+from validate_model.pipeline.stages.memory import build_of
+from validate_model.schema.commands import Command
+from validate_model.schema.config_reading import ParsedConfig
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.options import Options
+from validate_model.schema.results import Measurements, Stage
+from validate_model.worker.protocol.commands import DataFile, Step
+
+_SPLITS = ("train", "valid", "test")
+# mlx-lm pads a batch to one more than a multiple of this, and trains weights in float32.
+_PADDED_TO, _TRAINED_BYTES = 32, 4
+# From `make accuracy`; docs/benchmarks.md has the method.
+_NOTE = "the peak is predicted for Metal, from the lazy graph; it is usually within 10% of a Mac's"
+
+
+@yields(Rehearsed, CommandRaised, Trained, TrainingFile, Destination, MemoryLimit, PredictedPeak)
+def rehearse(session: Session, evidence: Evidence) -> Iterator[object]:
+    """Read all of the data, and then run the trainer lazily on rows of its own."""
+    command, load = evidence[Options].command, evidence[Load]
+    assert command is not None
+    files = yield from _read_data(session, evidence, command)
+    splits = list(_SPLITS) if files is None else [name for name in files if files[name].rows]
+    scratch = str(session.cleanup.enter_context(staged({})))
+    worker = session.trials(evidence).worker
+    seen = worker.train(load.stated, build_of(load), command.invocation, scratch, splits)
+    yield Rehearsed(command, ran_through=not seen.error)
+    if seen.error:
+        yield CommandRaised(command, seen.error)
+        return
+    if (count := seen.trainable_parameters) is None:
+        reason = "the peak is predicted for training only"
+        has_limit = bool(evidence[Options].mac or evidence[Options].max_memory)
+        yield skip("memory", reason, evidence.runtime, missed=has_limit)
+        return
+    yield from (Trained(command, seen), Measurements(trainable_parameters=count))
+    yield outputs.destination(command, "adapter_path", evidence[Target], count * _TRAINED_BYTES)
+    longest = files["train"].longest if files else 0
+
+    def predict(limit: MemoryLimit | None) -> PredictedPeak:
+        traced, step = _traced(session, evidence, count, scratch), _step(evidence, longest)
+        peak = traced.peak(step)
+        cures = traced.cures(step, limit) if limit and not limit.allows(peak) else []
+        doing = f"for a batch of {step.batch_size} rows of {step.tokens:,} tokens"
+        return PredictedPeak(peak, doing, tuple(cures))
+
+    yield from reported_peak(session, evidence, predict, _NOTE)
+
+
+def _read_data(
+    session: Session, evidence: Evidence, command: Command
+) -> Generator[object, None, dict[str, DataFile] | None]:
+    """Yield what each file holds, and return it by its split; None if the data is not on disk."""
+    settings, folder = command.settings, command.path("data")
+    if settings.get("hf_dataset") or not folder.exists():
+        reason = "it is not on disk, so it was not read, and is sized at --max-seq-length"
+        yield skip("data", reason, evidence.runtime, missed=False)
+        return None
+    worker, files = session.trials(evidence).worker, {}
+    has_tokenizer = needs.own_tokenizer(evidence) is not None
+    is_sized = isinstance(settings["max_seq_length"], int)
+    for split in (split for split in _SPLITS if (folder / f"{split}.jsonl").exists()):
+        name, in_use = f"{split}.jsonl", bool(settings["test" if split == "test" else "train"])
+        tokenize = in_use and has_tokenizer and is_sized
+        files[split] = worker.read_data(evidence[Load].job, str(folder / name), settings, tokenize)
+        yield TrainingFile(command, str(Path(settings["data"], name)), files[split], in_use)
+    if has_tokenizer:
+        yield Stage(name="data", status="ran", runtime=evidence.runtime)
+    else:
+        reason = (
+            "with no tokenizer, its rows were not read whole, and are sized at --max-seq-length"
+        )
+        yield skip("data", reason, evidence.runtime, missed=False)
+    return files
+
+
+def _step(evidence: Evidence, longest: int) -> Step:
+    """The largest step that the command would take, given its longest row if that is known."""
+    command, config = evidence[Options].command, evidence[ParsedConfig].config
+    assert command is not None and config is not None
+    settings, tokens = command.settings, command.settings["max_seq_length"]
+    if longest:
+        tokens = min(tokens, 1 + -(-longest // _PADDED_TO) * _PADDED_TO)
+    layers = settings["num_layers"]
+    layers = layers if layers > 0 else len(evidence[Load].attempt.layer_dtypes)
+    return Step(settings["batch_size"], tokens, layers, bool(settings["grad_checkpoint"]))
+
+
+def _traced(session: Session, evidence: Evidence, trainable: int, scratch: str) -> TracedTraining:
+    command, load = evidence[Options].command, evidence[Load]
+    assert command is not None
+    (worker, fusion), build = session.tracing_worker(evidence), build_of(load)
+    accumulates = command.settings.get("grad_accumulation_steps", 1) > 1
+    return TracedTraining(
+        lambda step: worker.training_graph(
+            load.job, build, fusion, command.settings, step, scratch
+        ),
+        loops=worker.training_loops(load.job, build, fusion),
+        gradient_bytes=trainable * _TRAINED_BYTES if accumulates else 0,
+    )

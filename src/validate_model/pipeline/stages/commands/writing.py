@@ -1,0 +1,102 @@
+"""Dry-run ``convert`` and ``fuse``, and check the model that they would write."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from validate_model.analysis.commands import outputs
+from validate_model.analysis.commands.outcomes import CommandRaised, Rehearsed
+from validate_model.analysis.commands.outputs import Destination, Written, WrittenModel
+from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.memory.footprint import bits_per_weight
+from validate_model.analysis.memory.macs import MemoryLimit
+from validate_model.analysis.memory.peaks import PredictedPeak
+from validate_model.loaders.staging import staged
+from validate_model.loaders.targets import Target
+from validate_model.pipeline.session import Session, skip, yields
+from validate_model.pipeline.stages.adapters import examine_related
+from validate_model.pipeline.stages.commands.peaks import reported_peak
+from validate_model.pipeline.stages.memory import build_of
+from validate_model.rules.judging import judge
+from validate_model.runtimes.metal import exports_shapes, fusion_of
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.options import Options
+from validate_model.schema.results import Measurements, Stage
+from validate_model.worker.protocol.commands import Writing
+
+# With no tokenizer to save, what a lone config gives can only be loaded.
+_WITHOUT_TEXT = ("config", "files", "staging", "mapping", "trace", "meaning")
+_NOT_RUN = {
+    "quant_method": ("rtn", "`--quant-method` needs real values, so plain rounding was run"),
+    "mtp": (False, "the drafter of `--mtp` was not extracted"),
+}
+
+
+@yields(Rehearsed, CommandRaised, Written, WrittenModel, Destination, MemoryLimit, PredictedPeak)
+def rehearse(session: Session, evidence: Evidence) -> Iterator[object]:
+    """Run the converter or the fuse on stand-ins, into a temporary folder."""
+    command, load, runtime = evidence[Options].command, evidence[Load], evidence[Runtime]
+    assert command is not None
+    job, build = load.stated, build_of(load)
+    if job.tensors is None:
+        if not runtime.task.generates:
+            raise CannotCheck(f"converting {runtime.task.noun} needs --depth headers")
+        if "quantization" not in job.config:  # it is sized by its dtype
+            plain = {k: v for k, v in job.config.items() if k != "quantization_config"}
+            job = replace(job, config=plain)
+    for key, (usual, reason) in _NOT_RUN.items():
+        if command.settings.get(key, usual) != usual:
+            yield skip("options", reason, missed=False)
+    greeting = session.process(runtime.environment).greeting()
+    scratch = session.cleanup.enter_context(staged({}))
+    seen = session.trials(evidence).worker.write_model(
+        job,
+        build,
+        command.invocation,
+        str(scratch),
+        fusion_of(greeting) if exports_shapes(greeting) else None,
+    )
+    size, key = outputs.output_bytes(seen), "save_path" if command.job == "fuse" else "mlx_path"
+    yield outputs.destination(command, key, evidence[Target], size, tuple(seen.files))
+    yield Rehearsed(command)
+    if seen.error:
+        yield CommandRaised(command, seen.error)
+        return
+    yield Written(command, seen, load.attempt)
+    yield from _checked_output(session, evidence, scratch / "model", seen)
+
+    def predict(_: MemoryLimit | None) -> PredictedPeak:
+        if not seen.graphs:
+            raise CannotCheck("this release's graph cannot be traced")
+        held = 0
+        if command.job == "fuse":  # it loads every weight, where the converter streams them
+            held = max(size, load.attempt.weight_bytes if job.tensors else 0)
+        return PredictedPeak(outputs.writing_peak(seen, held), f"for {command.name}")
+
+    note = "the peak is predicted for Metal, from the lazy graph of the largest files"
+    yield from reported_peak(session, evidence, predict, note)
+
+
+def _checked_output(
+    session: Session, evidence: Evidence, folder: Path, seen: Writing
+) -> Iterator[object]:
+    source, runtime = evidence[Target], evidence[Runtime]
+    trusted = session.access.trust_remote_code
+    snapshot = outputs.written_snapshot("the output", folder, seen, with_code=trusted)
+    if evidence[Load].stated.tensors is None:
+        session = replace(session, plans=[p for p in session.plans if p.name in _WITHOUT_TEXT])
+    target = Target(folder, snapshot, "headers", source.model_name)
+    written = examine_related(session, target, [runtime]).about(runtime.label)
+    known = frozenset((finding.rule, finding.subject) for finding, _ in judge(evidence))
+    yield WrittenModel(written, known)
+    bits, load = seen.printed_bits, written.get(Load)
+    if bits is None and load and load.attempt.weight_count:
+        bits = bits_per_weight(load.attempt)
+    yield Measurements(output_bytes=outputs.output_bytes(seen), bits_per_weight=bits)
+    missed = [s.reason for s in written.of_any_runtime(Stage) if s.missed and not s.blocked]
+    if missed:
+        yield skip("output", str(missed[0]), evidence.runtime)
+    else:
+        yield Stage(name="output", status="ran", runtime=evidence.runtime)

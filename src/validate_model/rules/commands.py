@@ -1,0 +1,232 @@
+"""A command under ``--dry-run``: what stops it, and what it would do wrong in silence."""
+
+import difflib
+import re
+from collections.abc import Iterator
+
+from validate_model.analysis.commands.outcomes import CommandRaised, Generated, Rehearsed
+from validate_model.analysis.commands.outputs import Destination, Written
+from validate_model.analysis.repo.tokenizer_files import Tokenizer
+from validate_model.rules.rule import RULES, Claim, Rule
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.options import Options
+from validate_model.schema.phrasing import listed
+from validate_model.schema.results import Finding
+from validate_model.schema.sizes import size_in_words
+from validate_model.schema.snapshot import GENERATION_CONFIG
+
+# What an error of a command's means, and its cure, by the first pattern that it matches.
+_CAUSES = (
+    (
+        r"number of bits \d+ is not supported",
+        "MLX cannot quantize to so many bits",
+        "Give `--q-bits` one of 2, 3, 4, 5, 6 or 8.",
+    ),
+    (
+        r"(mxfp4|mxfp8|nvfp4) quantization requires",
+        "this mode has one group size and one number of bits",
+        "Leave out `--q-group-size` and `--q-bits`, which then follow from `--q-mode`.",
+    ),
+    (
+        r"group size \d+ is not supported",
+        "MLX has no such group size",
+        "Use a group size of 32, 64 or 128.",
+    ),
+    (
+        "expected keys for mixed quant|invalid literal for int",
+        "the mixed recipe of `--quant-predicate` does not know this architecture's layers",
+        "Leave out `--quant-predicate`, and give `--q-bits`.",
+    ),
+    (
+        "RotatingKVCache Quantization NYI",
+        "a sliding window or `--max-kv-size` rules out a quantized cache",
+        "Leave out `--kv-bits`.",
+    ),
+    (
+        r"only has (\d+) layers",
+        "`--num-layers` is more than the model has",
+        "Pass `--num-layers -1`, which trains them all.",
+    ),
+    (
+        "doesn't support DoRA",
+        "DoRA cannot be put on experts",
+        "Use LoRA, or name only attention layers in `lora_parameters.keys`.",
+    ),
+    (
+        r"no gradient wrt the quantized|\[Quantized\w*::vjp\]|\[GatherQMM::vjp\]",
+        "quantized weights cannot be trained in full",
+        "Use `--fine-tune-type lora`, or start from the unquantized model.",
+    ),
+    (
+        "VJP with respect to indices|[Cc]annot calculate VJP",
+        "this release cannot take a gradient through the choice of experts",
+        "Upgrade mlx-lm.",
+    ),
+    (
+        "Must specify at least one argument",
+        "nothing is trainable, since `lora_parameters.keys` names no module",
+        "Give each key as its path within a layer, such as `self_attn.q_proj`.",
+    ),
+    (
+        "set not found or empty",
+        "`--data` has no such rows",
+        "Give `--data` a folder with `train.jsonl`, `valid.jsonl` and, to test, `test.jsonl`.",
+    ),
+    (
+        "during function transformations",
+        "this architecture reads its own values as it runs, which a step of training cannot",
+        "Train it with another library.",
+    ),
+)
+
+COMMAND_FAILS = Rule(
+    "command-fails",
+    "error",
+    "crash",
+    "The command of `--dry-run` would stop with an error.",
+    "Change the flag or the file that the message names, or try another release.",
+    vague=True,
+)
+
+
+@COMMAND_FAILS.check
+def command_raises(raised: CommandRaised) -> Iterator[Claim]:
+    name, error = raised.command.name, raised.error
+    for pattern, cause, fix in _CAUSES:
+        if re.search(pattern, error):
+            yield Claim(
+                f"{name} would stop: {cause} ({error})", fix, subject=name, independent=True
+            )
+            return
+    yield Claim(f"{name} would stop with {error}", subject=name)
+
+
+@COMMAND_FAILS.check
+def command_lacks_what_it_reads(seen: Rehearsed, tokenizer: Tokenizer | None) -> Iterator[Claim]:
+    command = seen.command
+    if command.job in ("chat", "server") or command.runtime == "mlx-vlm":  # their code is not run
+        if command.adapter and not command.adapter.is_dir():
+            message = (
+                f"`--adapter-path` names {command.settings['adapter_path']}, which is no folder"
+            )
+            yield Claim(message, "Name the adapter's folder on disk.", independent=True)
+        if command.job == "chat" and tokenizer and not tokenizer.facts.has_template:
+            message = f"{command.name} would stop at the first message: there is no chat template"
+            yield Claim(message, "Use the model's chat version, or `mlx_lm.generate`.")
+
+
+@COMMAND_FAILS.check
+def upload_would_fail(written: Written) -> Iterator[Claim]:
+    if method := written.seen.lacking_upload:
+        message = (
+            f"`--upload-repo` would stop once the model is written: it calls `{method}`, which the "
+            "installed huggingface_hub does not have"
+        )
+        fix = "Leave it out, and upload with `validate-model FOLDER --publish REPO`."
+        yield Claim(message, fix, subject="--upload-repo", independent=True)
+
+
+COMMAND_MISLEADS = Rule(
+    "command-misleads",
+    "warning",
+    "none",
+    "The command would end well, but a flag or a setting of it does not do what it says.",
+    "Correct the flag or the setting that the message names.",
+)
+
+
+@COMMAND_MISLEADS.check
+def quantization_flags_do_nothing(written: Written) -> Iterator[Claim]:
+    settings, packed = written.command.settings, written.source.quantized.values()
+    flags = [f"--{key.replace('_', '-')}" for key in ("q_bits", "q_group_size", "quant_predicate")]
+    typed = [
+        flag
+        for flag in flags
+        if any(word.startswith(flag) for word in written.command.invocation.arguments)
+    ]
+    if typed and not settings.get("quantize"):
+        message = f"without `-q`, {listed(typed)} is ignored, and nothing is quantized"
+        yield Claim(message, "Add `-q`.", subject=typed[0])
+    elif settings.get("quantize") and packed and not _is_mostly_plain(written):
+        bits = min(layer["bits"] for layer in packed)
+        if bits != (settings.get("q_bits") or bits):
+            message = f"the model is quantized already, and those layers stay at {bits} bits"
+            fix = "Convert the unquantized model, or run `--dequantize` first."
+            yield Claim(message, fix, subject="--q-bits")
+
+
+def _is_mostly_plain(written: Written) -> bool:
+    return sum(written.source.unpacked.values()) > written.source.weight_count / 2
+
+
+@COMMAND_MISLEADS.check
+def cache_bound_does_nothing(generated: Generated) -> Iterator[Claim]:
+    if generated.seen.ignores_bound:
+        message = "`--max-kv-size` is ignored: this architecture makes its own cache, which grows"
+        yield Claim(message, "Shorten the prompt or `--max-tokens`.", subject="--max-kv-size")
+
+
+@COMMAND_MISLEADS.check
+def yaml_has_keys_that_nothing_reads(seen: Rehearsed) -> Iterator[Claim]:
+    for key in seen.command.unread_keys:
+        known = seen.command.settings.keys() - set(seen.command.unread_keys)
+        close = difflib.get_close_matches(key.replace("-", "_"), sorted(known), 1)
+        fix = f"Did you mean `{close[0]}`?" if close else "Remove it."
+        file = str(seen.command.settings.get("config"))
+        yield Claim(f"`{key}` is no setting of {seen.command.name}, and is ignored", fix, file, key)
+
+
+OUTPUT_UNUSABLE = Rule(
+    "output-unusable",
+    "error",
+    "crash",
+    "The command cannot write where it is told to: the path is taken, or the disk has no room.",
+    "Name a new folder, on a disk with room.",
+)
+
+
+@OUTPUT_UNUSABLE.check
+def destination_is_taken_or_full(place: Destination) -> Iterator[Claim]:
+    flag = f"--{place.key.replace('_', '-')}"
+    named = f"`{flag}` is {place.command.settings[place.key]}"
+    if place.exists and place.command.name == "mlx_lm.convert":
+        yield Claim(f"{named}, which exists, so the converter refuses to start", subject=flag)
+    elif place.blocked_by:
+        yield Claim(
+            f"{named}, but {place.blocked_by} is no folder that can be written", subject=flag
+        )
+    elif place.key != "adapter_path" and (place.is_source or place.stale):
+        harm = (
+            "which is the model itself, and would be written over"
+            if place.is_source
+            else f"where {listed(place.stale)} would stay, and be loaded with the new weights"
+        )
+        yield Claim(f"{named}, {harm}", subject=flag, severity="warning", effect="wrong-output")
+    if not place.blocked_by and place.needed_bytes + place.download_bytes > place.free_bytes:
+        download = size_in_words(place.download_bytes)
+        message = (
+            f"the disk has {size_in_words(place.free_bytes)} free, but the output takes "
+            f"{size_in_words(place.needed_bytes)}"
+        )
+        yield Claim(
+            message + (f" and the download {download}" if place.download_bytes else ""),
+            subject="disk",
+        )
+
+
+def weighed_for_command(finding: Finding, evidence: Evidence) -> Finding:
+    """Under ``--dry-run``, lower an error that would not stop the command to a warning."""
+    options = evidence[Options]
+    is_asked_for = finding.subject in options.need or finding.rule in ("split-fails", "secret")
+    if options.command is None or finding.severity != "error" or is_asked_for:
+        return finding
+    if finding.rule == "use-fails" and finding.effect == "none":
+        if finding.subject in ("shard", "pipeline"):
+            return finding
+        return finding.model_copy(update={"severity": "info"})
+    runs = evidence.of_any_runtime(Rehearsed)
+    is_about_chat = RULES[finding.rule].in_chat or finding.file == GENERATION_CONFIG
+    was_passed_by = is_about_chat and runs and all(run.ran_through for run in runs)
+    if finding.effect == "wrong-output" or was_passed_by:
+        return finding.model_copy(update={"severity": "warning"})
+    return finding

@@ -1,0 +1,70 @@
+"""Let one process act as any one of several machines, with a lazy model."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from ..protocol.graphs import Share
+from . import rehearsing
+from .patching import patched
+
+
+class _Group:
+    def __init__(self, share: Share) -> None:
+        self.size, self.rank = lambda: share.ranks, lambda: share.rank
+
+
+@contextmanager
+def as_one_machine(share: Share | None) -> Iterator[None]:
+    """Replace MLX's communication with operations whose results have the same shapes."""
+    with ExitStack() as stack:
+        for name, stand_in in _stand_ins(share).items() if share else ():
+            if hasattr(mx.distributed, name):
+                stack.enter_context(patched(mx.distributed, name, stand_in))
+        yield
+
+
+def _stand_ins(share: Share) -> dict[str, Any]:
+    group = _Group(share)
+    return {
+        "init": lambda *_, **__: group,
+        "all_sum": lambda x, **_: mx.negative(x),
+        "all_gather": lambda x, **_: mx.concatenate([x] * share.ranks),
+        "sum_scatter": lambda x, **_: mx.negative(mx.split(x, share.ranks)[0]),
+        "send": lambda x, *_, **__: x,
+        "recv": lambda shape, dtype, *_, **__: mx.zeros(shape, dtype),
+        "recv_like": lambda x, *_, **__: mx.zeros_like(x),
+    }
+
+
+def can_be_split(model: Any, way: str) -> bool:
+    """As ``sharded_load`` decides, in mlx-lm 0.30 to 0.32."""
+    return hasattr(model if way == "shard" else getattr(model, "model", None), way)
+
+
+def split(model: Any, share: Share) -> None:
+    """Keep only one machine's part of a model."""
+    with as_one_machine(share):
+        getattr(model if share.way == "shard" else model.model, share.way)(mx.distributed.init())
+
+
+def load_split(utils: Any, folder: Path, new_model: Any, share: Share) -> Any:
+    """Load one machine's part through mlx-lm's own ``sharded_load``, which older releases lack."""
+
+    def load(*_: Any, **__: Any) -> Any:
+        return rehearsing.as_loaded(utils, new_model(), folder)
+
+    if not hasattr(utils, "sharded_load"):
+        split(model := new_model(), share)
+        return model
+    with rehearsing.loading_model(utils, load), rehearsing.loading_text(utils, None):
+        group = {"tensor_group" if share.way == "shard" else "pipeline_group": _Group(share)}
+        return utils.sharded_load(str(folder), **group)[0]
+
+
+def layers_run(model: Any) -> list[int]:
+    """The numbers of the layers that one stage of a pipeline keeps."""
+    return [number for number, layer in enumerate(model.model.layers) if layer is not None]

@@ -1,0 +1,132 @@
+"""What lets a runtime's command run with no weights, and keeps it from writing or uploading."""
+
+import functools
+import importlib
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import mlx.core as mx
+
+from ..protocol import Obstacle
+from .command_entries import Stop
+from .hooks import intercepting, until_a_value_is_read
+from .patching import patched
+
+_CHANGES_A_PATH = {"os.mkdir": 0, "os.remove": 0, "os.rmdir": 0, "os.rename": 1, "os.symlink": 1}
+# Python's bytecode, and transformers' copy of a trusted repo's code.
+_CACHES = ("__pycache__", "transformers_modules")
+_writable: list[Path | None] = []
+
+
+class _RefusedWrite(BaseException):
+    pass
+
+
+def _refuse_other_writes(event: str, arguments: tuple[Any, ...]) -> None:
+    if not _writable:
+        return
+    if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+        name = arguments[0]
+    elif event in _CHANGES_A_PATH:
+        name = arguments[_CHANGES_A_PATH[event]]
+    else:
+        return
+    if isinstance(name, int) or any(cache in str(name) for cache in (*_CACHES, os.devnull)):
+        return
+    path = Path(os.fsdecode(name)).resolve()
+    if event == "os.mkdir" and path.exists():
+        return
+    if not (_writable[-1] and path.is_relative_to(_writable[-1])):
+        raise _RefusedWrite(path)
+
+
+@functools.cache
+def _watch_writes() -> None:
+    """An audit hook cannot be removed, so it is added only once it is needed."""
+    sys.addaudithook(_refuse_other_writes)
+
+
+@contextmanager
+def writing_only_in(folder: str | None) -> Iterator[dict[str, dict[str, mx.array]]]:
+    """Stop a command that writes anywhere else. Yields the arrays that it saves, by file."""
+    saved: dict[str, dict[str, mx.array]] = {}
+
+    def save(file: Any, arrays: dict[str, mx.array], *_: Any, **__: Any) -> None:
+        Path(file).touch()
+        saved[Path(file).name] = dict(arrays)
+
+    _watch_writes()
+    _writable.append(Path(folder).resolve() if folder else None)
+    try:
+        with patched(mx, "save_safetensors", save), patched(mx, "save_gguf", lambda *_, **__: None):
+            yield saved
+    except _RefusedWrite as refused:
+        raise Obstacle(f"the command was stopped as it went to write {refused}") from None
+    finally:
+        _writable.pop()
+
+
+def utilities_of(module: Any) -> Any:
+    """The ``utils`` module of a command's package, which has its loaders."""
+    return importlib.import_module(f"{module.__name__.partition('.')[0]}.utils")
+
+
+def loading_model(utils: Any, load: Callable[..., Any]) -> Any:
+    """Intercept the one function through which every command gets its model."""
+    return intercepting(utils, "load_model", load)
+
+
+def as_loaded(utils: Any, model: Any, folder: Path) -> Any:
+    """What ``load_model`` returns for this model: in mlx-lm, with its config."""
+    return (model, utils.load_config(folder)) if utils.__name__.startswith("mlx_lm") else model
+
+
+def loading_text(utils: Any, tokenizer: Any) -> Any:
+    """Give commands a tokenizer or processor that is loaded already; with None, a stand-in."""
+    name = "load_tokenizer" if utils.__name__.startswith("mlx_lm") else "load_processor"
+    given = SimpleNamespace(save_pretrained=lambda _: None) if tokenizer is None else tokenizer
+    return patched(utils, name, lambda *_, **__: given)
+
+
+def keep_to_the_model(settings: Any, *, trusted: bool) -> None:
+    """Switch off what reaches beyond the model: uploads, trackers, calibration and side models."""
+    values = vars(settings)
+    harmless = {"upload_repo": None, "report_to": None, "wandb": None, "revision": None}
+    harmless |= {"draft_model": None}
+    others = {"quant_method": "rtn", "mtp": False}
+    others |= {"trust_remote_code": trusted and values.get("trust_remote_code")}
+    values.update({key: value for key, value in (harmless | others).items() if key in values})
+
+
+def lacking_upload_method(utils: Any) -> str | None:
+    """A method that ``upload_to_hub`` calls and huggingface_hub lacks, as 2.8 does of one."""
+    from huggingface_hub import HfApi
+
+    called = re.findall(r"\bapi\.(\w+)\(", inspect.getsource(utils.upload_to_hub))
+    return next((name for name in called if not hasattr(HfApi, name)), None)
+
+
+def watching_generation(module: Any, note: Callable[[Any, list[int], dict[str, Any]], None]) -> Any:
+    """End ``mlx_lm.generate`` at its first token. ``note`` may change the options of the run."""
+
+    def generate(start: Any, model: Any, tokenizer: Any, prompt: Any, **options: Any) -> None:
+        note(model, prompt, options)
+        with until_a_value_is_read(lambda: True):
+            start(model, tokenizer, prompt, **options)
+        raise Stop
+
+    return intercepting(module, "generate", generate)
+
+
+@contextmanager
+def until_stopped() -> Iterator[ExitStack]:
+    """A block that a ``Stop`` ends, with a stack for its patches."""
+    with suppress(Stop), ExitStack() as stack:
+        yield stack
