@@ -12,6 +12,7 @@ from pathlib import Path
 os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 from benchmarks import (
+    commands,
     false_alarms,
     memory,
     mending,
@@ -65,10 +66,17 @@ def peaks(root):
     yield from memory.score_corpus()
 
 
-PARTS = {
-    part.__name__: part
-    for part in (verdicts, repairs, full_size, old_releases, reference, serving, tools, peaks)
-}
+def dry_runs(root):
+    yield from memory.score_published_training(root / "published")
+    yield from commands.score_commands(root / "commands")
+
+
+def splits(root):
+    yield from commands.score_splits(root)
+
+
+_OF_A_CHECK = (verdicts, repairs, full_size, old_releases, reference, serving, tools)
+PARTS = {part.__name__: part for part in (*_OF_A_CHECK, peaks, dry_runs, splits)}
 
 
 def main(names):

@@ -15,6 +15,7 @@ from huggingface_hub import snapshot_download
 
 import validate_model
 from benchmarks.processes import alternating, peak_megabytes, seconds
+from fixtures.commands import SENTENCE, chat, write_data
 from fixtures.hub import LoopbackHub
 from fixtures.repos import ARCHITECTURES, build
 from fixtures.sparse import NOISE, build_sparse
@@ -148,6 +149,43 @@ def fitting(root):
             f"(goal {goal}), in {memory:,.0f} MB (goal 600)",
             flush=True,
         )
+
+
+def dry_runs(root):
+    if not CORPUS:
+        print("dry runs: not run, since VALIDATE_MODEL_CORPUS is not set")
+        return
+    for name, job in (
+        ("deepseek-r1", ["mlx_lm.convert", "-q", "--mlx-path", root / "out"]),
+        ("qwen3-32b", ["mlx_lm.lora", "--train", "--adapter-path", root / "out"]),
+    ):
+        folder = real_shape(name, root)
+        ours = [OURS, "--ignore", "output-unusable", "--dry-run", *job, "--model", folder]
+        plain = [OURS, folder, "--depth", "headers"]
+        figures = alternating(partial(seconds, [ours]), partial(seconds, [plain]), 3)
+        report(f"{job[0]} on the {name} shape, beside a plain check", figures, "s", 2.0)
+
+
+_TOKENIZING = """
+import json, sys, transformers
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+for line in open(sys.argv[2]):
+    tokenizer.apply_chat_template(json.loads(line)["messages"])"""
+
+
+def training_data(root):
+    def reading(count):
+        rows = (chat(f"What follows {number}? {SENTENCE}", SENTENCE) for number in range(count))
+        data = write_data(root / str(count), train=rows)
+        train = ["mlx_lm.lora", "--model", smol(), "--train", "--adapter-path", root / "out"]
+        return [OURS, "--dry-run", *train, "--data", data]
+
+    ours, file = reading(100_000), root / "100000" / "train.jsonl"
+    theirs = [sys.executable, "-c", _TOKENIZING, smol(), file]
+    figures = alternating(partial(seconds, [ours]), partial(seconds, [theirs]), 1)
+    report("100,000 rows, beside tokenizing them", figures, "s", 1.5)
+    figures = peak_megabytes(reading(1_000_000)), peak_megabytes(ours)
+    report("  the memory for ten times as many", figures, "MB", 1.05)
 
 
 def rewriting(root):
@@ -305,6 +343,8 @@ PARTS = (
     reference,
     serving,
     fitting,
+    dry_runs,
+    training_data,
     rewriting,
     real_shapes,
     other_tasks,

@@ -109,6 +109,7 @@ def peak(result: Result) -> str:
         return ""
     cache, working = measured.cache_bytes or 0, measured.working_bytes or 0
     tokens = f" at {measured.context_length:,} tokens" if measured.context_length else ""
+    tokens += f" and a reply of {measured.reply_tokens:,}" if measured.reply_tokens else ""
     parts = {"weights": total - cache - working, "cache": cache, "working memory": working}
     named = ", ".join(f"{name} {size_in_words(size)}" for name, size in parts.items() if size)
     machine = f" on each of {measured.ranks} machines" if measured.ranks else ""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from validate_model.analysis.commands.outcomes import CommandRaised, Generated, Rehearsed
 from validate_model.analysis.commands.outputs import Destination, Written
+from validate_model.analysis.repo.adapter_layouts import AdapterTrial, NoAdapterWeights, PeftLayout
 from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.rules.rule import RULES, Claim, Rule
 from validate_model.schema.evidence import Evidence
@@ -41,6 +42,11 @@ _CAUSES = (
         "RotatingKVCache Quantization NYI",
         "a sliding window or `--max-kv-size` rules out a quantized cache",
         "Leave out `--kv-bits`.",
+    ),
+    (
+        r"divisible by the quantization group size.*shape \(\d+,\d+,\d+,\d+\)",
+        "the groups of the quantized cache do not divide the width of a head",
+        "Pass a `--kv-group-size` that does, of 32, 64 or 128; or leave out `--kv-bits`.",
     ),
     (
         r"only has (\d+) layers",
@@ -85,18 +91,22 @@ COMMAND_FAILS = Rule(
     "crash",
     "The command of `--dry-run` would stop with an error.",
     "Change the flag or the file that the message names, or try another release.",
-    vague=True,
 )
 
 
 @COMMAND_FAILS.check
-def command_raises(raised: CommandRaised) -> Iterator[Claim]:
+def command_raises(
+    raised: CommandRaised,
+    trial: AdapterTrial | None,
+    foreign: PeftLayout | None,
+    empty: NoAdapterWeights | None,
+) -> Iterator[Claim]:
+    if foreign or empty or (trial and trial.facts.failure):
+        return  # the adapter's own rules name the cause
     name, error = raised.command.name, raised.error
     for pattern, cause, fix in _CAUSES:
         if re.search(pattern, error):
-            yield Claim(
-                f"{name} would stop: {cause} ({error})", fix, subject=name, independent=True
-            )
+            yield Claim(f"{name} would stop: {cause} ({error})", fix, subject=name)
             return
     yield Claim(f"{name} would stop with {error}", subject=name)
 
@@ -109,7 +119,7 @@ def command_lacks_what_it_reads(seen: Rehearsed, tokenizer: Tokenizer | None) ->
             message = (
                 f"`--adapter-path` names {command.settings['adapter_path']}, which is no folder"
             )
-            yield Claim(message, "Name the adapter's folder on disk.", independent=True)
+            yield Claim(message, "Name the adapter's folder on disk.")
         if command.job == "chat" and tokenizer and not tokenizer.facts.has_template:
             message = f"{command.name} would stop at the first message: there is no chat template"
             yield Claim(message, "Use the model's chat version, or `mlx_lm.generate`.")
@@ -123,7 +133,7 @@ def upload_would_fail(written: Written) -> Iterator[Claim]:
             "installed huggingface_hub does not have"
         )
         fix = "Leave it out, and upload with `validate-model FOLDER --publish REPO`."
-        yield Claim(message, fix, subject="--upload-repo", independent=True)
+        yield Claim(message, fix, subject="--upload-repo")
 
 
 COMMAND_MISLEADS = Rule(
@@ -227,6 +237,8 @@ def weighed_for_command(finding: Finding, evidence: Evidence) -> Finding:
     runs = evidence.of_any_runtime(Rehearsed)
     is_about_chat = RULES[finding.rule].in_chat or finding.file == GENERATION_CONFIG
     was_passed_by = is_about_chat and runs and all(run.ran_through for run in runs)
-    if finding.effect == "wrong-output" or was_passed_by:
+    # The command would run the code, which we were not allowed to.
+    is_trusted = finding.rule == "repo-code" and options.command.settings.get("trust_remote_code")
+    if finding.effect == "wrong-output" or was_passed_by or is_trusted:
         return finding.model_copy(update={"severity": "warning"})
     return finding

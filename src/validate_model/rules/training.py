@@ -82,7 +82,9 @@ def file_has_fewer_rows_than_a_batch(file: TrainingFile) -> Iterator[Claim]:
         fix = "Fill it, or delete it."
         yield Claim(f"`{file.name}` is empty, on which the trainer stops", fix, file.name)
     elif is_drawn and isinstance(size := settings["batch_size"], int) and rows < size:
-        message = f"`{file.name}` has {rows} rows, fewer than one batch of {size}"
+        message = (
+            f"`{file.name}` has {rows} row{'s' if rows > 1 else ''}, fewer than one batch of {size}"
+        )
         yield Claim(message, f"Add rows, or pass `--batch-size {rows}`.", file.name, "--batch-size")
 
 

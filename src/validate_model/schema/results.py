@@ -129,6 +129,7 @@ class Measurements(Frozen):
     memory_limit_bytes: int | None = None
     longest_context: int | None = None
     peak_by_context: tuple[PeakAt, ...] = ()
+    reply_tokens: int | None = None
     ranks: int | None = None
     output_bytes: int | None = None
     bits_per_weight: float | None = None

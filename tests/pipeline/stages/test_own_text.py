@@ -5,8 +5,9 @@ import mlx.nn as nn
 import mlx_lm
 import pytest
 
-from fixtures.repos import build
-from validate_model import UsageError, validate
+from fixtures.commands import chat, write_data
+from fixtures.repos import build, build_adapter, fuse
+from validate_model import UsageError, validate, validate_many
 from validate_model.reports import html, text
 
 TEXT = "The caf\u00e9 opens at nine.\nIt closes when the bread is gone.\n"
@@ -78,3 +79,38 @@ def test_a_text_that_cannot_be_read_is_refused(content, words, tmp_path):
         (tmp_path / "mine.txt").write_bytes(content)
     with pytest.raises(UsageError, match=words):
         validate(tmp_path, text=tmp_path / "mine.txt")
+
+
+def test_several_models_share_one_run_of_their_source_and_end_in_a_table(tiny, tmp_path, cli):
+    copies = [tiny.copy(tmp_path / f"q{bits}").quantize(bits, 64) for bits in (4, 8)]
+    passes = []
+    together = validate_many(copies, against=tiny, progress=passes.append)
+    assert [r.measurements for r in together] == [
+        validate(copy, against=tiny).measurements for copy in copies
+    ]
+    assert not [line for line in passes if "tiny: forward pass" in line and "(2 of 2)" in line]
+    assert [line for line in passes if "tiny: forward pass" in line]
+    heading, *rows = cli(*copies, "--against", tiny).stdout.splitlines()[-4:]
+    assert heading.split() == ["Model", "Size", "Bits", "a", "weight", "Loss", "KL", "Top-1"]
+    assert [round(float(row.split()[3]), 1) for row in rows[:2]] == [4.5, 8.5]
+
+
+def test_rows_are_rendered_as_the_trainer_would_with_and_without_an_adapter(tmp_path):
+    repo = build(tmp_path / "model", "llama", mx.float32)
+    rows = [chat(), chat("And then?", "Nothing more.")]
+    file = write_data(tmp_path, valid=[*rows, ""]) / "valid.jsonl"
+    tokenizer = mlx_lm.load(str(repo.path))[1]
+    windows = [tokenizer.apply_chat_template(row["messages"]) for row in rows]
+    adapter = build_adapter(tmp_path / "adapter", repo)
+    fused = fuse(repo, adapter, tmp_path / "fused")
+    assert validate(repo, data=file).measurements.loss == pytest.approx(
+        real_loss(repo, windows), abs=1e-3
+    )
+    for result in (validate(adapter, data=file), validate(repo, adapter=adapter, data=file)):
+        losses = (result.measurements.source_loss, result.measurements.loss)
+        assert losses == pytest.approx([real_loss(m, windows) for m in (repo, fused)], abs=1e-3)
+
+
+def test_rows_that_are_not_json_are_a_usage_error(tiny, tmp_path):
+    with pytest.raises(UsageError, match="line 2"):
+        validate(tiny, data=write_data(tmp_path, valid=[chat(), "words"]) / "valid.jsonl")

@@ -121,7 +121,10 @@ def served_model(session: Session, evidence: Evidence) -> Setup:
     draft = setup(costs.draft, build_of(costs.draft)) if costs and costs.draft else None
     build = replace(build_of(load), share=_share(evidence), max_kv_size=options.max_kv_size)
     served = setup(load, _with_adapter(session, build, options))
-    served = replace(served, draft=draft, reply=options.reply_tokens)
+    # A reply ends of itself long before a `--max-tokens` that lies past the model's positions.
+    room = (positions(evidence[ParsedConfig]) or 0) - (options.context_length or DEFAULT_CONTEXT)
+    reply = min(options.reply_tokens, room) if room > 0 else options.reply_tokens
+    served = replace(served, draft=draft, reply=reply)
     if costs and any(costs.quantized):
         return replace(served, quantization=(*options.cache_quantization, needs.kv_start(evidence)))
     return served
@@ -173,7 +176,8 @@ def _predicted(setup: Setup, evidence: Evidence, limit: MemoryLimit | None) -> l
         cures = fitting.cures(setup, limit, context, longest, needs.kv_start(evidence))
     if options.fit:
         facts.append(fitting.fit_table(setup, points))
-    doing = f"for {context:,} tokens" + (" with the draft" if setup.draft else "")
+    doing = f"for {context:,} tokens" + (f" and a reply of {setup.reply:,}" if setup.reply else "")
+    doing += " with the draft" if setup.draft else ""
     if share := setup.model.build.share:
         doing += f" on one of {share.ranks} machines, by `{share.way}`"
     measured = Measurements(
@@ -183,6 +187,7 @@ def _predicted(setup: Setup, evidence: Evidence, limit: MemoryLimit | None) -> l
         working_bytes=peak.working,
         context_length=context,
         longest_context=longest,
+        reply_tokens=setup.reply or None,
         ranks=options.machines,
         peak_by_context=tuple(PeakAt(tokens=n, peak_bytes=found.total) for n, found in points),
     )

@@ -164,7 +164,8 @@ def _on_the_twin(session: Session, evidence: Evidence, names: list[UseName]) -> 
         options = evidence[Options]
         if seen.seen == "buffers-pile-up":
             return long_reply_outcome(seen, evidence[Load].attempt, _reach(evidence))
-        reach = options.reply_tokens and (options.context_length or 0) + options.reply_tokens
+        prompt, reply = options.context_length, options.reply_tokens
+        reach = prompt + reply if prompt and reply else 0
         if seen.seen == "long-draft-differs" and 0 < reach < (window or 0):
             return UseOutcome("works", "the reply ends within the sliding window")
         return judged(seen, window=window)

@@ -58,7 +58,7 @@ def error_of(run: Callable[[], object]) -> str | None:
 def _unread(tensors: dict[str, Tensor]) -> dict[str, mx.array]:
     """Stand-ins that each have a buffer, as read tensors do; MLX would merge equal ones."""
     return {
-        name: mx.full(tensor.shape, mx.array(number), getattr(mx, MLX_DTYPES[tensor.dtype]))
+        name: mx.full(tensor.shape, mx.array(number).astype(getattr(mx, MLX_DTYPES[tensor.dtype])))
         for number, (name, tensor) in enumerate(tensors.items())
     }
 

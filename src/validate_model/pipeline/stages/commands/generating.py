@@ -7,13 +7,11 @@ from typing import Any
 from validate_model.analysis.commands.outcomes import CommandRaised, Generated, Rehearsed
 from validate_model.analysis.diagnosis.causes import Load
 from validate_model.analysis.memory.fitting import UNBOUNDED_CONTEXT
-from validate_model.analysis.memory.footprint import DEFAULT_CONTEXT, positions
 from validate_model.pipeline import needs
 from validate_model.pipeline.session import Note, Session, skip, yields
 from validate_model.pipeline.stages.memory import build_of
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.commands import Command
-from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
@@ -30,18 +28,19 @@ def rehearse(session: Session, evidence: Evidence) -> Iterator[object]:
     prompt, ran_through = None, False
     if command.name == "mlx_lm.generate":
         seen = worker.generate(load.stated, build_of(load), command.invocation)
-        prompt, ran_through = seen.prompt_tokens, not seen.error
-        yield CommandRaised(command, seen.error) if seen.error else Generated(command, seen)
+        prompt, ran_through = seen.prompt_tokens, True
+        if seen.error:
+            yield from (CommandRaised(command, seen.error), Rehearsed(command))
+            return
+        yield Generated(command, seen)
     elif command.job == "generate":
         prompt = _prompt_with_images(session, evidence, command.settings)
     yield Rehearsed(command, ran_through)
     if command.settings.get("prompt") == "-" or command.settings.get("prompt_cache_file"):
         prompt = None  # its length is not known
     if command.job == "generate":
-        most = positions(evidence[ParsedConfig]) or UNBOUNDED_CONTEXT
-        reply = command.settings["max_tokens"]
-        context = options.context_length or prompt or DEFAULT_CONTEXT
-        reply = min(reply, most) if reply >= 0 else max(most - context, 0)
+        reply, context = command.settings["max_tokens"], options.context_length or prompt
+        reply = reply if reply >= 0 else UNBOUNDED_CONTEXT
         options = replace(options, context_length=context, reply_tokens=reply)
     yield from _with_its_cache(command, options, needs.kv_start(evidence))
 
@@ -58,9 +57,8 @@ def _prompt_with_images(session: Session, evidence: Evidence, settings: dict[str
 
 def _with_its_cache(command: Command, options: Options, start: int) -> Iterator[object]:
     settings, bits = command.settings, command.settings.get("kv_bits")
-    is_reached = command.job != "generate" or (
-        (options.context_length or 0) + options.reply_tokens >= start
-    )
+    is_bounded = command.job == "generate" and options.context_length
+    is_reached = not is_bounded or (options.context_length or 0) + options.reply_tokens >= start
     if bits and (bits != int(bits) or settings.get("kv_quant_scheme", "uniform") != "uniform"):
         yield skip("serving", "only a cache of uniform, whole bits can be tried")
     elif bits and is_reached:

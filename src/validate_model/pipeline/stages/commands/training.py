@@ -41,7 +41,7 @@ def rehearse(session: Session, evidence: Evidence) -> Iterator[object]:
     command, load = evidence[Options].command, evidence[Load]
     assert command is not None
     files = yield from _read_data(session, evidence, command)
-    splits = list(_SPLITS) if files is None else [name for name in files if files[name].rows]
+    splits = list(_SPLITS if files is None else files)
     scratch = str(session.cleanup.enter_context(staged({})))
     worker = session.trials(evidence).worker
     seen = worker.train(load.stated, build_of(load), command.invocation, scratch, splits)

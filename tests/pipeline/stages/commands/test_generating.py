@@ -1,0 +1,84 @@
+"""``generate``, ``chat`` and ``server`` under ``--dry-run``."""
+
+import pytest
+
+from fixtures.commands import RealCommands
+from fixtures.findings import notable, rules
+from fixtures.repos import build
+from fixtures.tokenizers import CHAT_TEMPLATE, write_tokenizer
+from fixtures.vision import build_vision
+from validate_model import dry_run
+
+
+def test_a_short_reply_never_reaches_a_quantized_cache(tiny):
+    # Its heads are narrower than a group, so quantizing its cache raises.
+    words = ["mlx_lm.generate", "--model", tiny, "--kv-bits", "4", "--max-tokens", "3"]
+    early = [*words, "--quantized-kv-start", "10"]
+    with RealCommands() as really:
+        assert ("error" in really(words), "error" in really(early)) == (False, True)
+    assert [dry_run(w).verdict for w in (words, early)] == ["pass", "fail"]
+    assert len(rules(dry_run([*words, "--max-tokens", "6000"]))) == 1
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--chat-template-config", "{"],
+        ["--adapter-path", "absent"],
+        ["--top-k", "9999", "--temp", "1"],
+    ],
+)
+def test_a_flag_that_stops_generation_fails(flags, tiny):
+    assert rules(dry_run(["mlx_lm.generate", "--model", tiny, *flags])) == ["command-fails"]
+
+
+def test_the_peak_is_that_of_the_commands_own_prompt_and_reply(tiny):
+    def cache(*flags):
+        result = dry_run(["mlx_lm.generate", "--model", tiny / "config.json", *flags])
+        return result.measurements.cache_bytes
+
+    assert cache("--max-tokens", "400") == cache("--prompt", "x" * 400, "-m", "1") == 2 * cache()
+
+
+def test_wrong_output_only_warns_since_the_command_ends_well(tiny):
+    tiny.unset("rope_theta").set(rope_parameters={"rope_type": "default", "rope_theta": 5e5})
+    result = dry_run(["mlx_lm.generate", "--model", tiny])
+    assert (result.verdict, rules(result)) == ("warn", ["rope-misread"])
+
+
+def test_chat_needs_a_template_and_the_server_may_be_given_one(tiny):
+    write_tokenizer(tiny.path, chat_template=None)
+    assert rules(dry_run(["mlx_lm.chat", "--model", tiny])) == ["command-fails"]
+    served = dry_run(["mlx_lm.server", "--model", tiny, "--chat-template", CHAT_TEMPLATE])
+    assert {use.name: use.status for use in served.uses}["system"] == "works"
+
+
+def test_a_servers_failing_use_warns_and_an_absent_one_does_not(tiny, tmp_path):
+    sound = dry_run(["mlx_lm.server", "--model", tiny])
+    assert (sound.verdict, "absent" in {use.status for use in sound.uses}) == ("pass", True)
+    windowed = build(tmp_path / "windowed", "gemma3_text", sliding_window=16)
+    warned = dry_run(["mlx_lm.server", "--model", windowed])
+    failing = {use.name for use in warned.uses if use.status in ("crashes", "wrong")}
+    assert (warned.verdict, {finding.subject for finding in notable(warned)}) == ("warn", failing)
+    assert dry_run(["mlx_lm.server", "--model", windowed, "--kv-bits", "8"]).verdict == "fail"
+
+
+def test_a_draft_with_another_vocabulary_fails(tiny, tmp_path):
+    other = build(tmp_path / "other")
+    assert dry_run(["mlx_lm.generate", "--model", tiny, "--draft-model", other]).verdict == "pass"
+    write_tokenizer(other.path, extra_special=["<|more|>"])
+    assert rules(dry_run(["mlx_lm.generate", "--model", tiny, "--draft-model", other])) == [
+        "use-fails"
+    ]
+
+
+def test_mlx_vlm_generates(tmp_path):
+    words = [
+        "mlx_vlm.generate",
+        "--model",
+        build_vision(tmp_path / "eyes", "qwen2_vl"),
+        "--prompt",
+        "Hi",
+    ]
+    assert dry_run([*words, "--kv-bits", "4", "--max-tokens", "9"]).verdict == "pass"
+    assert dry_run([*words, "--kv-bits", "4", "--quantized-kv-start", "0"]).verdict == "fail"
