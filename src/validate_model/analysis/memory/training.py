@@ -41,13 +41,12 @@ class TracedTraining:
         return graph.kept_bytes, *replay(graph)
 
     def cures(self, step: Step, limit: MemoryLimit) -> list[str]:
-        """Each setting that alone makes a replay fit; or else, the first that do together."""
+        """Settings at which a replay fits: each alone, and those that cost least together."""
         if self.peak(step).weights >= limit.size:
             return []
-        alone = [[] if step.checkpointed else [step._replace(checkpointed=True)]]
-        alone += [list(_halved(step, name)) for name in _FLAGS]
-        found = [cure for steps in alone if (cure := self._first_fitting(step, steps, limit))]
-        return found or list(filter(None, [self._first_fitting(step, _together(step), limit)]))
+        series = [_together(step), *(list(_halved(step, name)) for name in _FLAGS)]
+        found = (self._first_fitting(step, steps, limit) for steps in series)
+        return list(dict.fromkeys(filter(None, found)))
 
     def _first_fitting(self, given: Step, steps: list[Step], limit: MemoryLimit) -> str | None:
         # Each is smaller than the one before, so a bisection spares most of the replays.

@@ -69,6 +69,8 @@ def standing_in(job: Job, build: Build, invocation: Invocation) -> Iterator[Any]
     utils = rehearsing.utilities_of(command_entries.module_of(invocation))
     built = None if job.tensors else built_model(job, build)[1]
     backend_for(job)
+    # For a local folder, mlx-lm 0.26 would look the card's `base_model` up on the Hub.
+    Path(job.folder, "README.md").unlink(missing_ok=True)
 
     def load(load_model: Any, *arguments: Any, **options: Any) -> Any:
         if job.tensors is None:
