@@ -101,7 +101,7 @@ def score_splits(root, repos=None):
     for kind, repo in (repos or miniatures(root / "models")).items():
         if ways := _ways_to_split(repo):
             variants = [repo.copy(root / kind), miniature(kind, root / f"{kind}-thirds", **THIRDS)]
-            with contextlib.suppress(ValueError):  # a layer that is narrower than a group
+            with contextlib.redirect_stdout(None):
                 variants.append(repo.copy(root / f"{kind}-4bit").quantize(group_size=64))
             cases += [(one.shard(2), way) for one in filter(None, variants) for way in ways]
     outcomes, misses = Counter(), 0
