@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -290,3 +291,37 @@ def test_a_tokenizer_is_parsed_once_and_each_loader_gets_its_own_copy(tiny, monk
         cached = utils.load_tokenizer(tiny.path)
     assert sum(str(name).endswith("/tokenizer.json") for name in parsed) == 1
     assert cached.get_vocab() == utils.load_tokenizer(tiny.path).get_vocab()
+
+
+def test_the_exporter_gives_shapes_and_keeps_a_marked_kernel_whole():
+    from validate_model.worker.compat import graph_export, metal_stand_ins
+
+    def kernel(x):
+        shapes, dtypes = [(2, 3), (5,)], [mx.float16, mx.float32]
+        return metal_stand_ins._custom_kernel(
+            inputs=[x], output_shapes=shapes, output_dtypes=dtypes
+        )
+
+    graph = graph_export.export(kernel, [], [mx.zeros(7)], lambda: 0)
+    ((_, inputs, outputs, _),) = [node for node in graph.nodes if node[0] == "Kernel"]
+    assert inputs == graph.consumed
+    assert [graph.arrays[number] for number in outputs] == [((2, 3), 2), ((5,), 4)]
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_our_step_of_training_is_the_trainers(checkpointed, tmp_path):
+    from mlx_lm import lora
+
+    from validate_model.worker.compat import trainer
+
+    repo = build(tmp_path / "model", dtype=mx.float32)
+    settings = lora.CONFIG_DEFAULTS | {"num_layers": 2, "iters": 1, "learning_rate": 0.01}
+    settings |= {"adapter_path": str(tmp_path), "batch_size": 2, "optimizer": "sgd"}
+    real, ours = load(repo), load(repo)
+    mx.disable_compile()
+    lora.train_model(SimpleNamespace(**settings), real, trainer.Rows(2, 9), trainer.Rows(0, 0))
+    optimizer = trainer.optimizer_for(ours, settings)
+    trainer.take_step(ours, optimizer, trainer.batch_of(2, 9, 2048), checkpointed=checkpointed)
+    moved = [model.layers[-2].mlp.up_proj.lora_b for model in (real, ours)]
+    assert moved[0].any()
+    assert mx.allclose(*moved, atol=1e-6)

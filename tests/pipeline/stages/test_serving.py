@@ -157,14 +157,15 @@ def test_memory_allows_for_the_quantized_cache_and_the_draft(tmp_path):
     cache = mlx_lm.models.cache.make_prompt_cache(model)
     model(mx.array([[1] * 256]), cache=cache)
     per_token = sum(entry.to_quantized(64, 4).nbytes for entry in cache) // 256
-    needed = validate(repo).measurements.weight_bytes + per_token * 2**17
+    alone = validate(repo, context_length=2**17, kv_bits=4).measurements
+    assert alone.cache_bytes == per_token * 2**17
 
     def found(limit, **options):
-        return rules(validate(repo, context_length=2**17, max_memory=limit, **options))
+        return rules(validate(repo, context_length=2**17, max_memory=limit, kv_bits=4, **options))
 
-    assert found(needed, kv_bits=4) == []
-    assert found(needed - 1, kv_bits=4) == found(needed) == ["memory-limit"]
-    assert found(needed, kv_bits=4, draft_model=repo) == ["memory-limit"]
+    assert found(alone.peak_bytes) == []
+    assert found(alone.peak_bytes - 1) == ["memory-limit"]
+    assert found(alone.peak_bytes, draft_model=repo) == ["memory-limit"]
 
 
 def test_a_context_beyond_the_positions_warns_unless_rope_is_scaled(tiny):

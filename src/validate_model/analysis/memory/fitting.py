@@ -1,5 +1,6 @@
 """Find the longest context within a limit, the table for each Mac, and the cures for a misfit."""
 
+import bisect
 import contextlib
 import itertools
 from collections.abc import Iterator
@@ -160,7 +161,7 @@ def _fewer_bits(setup: Setup, limit: MemoryLimit) -> Iterator[tuple[str, Setup]]
     def size(bits: int) -> int:
         return setup.model.weights_as(converted_to(setup.model.build, bits))
 
-    if size(BITS[-1]) >= limit.size:
-        return
-    for bits in (bits for bits in BITS if size(bits) < 0.97 * setup.weights):
+    # Each size takes a build of the model, so those that are too large are passed by bisection.
+    most = min(limit.size, 0.97 * setup.weights)
+    for bits in BITS[bisect.bisect_left(BITS, True, key=lambda bits: size(bits) < most) :]:
         yield f"use it in {bits} bits", replace(setup, weights=size(bits))

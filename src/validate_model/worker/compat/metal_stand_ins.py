@@ -18,7 +18,7 @@ from .patching import patched
 # `mx.depends` on an empty array of one of these shapes marks a node that has no primitive here.
 MARKS = {(0, 7919): "Kernel", (0, 7927): "Alias", (0, 7933): "Contiguous"}
 _MOST_DECODED_QUERIES, _MOST_DECODED_ROWS = 8, 32
-_PACKING = ("quantize", "dequantize", "to_fp8", "from_fp8")
+_PACKING = ("quantize", "dequantize")
 
 
 def pretend_to_be_metal() -> None:
@@ -81,6 +81,11 @@ def _in_one_kernel(native: Any, *inputs: Any, **options: Any) -> Any:
     return made[0] if isinstance(result, mx.array) else made
 
 
+def _from_fp8(x: mx.array, dtype: Any = mx.bfloat16, **_: Any) -> mx.array:
+    """It allocates as a cast does, which can be exported."""
+    return x.astype(dtype)
+
+
 def _sorted_experts(native: Any, a: mx.array, b: mx.array, *more: Any, **options: Any) -> Any:
     """The gradient of a sorted ``gather_mm`` cannot be exported. One expert's allocates alike."""
     return a @ b[0] if options.get("sorted_indices") else native(a, b, *more, **options)
@@ -114,8 +119,10 @@ def metal_operations(fusion: Fusion | None, *, training: bool = False) -> Iterat
         stack.enter_context(patched(mx, "contiguous", _contiguous))
         if fusion is not None:
             stack.enter_context(intercepting(mx.fast, "scaled_dot_product_attention", attention))
-            for name in filter(functools.partial(hasattr, mx), _PACKING):
+            for name in _PACKING:
                 stack.enter_context(intercepting(mx, name, _in_one_kernel))
+            if hasattr(mx, "from_fp8"):
+                stack.enter_context(patched(mx, "from_fp8", _from_fp8))
             if training:
                 stack.enter_context(intercepting(mx, "gather_mm", _sorted_experts))
             for name, stand_in in _STAND_INS.items():

@@ -90,6 +90,8 @@ def first_steps(note: Callable[[Any], None]) -> Iterator[None]:
 
     def train(start: Any, **options: Any) -> None:
         note(options["model"])
+        # Or the second step, whose state is larger, would be compiled anew.
+        options["optimizer"].init(options["model"].trainable_parameters())
         mx.enable_compile()
         try:
             with patched(mx, "eval", count_step), until_a_value_is_read(lambda: bool(steps)):

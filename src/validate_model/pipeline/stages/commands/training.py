@@ -112,10 +112,11 @@ def _traced(session: Session, evidence: Evidence, trainable: int, scratch: str) 
     assert command is not None
     (worker, fusion), build = session.tracing_worker(evidence), build_of(load)
     accumulates = command.settings.get("grad_accumulation_steps", 1) > 1
+    is_recurrent = any(cache.fixed for cache in load.attempt.caches)
     return TracedTraining(
         lambda step: worker.training_graph(
             load.job, build, fusion, command.settings, step, scratch
         ),
-        loops=worker.training_loops(load.job, build, fusion),
+        loops=is_recurrent and worker.training_loops(load.job, build, fusion),
         gradient_bytes=trainable * _TRAINED_BYTES if accumulates else 0,
     )

@@ -20,6 +20,7 @@ from validate_model.pipeline.stages.memory import build_of
 from validate_model.rules.judging import judge
 from validate_model.runtimes.metal import exports_shapes, fusion_of
 from validate_model.runtimes.registry import Runtime
+from validate_model.schema.commands import Command
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
@@ -37,27 +38,13 @@ _NOT_RUN = {
 @yields(Rehearsed, CommandRaised, Written, WrittenModel, Destination, MemoryLimit, PredictedPeak)
 def rehearse(session: Session, evidence: Evidence) -> Iterator[object]:
     """Run the converter or the fuse on stand-ins, into a temporary folder."""
-    command, load, runtime = evidence[Options].command, evidence[Load], evidence[Runtime]
+    command, load = evidence[Options].command, evidence[Load]
     assert command is not None
-    job, build = load.stated, build_of(load)
-    if job.tensors is None:
-        if not runtime.task.generates:
-            raise CannotCheck(f"converting {runtime.task.noun} needs --depth headers")
-        if "quantization" not in job.config:  # it is sized by its dtype
-            plain = {k: v for k, v in job.config.items() if k != "quantization_config"}
-            job = replace(job, config=plain)
     for key, (usual, reason) in _NOT_RUN.items():
         if command.settings.get(key, usual) != usual:
             yield skip("options", reason, missed=False)
-    greeting = session.process(runtime.environment).greeting()
     scratch = session.cleanup.enter_context(staged({}))
-    seen = session.trials(evidence).worker.write_model(
-        job,
-        build,
-        command.invocation,
-        str(scratch),
-        fusion_of(greeting) if exports_shapes(greeting) else None,
-    )
+    seen = _written(session, evidence, command, scratch)
     size, key = outputs.output_bytes(seen), "save_path" if command.job == "fuse" else "mlx_path"
     yield outputs.destination(command, key, evidence[Target], size, tuple(seen.files))
     yield Rehearsed(command)
@@ -72,11 +59,26 @@ def rehearse(session: Session, evidence: Evidence) -> Iterator[object]:
             raise CannotCheck("this release's graph cannot be traced")
         held = 0
         if command.job == "fuse":  # it loads every weight, where the converter streams them
-            held = max(size, load.attempt.weight_bytes if job.tensors else 0)
+            held = max(size, load.attempt.weight_bytes if load.job.tensors else 0)
         return PredictedPeak(outputs.writing_peak(seen, held), f"for {command.name}")
 
     note = "the peak is predicted for Metal, from the lazy graph of the largest files"
     yield from reported_peak(session, evidence, predict, note)
+
+
+def _written(session: Session, evidence: Evidence, command: Command, scratch: Path) -> Writing:
+    job, runtime, worker = evidence[Load].stated, evidence[Runtime], session.trials(evidence).worker
+    if job.tensors is None and not runtime.task.generates:
+        raise CannotCheck(f"converting {runtime.task.noun} needs --depth headers")
+    if job.tensors is None and "quantization" not in job.config:  # it is sized by its dtype
+        plain = {key: value for key, value in job.config.items() if key != "quantization_config"}
+        job = replace(job, config=plain)
+    if early := session.early_tokenizers.get(job.folder):  # it has the tokenizer loaded
+        worker, job = early.worker, replace(job, folder=early.job.folder)
+    greeting = worker.process.greeting()
+    fusion = fusion_of(greeting) if exports_shapes(greeting) else None
+    build = build_of(evidence[Load])
+    return worker.write_model(job, build, command.invocation, str(scratch), fusion)
 
 
 def _checked_output(
