@@ -81,3 +81,24 @@ def test_a_log_that_is_not_utf_8_is_called_that(command, tmp_path):
     (tmp_path / "log").write_text("Missing 3 parameters", "utf-16")
     with (tmp_path / "log").open() as log:
         assert "not UTF-8" in command("--explain", "-", stdin=log).stderr
+
+
+def test_an_error_of_a_command_leads_to_its_flag(tiny, tmp_path):
+    from mlx_lm.convert import convert
+
+    with pytest.raises(ValueError, match="bits") as raised:
+        convert(str(tiny.path), tmp_path / "out", quantize=True, q_bits=7)
+    assert "`--q-bits`" in explain(str(raised.value))
+
+
+def test_an_unknown_message_is_placed_by_its_last_frames(tiny):
+    from mlx_lm.utils import load_model
+
+    class Odd:
+        def items(self):
+            raise LookupError("never seen before")
+
+    with pytest.raises(LookupError) as raised:
+        load_model(tiny.path)[0].sanitize(Odd())
+    with pytest.raises(UsageError, match=r"`sanitize` of models/llama\.py, as stored tensors"):
+        explain("".join(traceback.format_exception(raised.value)))

@@ -8,7 +8,7 @@ import pytest
 from fixtures.faults import BROKEN
 from fixtures.legal import flat_wrapper
 from fixtures.repos import INDEX, build, really_crashes
-from validate_model import validate
+from validate_model import repair, validate
 from validate_model.api import repairing
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.options import Options
@@ -127,3 +127,19 @@ def test_a_repaired_file_keeps_its_owner_and_mode(tmp_path):
         before.st_gid,
         before.st_mode,
     )
+
+
+@pytest.mark.parametrize(
+    "block",
+    [{"bits": 4, "group_size": 64}, {"quant_method": "fp8"}, {"quant_method": "awq", "bits": 4}],
+)
+def test_a_block_that_a_dequantized_repo_left_over_is_removed(block, tiny):
+    before = (tiny / "config.json").read_text()
+    assert repair(tiny.set(quantization_config=block), depth="headers").verdict == "pass"
+    assert (tiny / "config.json").read_text() == before
+
+
+def test_a_block_stays_while_any_tensor_is_packed(tiny):
+    before = tiny.quantize().set(quantization={"bits": 8, "group_size": 32}).read()
+    repair(tiny, depth="headers")
+    assert tiny.read() == before

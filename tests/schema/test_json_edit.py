@@ -1,9 +1,10 @@
 import json
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from validate_model.schema.json_edit import key_lines, with_value
+from validate_model.schema.json_edit import key_lines, with_value, without_key
 from validate_model.schema.problems import changed
 
 KEYS = st.sampled_from(["a", "b", 'c"}', "é"])
@@ -28,3 +29,12 @@ def test_indentation_line_ends_and_number_spellings_stay():
     expected = '{\r\n\t"a" : 1e-05,\r\n\t"b" : [1,  2],\r\n\t"c" : {\r\n\t\t"d": 1\r\n\t}\r\n}'
     assert with_value(text, ("c", "d"), 1) == expected
     assert key_lines(expected)(("c", "d")) == 5
+
+
+@pytest.mark.parametrize(
+    "text", ['{"a": 1}', '{"a": {"a": 1}, "b": 2}', '{\r\n "b": 2,\r\n "a": [1],\r\n "a": 3\r\n}']
+)
+def test_a_key_is_taken_out_and_the_rest_stays(text):
+    rest = {key: value for key, value in json.loads(text).items() if key != "a"}
+    assert json.loads(without_key(text, "a")) == rest
+    assert without_key(text, "absent") == text

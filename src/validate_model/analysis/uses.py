@@ -61,6 +61,11 @@ _OUTCOMES: dict[Seen, UseOutcome] = {
         "{parser} does not read back the call that the template writes, `{sample}` ({result})",
         "Remove `tool_parser_type` from `tokenizer_config.json`, or name the parser that fits.",
     ),
+    "calls-misread": UseOutcome(
+        "wrong",
+        "one call is read, but not two in one turn, `{sample}` ({result})",
+        "Ask the model for one call at a time, or try a newer release.",
+    ),
     "call-has-no-end": UseOutcome("wrong", _RUNS_ON),
     "call-ends-in-no-stop": UseOutcome(
         "wrong", _RUNS_ON, "Add {stop} (`{token}`) to `eos_token_id`."

@@ -7,7 +7,13 @@ import shlex
 from validate_model.rules import RULES
 from validate_model.rules.rule import Rule
 from validate_model.rules.serving import USE_FAILS, WAYS_ROUND
-from validate_model.runtimes.known_errors import KnownError, first_known, is_found
+from validate_model.runtimes.known_errors import (
+    KnownError,
+    command_errors,
+    first_known,
+    is_found,
+    known_errors,
+)
 from validate_model.runtimes.profile import Issue
 from validate_model.runtimes.registry import profiles
 from validate_model.schema.errors import UsageError
@@ -17,6 +23,27 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 # Rich draws a box around a traceback.
 _BORDER = re.compile("[\u2500-\u257f]")
 _FRAME = re.compile(r'File "(/[^"\n]{1,300})/lib/python[\d.]+/site-packages/(mlx_[a-z]+)/')
+
+
+_ANY_FRAME = re.compile(r'File "([^"\n]{1,300})", line \d+, in (\w+)')
+# What a frame's file and function say of the work in hand, by the first pattern that matches.
+_DOING = {
+    r"jinja2/|:apply_chat_template": "as the chat template was rendered",
+    r"tokeniz\w*\.py": "in the tokenizer, so look at its files and `tokenizer_config.json`",
+    r"processing_\w+\.py|:prepare_inputs": "as the processor prepared an image or a sound",
+    r"transformers/.*configuration_": "as transformers read `config.json`",
+    r"mlx_\w+/.*:(from_dict|__post_init__)": "as the runtime read `config.json`",
+    r"mlx_\w+/.*:sanitize": "as stored tensors were renamed, so they are in another layout",
+    r":load_weights": "as the tensors were fitted to the model that the config describes",
+    r"mlx_\w+/.*cache\.py": "in the attention cache, so it depends on how the model is served",
+    r"mlx_\w+/.*tool_parsers/": "as a tool call was parsed",
+    r"mlx_\w+/.*datasets\.py": "as the training data was read; --dry-run names the rows",
+    r"mlx_\w+/(tuner|trainer)/": "in training or in an adapter; --dry-run tries that",
+    r"mlx_\w+/.*models/.*:__init__": "as the model was built, so a value of the config is at fault",
+    r"mlx_\w+/.*models/": "as the model ran, so its config, tensors or input do not fit each other",
+    r"mlx_\w+/.*sample_utils": "in the sampler, so look at the generation settings",
+    r"huggingface_hub/": "as a file was fetched from the Hub",
+}
 
 
 def explain(text: str) -> str:
@@ -36,16 +63,35 @@ def explain(text: str) -> str:
         for issue in profile.issues
         if is_found(issue.messages, pasted)
     ]
-    if (known := first_known(pasted)) and not (answers and known.vague):
+    known = first_known(pasted, known_errors())
+    # An error of a use has the same cause whichever command met it.
+    if (of_a_command := first_known(pasted, command_errors())) and not (known and known.use):
+        answers.append(_of_command_error(of_a_command))
+    if known and not (answers and known.vague):
         answers.append(_of_error(known, _command(text, known.runtime)))
     if answers:
         return "\n".join(answers)
     if close := difflib.get_close_matches(name[:100], RULES, 3):
         raise UsageError(f"that is no rule's name; did you mean {' or '.join(close)}?")
     raise UsageError(
-        "that is no rule's name, and no error message known here. To find the cause, run this on "
-        f"the model's folder or Hub id: {_command(text, None)} --serving"
+        f"that is no rule's name, and no error message known here. {_of_last_frames(text)}To find "
+        f"the cause, run this on the model's folder or Hub id: {_command(text, None)} --serving"
     )
+
+
+def _of_command_error(known: KnownError) -> str:
+    lines = (f"cause, in a command: {known.cause}", f"fix: {known.fix}")
+    return "\n".join([*lines, "confirm: validate-model --dry-run COMMAND", ""])
+
+
+def _of_last_frames(text: str) -> str:
+    """Say what the runtime was doing, by the innermost frame of a traceback that tells."""
+    for file, function in reversed(_ANY_FRAME.findall(text)):
+        for pattern, doing in _DOING.items():
+            if re.search(pattern, f"{file}:{function}"):
+                place = "/".join(file.split("/")[-2:])
+                return f"It was raised in `{function}` of {place}, {doing}. "
+    return ""
 
 
 def _command(text: str, runtime: str | None) -> str:

@@ -16,6 +16,7 @@ from validate_model.schema.snapshot import (
     is_card,
     is_loaded,
     is_small_file,
+    matches,
     size_limit,
 )
 
@@ -51,10 +52,14 @@ def is_cached(folder: Path) -> bool:
     return folder.parent.name == "snapshots" and bool(re.fullmatch(r"[0-9a-f]{40}", folder.name))
 
 
-def read_lone_config(name: str, path: Path) -> Snapshot:
+def read_lone_config(name: str, path: Path, *, with_code: bool) -> Snapshot:
+    """Read a config, and ``with_code``, the ``model_file`` that it names beside it."""
     snapshot = Snapshot(name, {})
     try:
         _add(snapshot, CONFIG, path, with_code=False, with_headers=False)
+        code = snapshot.json(CONFIG).get("model_file") if with_code else None
+        if isinstance(code, str) and matches(code, "*.py") and (path.parent / code).exists():
+            _add(snapshot, code, path.parent / code, with_code=True, with_headers=False)
     except OSError as error:
         raise CannotCheck(f"cannot read {path}: {error.strerror}") from None
     return snapshot

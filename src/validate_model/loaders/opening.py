@@ -36,7 +36,8 @@ def open_target(
         if location.suffix in _WEIGHT_SUFFIXES:
             raise CannotCheck(f"{target} is a weight file; name the folder that holds it")
         if options.depth in (None, "config") and not options.pre_publish:
-            return Target(location, read_lone_config(target, location), "config")
+            lone = read_lone_config(target, location, with_code=options.trust_remote_code)
+            return Target(location, lone, "config")
         if location.name != CONFIG:
             raise CannotCheck(
                 f"{target} is a lone config, so it can be checked at --depth config only"

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from validate_model.schema.edits import AddFile, RebuildIndex, SmallEdit, StripByteOrderMark
-from validate_model.schema.json_edit import with_value
+from validate_model.schema.json_edit import with_value, without_key
 from validate_model.schema.json_text import read_object, untagged
-from validate_model.schema.problems import KeyPath, changed
+from validate_model.schema.problems import REMOVE, KeyPath, changed
 from validate_model.schema.snapshot import Snapshot
 
 
@@ -41,7 +41,11 @@ def _with_keys(data: bytes, changes: Mapping[KeyPath, Any]) -> bytes | None:
         return None
     text = data.decode()
     for path, value in changes.items():
-        text = with_value(text, path, _tagged(value))
+        if value is REMOVE:
+            (key,) = path
+            text = without_key(text, key)
+        else:
+            text = with_value(text, path, _tagged(value))
     return text.encode()
 
 

@@ -41,7 +41,8 @@ def _lines(result: Result, verbose: bool, colour: bool) -> Iterator[str]:
     about = [f"at {result.revision[:8]}"] if result.revision else []
     if len(result.runtimes) == 1:
         only = result.runtimes[0]
-        about.append(f"{only.name} {only.version or '(not installed)'}, {only.basis}")
+        state = f" {only.version}, {only.basis}" if only.version else ", not installed"
+        about.append(only.name + state)
     suffix = f"  ({'; '.join(about)})" if about else ""
     yield f"{painted(result.verdict, result.verdict.upper())}  {printable(result.target + suffix)}"
     for runtime in result.runtimes if len(result.runtimes) > 1 else ():

@@ -1,7 +1,6 @@
 """A command under ``--dry-run``: what stops it, and what it would do wrong in silence."""
 
 import difflib
-import re
 from collections.abc import Iterator
 
 from validate_model.analysis.commands.outcomes import CommandRaised, Generated, Rehearsed
@@ -9,81 +8,13 @@ from validate_model.analysis.commands.outputs import Destination, Written
 from validate_model.analysis.repo.adapter_layouts import AdapterTrial, NoAdapterWeights, PeftLayout
 from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.rules.rule import RULES, Claim, Rule
+from validate_model.runtimes.known_errors import command_errors, first_known
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
 from validate_model.schema.phrasing import listed
 from validate_model.schema.results import Finding
 from validate_model.schema.sizes import size_in_words
 from validate_model.schema.snapshot import GENERATION_CONFIG
-
-# What an error of a command's means, and its cure, by the first pattern that it matches.
-_CAUSES = (
-    (
-        r"number of bits \d+ is not supported",
-        "MLX cannot quantize to so many bits",
-        "Give `--q-bits` one of 2, 3, 4, 5, 6 or 8.",
-    ),
-    (
-        r"(mxfp4|mxfp8|nvfp4) quantization requires",
-        "this mode has one group size and one number of bits",
-        "Leave out `--q-group-size` and `--q-bits`, which then follow from `--q-mode`.",
-    ),
-    (
-        r"group size \d+ is not supported",
-        "MLX has no such group size",
-        "Use a group size of 32, 64 or 128.",
-    ),
-    (
-        "expected keys for mixed quant|invalid literal for int",
-        "the mixed recipe of `--quant-predicate` does not know this architecture's layers",
-        "Leave out `--quant-predicate`, and give `--q-bits`.",
-    ),
-    (
-        "RotatingKVCache Quantization NYI",
-        "a sliding window or `--max-kv-size` rules out a quantized cache",
-        "Leave out `--kv-bits`.",
-    ),
-    (
-        r"divisible by the quantization group size.*shape \(\d+,\d+,\d+,\d+\)",
-        "the groups of the quantized cache do not divide the width of a head",
-        "Pass a `--kv-group-size` that does, of 32, 64 or 128; or leave out `--kv-bits`.",
-    ),
-    (
-        r"only has (\d+) layers",
-        "`--num-layers` is more than the model has",
-        "Pass `--num-layers -1`, which trains them all.",
-    ),
-    (
-        "doesn't support DoRA",
-        "DoRA cannot be put on experts",
-        "Use LoRA, or name only attention layers in `lora_parameters.keys`.",
-    ),
-    (
-        r"no gradient wrt the quantized|\[Quantized\w*::vjp\]|\[GatherQMM::vjp\]",
-        "quantized weights cannot be trained in full",
-        "Use `--fine-tune-type lora`, or start from the unquantized model.",
-    ),
-    (
-        "VJP with respect to indices|[Cc]annot calculate VJP",
-        "this release cannot take a gradient through the choice of experts",
-        "Upgrade mlx-lm.",
-    ),
-    (
-        "Must specify at least one argument",
-        "nothing is trainable, since `lora_parameters.keys` names no module",
-        "Give each key as its path within a layer, such as `self_attn.q_proj`.",
-    ),
-    (
-        "set not found or empty",
-        "`--data` has no such rows",
-        "Give `--data` a folder with `train.jsonl`, `valid.jsonl` and, to test, `test.jsonl`.",
-    ),
-    (
-        "during function transformations",
-        "this architecture reads its own values as it runs, which a step of training cannot",
-        "Train it with another library.",
-    ),
-)
 
 COMMAND_FAILS = Rule(
     "command-fails",
@@ -104,11 +35,10 @@ def command_raises(
     if foreign or empty or (trial and trial.facts.failure):
         return  # the adapter's own rules name the cause
     name, error = raised.command.name, raised.error
-    for pattern, cause, fix in _CAUSES:
-        if re.search(pattern, error):
-            yield Claim(f"{name} would stop: {cause} ({error})", fix, subject=name)
-            return
-    yield Claim(f"{name} would stop with {error}", subject=name)
+    if known := first_known(f"{name} {error}", command_errors()):
+        yield Claim(f"{name} would stop: {known.cause} ({error})", known.fix, subject=name)
+    else:
+        yield Claim(f"{name} would stop with {error}", subject=name)
 
 
 @COMMAND_FAILS.check

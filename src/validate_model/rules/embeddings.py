@@ -225,6 +225,13 @@ def padding_changes_the_result(
             "attention_mask",
             effect="crash",
         )
+    elif facts.non_finite_at:
+        message = (
+            f"in {runtime.name}, a short text gives NaN in the repo's dtype once its batch is "
+            f"padded to {facts.non_finite_at} tokens, past the attention window"
+        )
+        fix = "Store it in bfloat16 or float32, or batch only texts of like length."
+        yield Claim(message, fix, subject="attention_mask")
     elif not facts.padding_error < _PADDING_TOLERANCE:
         message = (
             f"in {runtime.name}, padding moves a text's result by {facts.padding_error:.2g} "

@@ -69,7 +69,12 @@ def runtime_finds_no_weight_file(
         fix = "Load the model in transformers, and save it with `save_pretrained` as safetensors."
     else:
         named = f"; the index names {listed(files.index.values())}" if files.index else ""
-        yield Claim(f"the repo has no weight files{named}", subject="*.safetensors", general=True)
+        fix = WEIGHTS_MISSING.fix
+        fix += (
+            "" if files.index else " To check the config and its code alone, pass `--depth config`."
+        )
+        message = f"the repo has no weight files{named}"
+        yield Claim(message, fix, subject="*.safetensors", general=True)
         return
     found = misnamed or others
     message = (

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from validate_model.analysis.diagnosis.causes import Cause
 from validate_model.analysis.diagnosis.loading import Built, RefusedQuantization, Unexplained
 from validate_model.analysis.diagnosis.mismatch_groups import MismatchGroup
+from validate_model.analysis.diagnosis.safe_edits import holds_only_floats
 from validate_model.analysis.meaning.known_issues import MetIssue
 from validate_model.analysis.memory.footprint import bits_per_weight
 from validate_model.analysis.prediction.predicted_files import PredictedPacking
@@ -17,9 +18,10 @@ from validate_model.rules.common import (
     wrong_shape,
 )
 from validate_model.rules.predicted_packing import packing_refusal
-from validate_model.rules.rule import MISFITS, Claim, Rule
+from validate_model.rules.rule import MISFITS, Claim, Rule, offered
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.config_reading import ParsedConfig
+from validate_model.schema.edits import SetKeys
 from validate_model.schema.phrasing import listed
 from validate_model.schema.problems import REMOVE, dotted, shown, value_at
 from validate_model.schema.snapshot import CONFIG
@@ -30,6 +32,7 @@ QUANTIZATION_MISMATCH = Rule(
     "crash",
     "The MLX `quantization` block and the packed tensors disagree, or MLX refuses the settings.",
     "Convert the model again with `mlx_lm.convert -q`.",
+    repaired_by="--fix",
 )
 
 
@@ -108,6 +111,7 @@ QUANTIZATION_STALE = Rule(
     "The quantization block does not describe the weights. mlx-lm infers the settings from "
     "shapes and loads the model; runtimes that trust the block do not.",
     "Correct or remove the block.",
+    repaired_by="--fix",
 )
 
 
@@ -120,12 +124,12 @@ def block_does_not_describe_weights(built: Built, parsed: ParsedConfig) -> Itera
     if not actual:
         plain = all(t.dtype not in ("F8_E4M3", "I8", "U8", "U32") for t in built.tensors.values())
         if plain and (block or declared_method(config)):
-            yield Claim(
-                f"the config has `{key}`, but no layer is quantized",
-                f"Remove `{key}`.",
-                CONFIG,
-                key,
-            )
+            keys = [k for k in ("quantization", "quantization_config") if k in (parsed.raw or {})]
+            is_safe = holds_only_floats(built.tensors)
+            edits = (SetKeys({(name,): REMOVE for name in keys}),) if is_safe and keys else ()
+            fix = offered(f"Remove `{key}`.", certain=bool(edits))
+            message = f"the config has `{key}`, but no layer is quantized"
+            yield Claim(message, fix, CONFIG, key, edits=edits)
     elif block:
         stated = {
             "group_size": block.group_size,

@@ -100,7 +100,14 @@ TENSOR_UNEXPECTED = Rule(
 def tensors_have_no_parameter(
     group: MismatchGroup, unused: UnusedTensors | None
 ) -> Iterator[Claim]:
-    if group.kind == "unexpected":
+    if group.is_side_file:  # it may be a head that the repo's own code needs, so it is not dropped
+        message = (
+            f"the runtime loads `{group.file}` as part of the model, which has no place for "
+            f"{members(group)}"
+        )
+        fix = f"Move `{group.file}` into a subfolder; or if it holds the head, use the repo's own code."
+        yield replace(group_claim(group, message), fix=fix)
+    elif group.kind == "unexpected":
         claim = group_claim(group, f"the model has no place for {members(group)}")
         names = tuple(m.name for m in group.members if unused and m.name in unused.names)
         yield replace(

@@ -32,18 +32,29 @@ class KnownError(Data):
 
 
 @functools.cache
-def known_errors() -> list[KnownError]:
-    entries = tomllib.loads((DATA / "errors" / "known.toml").read_text("utf-8"))["errors"]
+def _read(name: str) -> list[KnownError]:
+    entries = tomllib.loads((DATA / "errors" / f"{name}.toml").read_text("utf-8"))["errors"]
     return [KnownError(**entry) for entry in entries]
+
+
+def known_errors() -> list[KnownError]:
+    """The errors that a fault of a model or of its environment raises."""
+    return _read("known")
+
+
+def command_errors() -> list[KnownError]:
+    """The errors that a command's flags or data raise."""
+    return _read("commands")
 
 
 def is_found(patterns: Iterable[str], text: str) -> bool:
     return any(re.search(pattern.replace(".*", ".{0,400}"), text, re.I) for pattern in patterns)
 
 
-def first_known(text: str) -> KnownError | None:
+def first_known(text: str, errors: Iterable[KnownError]) -> KnownError | None:
+    """The first of these errors that a message or a traceback shows."""
     is_foreign = 'File "' in text and not _OF_A_RUNTIME.search(text)
-    for error in known_errors():
+    for error in errors:
         fits = is_found(error.messages, text) and re.search(error.within, text)
         if fits and not (error.vague and is_foreign):
             return error

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from validate_model.schema.phrasing import listed, settings_text
-from validate_model.schema.problems import KeyPath
+from validate_model.schema.problems import REMOVE, KeyPath, dotted
 from validate_model.schema.recipes import Recipe
 from validate_model.schema.snapshot import CONFIG, INDEX
 
@@ -15,6 +15,8 @@ class SetKeys:
     file: str = CONFIG
 
     def __str__(self) -> str:
+        if all(value is REMOVE for value in self.changes.values()):
+            return f"remove {listed(map(dotted, self.changes))} from `{self.file}`"
         return f"write {settings_text(self.changes)} in `{self.file}`"
 
 

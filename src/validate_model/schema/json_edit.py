@@ -54,6 +54,19 @@ def with_value(text: str, path: KeyPath, value: Any) -> str:
     return text[: last.end] + member_text + text[last.end :]
 
 
+def without_key(text: str, key: str) -> str:
+    """Take a key out of the outermost object, with its value and one comma."""
+    members = list(_members(text, text.index("{")))
+    for place, member in enumerate(members):
+        if member.key == key:
+            if place:
+                start, end = members[place - 1].end, member.end
+            else:
+                start, end = member.start, members[1].start if members[1:] else member.end
+            return without_key(text[:start] + text[end:], key)  # it may stand twice
+    return text
+
+
 def _skip(text: str, position: int) -> int:
     gap = _GAP.match(text, position)
     return gap.end() if gap else position

@@ -6,7 +6,7 @@ import pytest
 from fixtures import encoders
 from fixtures.encoders import POOLING, PROMPTS, linked_copy, pooled_by, with_dense, with_modules
 from fixtures.findings import notable, outcome, rules
-from fixtures.repos import Repo
+from fixtures.repos import Repo, build
 from fixtures.tokenizers import CHAT_TEMPLATE, write_tokenizer
 from validate_model import validate
 
@@ -245,3 +245,42 @@ def test_the_whole_cache_is_checked_offline(hub, tiny, tmp_path, cli):
     assert hub.requests == []
     for folder in ("hf", "hf/hub", "hf/hub/models--org--sound"):
         assert "--cached" in validate(tmp_path / folder).obstacles[0]
+
+
+@pytest.mark.parametrize("runtime", ["mlx-vlm", "mlx-embeddings"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_padding_past_the_window_is_tried_in_the_repos_own_dtype(dtype, runtime, tmp_path):
+    import torch
+    from mlx_embeddings import load
+    from mlx_vlm.embedding_loader import load_embedding_model
+    from transformers import ModernBertConfig, ModernBertModel
+
+    sizes = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 128}
+    sizes |= {"num_hidden_layers": 3, "num_attention_heads": 4}
+    tokens = {"pad": 0, "bos": 1, "cls": 1, "eos": 2, "sep": 2}
+    config = ModernBertConfig(**sizes, **{f"{name}_token_id": n for name, n in tokens.items()})
+    ModernBertModel(config).to(getattr(torch, dtype)).save_pretrained(tmp_path)
+    write_tokenizer(tmp_path, chat_template=None)
+    model = load_embedding_model(tmp_path) if runtime == "mlx-vlm" else load(str(tmp_path))[0]
+    ids = mx.array([[5] * 160, [5] * 5 + [0] * 155])
+    vectors = model(ids, attention_mask=(ids > 0).astype(mx.int32)).text_embeds
+    assert mx.isfinite(vectors).all() == (dtype == "bfloat16")
+    result = validate(tmp_path, runtimes=runtime, depth="headers")
+    assert (rules(result), result.obstacles) == (
+        [] if dtype == "bfloat16" else ["padding-differs"],
+        (),
+    )
+
+
+def test_a_head_in_a_side_file_is_named_by_that_file(tmp_path):
+    from mlx_vlm.utils import load_model
+
+    repo = build(tmp_path / "ranker", "qwen3").set(architectures=["JinaForRanking"])
+    mx.save_safetensors(str(repo / "projector.safetensors"), {"linear1.weight": mx.ones((8, 64))})
+    with pytest.raises(ValueError, match="linear1"):
+        load_model(repo.path)
+    (finding,) = validate(repo, runtimes="mlx-vlm", depth="headers").findings
+    assert (finding.file, "`projector.safetensors`" in finding.message) == (
+        "projector.safetensors",
+        True,
+    )

@@ -8,6 +8,7 @@ from fixtures import ports
 from fixtures.faults import BROKEN
 from fixtures.findings import notable, rules
 from fixtures.legal import SOUND
+from fixtures.ports import port
 from fixtures.repos import build, tiny_config
 from fixtures.vision import build_vision
 from validate_model import validate
@@ -159,3 +160,10 @@ def test_an_edit_is_kept_only_if_the_twin_then_agrees(slip, kept, tiny, cli):
     tiny.unset("rope_theta", "rope_scaling").set(rope_parameters={"rope_theta": 300.0})
     done = cli(tiny, "--fix", "--reference", "--trust-remote-code", "--depth", "headers")
     assert ("rope_theta" in tiny.read(), done.returncode) == (kept, 0 if kept else 1)
+
+
+def test_a_lone_config_finds_its_port_beside_it(tiny):
+    port("llama").install(tiny).remove("model.safetensors")
+    result = validate(tiny / "config.json", reference=True, trust_remote_code=True)
+    assert result.verdict == "pass"
+    assert "--depth config" in validate(tiny, trust_remote_code=True).findings[0].fix

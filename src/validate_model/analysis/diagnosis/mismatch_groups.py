@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from validate_model.schema.header import Header
+from validate_model.schema.snapshot import matches
 from validate_model.worker.protocol import Attempt, Mismatch
 
 _TOWER = re.compile(r"vis(ion|ual)|image_|multi_modal|mm_projector")
@@ -24,6 +25,8 @@ class MismatchGroup:
     file: str | None = None
     crashes: bool = True
     lacking: tuple[Mismatch, ...] = ()
+    # The members are all that `file` holds, and it is not named as one of the model's shards.
+    is_side_file: bool = False
 
     @property
     def misfit(self) -> frozenset[str]:
@@ -40,9 +43,22 @@ def mismatch_groups(attempt: Attempt, headers: dict[str, Header]) -> Iterator[Mi
     if lacking and extra and _blocks(lacking) == _blocks(extra):
         del groups["missing"], groups["unexpected"]
         yield MismatchGroup("rearranged", tuple(extra), lacking=tuple(lacking))
+    if side := _side_file(groups.get("unexpected", []), headers):
+        yield MismatchGroup("unexpected", tuple(groups.pop("unexpected")), side, is_side_file=True)
     for kind, members in groups.items():
         file = next((n for n, header in headers.items() if members[0].name in header.tensors), None)
         yield MismatchGroup(kind, tuple(members), file, attempt.failure is not None)
+
+
+def _side_file(extra: list[Mismatch], headers: dict[str, Header]) -> str | None:
+    """The file that holds just these tensors, to which a loader may have given a prefix."""
+    for name, header in headers.items():
+        endings = tuple(f".{tensor}" for tensor in header.tensors)
+        is_apart = len(headers) > 1 and not matches(name, "model*.safetensors")
+        is_whole = is_apart and 0 < len(extra) == len(endings)
+        if is_whole and all(f".{mismatch.name}".endswith(endings) for mismatch in extra):
+            return name
+    return None
 
 
 def _blocks(mismatches: list[Mismatch]) -> set[tuple[str, ...]]:

@@ -9,10 +9,10 @@ from validate_model.analysis.diagnosis.causes import Cause, Diagnosis
 from validate_model.analysis.repo.key_names import is_inert, is_rope_key, other_names
 from validate_model.analysis.trials import Trials
 from validate_model.schema.config_reading import parsed
-from validate_model.schema.problems import KeyPath, changed, value_at
+from validate_model.schema.problems import REMOVE, KeyPath, changed, value_at
 from validate_model.schema.rope import BaseRope
 from validate_model.schema.rotary import intended_rotation
-from validate_model.worker.protocol import Meaning
+from validate_model.worker.protocol import Meaning, Tensor
 
 Changes = dict[KeyPath, Any]
 
@@ -20,6 +20,10 @@ Changes = dict[KeyPath, Any]
 def is_certain(trials: Trials, cause: Cause, found: Diagnosis, meaning: Meaning | None) -> bool:
     """Whether an edit only writes out what the config means, and overrules no stated value."""
     candidate = cause.candidate
+    if candidate.kind == "quantization":
+        # A block that a dequantized repo has left over describes nothing, so nothing is lost.
+        is_removal = all(len(p) == 1 and v is REMOVE for p, v in candidate.changes.items())
+        return is_removal and found.attempt.clean and holds_only_floats(found.job.tensors or {})
     fills_gap = all(value_at(cause.config, path) is None for path in candidate.changes)
     respells = candidate.kind in ("missing-key", "retyped")
     if not (respells or (candidate.kind in ("size", "flag") and fills_gap)):
@@ -39,6 +43,15 @@ def is_certain(trials: Trials, cause: Cause, found: Diagnosis, meaning: Meaning 
     if not all(_is_settled(trials, path, found) for path in guesses):
         return False
     return keeps_meaning(trials, meaning, cause.config, candidate.changes)
+
+
+def holds_only_floats(tensors: dict[str, Tensor]) -> bool:
+    """Whether a checkpoint has tensors, and none that is packed or has a scale of its own."""
+    packed = ("F8_E4M3", "I8", "U8", "U32", "I32")
+    return bool(tensors) and not any(
+        tensor.dtype in packed or re.search(r"\.(scales|weight_scale\w*)$", name)
+        for name, tensor in tensors.items()
+    )
 
 
 def is_attested(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 
@@ -16,11 +17,14 @@ from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
 from validate_model.pipeline.session import Session, yields
 from validate_model.pipeline.stages import own_twin, weights
+from validate_model.pipeline.stages.memory import build_of
 from validate_model.schema.errors import CannotCheck, installing
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.results import Measurements
 from validate_model.schema.snapshot import INDEX
 from validate_model.worker.protocol import EncoderFacts, Job
+
+_LONGEST_PADDING = 512
 
 
 @yields(Declared)
@@ -36,7 +40,8 @@ def encode(session: Session, evidence: Evidence) -> Iterator[object]:
     pads_left = bool((tokenizer := needs.own_tokenizer(evidence)) and tokenizer.pads_left)
 
     def on_twin(twin: Job, _: object) -> EncoderFacts:
-        return worker.encoder_twin(twin, ordinary_ids(twin.config, 16), pads_left)
+        ids, dtype = ordinary_ids(twin.config, 16), build_of(evidence[Load]).dtype
+        return worker.encoder_twin(twin, ids, pads_left, dtype, _past_any_window(twin.config))
 
     yield (facts := own_twin.with_twin(session, evidence, on_twin))
     if declared and declared.longest and tokenizer:
@@ -45,6 +50,13 @@ def encode(session: Session, evidence: Evidence) -> Iterator[object]:
         )
     if declared and declared.pooling and not (facts.pooling or facts.failure):
         raise CannotCheck("how the runtime pools this model could not be told")
+
+
+def _past_any_window(config: dict[str, Any]) -> int:
+    """A length at which the last of the padding lies beyond the window of a short text."""
+    windows = [config.get(key) for key in ("local_attention", "sliding_window", "attention_window")]
+    length = 16 + max((size for size in windows if isinstance(size, int)), default=0)
+    return min(length, _LONGEST_PADDING, config.get("max_position_embeddings") or length)
 
 
 def beside_sentence_transformers(session: Session, evidence: Evidence) -> Iterator[object]:

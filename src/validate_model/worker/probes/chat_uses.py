@@ -6,6 +6,7 @@ import json
 import os
 import re
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 from ..backends import Server, Text, generator_for
@@ -16,6 +17,7 @@ from .tokenizer import loaded_text
 _RULE, _QUESTION, _ANSWER = "Answer like a pirate", "What is the weather", "It is mild"
 _FOLLOW_UP, _REASONING, _RESULT = "And tomorrow", "Let me weigh this", "Sunny all week"
 _NAME, _ARGUMENTS = "get_forecast", {"city": "New York", "days": 3}
+_OTHER_ARGUMENTS = {"city": "Lisbon", "days": 5}
 _TOOL = {
     "name": _NAME,
     "description": "Gives the forecast for a city.",
@@ -98,14 +100,19 @@ def _after(prompt: str, whole: str) -> str:
     return whole[len(re.sub(r"[<\[][^<>\[\]\s]*$", "", shared)) :]
 
 
-def _written_call(chat: _Chat, prompt: str) -> str:
-    """Render a turn that calls a tool, with its arguments as an object or else as JSON."""
-    about, identifier = "a past tool call", "a1b2c3d4e"
+def _written_call(chat: _Chat, prompt: str, *arguments: Any) -> str:
+    """Render a turn with a call for each of the ``arguments``, as objects or else as JSON."""
+
+    def rendered(spell: Callable[[Any], Any]) -> str:
+        turns = [_calling(spell(one), f"a1b2c3d4{n}") for n, one in enumerate(arguments)]
+        question, turn, _ = turns[0]
+        turn["tool_calls"] = [call for _, one, _ in turns for call in one["tool_calls"]]
+        return chat.render("a past tool call", [question, turn], prompt=False, tools=_TOOLS)
+
     try:
-        whole = chat.render(about, _calling(_ARGUMENTS, identifier)[:2], prompt=False, tools=_TOOLS)
+        whole = rendered(dict)
     except _Raised:
-        messages = _calling(json.dumps(_ARGUMENTS), identifier)[:2]
-        whole = chat.render(about, messages, prompt=False, tools=_TOOLS)
+        whole = rendered(json.dumps)
     turn = _after(prompt, whole)
     return turn.rpartition(_QUESTION)[2]
 
@@ -114,12 +121,12 @@ def _tools(chat: _Chat) -> Observation:
     prompt = chat.render("`tools=`", [_said("user", _QUESTION)], tools=_TOOLS)
     if _NAME not in prompt:
         return observed("tools-left-out")
-    turn, city = _written_call(chat, prompt), str(_ARGUMENTS["city"])
+    turn, city = _written_call(chat, prompt, _ARGUMENTS), str(_ARGUMENTS["city"])
     if _NAME not in turn or city not in turn:
         return observed("call-dropped")
     stops, decode = set(chat.text.stop_ids), chat.text.tokenizer.decode
     ids = chat.encode(turn)
-    ends = [n for n, token in enumerate(ids) if token in stops and _NAME in decode(ids[:n])]
+    ends = _ends_of_call(chat, ids, stops)
     written = ids[: min(ends, default=None)]
     sample = one_line(decode(written), 120)
     try:
@@ -144,7 +151,34 @@ def _tools(chat: _Chat) -> Observation:
     ending = chat.encode(before.rpartition(city)[2])
     if not ends and stops.isdisjoint(ending):
         return _runs_on(chat, chat.encode(turn.partition(city)[0]), ending)
-    return observed("ran")
+    return _two_calls(chat, prompt)
+
+
+def _two_calls(chat: _Chat, prompt: str) -> Observation:
+    """Parse two calls in one turn. A template that cannot write them is for one at a time."""
+    try:
+        turn = _written_call(chat, prompt, _ARGUMENTS, _OTHER_ARGUMENTS)
+    except _Raised:
+        return observed("ran")
+    stops, ids = set(chat.text.stop_ids), chat.encode(turn)
+    written = ids[: min(_ends_of_call(chat, ids, stops), default=None)]
+    if str(_OTHER_ARGUMENTS["city"]) not in (text := chat.text.tokenizer.decode(written)):
+        return observed("ran")
+    try:
+        calls = chat.server.tool_calls(chat.text, written, copy.deepcopy(_TOOLS)) or []
+        if [call.get("arguments") for call in calls] == [_ARGUMENTS, _OTHER_ARGUMENTS]:
+            return observed("ran")
+        outcome = f"it reads {len(calls)} of them"
+    except Exception as error:
+        raise_if_ours(error)
+        outcome = f"{type(error).__name__}: {one_line(error, 100)}"
+    return observed("calls-misread", sample=one_line(text, 200), result=outcome)
+
+
+def _ends_of_call(chat: _Chat, ids: list[int], stops: set[int]) -> list[int]:
+    """The places of the stop ids that come after the tool's name."""
+    decode = chat.text.tokenizer.decode
+    return [n for n, token in enumerate(ids) if token in stops and _NAME in decode(ids[:n])]
 
 
 def _unparsed(chat: _Chat, sample: str, outcome: str) -> Observation:

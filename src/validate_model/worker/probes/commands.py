@@ -83,10 +83,9 @@ def standing_in(job: Job, build: Build, invocation: Invocation) -> Iterator[Any]
 
 
 def _has_tokenizer(job: Job) -> bool:
-    """Whether the job's folder has more than a lone config."""
-    return any(
-        file.name not in ("config.json", "model.safetensors") for file in Path(job.folder).iterdir()
-    )
+    """Whether the job's folder has more than a lone config and its code."""
+    names = (file.name for file in Path(job.folder).iterdir() if file.is_file())
+    return any(not name.endswith(("config.json", ".safetensors", ".py")) for name in names)
 
 
 @calls.write_model.handler

@@ -53,7 +53,7 @@ def _pooling(backend: Encoder, model: Any, ids: list[int]) -> tuple[str | None, 
 
 
 @calls.encoder_twin.handler
-def on_twin(job: Job, ids: list[int], pads_left: bool) -> EncoderFacts:
+def on_twin(job: Job, ids: list[int], pads_left: bool, dtype: str, padded_to: int) -> EncoderFacts:
     backend = _encoder(job)
     model = random_twin(backend)(0)
     try:
@@ -68,9 +68,25 @@ def on_twin(job: Job, ids: list[int], pads_left: bool) -> EncoderFacts:
         moved = 0.0 if backend.pads_always else _padding_error(backend, model, ids, pads_left)
         stated = any(job.config.get(key) for key in ("is_decoder", "use_bidirectional_attention"))
         ahead = not stated or _looks_ahead(backend, model, ids)
+        long = [ids[place % len(ids)] for place in range(padded_to)]
+        is_spoilt = not backend.pads_always and _spoils(backend, model, long, pads_left, dtype)
     except Exception as raised:
         return EncoderFacts(describe(raised, "trace"))
-    return EncoderFacts(None, pooling, bare, normalised, moved, ahead)
+    return EncoderFacts(
+        None, pooling, bare, normalised, moved, ahead, padded_to if is_spoilt else None
+    )
+
+
+def _spoils(backend: Encoder, model: Any, ids: list[int], pads_left: bool, dtype: str) -> bool:
+    """Whether a text that is finite alone stops being so in a padded batch.
+
+    A padded position whose whole window is padding has no key, and in 16 bits the mask's large
+    number becomes an infinity.
+    """
+    model.set_dtype(getattr(mx, dtype))
+    with cpu_kernels():
+        padded, alone = _padded_and_alone(backend, model, ids, pads_left)
+        return bool(mx.isfinite(alone).all() and not mx.isfinite(padded).all())
 
 
 def _looks_ahead(backend: Encoder, model: Any, ids: list[int]) -> bool:
@@ -79,15 +95,26 @@ def _looks_ahead(backend: Encoder, model: Any, ids: list[int]) -> bool:
 
 
 def _padding_error(backend: Encoder, model: Any, ids: list[int], pads_left: bool) -> float:
+    padded, alone = _padded_and_alone(backend, model, ids, pads_left)
+    # A score may lie near zero.
+    return float(mx.linalg.norm(padded - alone).item() / max(mx.linalg.norm(alone).item(), 0.1))
+
+
+def _padded_and_alone(
+    backend: Encoder, model: Any, ids: list[int], pads_left: bool
+) -> tuple[mx.array, mx.array]:
+    """The result for a short text: in a batch with all of ``ids``, and by itself."""
     text = slice(-_SHORT, None) if pads_left else slice(_SHORT)
-    short, seen = [getattr(model.config, "pad_token_id", None) or 0] * len(ids), [0] * len(ids)
+    padding = getattr(model.config, "pad_token_id", None) or 0
+    # A class's default may lie past the twin's vocabulary, where MLX would read out of bounds.
+    padding = padding if padding < (backend.job.config.get("vocab_size") or 0) else 0
+    short, seen = [padding] * len(ids), [0] * len(ids)
     short[text], seen[text] = ids[:_SHORT], [1] * _SHORT
     batch, mask = mx.array([ids, short]), mx.array([[1] * len(ids), seen])
     padded = backend.result(backend.call(model, batch, mask))[1]
     alone = backend.result(backend.call(model, batch[1:, text], mask[1:, text]))[0]
-    # A token classifier has a row for each token, and a score may lie near zero.
-    padded = padded[text] if alone.ndim > 1 else padded
-    return float(mx.linalg.norm(padded - alone).item() / max(mx.linalg.norm(alone).item(), 0.1))
+    # A token classifier has a row for each token.
+    return padded[text] if alone.ndim > 1 else padded, alone
 
 
 @calls.longest_input.handler

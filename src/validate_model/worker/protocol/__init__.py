@@ -376,6 +376,7 @@ Seen = Literal[
     "ran", "obstacle", "not-offered", "raised",
     "no-template", "template-raised", "message-dropped",
     "tools-left-out", "call-dropped", "answer-dropped", "no-parser", "call-misread",
+    "calls-misread",
     "call-has-no-end", "call-ends-in-no-stop",
     "marks-unknown", "no-thinking", "switch-without-marks", "switch-idle", "other-switch",
     "partly-quantized", "quantizing-raised", "batch-differs", "batch-differs-then-raised",
@@ -409,6 +410,8 @@ class EncoderFacts:
     padding_error: float = 0.0
     # A token's state depends on those after it.
     looks_ahead: bool = False
+    # A short text's result stops being finite, in the repo's own dtype, once it is padded so far.
+    non_finite_at: int | None = None
 
 
 class EngineDifference(NamedTuple):

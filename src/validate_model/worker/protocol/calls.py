@@ -172,8 +172,10 @@ def vocabularies(job: Job, draft: Job, /) -> Observation:
 
 
 @procedure("probes.encoders")
-def encoder_twin(job: Job, ids: list[int], pads_left: bool, /) -> EncoderFacts:
-    """Find how an encoder's twin pools, and what padding does to it."""
+def encoder_twin(
+    job: Job, ids: list[int], pads_left: bool, dtype: str, padded_to: int, /
+) -> EncoderFacts:
+    """Find how an encoder's twin pools, and what padding does to it, also in a 16-bit ``dtype``."""
 
 
 @procedure("probes.encoders")
