@@ -22,6 +22,11 @@ def rehearsed(command: Command, options: Options, progress: Progress) -> Result:
     command = _parsed(command, options, progress)
     if (name := command.model) is None:
         raise UsageError(f"the command names no model; give {command.name} one with --model")
+    if command.job in ("convert", "fuse") and (options.against or options.passage):
+        raise UsageError(
+            "a dry run computes no weights, so --against, --text and --data have nothing to "
+            "measure; run the command, and use them on its output"
+        )
     # No stage needs the weights, so they are read only if a depth asks for them.
     depth = options.depth or (None if Path(name).is_file() else "headers")
     options = replace(options, depth=depth, command=command, **_asked_by_flags(command, options))
@@ -57,6 +62,9 @@ def _asked_by_flags(command: Command, options: Options) -> dict[str, Any]:
     asked["kv_start"] = settings.get("quantized_kv_start")
     asked["max_kv_size"] = settings.get("max_kv_size")
     step = settings.get("prefill_step_size") or 0
+    is_typed = any(word.startswith("--prefill-s") for word in command.invocation.arguments)
+    if is_typed and options.prefill_step_size not in (None, step):
+        raise UsageError("--prefill-step-size is given twice; leave it to the command")
     asked["prefill_step_size"] = options.prefill_step_size or (step if step > 0 else None)
     needs = ["system"] if command.job == "chat" and settings.get("system_prompt") else []
     if options.ranks and "pipeline" in settings:

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterator
+from pathlib import Path
 
 from validate_model.analysis.commands.outcomes import CommandRaised, Generated, Rehearsed
 from validate_model.analysis.commands.outputs import Destination, Written
@@ -56,6 +57,23 @@ def command_lacks_what_it_reads(seen: Rehearsed, tokenizer: Tokenizer | None) ->
 
 
 @COMMAND_FAILS.check
+def value_is_out_of_range(seen: Rehearsed) -> Iterator[Claim]:
+    """Only for the commands whose own code is not run."""
+    command, settings = seen.command, seen.command.settings
+    if command.name == "mlx_lm.generate":
+        return
+    counts = ("prefill_step_size", "decode_concurrency", "prompt_concurrency")
+    wrong = [key for key in counts if settings.get(key) is not None and settings[key] < 1]
+    wrong += ["port"] if not 0 <= settings.get("port", 0) < 2**16 else []
+    for key in wrong if command.runtime == "mlx-lm" else ():
+        flag = f"--{key.replace('_', '-')}"
+        yield Claim(f"`{flag}` cannot be {settings[key]}", "Leave it out.", subject=flag)
+    for image in settings.get("image") or ():
+        if ":" not in image and not Path(command.invocation.folder, image).exists():
+            yield Claim(f"`--image` names {image}, which is no file", subject="--image")
+
+
+@COMMAND_FAILS.check
 def upload_would_fail(written: Written) -> Iterator[Claim]:
     if method := written.seen.lacking_upload:
         message = (
@@ -104,6 +122,15 @@ def cache_bound_does_nothing(generated: Generated) -> Iterator[Claim]:
     if generated.seen.ignores_bound:
         message = "`--max-kv-size` is ignored: this architecture makes its own cache, which grows"
         yield Claim(message, "Shorten the prompt or `--max-tokens`.", subject="--max-kv-size")
+
+
+@COMMAND_MISLEADS.check
+def system_prompt_is_dropped(generated: Generated, tokenizer: Tokenizer) -> Iterator[Claim]:
+    settings = generated.command.settings
+    is_plain = settings.get("ignore_chat_template") or not tokenizer.facts.has_template
+    if settings.get("system_prompt") and is_plain:
+        message = "`--system-prompt` is ignored, since no chat template is used"
+        yield Claim(message, "Put it into `--prompt`.", subject="--system-prompt")
 
 
 @COMMAND_MISLEADS.check

@@ -29,6 +29,10 @@ CONFIG_MISSING = Rule(
 @CONFIG_MISSING.check
 def repo_has_no_config(_: NoConfig, target: Target) -> Iterator[Claim]:
     names = target.snapshot.sizes
+    if ADAPTER_CONFIG in names:  # a command took it for a whole model
+        fix = "Give its base as `--model`, and this folder as `--adapter-path`."
+        yield Claim(f"this is an adapter, which has no `{CONFIG}`", fix, CONFIG, CONFIG)
+        return
     if stored := {MLX_ADAPTER, PEFT_ADAPTER} & names.keys():
         message = f"the folder holds an adapter's `{min(stored)}`, but no `{ADAPTER_CONFIG}`"
         fix = f"Add the `{ADAPTER_CONFIG}` that training wrote beside it."

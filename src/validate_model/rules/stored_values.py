@@ -131,7 +131,7 @@ def _holes(scan: Scan) -> Iterator[Claim]:
 
 
 def _grave_bytes(tensor: Tensor) -> float:
-    """How long a run of zeros is an error: a quarter of a matrix, or one expert of a stack."""
+    """The bytes from which a run of zeros is an error: a quarter of a matrix, or one expert."""
     stacked = len(tensor.shape) == 3 and min(tensor.shape[1:]) > 16
     share = 0.9 / tensor.shape[0] if stacked else 0.25
     return max((tensor.end - tensor.start) * min(share, 0.25), 4 * _SHORTEST_TAIL_BYTES)

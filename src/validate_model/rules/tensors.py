@@ -105,7 +105,7 @@ def tensors_have_no_parameter(
             f"the runtime loads `{group.file}` as part of the model, which has no place for "
             f"{members(group)}"
         )
-        fix = f"Move `{group.file}` into a subfolder; or if it holds the head, use the repo's own code."
+        fix = f"Move `{group.file}` into a subfolder. A head there needs the repo's own code."
         yield replace(group_claim(group, message), fix=fix)
     elif group.kind == "unexpected":
         claim = group_claim(group, f"the model has no place for {members(group)}")

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from validate_model.analysis.commands.outcomes import Trained, TrainingFile
-from validate_model.rules.commands import COMMAND_MISLEADS
+from validate_model.analysis.commands.outcomes import Trained, TrainingFile, UnreadSplit
+from validate_model.rules.commands import COMMAND_FAILS, COMMAND_MISLEADS
 from validate_model.rules.rule import Claim, Rule
 from validate_model.schema.phrasing import listed
 from validate_model.worker.protocol.commands import RowProblem
@@ -24,7 +24,7 @@ _STOPS_THE_TRAINER: dict[RowProblem, tuple[str, str]] = {
         "the row is a chat, but the model has no chat template",
         "Train the model's chat version, give it a template, or write `text` rows.",
     ),
-    "raised": ("the trainer raises {detail}", "Mend or remove those rows, or change that flag."),
+    "raised": ("the trainer raises {detail}", f"Write each row in a form that it takes: {_KINDS}."),
 }
 _IS_LEARNT_WRONGLY: dict[RowProblem, tuple[str, str]] = {
     "answer-cut-off": (
@@ -109,6 +109,32 @@ def training_settings_do_nothing(trained: Trained) -> Iterator[Claim]:
         message = f"`lora_parameters.keys` has {listed(idle)}, which no trained layer has"
         fix = "Give each key as its path within a layer, such as `self_attn.q_proj`."
         yield Claim(message, fix, subject="lora_parameters.keys")
+    if trained.seen.trainable_parameters is None:
+        return
+    given = settings["lora_parameters"] if settings["fine_tune_type"] != "full" else {}
+    if unread := [str(key) for key in given if key not in ("rank", "scale", "dropout", "keys")]:
+        message = f"`lora_parameters` has {listed(unread)}, which the trainer ignores"
+        yield Claim(message, "It reads `rank`, `scale`, `dropout` and `keys`.", subject=unread[0])
+    if dropped := trained.seen.not_resumed:
+        message = (
+            f"{len(dropped):,} tensors of `--resume-adapter-file`, such as `{dropped[0]}`, fit no "
+            "parameter, and are dropped in silence"
+        )
+        fix = "Resume with the model, type, layers and keys that it was trained with."
+        yield Claim(message, fix, subject="--resume-adapter-file", effect="wrong-output")
     if settings["iters"] < (steps := settings.get("grad_accumulation_steps", 1)):
         message = f"`--iters` is {settings['iters']}, but the weights first change at step {steps}"
         yield Claim(message, "Raise `--iters`.", subject="--iters")
+
+
+@COMMAND_MISLEADS.check
+def validation_data_has_another_name(unread: UnreadSplit) -> Iterator[Claim]:
+    message = f"the trainer does not read `{unread.name}`, and so has no validation data"
+    yield Claim(message, "Rename it to `valid.jsonl`.", unread.name)
+
+
+@COMMAND_FAILS.check
+def tracker_is_unknown_or_not_installed(trained: Trained) -> Iterator[Claim]:
+    if names := trained.seen.unusable_trackers:
+        message = f"`--report-to` names {listed(names)}, which is unknown or not installed"
+        yield Claim(message, "Name `wandb` or `swanlab`, and install it.", subject="--report-to")

@@ -68,7 +68,11 @@ class Command:
 
 def recognised(given: str | Iterable[str | os.PathLike[str]]) -> Command:
     """Split a command into its module and its arguments. Raises ``UsageError`` for any other."""
-    words = [given] if isinstance(given, str) else [os.fspath(word) for word in given]
+    words = (
+        [given]
+        if isinstance(given, str)
+        else [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in given]
+    )
     if len(words) == 1:  # the whole command, in quotes
         try:
             words = shlex.split(words[0])
@@ -78,8 +82,10 @@ def recognised(given: str | Iterable[str | os.PathLike[str]]) -> Command:
         raise UsageError("--dry-run needs a command, as in `--dry-run mlx_lm.convert --model ...`")
     program, *arguments = words
     module, is_python = Path(program).name, bool(re.fullmatch(r"python[\d.]*", Path(program).name))
-    if is_python and arguments[:1] == ["-m"] and arguments[1:]:
-        _, module, *arguments = arguments
+    if is_python and "-m" in arguments[:-1]:
+        place = arguments.index("-m")
+        if all(flag.startswith("-") for flag in arguments[:place]):  # such as -u
+            module, *arguments = arguments[place + 1 :]
     if module in _JOBS and arguments:
         module = f"{module}.{arguments.pop(0)}"
     package, _, job = module.partition(".")

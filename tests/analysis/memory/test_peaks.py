@@ -90,6 +90,8 @@ def test_a_draft_and_an_adapter_add_their_weights(tiny, tmp_path):
     assert held(draft_model=tiny) == 2 * held()
     assert held(adapter=adapter) - held() >= extra
     assert held(adapter) == held(adapter=adapter)
+    lone = validate(tiny / "config.json", context_length=300, draft_model=tiny / "config.json")
+    assert lone.measurements.peak_bytes - lone.measurements.working_bytes == 2 * held()
 
 
 def test_the_fit_table_sizes_each_row_as_the_converter_would(tmp_path):

@@ -42,3 +42,10 @@ class TrainingFile:
     name: str
     read: DataFile
     in_use: bool
+
+
+@dataclass(frozen=True)
+class UnreadSplit:
+    """A file that seems meant as ``valid.jsonl``, which is not there."""
+
+    name: str

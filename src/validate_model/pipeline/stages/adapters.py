@@ -132,7 +132,7 @@ def fit(
     yield About(runtime.label, describe_file(snapshot, file))
     if not opens(runtime.profile, snapshot, file):
         return None
-    if load is None or not load.attempt.clean or load.job.tensors is None:
+    if load is None or not load.attempt.clean or _lacks_weights(base):
         raise CannotCheck(f"the base model {base_name} does not load in {runtime.name}")
     folder = None
     if file == MLX_ADAPTER:
@@ -140,13 +140,18 @@ def fit(
         folder = session.cleanup.enter_context(staged(files))
     tensors = snapshot.headers[file].tensors
     facts = session.trials(base).worker.adapter(load.job, str(folder) if folder else None, tensors)
-    trial = AdapterTrial(settings, file, tensors, facts, base_name, load.job.tensors)
+    trial = AdapterTrial(settings, file, tensors, facts, base_name, load.job.tensors or {})
     yield About(runtime.label, trial)
     if folder is None or not on_weights or errors_in(Evidence().plus(trial)):
         return None
     (folder / file).unlink()
     (folder / file).symlink_to(session.on_disk(adapter, [file]) / file)
     return folder
+
+
+def _lacks_weights(base: Evidence) -> bool:
+    """A lone config is meant to have none."""
+    return base[Load].job.tensors is None and base[Target].depth != "config"
 
 
 def _base_name(adapter: Target, options: Options) -> str:

@@ -39,7 +39,10 @@ def _idle_on_target(flag: str, scope: Scope, evidence: Evidence) -> Iterator[Sta
 
 
 def _idle_on_runtime(flag: str, scope: Scope, runtime: Runtime, run: Evidence) -> Iterator[Stage]:
-    """An option that asks for a check, and gets none on any depth, counts as missed."""
+    """Yield a stage that says why an option did nothing, or less, on one runtime.
+
+    It counts as missed if the option asks for a check that no depth would give.
+    """
     label = runtime.label
     stages = {stage.name for stage in run.of_any_runtime(Stage) if stage.runtime in (None, label)}
     has_loss = any(measured.tokens for measured in run.all(Measurements))

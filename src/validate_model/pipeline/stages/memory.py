@@ -28,6 +28,7 @@ from validate_model.analysis.uses import TriedUse
 from validate_model.loaders.staging import staged
 from validate_model.pipeline import needs
 from validate_model.pipeline.session import Session, skip, yields
+from validate_model.pipeline.stages.adapters import examine_related
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.config_reading import ParsedConfig, parsed
 from validate_model.schema.errors import CannotCheck
@@ -78,6 +79,16 @@ def predict(session: Session, evidence: Evidence) -> Iterator[object]:
 def held_against(limit: MemoryLimit | None, note: str, evidence: Evidence) -> Iterator[object]:
     """Yield the limit that a figure is held against, and the stage with its ``note``."""
     options = evidence[Options]
+    job = evidence[Load].job
+    if (
+        job.tensors is None
+        and "quantization" not in job.config
+        and parsed(job.config).quantization_config
+    ):
+        note += (
+            ". A lone config is sized by its dtype, whatever its `quantization_config` says; name "
+            "the repo to count the weights as they are stored"
+        )
     if limit:
         yield from (limit, Measurements(memory_limit_bytes=limit.size))
     if options.mac not in (None, "this") and (ram := ram_in(options.mac)) not in WORKING_SETS:
@@ -118,7 +129,8 @@ def served_model(session: Session, evidence: Evidence) -> Setup:
         return Setup(model, weights, options.prefill_step_size or model.sizes.step)
 
     load = evidence[Load]
-    draft = setup(costs.draft, build_of(costs.draft)) if costs and costs.draft else None
+    drafting = (costs and costs.draft) or _draft_from_its_config(session, evidence)
+    draft = setup(drafting, build_of(drafting)) if drafting else None
     build = replace(build_of(load), share=_share(evidence), max_kv_size=options.max_kv_size)
     served = setup(load, _with_adapter(session, build, options))
     # A reply ends of itself long before a `--max-tokens` that lies past the model's positions.
@@ -128,6 +140,17 @@ def served_model(session: Session, evidence: Evidence) -> Setup:
     if costs and any(costs.quantized):
         return replace(served, quantization=(*options.cache_quantization, needs.kv_start(evidence)))
     return served
+
+
+def _draft_from_its_config(session: Session, evidence: Evidence) -> Load | None:
+    """Build a draft that has no weights to be checked on, since it takes memory all the same."""
+    if not (name := evidence[Options].draft_model):
+        return None
+    runtime, opened = evidence[Runtime], session.open_related(name, "the draft", "config")
+    draft = examine_related(session, opened, [runtime]).about(runtime.label)
+    if not needs.unaltered_model(draft):
+        raise CannotCheck(f"the draft {name} is not built from its config")
+    return draft[Load]
 
 
 def _share(evidence: Evidence) -> Share | None:

@@ -22,7 +22,10 @@ _PACKING = ("quantize", "dequantize")
 
 
 def pretend_to_be_metal() -> None:
-    """Lead model code to its Metal paths, for good. Some choose as they are imported."""
+    """Make model code take its Metal paths, for the rest of this process.
+
+    Call it before the runtime is imported, since some models choose their path then.
+    """
     mx.set_default_device(mx.cpu)
     mx.gpu = mx.cpu
     mx.metal.is_available = lambda: True
@@ -32,7 +35,7 @@ def pretend_to_be_metal() -> None:
 
 
 def _without_custom_gradient(function: Any) -> Any:
-    """The node that carries a custom gradient allocates nothing, and cannot be exported."""
+    """Stand in for ``mx.custom_function``, whose node cannot be exported and allocates nothing."""
     plain = functools.partial(function)
     vars(plain).update(dict.fromkeys(("vjp", "jvp", "vmap"), lambda _: plain))
     return plain
@@ -55,7 +58,7 @@ def _custom_kernel(*, inputs: Any, output_shapes: Any, output_dtypes: Any, **_: 
 
 
 def _norm(x: mx.array, weight: Any = None, *_: Any, **__: Any) -> mx.array:
-    """Like a norm's kernel, a square may reuse its input's buffer, and its gradient needs that."""
+    """Stand in for a norm with a square: each may reuse its input, which its gradient needs."""
     return mx.square(x if weight is None else x.astype((x * weight).dtype))
 
 
@@ -82,12 +85,12 @@ def _in_one_kernel(native: Any, *inputs: Any, **options: Any) -> Any:
 
 
 def _from_fp8(x: mx.array, dtype: Any = mx.bfloat16, **_: Any) -> mx.array:
-    """It allocates as a cast does, which can be exported."""
+    """Stand in for ``mx.from_fp8`` with a cast, which allocates alike and can be exported."""
     return x.astype(dtype)
 
 
 def _sorted_experts(native: Any, a: mx.array, b: mx.array, *more: Any, **options: Any) -> Any:
-    """The gradient of a sorted ``gather_mm`` cannot be exported. One expert's allocates alike."""
+    """Stand in for a sorted ``gather_mm``, whose gradient cannot be exported, with one expert."""
     return a @ b[0] if options.get("sorted_indices") else native(a, b, *more, **options)
 
 

@@ -62,10 +62,14 @@ def writing_only_in(folder: str | None) -> Iterator[dict[str, dict[str, mx.array
         Path(file).touch()
         saved[Path(file).name] = dict(arrays)
 
+    def save_gguf(file: Any, *_: Any, **__: Any) -> None:
+        if not Path(file).parent.is_dir():
+            raise RuntimeError(f"[save_gguf] there is no folder for {Path(file).name}")
+
     _watch_writes()
     _writable.append(Path(folder).resolve() if folder else None)
     try:
-        with patched(mx, "save_safetensors", save), patched(mx, "save_gguf", lambda *_, **__: None):
+        with patched(mx, "save_safetensors", save), patched(mx, "save_gguf", save_gguf):
             yield saved
     except _RefusedWrite as refused:
         raise Obstacle(f"the command was stopped as it went to write {refused}") from None
@@ -103,6 +107,16 @@ def keep_to_the_model(settings: Any, *, trusted: bool) -> None:
     others = {"quant_method": "rtn", "mtp": False}
     others |= {"trust_remote_code": trusted and values.get("trust_remote_code")}
     values.update({key: value for key, value in (harmless | others).items() if key in values})
+
+
+def unusable_trackers(settings: Any) -> tuple[str, ...]:
+    """The names in ``--report-to`` that mlx-lm does not know, or whose package is not there."""
+    callbacks = importlib.import_module("mlx_lm.tuner.callbacks")
+    names = (
+        name.strip().lower() for name in str(getattr(settings, "report_to", "") or "").split(",")
+    )
+    known = getattr(callbacks, "SUPPORT_CALLBACK", ())
+    return tuple(n for n in names if n and not (n in known and getattr(callbacks, n, None)))
 
 
 def lacking_upload_method(utils: Any) -> str | None:

@@ -49,7 +49,7 @@ def next_tokens(generator: Any) -> list[Any]:
 
 
 def vlm_thinking_marks(processor: Any) -> list[str]:
-    """Patterns for mlx-vlm's usual marks, and for those of a tokenizer's ``response_template``."""
+    """Patterns for the tags by which mlx-vlm tells reasoning from the answer, for this model."""
     from mlx_vlm.server import responses_state
 
     usual = responses_state.ThinkingStreamState._DEFAULT_OPEN_CLOSE_MARKERS

@@ -63,6 +63,11 @@ def _unread(tensors: dict[str, Tensor]) -> dict[str, mx.array]:
     }
 
 
+def _without_values(load: Any, *arguments: Any, **options: Any) -> dict[str, mx.array]:
+    """Stand in for a file that is really there, an adapter's, since a read cannot be exported."""
+    return _unread(_tensors_of(load(*arguments, **options)))
+
+
 @contextmanager
 def standing_in(job: Job, build: Build, invocation: Invocation) -> Iterator[Any]:
     """Make the command load the job's stand-in weights, or without any, the lazy ``build``."""
@@ -103,8 +108,6 @@ def write_model(
             ("hf_path", "mlx_path") if "hf_path" in settings else ("model", "save_path")
         )
         vars(settings).update({source: job.folder, target: str(Path(scratch, "model"))})
-        if "gguf_path" in settings:
-            settings.gguf_path = Path(settings.gguf_path).name
 
     with ExitStack() as stack:
         stack.enter_context(hooks.never_computing())
@@ -115,6 +118,7 @@ def write_model(
             stack.enter_context(rehearsing.loading_text(utils, shared or None))
         if fusion:
             stack.enter_context(metal_operations(fusion))
+            stack.enter_context(hooks.intercepting(mx, "load", _without_values))
         saved = stack.enter_context(rehearsing.writing_only_in(scratch))
         if error := error_of(lambda: command_entries.run_main(invocation, redirect, output)):
             return Writing(error.replace(job.folder, job.name or "the model"))

@@ -25,9 +25,12 @@ def train(
     job: Job, build: Build, invocation: Invocation, scratch: str, splits: list[str]
 ) -> Training:
     """Run the first steps of ``mlx_lm.lora`` lazily, on made-up rows for each of the ``splits``."""
-    seen, keys = Training(), list[str]()
+    seen, keys, resumed = Training(), list[str](), list[str]()
 
     def redirect(settings: Any) -> None:
+        nonlocal seen
+        seen = Training(unusable_trackers=rehearsing.unusable_trackers(settings))
+        resumed.extend(filter(None, [settings.resume_adapter_file]))
         rehearsing.keep_to_the_model(settings, trusted=job.trust_remote_code)
         settings.model = job.folder
         if settings.train:
@@ -41,7 +44,14 @@ def train(
         nonlocal seen
         trained = dict(tree_flatten(model.trainable_parameters()))
         idle = tuple(key for key in keys if not any(f".{key}." in f".{name}" for name in trained))
-        seen = Training(None, sum(array.size for array in trained.values()), idle)
+        stored = {name for file in resumed for name in mx.load(file)}
+        seen = replace(
+            seen,
+            trainable_parameters=sum(array.size for array in trained.values()),
+            idle_keys=idle,
+            layers=len(model.layers),
+            not_resumed=tuple(sorted(stored - dict(tree_flatten(model.parameters())).keys())),
+        )
 
     def run() -> None:
         with rehearsing.until_stopped() as stack:

@@ -58,6 +58,10 @@ class Training:
     trainable_parameters: int | None = None
     # Entries of `lora_parameters.keys` that name no module.
     idle_keys: tuple[str, ...] = ()
+    layers: int = 0
+    # Tensors of `--resume-adapter-file` for which the model has no parameter.
+    not_resumed: tuple[str, ...] = ()
+    unusable_trackers: tuple[str, ...] = ()
 
 
 class Step(NamedTuple):

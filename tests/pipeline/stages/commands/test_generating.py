@@ -4,7 +4,7 @@ import pytest
 
 from fixtures.commands import RealCommands
 from fixtures.findings import notable, rules
-from fixtures.repos import build
+from fixtures.repos import build, build_adapter
 from fixtures.tokenizers import CHAT_TEMPLATE, write_tokenizer
 from fixtures.vision import build_vision
 from validate_model import dry_run
@@ -82,3 +82,9 @@ def test_mlx_vlm_generates(tmp_path):
     ]
     assert dry_run([*words, "--kv-bits", "4", "--max-tokens", "9"]).verdict == "pass"
     assert dry_run([*words, "--kv-bits", "4", "--quantized-kv-start", "0"]).verdict == "fail"
+
+
+def test_an_adapter_is_no_model_and_a_port_has_a_range(tiny, tmp_path):
+    adapter = build_adapter(tmp_path / "adapter", tiny)
+    assert "--adapter-path" in dry_run(["mlx_lm.generate", "--model", adapter]).findings[0].fix
+    assert rules(dry_run(["mlx_lm.server", "--model", tiny, "--port", 99999])) == ["command-fails"]

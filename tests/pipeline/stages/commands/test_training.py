@@ -5,7 +5,7 @@ import pytest
 
 from fixtures.commands import SENTENCE, RealCommands, chat, write_data
 from fixtures.findings import notable, rules
-from fixtures.repos import build
+from fixtures.repos import build, build_adapter
 from fixtures.sparse import build_sparse
 from fixtures.tokenizers import CHAT_TEMPLATE, write_tokenizer
 from validate_model import dry_run
@@ -123,3 +123,25 @@ def test_checkpointing_leaves_the_worker_as_it_was(lora, tiny):
     plain = dry_run(words := lora(tiny, "--data", "org/rows")).measurements.peak_bytes
     assert dry_run([*words, "--grad-checkpoint"]).measurements.peak_bytes != plain
     assert dry_run(words).measurements.peak_bytes == plain
+
+
+@pytest.mark.parametrize("layers", ["-1", "0"])
+def test_all_layers_are_sized_as_their_number_is(layers, lora, tiny):
+    peaks = (dry_run(lora(tiny, "--num-layers", n)).measurements.peak_bytes for n in (layers, "4"))
+    assert next(peaks) == next(peaks) > 0
+
+
+def test_a_resumed_file_that_fits_nothing_warns(lora, tiny, tmp_path):
+    file = build_adapter(tmp_path / "earlier", tiny, rank=8) / "adapters.safetensors"
+    words = lora(tiny, "--resume-adapter-file", file)
+    assert [rules(dry_run([*words, "--num-layers", n])) for n in "21"] == [[], ["command-misleads"]]
+
+
+def test_a_tracker_that_the_trainer_lacks_fails(lora, really, tiny):
+    words = lora(tiny, "--report-to", "no-such-tracker")
+    assert ("error" in really(words), rules(dry_run(words))) == (True, ["command-fails"])
+
+
+def test_validation_data_under_another_name_warns(lora, tiny):
+    result = dry_run(lora(tiny, train=[TEXT] * 2, validation=[TEXT] * 2))
+    assert (result.verdict, result.findings[0].file) == ("warn", "validation.jsonl")

@@ -107,6 +107,9 @@ def test_a_fuse_ends_as_the_real_one_does(really, tiny, tmp_path):
     words += ["--save-path", tmp_path / "fused"]
     result = dry_run(words)
     assert (result.verdict, result.measurements.output_bytes) == ("pass", really(words)["bytes"])
+    assert result.measurements.peak_bytes > result.measurements.output_bytes
+    lone = dry_run(["mlx_lm.fuse", "--model", tiny / "config.json", "--dequantize"], mac="8GB")
+    assert (lone.verdict, lone.obstacles) == ("pass", ())
     other = build(tmp_path / "other", hidden_size=128)
     assert rules(dry_run(["mlx_lm.fuse", "--model", other])) == ["adapter-mismatch"]
     assert rules(dry_run([*words[:3], "--adapter-path", "absent"])) == ["command-fails"]
@@ -122,3 +125,16 @@ def test_mlx_vlms_converter_gives_the_real_size(tmp_path):
     convert(str(model.path), str(tmp_path / "out"), quantize=True)
     real = sum(array.nbytes for array in Repo(tmp_path / "out").tensors().values())
     assert (whole.verdict, lone.verdict, whole.measurements.output_bytes) == ("pass", "pass", real)
+
+
+def test_a_gguf_file_needs_its_folder(really, tmp_path):
+    model = build(tmp_path / "model", dtype=mx.float16)
+    words = [
+        "mlx_lm.fuse",
+        "--model",
+        model,
+        "--adapter-path",
+        build_adapter(tmp_path / "a", model),
+    ]
+    words += ["--save-path", tmp_path / "fused", "--export-gguf", "--gguf-path", "no/model.gguf"]
+    assert (dry_run(words).verdict, "error" in really(words)) == ("fail", True)

@@ -24,6 +24,8 @@ def reported_peak(
         if getattr(options, name):
             reason = f"{flag_of(name)} is for a command that generates"
             yield skip("options", reason, missed=False)
+    if options.machines:
+        note += "; the command itself is not split, so this is for the whole model"
     try:
         predicted = predict(limit)
     except CannotCheck as obstacle:

@@ -1,7 +1,9 @@
 """Dry-run ``lora``: read its data, trace its first steps, and predict its peak."""
 
+import re
 from collections.abc import Generator, Iterator
 from pathlib import Path
+from typing import Any
 
 from validate_model.analysis.commands import outputs
 from validate_model.analysis.commands.outcomes import (
@@ -9,6 +11,7 @@ from validate_model.analysis.commands.outcomes import (
     Rehearsed,
     Trained,
     TrainingFile,
+    UnreadSplit,
 )
 from validate_model.analysis.commands.outputs import Destination
 from validate_model.analysis.diagnosis.causes import Load
@@ -16,13 +19,12 @@ from validate_model.analysis.memory.macs import MemoryLimit
 from validate_model.analysis.memory.peaks import PredictedPeak
 from validate_model.analysis.memory.training import TracedTraining
 from validate_model.loaders.staging import staged
-from validate_model.loaders.targets import Target
+from validate_model.loaders.targets import Target, names_repo
 from validate_model.pipeline import needs
 from validate_model.pipeline.session import Session, skip, yields
 from validate_model.pipeline.stages.commands.peaks import reported_peak
 from validate_model.pipeline.stages.memory import build_of
 from validate_model.schema.commands import Command
-from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
 from validate_model.schema.results import Measurements, Stage
@@ -35,7 +37,16 @@ _PADDED_TO, _TRAINED_BYTES = 32, 4
 _NOTE = "the peak is predicted for Metal, from the lazy graph; it is usually within 10% of a Mac's"
 
 
-@yields(Rehearsed, CommandRaised, Trained, TrainingFile, Destination, MemoryLimit, PredictedPeak)
+@yields(
+    Rehearsed,
+    CommandRaised,
+    Trained,
+    TrainingFile,
+    UnreadSplit,
+    Destination,
+    MemoryLimit,
+    PredictedPeak,
+)
 def rehearse(session: Session, evidence: Evidence) -> Iterator[object]:
     """Read all of the data, and then run the trainer lazily on rows of its own."""
     command, load = evidence[Options].command, evidence[Load]
@@ -45,7 +56,7 @@ def rehearse(session: Session, evidence: Evidence) -> Iterator[object]:
     scratch = str(session.cleanup.enter_context(staged({})))
     worker = session.trials(evidence).worker
     seen = worker.train(load.stated, build_of(load), command.invocation, scratch, splits)
-    yield Rehearsed(command, ran_through=not seen.error)
+    yield from (Rehearsed(command, ran_through=not seen.error), Trained(command, seen))
     if seen.error:
         yield CommandRaised(command, seen.error)
         return
@@ -54,12 +65,13 @@ def rehearse(session: Session, evidence: Evidence) -> Iterator[object]:
         has_limit = bool(evidence[Options].mac or evidence[Options].max_memory)
         yield skip("memory", reason, evidence.runtime, missed=has_limit)
         return
-    yield from (Trained(command, seen), Measurements(trainable_parameters=count))
+    yield Measurements(trainable_parameters=count)
     yield outputs.destination(command, "adapter_path", evidence[Target], count * _TRAINED_BYTES)
     longest = files["train"].longest if files else 0
 
     def predict(limit: MemoryLimit | None) -> PredictedPeak:
-        traced, step = _traced(session, evidence, count, scratch), _step(evidence, longest)
+        traced = _traced(session, evidence, count, scratch)
+        step = _step(command.settings, longest, seen.layers)
         peak = traced.peak(step)
         cures = traced.cures(step, limit) if limit and not limit.allows(peak) else []
         doing = f"for a batch of {step.batch_size} rows of {step.tokens:,} tokens"
@@ -75,8 +87,13 @@ def _read_data(
     settings, folder = command.settings, command.path("data")
     if settings.get("hf_dataset") or not folder.exists():
         reason = "it is not on disk, so it was not read, and is sized at --max-seq-length"
+        if not (settings.get("hf_dataset") or names_repo(str(settings["data"]))):
+            reason += f"; {settings['data']} is no Hub id either, so it must exist by then"
         yield skip("data", reason, evidence.runtime, missed=False)
         return None
+    if not (folder / "valid.jsonl").exists():
+        others = (file.name for file in sorted(folder.glob("*.jsonl")))
+        yield from (UnreadSplit(name) for name in others if re.match("val|dev|eval", name))
     worker, files = session.trials(evidence).worker, {}
     has_tokenizer = needs.own_tokenizer(evidence) is not None
     is_sized = isinstance(settings["max_seq_length"], int)
@@ -95,15 +112,12 @@ def _read_data(
     return files
 
 
-def _step(evidence: Evidence, longest: int) -> Step:
+def _step(settings: dict[str, Any], longest: int, all_layers: int) -> Step:
     """The largest step that the command would take, given its longest row if that is known."""
-    command, config = evidence[Options].command, evidence[ParsedConfig].config
-    assert command is not None and config is not None
-    settings, tokens = command.settings, command.settings["max_seq_length"]
+    tokens = settings["max_seq_length"]
     if longest:
         tokens = min(tokens, 1 + -(-longest // _PADDED_TO) * _PADDED_TO)
-    layers = settings["num_layers"]
-    layers = layers if layers > 0 else len(evidence[Load].attempt.layer_dtypes)
+    layers = settings["num_layers"] if settings["num_layers"] > 0 else all_layers
     return Step(settings["batch_size"], tokens, layers, bool(settings["grad_checkpoint"]))
 
 
