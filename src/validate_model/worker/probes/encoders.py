@@ -69,7 +69,11 @@ def on_twin(job: Job, ids: list[int], pads_left: bool, dtype: str, padded_to: in
         stated = any(job.config.get(key) for key in ("is_decoder", "use_bidirectional_attention"))
         ahead = not stated or _looks_ahead(backend, model, ids)
         long = [ids[place % len(ids)] for place in range(padded_to)]
-        is_spoilt = not backend.pads_always and _spoils(backend, model, long, pads_left, dtype)
+        is_spoilt = (
+            dtype != "float32"
+            and not backend.pads_always
+            and _spoils(backend, model, long, pads_left, dtype)
+        )
     except Exception as raised:
         return EncoderFacts(describe(raised, "trace"))
     return EncoderFacts(
