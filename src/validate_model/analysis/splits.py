@@ -36,12 +36,9 @@ def split_outcome(share: Share, trial: Callable[[Share], SplitTrial]) -> UseOutc
     if not seen.offered:
         return UseOutcome("absent", f"the runtime has no `{share.way}` for this architecture")
     status, reason = _judged(seen)
-    working = [
-        str(ranks)
-        for ranks in sorted({*_TRIED_RANKS, share.ranks})
-        if _judged(seen if ranks == share.ranks else trial(share._replace(ranks=ranks)))[0]
-        == "works"
-    ]
+    trials = {n: trial(share._replace(ranks=n)) for n in _TRIED_RANKS if n != share.ranks}
+    trials[share.ranks] = seen
+    working = [str(ranks) for ranks in sorted(trials) if _judged(trials[ranks])[0] == "works"]
     counts = " or ".join(filter(None, [", ".join(working[:-1]), *working[-1:]]))
     if status == "works":
         own = share._replace(rank=seen.heaviest_rank)

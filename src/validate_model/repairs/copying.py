@@ -7,6 +7,7 @@ from pathlib import Path
 from secrets import token_hex
 
 from validate_model.loaders import rewriting
+from validate_model.loaders.folder import nearest_existing
 from validate_model.loaders.targets import HubRepo
 from validate_model.repairs.draft import Draft
 from validate_model.repairs.in_place import is_in_hub_cache
@@ -40,10 +41,6 @@ def _is_empty(folder: Path) -> bool:
     return all(is_litter(path.name) for path in folder.iterdir())
 
 
-def _existing(path: Path) -> Path:
-    return next(place for place in (path, *path.parents) if place.exists())
-
-
 def require_room(draft: Draft, folder: Path) -> None:
     """Raise ``UsageError`` unless the disks have room for the copy and its downloads."""
     wanted = [(folder, sum(size or 0 for size in draft.snapshot.sizes.values()))]
@@ -52,7 +49,7 @@ def require_room(draft: Draft, folder: Path) -> None:
         for file in draft.read
         if not file.path.exists()
     )
-    disks = [(_existing(path), size) for path, size in wanted]
+    disks = [(nearest_existing(path), size) for path, size in wanted]
     for place in dict(disks):
         needed = sum(size for other, size in disks if other.stat().st_dev == place.stat().st_dev)
         needed += min(needed // 10 + 2**16, _MOST_SPARE_BYTES)

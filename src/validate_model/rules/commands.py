@@ -11,7 +11,7 @@ from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.rules.rule import RULES, Claim, Rule
 from validate_model.runtimes.known_errors import command_errors, first_known
 from validate_model.schema.evidence import Evidence
-from validate_model.schema.options import Options
+from validate_model.schema.options import Options, flag_of
 from validate_model.schema.phrasing import listed
 from validate_model.schema.results import Finding
 from validate_model.schema.sizes import size_in_words
@@ -66,11 +66,22 @@ def value_is_out_of_range(seen: Rehearsed) -> Iterator[Claim]:
     wrong = [key for key in counts if settings.get(key) is not None and settings[key] < 1]
     wrong += ["port"] if not 0 <= settings.get("port", 0) < 2**16 else []
     for key in wrong if command.runtime == "mlx-lm" else ():
-        flag = f"--{key.replace('_', '-')}"
+        flag = flag_of(key)
         yield Claim(f"`{flag}` cannot be {settings[key]}", "Leave it out.", subject=flag)
     for image in settings.get("image") or ():
         if ":" not in image and not Path(command.invocation.folder, image).exists():
             yield Claim(f"`--image` names {image}, which is no file", subject="--image")
+
+
+@COMMAND_FAILS.check
+def split_model_takes_no_adapter_or_draft(seen: Rehearsed, options: Options) -> Iterator[Claim]:
+    settings = seen.command.settings
+    # Only the commands that have `--pipeline` split a model.
+    for key in ("adapter_path", "draft_model") if options.ranks and "pipeline" in settings else ():
+        if settings.get(key):
+            flag = flag_of(key)
+            message = f"{seen.command.name} refuses `{flag}` on several machines"
+            yield Claim(message, "Leave it out; an adapter can be fused first.", subject=flag)
 
 
 @COMMAND_FAILS.check
@@ -96,7 +107,7 @@ COMMAND_MISLEADS = Rule(
 @COMMAND_MISLEADS.check
 def quantization_flags_do_nothing(written: Written) -> Iterator[Claim]:
     settings, packed = written.command.settings, written.source.quantized.values()
-    flags = [f"--{key.replace('_', '-')}" for key in ("q_bits", "q_group_size", "quant_predicate")]
+    flags = [flag_of(key) for key in ("q_bits", "q_group_size", "quant_predicate")]
     typed = [
         flag
         for flag in flags
@@ -154,7 +165,7 @@ OUTPUT_UNUSABLE = Rule(
 
 @OUTPUT_UNUSABLE.check
 def destination_is_taken_or_full(place: Destination) -> Iterator[Claim]:
-    flag = f"--{place.key.replace('_', '-')}"
+    flag = flag_of(place.key)
     named = f"`{flag}` is {place.command.settings[place.key]}"
     if place.exists and place.command.name == "mlx_lm.convert":
         yield Claim(f"{named}, which exists, so the converter refuses to start", subject=flag)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from validate_model.analysis.memory.peaks import Peak, in_flight
 from validate_model.analysis.memory.replay import replay
-from validate_model.loaders.folder import read_folder
+from validate_model.loaders.folder import nearest_existing, read_folder
 from validate_model.loaders.targets import HubRepo, Target
 from validate_model.schema.commands import Command
 from validate_model.schema.evidence import Evidence
@@ -67,16 +67,12 @@ def written_snapshot(name: str, folder: Path, seen: Writing, *, with_code: bool)
     return replace(snapshot, folder=None, headers=headers, sizes=snapshot.sizes | sizes)
 
 
-def _nearest_existing(path: Path) -> Path:
-    return next(place for place in (path, *path.parents) if os.path.lexists(place))
-
-
 def destination(
     command: Command, key: str, source: Target, size: int, files: tuple[str, ...] = ()
 ) -> Destination:
     """Look at the folder that a setting names, for weight ``files`` of so many bytes in all."""
     path = command.path(key)
-    home = _nearest_existing(path)
+    home = nearest_existing(path)
     is_open = home.is_dir() and os.access(home, os.W_OK | os.X_OK)
     there = sorted(file.name for file in path.iterdir()) if is_open and home == path else []
     return Destination(
@@ -100,7 +96,7 @@ def _downloads(source: Target, beside: Path) -> Iterator[int]:
         return
     from validate_model.loaders.hub_http import cache_folder
 
-    if _nearest_existing(Path(cache_folder()).absolute()).stat().st_dev == beside.stat().st_dev:
+    if nearest_existing(Path(cache_folder()).absolute()).stat().st_dev == beside.stat().st_dev:
         sizes = source.snapshot.sizes.items()
         yield from (size or 0 for name, size in sizes if matches(name, "model*.safetensors"))
 

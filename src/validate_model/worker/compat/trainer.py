@@ -11,12 +11,12 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map
 
+from ..protocol.commands import SPLITS
 from .command_entries import Stop
 from .hooks import intercepting, until_a_value_is_read
 from .metal_stand_ins import marked
 from .patching import patched
 
-SPLITS = ("train", "valid", "test")
 _DATA_LOADERS = ("load_local_dataset", "load_hf_dataset", "load_custom_hf_dataset")
 _TRACED_STEPS = 2
 

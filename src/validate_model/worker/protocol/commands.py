@@ -6,6 +6,9 @@ from typing import Any, Literal, NamedTuple
 from . import Tensor
 from .graphs import Graph
 
+# The trainer's sets of data, each in a JSONL file of that name.
+SPLITS = ("train", "valid", "test")
+
 
 @dataclass(frozen=True)
 class Invocation:

@@ -88,3 +88,10 @@ def test_an_adapter_is_no_model_and_a_port_has_a_range(tiny, tmp_path):
     adapter = build_adapter(tmp_path / "adapter", tiny)
     assert "--adapter-path" in dry_run(["mlx_lm.generate", "--model", adapter]).findings[0].fix
     assert rules(dry_run(["mlx_lm.server", "--model", tiny, "--port", 99999])) == ["command-fails"]
+
+
+def test_a_server_on_several_machines_takes_no_draft(tiny):
+    words = ["mlx_lm.server", "--model", tiny]
+    assert dry_run(words, ranks=2).verdict == "pass"
+    assert rules(dry_run([*words, "--draft-model", tiny], ranks=2)) == ["command-fails"]
+    assert rules(dry_run([*words, "--pipeline"], ranks=2)) == ["use-fails"]

@@ -28,9 +28,8 @@ from validate_model.schema.commands import Command
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
 from validate_model.schema.results import Measurements, Stage
-from validate_model.worker.protocol.commands import DataFile, Step
+from validate_model.worker.protocol.commands import SPLITS, DataFile, Step
 
-_SPLITS = ("train", "valid", "test")
 # mlx-lm pads a batch to one more than a multiple of this, and trains weights in float32.
 _PADDED_TO, _TRAINED_BYTES = 32, 4
 # From `make accuracy`; docs/benchmarks.md has the method.
@@ -52,7 +51,7 @@ def rehearse(session: Session, evidence: Evidence) -> Iterator[object]:
     command, load = evidence[Options].command, evidence[Load]
     assert command is not None
     files = yield from _read_data(session, evidence, command)
-    splits = list(_SPLITS if files is None else files)
+    splits = list(SPLITS if files is None else files)
     scratch = str(session.cleanup.enter_context(staged({})))
     worker = session.trials(evidence).worker
     seen = worker.train(load.stated, build_of(load), command.invocation, scratch, splits)
@@ -97,7 +96,7 @@ def _read_data(
     worker, files = session.trials(evidence).worker, {}
     has_tokenizer = needs.own_tokenizer(evidence) is not None
     is_sized = isinstance(settings["max_seq_length"], int)
-    for split in (split for split in _SPLITS if (folder / f"{split}.jsonl").exists()):
+    for split in (split for split in SPLITS if (folder / f"{split}.jsonl").exists()):
         name, in_use = f"{split}.jsonl", bool(settings["test" if split == "test" else "train"])
         tokenize = in_use and has_tokenizer and is_sized
         files[split] = worker.read_data(evidence[Load].job, str(folder / name), settings, tokenize)
