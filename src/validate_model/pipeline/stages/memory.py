@@ -124,7 +124,7 @@ def served_model(session: Session, evidence: Evidence) -> Setup:
         model = TracedModel(worker, load.job, build, fusion)
         weights = model.sizes.weight_bytes
         if load.job.tensors and not build.share:
-            weights = load.attempt.weight_bytes
+            weights = load.attempt.weight_bytes  # which knows nothing of the adapter
             weights += sum(tensor.end - tensor.start for tensor in build.adapter_tensors.values())
         return Setup(model, weights, options.prefill_step_size or model.sizes.step)
 

@@ -102,11 +102,13 @@ def loading_text(utils: Any, tokenizer: Any) -> Any:
 def keep_to_the_model(settings: Any, *, trusted: bool) -> None:
     """Switch off what reaches beyond the model: uploads, trackers, calibration and side models."""
     values = vars(settings)
-    harmless = {"upload_repo": None, "report_to": None, "wandb": None, "revision": None}
-    harmless |= {"draft_model": None}
-    others = {"quant_method": "rtn", "mtp": False}
-    others |= {"trust_remote_code": trusted and values.get("trust_remote_code")}
-    values.update({key: value for key, value in (harmless | others).items() if key in values})
+    changes = {
+        **dict.fromkeys(("upload_repo", "report_to", "wandb", "revision", "draft_model")),
+        "quant_method": "rtn",
+        "mtp": False,
+        "trust_remote_code": trusted and values.get("trust_remote_code"),
+    }
+    values.update({key: value for key, value in changes.items() if key in values})
 
 
 def unusable_trackers(settings: Any) -> tuple[str, ...]:

@@ -73,7 +73,7 @@ def standing_in(job: Job, build: Build, invocation: Invocation) -> Iterator[Any]
     """Make the command load the job's stand-in weights, or without any, the lazy ``build``."""
     utils = rehearsing.utilities_of(command_entries.module_of(invocation))
     built = None if job.tensors else built_model(job, build)[1]
-    backend_for(job)
+    backend_for(job)  # writes the job's own config, over the one that a build leaves
     # For a local folder, mlx-lm 0.26 would look the card's `base_model` up on the Hub.
     Path(job.folder, "README.md").unlink(missing_ok=True)
 

@@ -34,7 +34,8 @@ def _head_widths(backend: Generator, model: Any) -> set[int]:
     with hooks.intercepting(mx.fast, "scaled_dot_product_attention", attend):
         cache = backend.new_cache(model)
         backend.short_pass(model, [1, 2, 3, 4], cache)
-        [entry.state for entry in cache]  # generation reads it after the prefill
+        for entry in cache:
+            entry.state  # noqa: B018  (generation reads it after the prefill)
     return widths
 
 

@@ -2,7 +2,6 @@
 
 import pytest
 
-from fixtures.commands import RealCommands
 from fixtures.findings import notable, rules
 from fixtures.repos import build, build_adapter
 from fixtures.tokenizers import CHAT_TEMPLATE, write_tokenizer
@@ -10,12 +9,11 @@ from fixtures.vision import build_vision
 from validate_model import dry_run
 
 
-def test_a_short_reply_never_reaches_a_quantized_cache(tiny):
+def test_a_short_reply_never_reaches_a_quantized_cache(tiny, really):
     # Its heads are narrower than a group, so quantizing its cache raises.
     words = ["mlx_lm.generate", "--model", tiny, "--kv-bits", "4", "--max-tokens", "3"]
     early = [*words, "--quantized-kv-start", "10"]
-    with RealCommands() as really:
-        assert ("error" in really(words), "error" in really(early)) == (False, True)
+    assert ("error" in really(words), "error" in really(early)) == (False, True)
     assert [dry_run(w).verdict for w in (words, early)] == ["pass", "fail"]
     assert len(rules(dry_run([*words, "--max-tokens", "6000"]))) == 1
 

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import pytest
 
-from fixtures.commands import SENTENCE, RealCommands, chat, write_data
+from fixtures.commands import SENTENCE, chat, write_data
 from fixtures.findings import notable, rules
 from fixtures.repos import build, build_adapter
 from fixtures.sparse import build_sparse
@@ -11,12 +11,6 @@ from fixtures.tokenizers import CHAT_TEMPLATE, write_tokenizer
 from validate_model import dry_run
 
 TEXT = {"text": SENTENCE}
-
-
-@pytest.fixture(scope="module")
-def really():
-    with RealCommands() as run:
-        yield run
 
 
 @pytest.fixture

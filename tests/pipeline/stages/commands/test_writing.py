@@ -5,18 +5,11 @@ import shutil
 import mlx.core as mx
 import pytest
 
-from fixtures.commands import RealCommands
 from fixtures.findings import notable, rules
 from fixtures.repos import Repo, build, build_adapter
 from fixtures.sparse import build_sparse
 from fixtures.vision import build_vision
 from validate_model import dry_run, validate
-
-
-@pytest.fixture(scope="module")
-def really():
-    with RealCommands() as run:
-        yield run
 
 
 @pytest.fixture(autouse=True)
