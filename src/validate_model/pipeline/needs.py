@@ -158,6 +158,14 @@ def encodes(evidence: Evidence) -> bool:
     return is_model(evidence) and "encoding" in evidence[Runtime].task.stages
 
 
+def has_sound(evidence: Evidence) -> bool:
+    return "processor" in evidence[Runtime].task.stages
+
+
+def speaks(evidence: Evidence) -> bool:
+    return is_executed(evidence) and "voice" in evidence[Runtime].task.stages
+
+
 def embeds(evidence: Evidence) -> bool:
     return is_model(evidence) and "pooling" in evidence[Runtime].task.stages
 
@@ -169,7 +177,8 @@ def has_tokenizer(evidence: Evidence) -> bool:
     raw = evidence[ParsedConfig].raw or {}
     if "num_channels" in raw and not raw.keys() & {"vocab_size", "text_config"}:
         return False  # it takes images alone
-    return "processor" not in evidence[Runtime].task.stages or "transformers_version" in raw
+    stages = evidence[Runtime].task.stages
+    return "processor" not in stages or ("transformers_version" in raw and "voice" not in stages)
 
 
 def is_app(evidence: Evidence) -> bool:

@@ -52,6 +52,7 @@ PLANS = (
     _executed("scan", "weights.scan", "weights", needs.weights_on_disk, after=("forward",)),
     _executed("scan", "weights.compare_head", "headers", needs.model_to_repair, reported=False),
     _executed("forward", "weights.forward", "weights", needs.working_model, after=("vision",)),
+    _executed("voice", "sound.speak", "weights", needs.finite_pass, applies=needs.speaks),
     _executed("forward", "own_twin.find_slip", "weights", needs.sound_pass, reported=False),
     _executed(
         "loss", "passage.measure_loss", "weights", needs.finite_pass, applies=needs.wants_loss

@@ -70,5 +70,5 @@ def _section(result: Result, verbose: bool) -> Iterator[str]:
     uses = [(use.name, use.runtime, use.status, use.reason or "") for use in result.uses]
     yield from _table(("Use", "Runtime", "Status", "Why"), uses)
     yield from _table(*fit_table(result))
-    yield from (f"- {escaped(line)}" for line in closing_lines(result))
+    yield from (f"- {escaped(line)}" for line in closing_lines(result, verbose=verbose))
     yield ""

@@ -62,7 +62,7 @@ def _lines(result: Result, verbose: bool, colour: bool) -> Iterator[str]:
     for use in result.uses:
         owner = f"{use.runtime:<10}  " if len(result.runtimes) > 1 else ""
         yield printable(f"  {owner}{use.name:<12}  {use.status:<9}  {use.reason or ''}".rstrip())
-    yield from (f"  {printable(line)}" for line in closing_lines(result))
+    yield from (f"  {printable(line)}" for line in closing_lines(result, verbose=verbose))
     yield from _table(*fit_table(result))
 
 

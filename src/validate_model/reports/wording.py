@@ -31,11 +31,11 @@ def place(finding: Finding) -> str:
     return (finding.file or "") + (f":{finding.line}" if finding.file and finding.line else "")
 
 
-def stage_lines(result: Result) -> list[str]:
-    """What ran and what did not, with each reason given once."""
+def stage_lines(result: Result, *, verbose: bool = True) -> list[str]:
+    """What did not run, with each reason given once; and if ``verbose``, what did."""
     several = len(result.runtimes) > 1
     ran = [stage.name for stage in result.stages if stage.status == "ran"]
-    lines = [f"checked: {_in_words(ran)}"] if ran else []
+    lines = [f"checked: {_in_words(ran)}"] if ran and verbose else []
     lines += (
         f"{s.runtime or 'note'}: {s.reason}"
         for s in result.stages
@@ -59,13 +59,11 @@ def _in_words(stages: list[str]) -> str:
     return ", ".join(dict.fromkeys(map(stage_in_words, stages)))
 
 
-def closing_lines(result: Result) -> list[str]:
+def closing_lines(result: Result, *, verbose: bool = True) -> list[str]:
+    """The lines below the findings. Those that are alike in every report need ``verbose``."""
     mended = [f"fixed {repair.rule}: {repair.change}" for repair in result.repairs]
-    return [
-        line
-        for line in (*mended, *stage_lines(result), untried(result), figures(result), peak(result))
-        if line
-    ]
+    stages, hint = stage_lines(result, verbose=verbose), untried(result) if verbose else ""
+    return list(filter(None, (*mended, *stages, hint, figures(result), peak(result))))
 
 
 def figures(result: Result) -> str:

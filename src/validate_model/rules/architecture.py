@@ -5,15 +5,22 @@ from dataclasses import replace
 
 from validate_model.analysis.diagnosis.causes import Staged
 from validate_model.analysis.diagnosis.images import ImageTrace
-from validate_model.analysis.diagnosis.loading import ModelFile, Unexplained, Unsupported, WrongType
+from validate_model.analysis.diagnosis.loading import (
+    Built,
+    ModelFile,
+    Unexplained,
+    Unsupported,
+    WrongType,
+)
 from validate_model.analysis.meaning.known_issues import MetIssue
 from validate_model.analysis.prediction.predicted_files import NoArchitecture, NotInTables
 from validate_model.analysis.repo.tasks import OtherTask
 from validate_model.analysis.repo.tokenizer_files import Tokenizer, TokenizerFailure
 from validate_model.analysis.twin.divergences import TwinCompared
-from validate_model.rules.common import issue_claims
+from validate_model.rules.common import issue_claims, own_bug_claim
 from validate_model.rules.rule import Claim, Rule, offered
 from validate_model.runtimes.registry import Runtime, not_installed
+from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.edits import SetKeys
 from validate_model.schema.errors import UnrunCode
 from validate_model.schema.phrasing import listed
@@ -111,6 +118,21 @@ def runtime_lacks_architecture(unsupported: Unsupported, runtime: Runtime) -> It
 
 
 @UNSUPPORTED_ARCHITECTURE.check
+def runtime_cannot_run_what_it_builds(
+    built: Built, parsed: ParsedConfig, runtime: Runtime
+) -> Iterator[Claim]:
+    if built.attempt.has_no_front_end:
+        kind = shown((parsed.raw or {}).get("model_type"))
+        message = (
+            f"{runtime.name} {runtime.version} loads the architecture {kind} (`model_type`), but "
+            "has no code that transcribes with it, so its command and its server fail; the repo "
+            "is not at fault"
+        )
+        fix = "Use transformers, or call the loaded model on features and decode its logits."
+        yield Claim(message, fix, CONFIG, "model_type")
+
+
+@UNSUPPORTED_ARCHITECTURE.check
 def runtime_lacks_task(other: OtherTask, runtime: Runtime) -> Iterator[Claim]:
     usual = other.task.default
     message = f"this is {other.task.noun}, which {runtime.name} does not run"
@@ -199,6 +221,9 @@ RUNTIME_FAILURE = Rule(
 def runtime_fails_for_no_known_cause(unexplained: Unexplained, runtime: Runtime) -> Iterator[Claim]:
     config, failure = unexplained.job.config, unexplained.failure
     if failure.required_keys or failure.lost_tensor:
+        return
+    if failure.is_own_bug:
+        yield own_bug_claim(failure, runtime, config)
         return
     section = config.get("text_config") or config
     keys = [word for word in failure.words if isinstance(section, dict) and word in section]

@@ -9,14 +9,14 @@ from validate_model.analysis.diagnosis.settled_edits import may_overrule_config
 from validate_model.analysis.meaning.known_issues import MetIssue
 from validate_model.analysis.repo.weight_files import WeightFile
 from validate_model.rules.rule import Claim, Rule, offered, offered_in_a_copy
-from validate_model.runtimes.registry import Runtime
+from validate_model.runtimes.registry import Runtime, runtime_with
 from validate_model.schema.edits import Edit, RemakeTensors, SetKeys
 from validate_model.schema.header import DefectKind
 from validate_model.schema.phrasing import tensors_named
 from validate_model.schema.problems import dotted
 from validate_model.schema.results import Effect, Severity
 from validate_model.schema.snapshot import CONFIG
-from validate_model.worker.protocol import Mismatch
+from validate_model.worker.protocol import Failure, Mismatch
 
 # Whatever the forward pass shows.
 PASS_RULES = (
@@ -108,3 +108,19 @@ def token_ids(stated: Any) -> list[int]:
     """The ids in a value such as ``eos_token_id``, which holds one or a list."""
     values = stated if isinstance(stated, list) else [stated]
     return [int(i) for i in values if type(i) is int or (type(i) is float and i.is_integer())]
+
+
+def own_bug_claim(failure: Failure, runtime: Runtime, config: dict[str, Any]) -> Claim:
+    """The claim for a call that the runtime itself gets wrong, or the repo's ``model_file``."""
+    if code := config.get("model_file"):
+        message = f"{runtime.name} calls the model in a way that `{code}` does not take: {failure}"
+        return Claim(message, f"Make `{code}` take those arguments.", code, "model_file")
+    kind = config.get("model_type")
+    message = (
+        f"{runtime.name} {runtime.version} fails on any `{kind}` model, through a wrong call in "
+        f"its own code: {failure}"
+    )
+    other = runtime_with(str(kind), besides=runtime.name)
+    instead = f", or use {other} (`--runtime {other}`)" if other else ""
+    fix = f"The repo is not at fault. Try another release of {runtime.name}{instead}."
+    return Claim(message, fix, subject="model_type")

@@ -119,8 +119,8 @@ def _new_in_the_output(written: WrittenModel, ignored: Collection[str]) -> Itera
 
 
 def _as_loaded(claim: Claim, runtime: Runtime | None) -> Claim:
-    execution = runtime.profile.execution if runtime else None
-    if execution and execution.lenient and claim.misfit and "shape" not in claim.misfit:
+    support = runtime and runtime.task.runtimes.get(runtime.name)
+    if support and support.lenient and claim.misfit and "shape" not in claim.misfit:
         message = f"{claim.message}; the loader does not complain"
         return replace(claim, message=message, effect="wrong-output")
     return claim

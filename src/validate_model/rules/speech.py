@@ -1,16 +1,19 @@
 """A speech model's processor, and which of the two Whisper libraries its layout is for."""
 
+import re
 from collections.abc import Iterator
 
 from validate_model.analysis.diagnosis.loading import Built, NoProcessor
 from validate_model.analysis.repo.tokenizer_files import vocabulary_file
 from validate_model.loaders.targets import Target
 from validate_model.rules.architecture import RUNTIME_USAGE
+from validate_model.rules.numerics import ACTIVATIONS_NON_FINITE
 from validate_model.rules.rule import Claim
 from validate_model.rules.vision import PROCESSOR_BROKEN
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.phrasing import listed
 from validate_model.schema.snapshot import CONFIG, PREPROCESSOR, TOKENIZER, Snapshot
+from validate_model.worker.protocol import Failure, Speech
 
 _OWN_LAYOUT = "the layout is mlx-whisper's"
 
@@ -24,6 +27,11 @@ def speech_processor_does_not_load(
     failed: NoProcessor, target: Target, runtime: Runtime
 ) -> Iterator[Claim]:
     snapshot = target.snapshot
+    if "voice" in runtime.task.stages or not re.search(
+        "processor|tokenizer|extractor", str(failed.failure), re.I
+    ):
+        yield _part_claim(failed.failure, snapshot, runtime)
+        return
     lacking = (
         [PREPROCESSOR]
         if not {PREPROCESSOR, "processor_config.json"} & snapshot.sizes.keys()
@@ -39,6 +47,21 @@ def speech_processor_does_not_load(
         fix = f"Open it with mlx-whisper. For {runtime.name}: {fix[0].lower()}{fix[1:]}"
     file = next(iter(lacking), PREPROCESSOR)
     yield Claim(message, fix, file, file)
+
+
+def _part_claim(failure: Failure, snapshot: Snapshot, runtime: Runtime) -> Claim:
+    """The claim for a tokenizer, a codec or a voice that a model loads from files of their own."""
+    message = f"a part that {runtime.name} loads beside the model is absent or broken: {failure}"
+    if vocabulary_file(snapshot) is None and "tokenizer" in failure.message.lower():
+        message = f"the repo has no `{TOKENIZER}`, so {runtime.name} fails: {failure}"
+        return Claim(message, f"Copy `{TOKENIZER}` from the original model.", TOKENIZER, TOKENIZER)
+    return Claim(message, "Copy that part's files from the original model.", subject="processor")
+
+
+@ACTIVATIONS_NON_FINITE.check
+def first_audio_is_not_finite(speech: Speech) -> Iterator[Claim]:
+    if not speech.finite:
+        yield Claim("the first audio that the model makes is not finite")
 
 
 @RUNTIME_USAGE.check

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from validate_model.analysis.diagnosis.causes import Load
-from validate_model.analysis.diagnosis.images import DisabledTowers, ImageTrace
+from validate_model.analysis.diagnosis.images import DisabledTowers, ImageTrace, OtherImagesFail
 from validate_model.analysis.diagnosis.mismatch_groups import MismatchGroup
 from validate_model.analysis.prediction.predicted_files import PredictedInputs
 from validate_model.analysis.prediction.typed_decoding import Decoder
@@ -12,13 +12,14 @@ from validate_model.analysis.repo.stored_weights import Pass
 from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.analysis.repo.weight_files import WeightFiles
 from validate_model.loaders.targets import Target
-from validate_model.rules.common import group_claim, members
+from validate_model.rules.common import group_claim, members, own_bug_claim
 from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import Runtime, nearest_tables
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.json_text import read_object
 from validate_model.schema.phrasing import listed
 from validate_model.schema.problems import dotted, shown
+from validate_model.schema.results import Severity
 from validate_model.schema.snapshot import CONFIG, PREPROCESSOR, Snapshot
 
 _TOWER = re.compile(r"vis(ion|ual)|image_|vit|vpm|multi_modal|mm_projector|connector|patch_emb")
@@ -71,10 +72,12 @@ def absent_processor_fails_image(trace: ImageTrace, target: Target) -> Iterator[
 
 @PROCESSOR_BROKEN.check
 def processor_fails_or_uses_defaults(
-    trace: ImageTrace, target: Target, tokenizer: Tokenizer | None
+    trace: ImageTrace, target: Target, tokenizer: Tokenizer | None, runtime: Runtime, load: Load
 ) -> Iterator[Claim]:
     failure, lacking = trace.attempt.failure, _lacks_processor(target.snapshot)
-    if failure and failure.phase == "processor":
+    if failure and failure.phase == "processor" and failure.is_own_bug and not lacking:
+        yield own_bug_claim(failure, runtime, load.job.config)
+    elif failure and failure.phase == "processor":
         if tokenizer and not (lacking or failure.needs_repo_code):
             yield Claim(
                 f"the processor fails on one image: {failure}", None, PREPROCESSOR, PREPROCESSOR
@@ -193,6 +196,23 @@ def image_tokens_do_not_fit_tower(
             f"Make the patch, merge and image sizes in `{PREPROCESSOR}` agree with `vision_config`."
         )
         yield Claim(message, fix, PREPROCESSOR, PREPROCESSOR)
+
+
+@IMAGE_TOKENS.check
+def only_some_images_work(failed: OtherImagesFail, runtime: Runtime) -> Iterator[Claim]:
+    place = f" in `{failed.failure.module}`" if failed.failure.module else ""
+    if failed.case == "pair":
+        message = "one image works, but two of different shapes in one prompt fail"
+        fix = f"Send one image at a time, or give them one size; and report it to {runtime.name}."
+    else:
+        message = "a square image works, but an oblong one fails"
+        fix = (
+            f"Make the sizes and the tiling in `{PREPROCESSOR}` agree with `vision_config`; until "
+            "then, pad each image to a square."
+        )
+    severity: Severity = "warning" if failed.case == "pair" else "error"
+    message = f"{message}{place}: {failed.failure}"
+    yield Claim(message, fix, PREPROCESSOR, PREPROCESSOR, severity=severity)
 
 
 IMAGE_IGNORED = Rule(

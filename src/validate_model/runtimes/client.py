@@ -134,6 +134,7 @@ class Worker(Client):
     trace = Method(calls.trace)
     prepare_image = Method(calls.prepare_image)
     device = Method(calls.device)
+    first_audio = Method(calls.first_audio)
     adapter = Method(calls.adapter)
     adapter_retained = Method(calls.adapter_retained)
     merge_retained = Method(calls.merge_retained)

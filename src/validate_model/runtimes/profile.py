@@ -226,8 +226,7 @@ class Execution(Data):
     unbatched_with: tuple[Literal["kv_bits", "draft_model"], ...] = ()
     # Beside an encoder's own weights, those in its modules' folders.
     module_weights: tuple[str, ...] = ()
-    # Its loader takes what tensors there are, and leaves the other parameters random.
-    lenient: bool = False
+
     sees_images: bool = False
     # Settings on which its tokenizer loader fails, and no other runtime's.
     own_tokenizer_settings: tuple[str, ...] = ()

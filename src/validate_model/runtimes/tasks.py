@@ -10,8 +10,9 @@ from pydantic import Field
 from validate_model.runtimes.profile import Data
 
 # `generation`: a chat, sampling, images, a loss, adapters and serving. `encoding`: padded batches.
-# `pooling`: sentence-transformers' files. `processor`: its input is made by one, and is not text.
-OwnStage = Literal["generation", "encoding", "pooling", "processor", "reference"]
+# `pooling`: sentence-transformers' files. `processor`: it reads or makes sound, with parts that
+# it loads from other files. `voice`: it makes sound.
+OwnStage = Literal["generation", "encoding", "pooling", "processor", "voice", "reference"]
 
 
 class Sign(Data):
@@ -25,6 +26,12 @@ class Sign(Data):
     pipeline_tag: str | None = None
     # A runtime's folder of architectures that has the type, where no text runtime's has it.
     registry: str | None = None
+    # One that has a module which is named in the repo's name, by which mlx-audio also chooses.
+    named_in: str | None = None
+    # A pattern to search for in the tensors' names.
+    has_tensor: str | None = None
+    # The user asks for this runtime, and for no other.
+    only_runtime: str | None = None
     # Whether its class is a text generator's, and whether its config has a vocabulary.
     generates: bool | None = None
     has_text: bool | None = None
@@ -35,6 +42,8 @@ class Support(Data):
 
     backend: str = ""
     sample: str = ""
+    # Its loader takes what tensors there are, and leaves the other parameters random.
+    lenient: bool = False
 
 
 class Task(Data):

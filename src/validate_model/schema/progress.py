@@ -13,6 +13,7 @@ _STAGES = {
     "encoding": "pooling and padding",
     "scan": "stored values",
     "forward": "a run on the weights",
+    "voice": "the first audio",
     "loss": "the loss on your text",
     "generation": "sampling",
     "vision": "an image",

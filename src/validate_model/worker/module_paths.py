@@ -7,3 +7,7 @@ def is_kept(path: str, deepest: int | None) -> bool:
     """Whether a module lies at most ``deepest`` levels inside its layer."""
     inside = re.split(r"\.\d+(?=\.|$)", path, maxsplit=1)[1:]
     return deepest is None or not inside or inside[0].count(".") <= deepest
+
+
+# What a transcriber's encoder is called, in mlx-audio and in transformers.
+SOUND_TOWERS = ("audio_tower", "audio_encoder", "wav2vec2", "encoder")

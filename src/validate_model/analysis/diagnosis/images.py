@@ -1,8 +1,9 @@
 """What happens when an image goes through a model's processor and tower."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from validate_model.worker.protocol import Attempt
+from validate_model.worker.protocol import Attempt, Failure
 
 
 @dataclass(frozen=True)
@@ -19,3 +20,11 @@ class ImageTrace:
 
     attempt: Attempt
     token_key: str | None
+
+
+@dataclass(frozen=True)
+class OtherImagesFail:
+    """A square image works, but an oblong one does not, or a pair of the two in one prompt."""
+
+    case: Literal["oblong", "pair"]
+    failure: Failure

@@ -141,9 +141,7 @@ class LoadSearch:
                 return None  # it is no string, which the config's own check says
             elsewhere = kind and runtime_with(kind, besides=self.runtime.name)
             return Unsupported(job, failure, elsewhere, self._whole_type(job, kind or ""))
-        no_vocabulary = "processor" in self.runtime.task.stages and not vocabulary_file(
-            self.target.snapshot
-        )
+        no_vocabulary = job.task == "transcribe" and not vocabulary_file(self.target.snapshot)
         if failure and (
             failure.phase == "processor" or (failure.phase == "trace" and no_vocabulary)
         ):

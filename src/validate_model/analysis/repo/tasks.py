@@ -1,14 +1,16 @@
 """What a repo is for, by its architecture, its sentence-transformers files and its card."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from validate_model.loaders.cards import card_metadata
+from validate_model.loaders.targets import Target
 from validate_model.runtimes.compat.registries import registry_has
 from validate_model.runtimes.registry import Runtime, installed_version, runtime_with
 from validate_model.runtimes.tasks import Sign, Task, tasks
 from validate_model.schema.config_reading import ParsedConfig
-from validate_model.schema.snapshot import MODULES, README, Snapshot
+from validate_model.schema.snapshot import MODULES, README
 
 _GENERATES = re.compile(r"CausalLM|LMHead|ConditionalGeneration")
 _TEXT_REGISTRIES = ("mlx_lm/models", "mlx_vlm/models")
@@ -39,9 +41,9 @@ class GgufOnly:
     files: tuple[str, ...]
 
 
-def purpose(snapshot: Snapshot, config: ParsedConfig) -> Purpose:
+def purpose(target: Target, config: ParsedConfig, runtimes: Sequence[str] = ()) -> Purpose:
     """Recognise a repo's task, by the first in the table of which it shows a sign."""
-    repo = _Repo(snapshot, config)
+    repo = _Repo(target, config, {spec.partition("@")[0] for spec in runtimes})
     task = next(task for task in tasks().values() if any(map(repo.shows, task.signs)))
     return Purpose(task, config.has_tower, task.may_also_generate and repo.generates)
 
@@ -59,8 +61,9 @@ def why_unchecked(task: Task, config: ParsedConfig) -> str:
 class _Repo:
     """A repo, as far as it tells of its task."""
 
-    def __init__(self, snapshot: Snapshot, config: ParsedConfig) -> None:
-        self._snapshot, self._raw = snapshot, config.raw or {}
+    def __init__(self, target: Target, config: ParsedConfig, runtimes: set[str]) -> None:
+        self._snapshot, self._raw = target.snapshot, config.raw or {}
+        self._name, self._runtimes = target.telling_name, runtimes
         classes, text = self._raw.get("architectures"), config.config and config.config.text
         self._type = str(self._raw.get("model_type"))
         self._class = str(classes[0]) if isinstance(classes, list) and classes else ""
@@ -82,7 +85,18 @@ class _Repo:
             and (sign.has_module is None or sign.has_module.encode() in modules)
             and (sign.pipeline_tag is None or self._is_tagged(sign.pipeline_tag))
             and (sign.registry is None or self._is_only_in(sign.registry))
+            and (sign.only_runtime is None or self._runtimes == {sign.only_runtime})
+            and (sign.named_in is None or self._is_named_in(sign.named_in))
+            and (sign.has_tensor is None or self._has_tensor(sign.has_tensor))
         )
+
+    def _is_named_in(self, registry: str) -> bool:
+        words = re.split(r"[-_/]", self._name.lower())
+        return any(registry_has(registry, word) for word in words if word != self._type)
+
+    def _has_tensor(self, pattern: str) -> bool:
+        headers = self._snapshot.headers.values()
+        return any(re.search(pattern, name) for header in headers for name in header.tensors)
 
     def _is_tagged(self, tag: str) -> bool:
         card = self._snapshot.contents.get(README, b"")

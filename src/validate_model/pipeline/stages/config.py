@@ -53,7 +53,7 @@ def read(session: Session, evidence: Evidence) -> Iterator[object]:
         if CONFIG in snapshot.contents
         else ParsedConfig(None, None, ())
     )
-    yield (meant := purpose(snapshot, config))
+    yield (meant := purpose(target, config, evidence[Options].runtimes))
     runtimes = yield from _choose(session, evidence.plus(config), meant)
     yield from flaws_in(snapshot, CONFIG, runtimes)
     if gguf := gguf_files(snapshot.sizes):

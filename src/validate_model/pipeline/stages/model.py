@@ -77,7 +77,12 @@ def stage(session: Session, evidence: Evidence) -> Iterator[Staged]:
     if GENERATION_CONFIG in contents:
         contents[GENERATION_CONFIG] = json.dumps(snapshot.json(GENERATION_CONFIG)).encode()
     formats = (snapshot.headers[n].metadata.get("format", "") for n in files.names if files.tensors)
-    folder = session.cleanup.enter_context(staged(contents, next(formats, "mlx")))
+    called = target.model_name if needs.has_sound(evidence) else ""
+    folder = session.cleanup.enter_context(staged(contents, next(formats, "mlx"), called))
+    if needs.has_sound(evidence) and files.tensors is not None:
+        from validate_model.pipeline.stages import sound
+
+        sound.add_side_files(session, target, folder)
     if target.depth == "weights" and snapshot.folder and files.tensors is not None:
         session.scans.start(snapshot.folder, {name: snapshot.headers[name] for name in files.names})
     runtime, options, config = (

@@ -4,6 +4,7 @@ import importlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,7 +87,7 @@ class Server(ABC):
 
 class Interface(ABC):
     disabled_modules: tuple[str, ...] = ()
-    # The loader passes over whatever tensors it has no place for.
+    # Unless it is strict, the loader passes over whatever tensors it has no place for.
     lenient = False
     prompt_ids: tuple[int, ...] = ()
 
@@ -96,6 +97,23 @@ class Interface(ABC):
 
     def habits(self) -> Habits:
         return Habits("ignored")
+
+    def supplying(self, weights: dict[str, Any]) -> AbstractContextManager[None]:
+        """Make the loader take these weights in place of the folder's."""
+        from ..compat import hooks
+
+        return hooks.loading_from(weights)
+
+    def is_loading_a_part(self) -> bool:
+        """Whether the weights that are being loaded are those of a codec or the like."""
+        return False
+
+    def has_front_end(self, model: Any) -> bool:
+        """Whether the runtime can run this model on a user's input."""
+        return True
+
+    def first_audio(self, model: Any) -> Any:
+        raise Obstacle("this runtime makes no audio")
 
     @abstractmethod
     def load(self) -> Any:
@@ -115,12 +133,20 @@ class Interface(ABC):
     def short_pass(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
         """Lazily, the rows of output that show whether the model works."""
 
+    def first_steps(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
+        """Lazily, the same pass as the runtime's own generation makes it."""
+        return self.short_pass(model, ids, cache)
+
     def apply_adapter(self, model: Any, folder: str) -> Any:
         raise Obstacle("adapters are checked for text generators only")
 
     def image_logits(self, model: Any, count: int) -> list[Any]:
         """Compute logits for one prompt with each of ``count`` images, if it takes any."""
         return []
+
+    def try_images(self, model: Any, shapes: list[tuple[int, int]]) -> None:
+        """Trace the runtime's generation for one prompt that has images of these shapes."""
+        return
 
     def image_inputs(self, config: Any, count: int) -> list[dict[str, Any]]:
         """What the processor makes of one prompt, with each of ``count`` images."""

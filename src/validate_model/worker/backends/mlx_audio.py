@@ -1,38 +1,69 @@
-"""mlx-audio's speech to text: its own ``generate`` on a made-up clip, up to the first token."""
+"""mlx-audio's speech to text and text to speech, each through the model's own ``generate``."""
 
+import importlib
+import inspect
 import math
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import mlx.core as mx
 from mlx_audio import utils
-from mlx_audio.stt import utils as speech
 
-from ..compat import hooks
+from ..compat import hooks, sound_models
 from ..compat.layer_calls import watching_layers
-from ..protocol import Obstacle
+from ..protocol import Obstacle, one_line
 from . import Interface, ProcessorFailed, Text
 
 _RATE = 16_000
+_SENTENCE = "The sun rises in the east."
+# Enough for a frame of audio, where several codebooks follow each other.
+_TOKENS = 32
+_OF_A_PART = re.compile(r"processor|tokenizer|codec|vocoder|voice|(not|be) loaded", re.IGNORECASE)
+_WANTS_A_VOICE = re.compile(r"ref(erence)?[_ ]audio|audio_prompt|conditionals", re.IGNORECASE)
+
+
+def _rising_tone(rate: int = _RATE) -> mx.array:
+    seconds = mx.arange(rate) / rate
+    return 0.3 * mx.sin(2 * math.pi * (200 + 400 * seconds) * seconds)
 
 
 class Backend(Interface):
     lenient = True
 
+    def supplying(self, weights: dict[str, mx.array]) -> AbstractContextManager[None]:
+        return sound_models.loading_own_weights(utils, self.folder, weights)
+
+    def is_loading_a_part(self) -> bool:
+        return sound_models.is_loading_a_part()
+
     def load(self) -> Any:
+        category = "tts" if self.job.task == "speak" else "stt"
+        load = importlib.import_module(f"mlx_audio.{category}.utils").load
         parts = utils.get_model_name_parts(self.job.name or "model")
-        with self._blaming_the_processor():
-            return speech.load(self.folder, lazy=True, model_name_parts=parts)
+        with self._blaming_a_part():
+            if self.job.is_twin:
+                return sound_models.without_parts(
+                    lambda: load(self.folder, lazy=True, model_name_parts=parts)
+                )
+            return load(self.folder, lazy=True, model_name_parts=parts)
 
     @contextmanager
-    def _blaming_the_processor(self) -> Iterator[None]:
+    def _blaming_a_part(self) -> Iterator[None]:
         try:
             yield
+        except ImportError as error:
+            if (error.__cause__ and getattr(error.__cause__, "name", None)) or error.name:
+                package = getattr(error.__cause__, "name", None) or error.name
+                raise Obstacle(f"this model needs the package `{package}`; install it") from None
+            raise Obstacle(f"this model needs another package: {one_line(error)}") from None
+        except Obstacle:
+            raise
         except Exception as error:
-            text = str(error).replace(f"{self.folder}/", "")
-            if re.search("processor|tokenizer", text, re.IGNORECASE):
+            text = str(error).replace(f"{self.folder}/", "").replace(str(self.folder), ".")
+            of_a_part = sound_models.arose_in_a_part(error) or isinstance(error, OSError)
+            if of_a_part or _OF_A_PART.search(text):
                 raise ProcessorFailed from ValueError(text)
             raise
 
@@ -42,18 +73,52 @@ class Backend(Interface):
         trusted = self.job.trust_remote_code
         return Text(AutoTokenizer.from_pretrained(self.folder, trust_remote_code=trusted))
 
+    def has_front_end(self, model: Any) -> bool:
+        return hasattr(model, "generate")
+
     def logits(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
         raise Obstacle("a speech model is not run on text")
 
+    def logits_with(self, model: Any, ids: list[int], image: dict[str, Any]) -> mx.array:
+        return sound_models.outputs_for(model, image["features"], ids)
+
     def short_pass(self, model: Any, ids: list[int], cache: list[Any]) -> mx.array:
-        seconds = mx.arange(_RATE) / _RATE
-        rising_tone = 0.3 * mx.sin(2 * math.pi * (200 + 400 * seconds) * seconds)
+        if self.job.is_twin or not self.has_front_end(model):
+            return mx.ones((1, 1))
         with (
-            self._blaming_the_processor(),
+            self._blaming_a_part(),
             watching_layers(model) as log,
-            hooks.until_a_value_is_read(lambda: bool(log.outputs)),
+            sound_models.watching_products(model) as products,
+            hooks.until_a_value_is_read(lambda: bool(log.outputs or len(products) > 3)),
         ):
-            model.generate(rising_tone)
-        if not log.outputs:
+            self._generate(model)
+        outputs = [*products, *(arrays[-1] for arrays in log.outputs.values())]
+        if not outputs:
             raise Obstacle("no layer of this model was seen to run")
-        return list(log.outputs.values())[-1][-1].reshape(1, -1)
+        return outputs[-1].reshape(1, -1)
+
+    def first_audio(self, model: Any) -> mx.array:
+        mx.random.seed(0)
+        with self._blaming_a_part():
+            return mx.array(self._generate(model).audio)
+
+    def _generate(self, model: Any) -> Any:
+        takes = inspect.signature(model.generate).parameters
+        if self.job.task != "speak":
+            # An aligner needs the words too.
+            is_needed = "text" in takes and takes["text"].default is inspect.Parameter.empty
+            return model.generate(_rising_tone(), **({"text": _SENTENCE} if is_needed else {}))
+        try:
+            return _first_result(model)
+        except (TypeError, ValueError, AssertionError) as error:
+            if not _WANTS_A_VOICE.search(str(error)):
+                raise
+        voice = _rising_tone(getattr(model, "sample_rate", _RATE))
+        return _first_result(model, ref_audio=voice, ref_text="Ah.")
+
+
+def _first_result(model: Any, **voice: Any) -> Any:
+    results = model.generate(text=_SENTENCE, max_tokens=_TOKENS, **voice)
+    if (first := next(iter(results), None)) is None:
+        raise ValueError("it yields no audio")
+    return first

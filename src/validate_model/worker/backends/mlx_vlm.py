@@ -1,6 +1,7 @@
 """mlx-vlm: its own loader and processor, with generated images in the pass."""
 
 import contextlib
+import importlib
 import json
 from typing import Any
 
@@ -14,7 +15,9 @@ from ..compat import converting, hooks, releases
 from ..protocol import Habits, Obstacle
 from . import Generator, ProcessorFailed, Text
 
-_IMAGE_SIDE = 112
+_SQUARE = (112, 112)
+# The package has a function of the same name.
+generation: Any = importlib.import_module("mlx_vlm.generate")
 # It takes seconds to load, and the tokenizer, the trace and the pass all need it.
 _last_processor: dict[tuple[str, str], Any] = {}
 
@@ -92,37 +95,72 @@ class Backend(Generator):
             return model.language_model(mx.array([ids]), cache=cache).logits
         return _prefill(model, cache, mx.array([ids]))
 
+    def first_steps(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
+        if releases.vlm_diffuses(model):
+            return self.short_pass(model, ids, cache)
+        return _first_steps(model, cache, mx.array([ids]))
+
+    def _takes_images(self) -> bool:
+        return self.job.tensors is not None and self.job.with_images and not self.disabled_modules
+
     def image_logits(self, model: Any, count: int) -> list[mx.array]:
-        if self.job.tensors is None or self.disabled_modules or not self.job.with_images:
-            return []
-        inputs = self.image_inputs(model.config, count)
-        self.prompt_ids = tuple(inputs[0]["input_ids"][0].tolist())
+        inputs = self.image_inputs(model.config, count) if self._takes_images() else []
         return [_prefill(model, self.new_cache(model), **given)[0, -1] for given in inputs]
 
+    def try_images(self, model: Any, shapes: list[tuple[int, int]]) -> None:
+        lone_only = getattr(prompt_utils, "SINGLE_IMAGE_ONLY_MODELS", ())
+        if not self._takes_images() or (shapes[1:] and self.job.config["model_type"] in lone_only):
+            return
+        inputs = self._prepared(model.config, [_image(0, shape) for shape in shapes])
+        self.prompt_ids = self.prompt_ids or tuple(inputs["input_ids"][0].tolist())
+        run = _prefill if releases.vlm_diffuses(model) else _first_steps
+        run(model, self.new_cache(model), **inputs)
+
     def image_inputs(self, config: Any, count: int) -> list[dict[str, Any]]:
+        return [self._prepared(config, [_image(seed, _SQUARE)]) for seed in range(count)]
+
+    def _prepared(self, config: Any, images: list[Any]) -> dict[str, Any]:
+        """What the processor makes of a prompt that has these images."""
         try:
             processor, kind = self._processor(), self.job.config["model_type"]
             prompt = prompt_utils.apply_chat_template(
-                processor, config, "Describe it.", num_images=1
+                processor, config, "Describe it.", num_images=len(images)
             )
-            settings = {
-                "image_token_index": getattr(config, "image_token_index", None),
-                "add_special_tokens": releases.vlm_adds_special_tokens(utils, kind, processor),
-            }
-            inputs = [
-                utils.prepare_inputs(processor, images=[_image(seed)], prompts=prompt, **settings)
-                for seed in range(count)
-            ]
+            inputs = utils.prepare_inputs(
+                processor,
+                images=images,
+                prompts=prompt,
+                image_token_index=getattr(config, "image_token_index", None),
+                add_special_tokens=releases.vlm_adds_special_tokens(utils, kind, processor),
+            )
         except Exception as error:
             raise ProcessorFailed from error
         if not any(
-            key.startswith(("pixel", "image")) and v is not None for key, v in inputs[0].items()
+            key.startswith(("pixel", "image")) and v is not None for key, v in inputs.items()
         ):
             raise ProcessorFailed from ValueError("it gives no pixel values for an image")
-        return inputs
+        return dict(inputs)
 
     def logits_with(self, model: Any, ids: list[int], image: dict[str, Any]) -> mx.array:
         return _prefill(model, self.new_cache(model), mx.array([ids]), **image)
+
+
+def _first_steps(
+    model: Any,
+    cache: list[Any],
+    input_ids: mx.array,
+    pixel_values: Any = None,
+    attention_mask: Any = None,
+    **extra: Any,
+) -> mx.array:
+    """Trace mlx-vlm's own generation for two tokens, and return the first's log-probabilities."""
+    if pixel_values is not None and hasattr(model, "resolve_generation_inputs"):
+        given = input_ids, pixel_values, attention_mask, extra
+        input_ids, attention_mask = model.resolve_generation_inputs(*given)
+    # Some models read the last token's value, which must not depend on the weights.
+    extra |= {"sampler": lambda _: mx.array([5]), "prompt_cache": cache, "max_tokens": 2}
+    steps = generation.generate_step(input_ids, model, pixel_values, attention_mask, **extra)
+    return hooks.first_two_steps(lambda: next(steps), "generate_step")[-1]
 
 
 def _prefill(
@@ -136,10 +174,12 @@ def _prefill(
     """Run the first step of mlx-vlm's generation, without evaluating as its own code would."""
     features = model.get_input_embeddings(input_ids, pixel_values, mask=attention_mask, **extra)
     extra |= {key: value for key, value in features.to_dict().items() if value is not None}
+    if "decoder_input_ids" in extra:
+        return model.language_model(cache=cache, **extra).logits
     return model.language_model(input_ids, cache=cache, **extra).logits
 
 
-def _image(seed: int) -> Any:
+def _image(seed: int, shape: tuple[int, int]) -> Any:
     """Draw an image of coarse blocks of colour, which survive any resizing."""
     blocks = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
-    return Image.fromarray(blocks).resize((_IMAGE_SIDE, _IMAGE_SIDE), Image.Resampling.NEAREST)
+    return Image.fromarray(blocks).resize(shape, Image.Resampling.NEAREST)

@@ -150,6 +150,23 @@ def first_evaluated(run: Callable[[], object], inside: str) -> list[Any]:
     raise Obstacle(f"this release's `{inside}` evaluates nothing; upgrade validate-model")
 
 
+def first_two_steps(run: Callable[[], object], inside: str) -> list[Any]:
+    """Run a generation until it has queued its second token, and return what it queued first."""
+    queued: list[Any] = []
+
+    def note(*arrays: Any) -> None:
+        if sys._getframe(1).f_code.co_name == inside:
+            queued.append(arrays)
+        if len(queued) == 2:
+            raise _Evaluated
+
+    with patched(mx, "async_eval", note), suppress(_Evaluated):
+        run()
+    if not queued:
+        raise Obstacle(f"this release's `{inside}` evaluates nothing; upgrade validate-model")
+    return list(queued[0])
+
+
 @contextmanager
 def restoring_attributes(model: Any) -> Iterator[None]:
     """Put back, at the end of the block, whatever a model's modules stored on themselves in it."""

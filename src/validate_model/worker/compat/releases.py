@@ -1,6 +1,7 @@
 """How the releases of mlx, mlx-lm and mlx-vlm differ. Each is asked, never told by its number."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -68,6 +69,12 @@ def vlm_samplers() -> Any:
     from mlx_lm import sample_utils as borrowed
 
     return borrowed
+
+
+def vlm_diffuses(model: Any) -> bool:
+    """Whether mlx-vlm generates from this model by diffusion, as it can from 0.6."""
+    asks = getattr(sys.modules.get("mlx_vlm.generate.diffusion"), "is_diffusion_model", None)
+    return bool(asks and asks(model))
 
 
 def vlm_adds_special_tokens(utils: Any, model_type: str, processor: Any) -> bool:

@@ -17,13 +17,20 @@ from ..compat.metal_kernels import tracing_metal_kernels
 from ..compat.model_source import settings_read
 from ..compat.recorder import Recorder, recording
 from ..compat.shortcuts import without_collecting
-from ..protocol import Attempt, Behaviour, Failure, Job, calls
+from ..protocol import Attempt, Behaviour, Job, calls
 from . import caches
 from .failures import describe
 from .loading import dtype_name, is_float, load, stand_ins
 from .rope import watching_rope
 
 _IDS = [1, 2, 3, 4]
+# The oblong one is large enough to be cut into tiles by the processors that do so.
+_SQUARE, _OBLONG = (112, 112), (672, 336)
+_IMAGES: dict[Any, list[tuple[int, int]]] = {
+    None: [_SQUARE],
+    "oblong": [_OBLONG],
+    "pair": [_SQUARE, _OBLONG],
+}
 
 
 @calls.dry_run.handler
@@ -50,21 +57,22 @@ def _attempt(job: Job) -> Attempt:
             result = _trace(result, backend, loaded.model, recorder)
         except (Exception, SystemExit) as error:
             return replace(result, failure=describe(error, "trace", loaded.model))
-        failure = _trace_image(backend, loaded.model)
+        result = _trace_images(result, backend, loaded.model)
     return replace(
         result,
-        failure=failure,
+        has_no_front_end=not backend.has_front_end(loaded.model),
         disabled_modules=backend.disabled_modules,
         image_prompt=backend.prompt_ids,
     )
 
 
-def _trace_image(backend: Interface, model: Any) -> Failure | None:
-    try:
-        backend.image_logits(model, 1)
-    except Exception as error:
-        return describe(error, "image", model)
-    return None
+def _trace_images(result: Attempt, backend: Interface, model: Any) -> Attempt:
+    for case, shapes in _IMAGES.items():
+        try:
+            backend.try_images(model, shapes)
+        except Exception as error:
+            return replace(result, failure=describe(error, "image", model), failing_images=case)
+    return result
 
 
 def _describe_model(result: Attempt, model: Any, stored: dict[str, mx.array]) -> Attempt:
@@ -116,7 +124,7 @@ def _trace(result: Attempt, backend: Interface, model: Any, recorder: Recorder) 
     cache = backend.new_cache(model)
     windows = caches.watch_masks(cache)
     with watching_layers(model) as layers, watching_rope(layers) as ropes:
-        logits = backend.short_pass(model, _IDS, cache)
+        logits = backend.first_steps(model, _IDS, cache)
     for entry in cache:
         entry.state  # noqa: B018  (generation reads it after the prefill)
     windowed = tuple(any(map(caches.window_of, caches.leaves([entry]))) for entry in cache)

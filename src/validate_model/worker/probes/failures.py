@@ -19,6 +19,12 @@ _THIS_MACHINE = re.compile(
 )
 
 
+# Config classes are left out, since their keywords come from the repo.
+_WRONG_CALL = re.compile(
+    r"(__call__|Kwargs\.__init__)\(\) (missing \d+ required|got an unexpected keyword|got multiple)"
+)
+
+
 def gist(error: BaseException, limit: int) -> str:
     """Shorten an error's message, without the signatures that MLX lists after it."""
     return one_line(str(error).partition(". The following argument types")[0], limit)
@@ -61,6 +67,7 @@ def _with_what_it_names(failure: Failure) -> Failure:
         required_keys=(absent[1],) if absent and absent[1] else tuple(required),
         lost_tensor=absent and absent[2],
         named_key=named and named[1],
+        is_own_bug=bool(_WRONG_CALL.search(text)),
         needs_repo_code="trust_remote_code" in text or "custom code" in text,
     )
 

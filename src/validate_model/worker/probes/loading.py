@@ -40,8 +40,9 @@ def stand_ins(tensors: dict[str, Tensor]) -> dict[str, mx.array]:
 class _Watcher:
     """Stands between a loader and MLX, to keep what the loader would drop or stop at."""
 
-    def __init__(self, *, has_weights: bool, lenient: bool) -> None:
-        self._has_weights, self._lenient = has_weights, lenient
+    def __init__(self, backend: Interface, *, has_weights: bool) -> None:
+        self._backend, self._has_weights = backend, has_weights
+        self._mismatches: dict[int, list[Mismatch]] = {}
         self._unpackable: dict[str, str] = {}
         self.loaded = Loaded()
         # The runtime's config objects, by their ids.
@@ -61,12 +62,17 @@ class _Watcher:
 
     def compare_and_install(self, install: Any, model: Any, given: Any, strict: bool = True) -> Any:
         """List every mismatch, and install the weights unless a name or a shape differs."""
+        if self._backend.is_loading_a_part():
+            return install(model, given, strict=strict)
         if not self._has_weights:
             return model
         found = _mismatches(model, dict(given), self._unpackable)
-        if self._lenient:  # but a layer that it passes over is part of the model
+        if (
+            self._backend.lenient and not strict
+        ):  # but a layer that it passes over is part of the model
             found = [m for m in found if m.kind != "unexpected" or re.search(r"\.\d+\.", m.name)]
-        self.loaded.mismatches = found
+        self._mismatches[id(model)] = found  # some models load each of their modules by itself
+        self.loaded.mismatches = [m for some in self._mismatches.values() for m in some]
         only_dtypes = all(mismatch.kind == "dtype" for mismatch in found)
         return install(model, given, strict=False) if only_dtypes else model
 
@@ -85,10 +91,10 @@ class _Watcher:
 
 def load(backend: Interface, weights: dict[str, mx.array] | None) -> Loaded:
     """Run the runtime's loader. With no ``weights``, the model keeps its lazy random ones."""
-    watcher = _Watcher(has_weights=weights is not None, lenient=backend.lenient)
+    watcher = _Watcher(backend, has_weights=weights is not None)
     loaded = watcher.loaded
     with (
-        hooks.loading_from(weights or {}),
+        backend.supplying(weights or {}),
         hooks.on_new_module(watcher.note_module),
         hooks.on_load_weights(watcher.compare_and_install),
         hooks.on_quantize(watcher.quantize_what_fits),

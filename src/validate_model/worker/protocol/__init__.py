@@ -96,6 +96,8 @@ class Job:
     task: str = "generate"
     # What the model is called, from which some loaders take settings.
     name: str = ""
+    # It has random weights and no other file, so a model of sound is run without its processor.
+    is_twin: bool = False
 
     @property
     def generates(self) -> bool:
@@ -120,6 +122,8 @@ class Failure:
     needs_repo_code: bool = False
     # The runtime has the architecture, but not for this task; the message says what it lacks.
     lacks_task: bool = False
+    # One of the runtime's functions calls another wrongly, which no repo can mend.
+    is_own_bug: bool = False
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.message}"
@@ -201,6 +205,10 @@ class Attempt:
     behaviour: Behaviour | None = None
     disabled_modules: tuple[str, ...] = ()
     image_prompt: tuple[int, ...] = ()
+    # The images with which ``failure`` arose, if a square one works.
+    failing_images: Literal["oblong", "pair"] | None = None
+    # The runtime builds the model, but has no way to run it on a user's input.
+    has_no_front_end: bool = False
     # Stored tensors with no parameter of their name, and parameters that `sanitize` computed.
     unused: tuple[str, ...] = ()
     converted: tuple[str, ...] = ()
@@ -313,6 +321,14 @@ class ForwardFacts:
     vocabulary: int = 0
     image_effect: float | None = None
     sampling_faults: tuple[SamplingFault, ...] = ()
+
+
+@dataclass(frozen=True)
+class Speech:
+    """The first audio that a model made of a sentence."""
+
+    failure: Failure | None = None
+    finite: bool = True
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from . import (
     Rounding,
     SamplingFault,
     Slip,
+    Speech,
     Tensor,
     TokenizerFacts,
     Trace,
@@ -219,6 +220,11 @@ def device() -> str:
 @procedure("probes.forward", "weights", with_tensors=True)
 def forward(job: Job, files: list[str], ids: list[int], logprobs: str | None, /) -> ForwardFacts:
     """Run the real weights, one layer at a time, and save the ``logprobs`` if a file is named."""
+
+
+@procedure("probes.speech", "weights", with_tensors=True)
+def first_audio(job: Job, files: list[str], /) -> Speech:
+    """Synthesize the start of a sentence with the real weights."""
 
 
 @procedure("probes.adapters", with_tensors=True)

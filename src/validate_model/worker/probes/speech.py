@@ -1,0 +1,29 @@
+"""Synthesize the first audio of a sentence, on the real weights."""
+
+import re
+
+import mlx.core as mx
+
+from ..backends import backend_for
+from ..compat.cpu_kernels import cpu_kernels
+from ..protocol import Job, Obstacle, Speech, calls
+from .failures import describe
+from .loading import load_real
+
+# How the runtime's models complain when the few tokens that they were allowed make no frame.
+_TOO_SHORT = re.compile(r"no (valid )?(audio|speech|codes)|empty|size 0|at least one", re.I)
+
+
+@calls.first_audio.handler
+def first_audio(job: Job, files: list[str]) -> Speech:
+    backend = backend_for(job)
+    with cpu_kernels():
+        model = load_real(backend, files)
+        try:
+            audio = backend.first_audio(model)
+            return Speech(finite=bool(mx.isfinite(audio).all()))
+        except Exception as error:
+            failure = describe(error, "trace")
+    if failure.phase == "trace" and _TOO_SHORT.search(failure.message):
+        raise Obstacle(f"its first tokens make no audio ({failure})")
+    return Speech(failure)
