@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from validate_model.analysis.twin.divergences import Divergence, OwnSlip, TwinCompared
+from validate_model.analysis.twin.divergences import Divergence, OtherEpsilon, OwnSlip, TwinCompared
 from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.problems import dotted, shown
@@ -58,6 +58,20 @@ def cached_step_differs_from_transformers(
     if twin.agrees and own.slip.kind == "cache":
         claim = _slip_claim(own, runtime)
         yield replace(claim, message=f"{claim.message}; a whole pass agrees with transformers")
+
+
+@REFERENCE_DIVERGES.check
+def norm_has_another_epsilon(found: OtherEpsilon, runtime: Runtime) -> Iterator[Claim]:
+    message = (
+        f"`{found.module}` has another epsilon in {runtime.name} than in transformers: for an "
+        f"input of about 0.001, its output {_share(found.error)}; measured on a twin"
+    )
+    if code := found.model_file:
+        fix = f"Pass the config's epsilon to that norm in `{code}`, the repo's `model_file`."
+        yield Claim(message, fix, code, found.module)
+    else:
+        fix = "Nothing, unless that norm's inputs are so small; --depth weights compares them."
+        yield Claim(message, fix, subject=found.module, severity="info", effect="none")
 
 
 CACHE_DIVERGES = Rule(

@@ -11,3 +11,16 @@ def is_kept(path: str, deepest: int | None) -> bool:
 
 # What a transcriber's encoder is called, in mlx-audio and in transformers.
 SOUND_TOWERS = ("audio_tower", "audio_encoder", "wav2vec2", "encoder")
+
+# Each norm of a twin is also given its input at this size, beside which its epsilon is large.
+FAINT = 1e-3
+
+
+def is_norm(class_name: str) -> bool:
+    """Whether a class is a norm, and not a block that holds one, such as a gated one."""
+    return bool(re.search(r"(RMS|Layer)Norm$", class_name))
+
+
+def is_of_a_tower(path: str) -> bool:
+    """Whether a module lies in a tower for images or sound, or in the projector behind one."""
+    return bool(re.search(r"vis(ion|ual)|audio|projector|connector|merger|^mlp_AR|^vpm", path))

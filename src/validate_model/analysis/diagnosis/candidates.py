@@ -39,6 +39,7 @@ def candidates(job: Job, attempt: Attempt, meaning: Meaning | None) -> Iterator[
         yield from _for_failure(job, attempt, attempt.failure, meaning)
         return
     yield from _quantization(job, attempt.mismatches)
+    yield from tensor_names.by_known_names(job, meaning)
     yield from tensor_names.from_mismatches(job, attempt.mismatches)
     yield from expert_layouts.rearranged(job, attempt.mismatches)
     if any(m.kind == "shape" and len(m.expected) == 3 for m in attempt.mismatches):

@@ -2,14 +2,42 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from validate_model.analysis.diagnosis.causes import Candidate
 from validate_model.schema.phrasing import pattern_of
 from validate_model.schema.recipes import Recipe
-from validate_model.worker.protocol import Job, Mismatch
+from validate_model.worker.protocol import Job, Meaning, Mismatch
 
 _SAMPLE = 12
+# transformers' names, each with that of the original code, which mlx-lm 0.32.2 keeps.
+_ORIGINAL_NAMES = {
+    "llama4_text": (("lm_head.", "output."),),
+    "nanochat": (
+        ("model.layers.", "transformer.h."),
+        ("model.embed_tokens.", "transformer.wte."),
+        *((f"self_attn.{part}_proj", f"attn.c_{part}") for part in "qkv"),
+        ("self_attn.o_proj", "attn.c_proj"),
+        ("mlp.fc1", "mlp.c_fc"),
+        ("mlp.fc2", "mlp.c_proj"),
+    ),
+}
+
+
+def by_known_names(job: Job, meaning: Meaning | None) -> Iterator[Candidate]:
+    """Yield the renamings that are on record, where tensors of one shape could be mixed up."""
+    original = _ORIGINAL_NAMES.get(str(job.config.get("model_type")), ())
+    for pairs in filter(None, (meaning and meaning.renamings, original)):
+
+        def rename(name: str, pairs: Iterable[tuple[str, str]] = pairs) -> str:
+            for old, new in pairs:
+                name = name.replace(old, new)
+            return name
+
+        if recipes := _recipes(job, rename):
+            used = [p for p in pairs if any(p[0] in r.sources[0] for r in recipes.values())]
+            olds, news = ("`, `".join(side) for side in zip(*used, strict=True))
+            yield Candidate("renamed", rename=(olds, news), recipes=recipes)
 
 
 def from_mismatches(job: Job, mismatches: tuple[Mismatch, ...]) -> Iterator[Candidate]:

@@ -102,7 +102,8 @@ def _unseen(key: str, meaning: Meaning, seen: Behaviour) -> UnseenKey | None:
         return UnseenKey(
             key, value, 2 * value, "no such bound", "warning" if value >= 30 else "error"
         )
-    if value != default and re.search(r"multiplier|scal|factor|alpha|_base$", key):
+    # A size that was ignored would show in the tensors.
+    if value != default and re.search(r"multiplier|scal|factor|alpha|(?<!size)_base$", key):
         return UnseenKey(key, value, 2 * value, "a fixed value in its place")
     return None
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from validate_model.analysis.diagnosis.safe_edits import Changes
 from validate_model.analysis.repo.key_names import is_inert, is_rope_key, text_section
-from validate_model.analysis.twin.divergences import Divergence
+from validate_model.analysis.twin.divergences import Divergence, OtherEpsilon
 from validate_model.analysis.twin.shrinking import WINDOW, WINDOWS
 from validate_model.analysis.twin.twin_runs import TOLERANCE, TwinRun, Twins
 from validate_model.schema.errors import CannotCheck
@@ -34,6 +34,7 @@ class Outcome:
     excused: Changes
     unread: tuple[str, ...] = ()
     divergence: Divergence | None = None
+    epsilon: OtherEpsilon | None = None
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,22 @@ class DivergenceSearch:
             explained |= is_error and not best[1]
             run, excused = best[0], excused | best[1]
         if run.agrees or explained:
-            return Outcome(run, excused, unread)
+            return Outcome(run, excused, unread, epsilon=self._other_epsilon(run))
         # Rounding may tip a router to another expert, but hardly with two sets of weights.
         if (again := self.twins.run(run.config, seed=1)).agrees:
             return Outcome(again, excused, unread)
         return Outcome(run, excused, unread, self._divergence(run))
+
+    def _other_epsilon(self, run: TwinRun) -> OtherEpsilon | None:
+        is_named = any("eps" in path[-1] for path in self.flagged)
+        if is_named or not run.agrees or not (differing := run.sides.faint_differences()):
+            return None
+        if (name := run.config.get("model_file")) and self.twins.job.trust_remote_code:
+            own = self._tried(run, {("model_file",): REMOVE})
+            shared = own.sides.faint_differences() if own else {}
+            for module in (module for module in differing if module not in shared):
+                return OtherEpsilon(module, differing[module], name)
+        return OtherEpsilon(*next(iter(differing.items())))
 
     def _tried(self, run: TwinRun, changes: Changes) -> TwinRun | None:
         try:

@@ -29,6 +29,18 @@ class Divergence:
 
 
 @dataclass(frozen=True)
+class OtherEpsilon:
+    """A norm that agrees with transformers' on an input of the usual size, but not on a faint one.
+
+    ``model_file`` is set if the runtime's own module does not share the fault.
+    """
+
+    module: str
+    error: float
+    model_file: str | None = None
+
+
+@dataclass(frozen=True)
 class TwinCompared:
     """The twin ran on both sides, which outranks the runtime's published faults."""
 

@@ -13,13 +13,20 @@ from validate_model.schema.problems import value_at
 
 VOCABULARY, WINDOW = 512, 12
 _HIDDEN = ("hidden_size", "n_embd", "d_model", "model_dim", "embed_dim", "dim")
-_HEADS = ("num_attention_heads", "n_head", "n_heads", "attention_heads", "num_heads")
+_HEADS: tuple[str, ...] = (
+    "num_attention_heads",
+    "n_head",
+    "n_heads",
+    "attention_heads",
+    "num_heads",
+)
+_HEADS += ("encoder_num_attention_heads", "encoder_attention_heads")
 _GROUPS = re.compile(
     r"key_value_heads$|kv_heads$|n_head_kv|query_groups|key_heads$|^multi_query_group"
 )
 # The first pattern that matches a key gives its size. Sizes differ so that a swap of two shows.
 _SIZES = (
-    (r"vocab_size", VOCABULARY),
+    (r"vocab_size|^num_classes$", VOCABULARY),
     (r"per_tok|moe_k$|top_?k_experts|moe_top_?k$|^top_k$", 2),
     (r"zero_expert|^(n_group|num_expert_group|n_groups|mamba_n_groups)$|shared_experts?$", 2),
     (r"experts$", 8),
@@ -32,7 +39,9 @@ _SIZES = (
     (r"index_topk$", 16),
 )
 WINDOWS = re.compile(r"^(sliding_window(_size)?|attention_window_size|attention_chunk_size)$")
-_COUNTS = re.compile(r"vocab_size|expert|top_?k|moe_k$|^n_group$|moe_intermediate")
+# NeMo's configs have sections under these names.
+_SECTION = re.compile(r"(?<!per_layer_)config$|^(encoder|transf_decoder|config_dict|head)$")
+_COUNTS = re.compile(r"vocab_size|^num_classes$|expert|top_?k|moe_k$|^n_group$|moe_intermediate")
 _DROPPED = re.compile(r"quantiz|^_name_or_path$|dtype$|^_attn_impl|^output_")
 _TOKEN = re.compile(r"token_(id|index)s?$")
 
@@ -49,11 +58,21 @@ def shrunk(
     text = value_at(config, text_section(config))
     stated = (defaults.get("text_config") or defaults) | text
     width = next((stated[key] for key in _HIDDEN if type(stated.get(key)) is int), 0)
-    widths = {} if gently else {width: _hidden(stated, width)}
+    widths = {} if gently else _widths_of_towers(config) | {width: _hidden(stated, width)}
     small = _section(config, defaults, widths, ids)
     if text is not config:  # some runtimes overrule the text model's size by a default up here
         small["vocab_size"] = value_at(small, text_section(small)).get("vocab_size", VOCABULARY)
     return small, ids
+
+
+def _widths_of_towers(config: dict[str, Any]) -> dict[int, int]:
+    """Each section's width with its twin's, since another section may state it too."""
+    sections = (v for k, v in config.items() if isinstance(v, dict) and _SECTION.search(k))
+    return {
+        section["hidden_size"]: _hidden(section, section["hidden_size"])
+        for section in sections
+        if type(section.get("hidden_size")) is int and _heads(section)
+    }
 
 
 def _section(
@@ -72,7 +91,7 @@ def _section(
         else widths
     )
     for key, value in small.items():
-        if isinstance(value, dict) and key.endswith("config"):
+        if isinstance(value, dict) and _SECTION.search(key):
             default = defaults.get(key)
             small[key] = _section(
                 stated.get(key) or {}, default if isinstance(default, dict) else {}, widths, ids
@@ -184,6 +203,17 @@ def _keep_routing(old: dict[str, Any], new: dict[str, Any]) -> None:
     key = next((key for key in ("n_group", "num_expert_group") if type(old.get(key)) is int), None)
     if key and type(old.get("topk_group")) is int:
         new["topk_group"] = new[key] if old["topk_group"] >= old[key] else 1
+
+
+def with_window(config: dict[str, Any], size: int) -> dict[str, Any]:
+    """A twin's config with each shrunken window widened to ``size``."""
+
+    def widened(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return with_window(value, size)
+        return max(size, WINDOW) if WINDOWS.search(key) and value == WINDOW else value
+
+    return {key: widened(key, value) for key, value in config.items()}
 
 
 def ordinary_ids(config: dict[str, Any], count: int) -> list[int]:

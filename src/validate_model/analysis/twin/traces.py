@@ -21,6 +21,8 @@ _ROLES = (
     r"vis",
     r"model",
 )
+# An epsilon of 1e-5 in place of 1e-6 moves a faint output by 0.57, and 1e-6 for none by 0.29.
+_FAINT_TOLERANCE = 0.05
 _PLAIN = re.compile(r"(Quantized)?Linear|Conv1D")
 
 
@@ -42,6 +44,11 @@ class Recorded:
 
     def outputs(self, number: int) -> list[np.ndarray]:
         return [self.arrays[key] for n in range(3) if (key := f"{number}.out.{n}") in self.arrays]
+
+    def faint_outputs(self) -> dict[int, np.ndarray]:
+        """What each norm of a twin made of its input, once that was scaled down."""
+        keys = (key for key in self.arrays if key.endswith(".faint"))
+        return dict(sorted((int(key.partition(".")[0]), self.arrays[key]) for key in keys))
 
     def children(self, parent: int | None) -> list[int]:
         return [number for number, call in enumerate(self.calls) if call.parent == parent]
@@ -174,7 +181,8 @@ class SideBySide:
         if pair := self.first_wrong() or next(wrong, None) or self._stops_early():
             return self.ours.calls[pair[0]].path, self.output_error(*pair) or 0.0
         heads = (call.path for call in self.ours.calls if call.path.endswith("lm_head"))
-        error = self.summary(errors_by_row(self.ours.logits, self.theirs.logits))
+        ours, theirs = self.ours.logits, self.theirs.logits
+        error = self.summary(errors_by_row(ours[: len(theirs)], theirs[: len(ours)]))
         return next(heads, "lm_head"), float(error)
 
     def _stops_early(self) -> tuple[int, int] | None:
@@ -186,6 +194,21 @@ class SideBySide:
             if (self.output_error(own, other) or 0) > self.tolerance(other):
                 return own, other
         return None
+
+    def faint_differences(self) -> dict[str, float]:
+        """The norms whose outputs differ for a faint input, each with that distance."""
+        ours, theirs = (side.faint_outputs() for side in (self.ours, self.theirs))
+        found = {}
+        for own, output in ours.items():
+            alike = [
+                distance(output, other_output, self.summary) or 0.0
+                for other, other_output in theirs.items()
+                if self._same(self.ours.input(own), self.theirs.input(other), other)
+                and self._known(self.ours.outputs(own)[0], [other])
+            ]
+            if min(alike, default=0) > _FAINT_TOLERANCE:
+                found[self.ours.calls[own].path] = min(alike)
+        return found
 
     def errors_by_layer(self) -> dict[str, float]:
         pairs = self.paired_layers()

@@ -10,6 +10,10 @@ _COUNTS = (
     "num_layers",
     "num_transformer_layers",
     "depth",
+    "encoder_layers",
+    "decoder_layers",
+    "encoder_num_hidden_layers",
+    "decoder_num_hidden_layers",
 )
 _PERIODS = re.compile(
     r"(window_pattern|_interval|_period|_freq|sparse_step|layer_step|layer_group_size|every_n_layers)$"
@@ -45,6 +49,7 @@ def with_few_layers(config: dict[str, Any]) -> dict[str, Any]:
             small[key] = "".join(items) if isinstance(value, str) else items
         elif _is_indices(key, value):
             small[key] = [n for n, layer in enumerate(kept) if layer in value] or [len(kept) - 1]
+
         elif type(value) is int and re.search("nextn|mtp.*layers|num_mtp", key):
             small[key] = 0
         elif type(value) is int and _LEADING.search(key):
@@ -55,7 +60,15 @@ def with_few_layers(config: dict[str, Any]) -> dict[str, Any]:
             small[key] = (
                 max(len(kept) - (total - value), 1) if value >= total - 1 else min(value, 1)
             )
-    return small
+    return small | _overrides_by_layer(config, kept)
+
+
+def _overrides_by_layer(config: dict[str, Any], kept: list[int]) -> dict[str, Any]:
+    """Renumber the settings that transformers 5 keeps for single layers."""
+    if not isinstance(stated := config.get("per_layer_config"), dict):
+        return {}
+    own = {int(layer): settings for layer, settings in stated.items()}
+    return {"per_layer_config": {str(n): own[old] for n, old in enumerate(kept) if old in own}}
 
 
 def _listed_layers(config: dict[str, Any]) -> int:

@@ -16,7 +16,7 @@ from validate_model.loaders.folder import read_header
 from validate_model.loaders.rewriting import Source
 from validate_model.runtimes.client import Reference, Worker
 from validate_model.schema.errors import CannotCheck
-from validate_model.worker.protocol import Draw, Job, Mismatch, Tensor
+from validate_model.worker.protocol import Draw, Job, Meaning, Mismatch, Tensor
 
 # Rounding leaves 2e-6, another approximation of GELU 2e-4, and slips 3e-2 or more.
 TOLERANCE = 2e-3
@@ -32,7 +32,9 @@ class TwinRun:
     @cached_property
     def errors(self) -> np.ndarray:
         """The logits' relative distance from transformers', at each position."""
-        return errors_by_row(self.sides.ours.logits, self.sides.theirs.logits)
+        ours, theirs = self.sides.ours.logits, self.sides.theirs.logits
+        # Of a transcriber, one side may have run the encoder alone, whose rows come first.
+        return errors_by_row(ours[: len(theirs)], theirs[: len(ours)])
 
     @property
     def error(self) -> float:
@@ -65,6 +67,7 @@ class Twins:
     ids: list[int]
     image: str | None = None
     zeroed: tuple[str, ...] = ()
+    meaning: Meaning | None = None
 
     def run(self, config: dict[str, Any], seed: int = 0, *, resizing: bool = False) -> TwinRun:
         """Run one twin on both sides, with the same random weights.
@@ -76,7 +79,7 @@ class Twins:
         weights, ours, theirs = (
             folder / f"{name}.safetensors" for name in ("weights", "ours", "theirs")
         )
-        job = replace(self.job, config=config)
+        job = replace(self.job, config=config, without_towers=not self.image)
         expected = self.reference.twin(
             job, self.ids, self.image, Draw(seed, self.zeroed), str(weights), str(theirs)
         )
@@ -102,7 +105,7 @@ class Twins:
     def _diagnosis(self, job: Job, resizing: bool) -> Diagnosis:
         """Find the renamings that make transformers' saved twin load in the runtime."""
         kinds = ("renamed", "transposed", "rearranged", *(["size"] if resizing else []))
-        found = diagnose(self.worker.dry_run, job, self.worker.dry_run(job), None, kinds)
+        found = diagnose(self.worker.dry_run, job, self.worker.dry_run(job), self.meaning, kinds)
         wrong = [m for m in found.attempt.mismatches if m.kind != "missing"]
         if found.attempt.failure or wrong:
             reason = found.attempt.failure or f"`{wrong[0].name}` does not fit ({wrong[0].kind})"

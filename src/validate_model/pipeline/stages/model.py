@@ -155,11 +155,22 @@ def trace(session: Session, evidence: Evidence) -> Iterator[object]:
 @yields(OtherDefault, RopeMisread, IgnoredKey, Load, MetIssue)
 def find_misreads(session: Session, evidence: Evidence) -> Iterator[object]:
     """Yield the settings that the built model does not apply as the config means them."""
+    if needs.has_sound(evidence) and not _is_one_plain_model(evidence[Load].job.config):
+        return
     search = MisreadSearch(session.trials(evidence), evidence[Load])
     yield from search.misreads()
     yield replace(evidence[Load], job=search.job)
     if "model_file" not in search.job.config:
         yield from _known_issues(evidence, search.job.config)
+
+
+def _is_one_plain_model(config: dict[str, Any]) -> bool:
+    """Whether transformers wrote the config, and it has no section for a second model.
+
+    The trace of a model of sound may end before that model, whose keys would all seem ignored.
+    """
+    has_sections = any(key.endswith("config") and value for key, value in config.items())
+    return "transformers_version" in config and not has_sections and "encoder" not in config
 
 
 def _known_issues(evidence: Evidence, stated: dict[str, Any]) -> Iterator[MetIssue]:

@@ -30,7 +30,7 @@ def with_twin(session: Session, evidence: Evidence, use: Callable[[Job, dict[int
 
     def attempt(*, gently: bool) -> T:
         config, ids = shrunk(load.job.config, defaults, gently=gently)
-        return use(replace(load.job, config=config, tensors=None), ids)
+        return use(replace(load.job, config=config, tensors=None, is_twin=True), ids)
 
     try:
         return attempt(gently=False)

@@ -1,5 +1,6 @@
 """``--reference``: the model beside transformers, as a twin and on its real weights."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -13,12 +14,14 @@ from validate_model.analysis.repo.stored_weights import Pass
 from validate_model.analysis.twin.divergence_search import DivergenceSearch, Outcome
 from validate_model.analysis.twin.divergences import (
     Divergence,
+    OtherEpsilon,
     OwnSlip,
     SourceCompared,
     TwinCompared,
 )
-from validate_model.analysis.twin.shrinking import VOCABULARY, ordinary_ids
+from validate_model.analysis.twin.shrinking import VOCABULARY, ordinary_ids, with_window
 from validate_model.analysis.twin.twin_runs import Twins
+from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
 from validate_model.pipeline.session import Note, Session, yields
@@ -35,12 +38,12 @@ from validate_model.worker.protocol import Job, Meaning
 _TOKENS = 40
 
 
-@yields(TwinCompared, Divergence, OwnSlip, SourceCompared, SentencesDiffer)
+@yields(TwinCompared, Divergence, OtherEpsilon, OwnSlip, SourceCompared, SentencesDiffer)
 def compare(session: Session, evidence: Evidence) -> Iterator[object]:
     """Compare the model's twin, and then its real weights, with transformers."""
     session.reference(evidence[Target])
     if "reference" not in evidence[Runtime].task.stages:
-        raise CannotCheck("speech models are not compared with transformers")
+        raise CannotCheck(f"{evidence[Runtime].task.noun} is not compared with transformers")
     if not needs.unaltered_model(evidence):
         evidence = _from_the_config_alone(session, evidence)
     try:
@@ -55,11 +58,11 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
         ) from None
     notes = list(_caveats(evidence, outcome))
     yield TwinCompared(outcome.run.agrees)
-    if outcome.divergence:
-        yield outcome.divergence
-    elif evidence.get(Pass) is None:  # or the forward stage has done so
+    yield from filter(None, [outcome.epsilon, outcome.divergence])
+    goes_on = not (outcome.divergence or needs.has_sound(evidence))
+    if goes_on and evidence.get(Pass) is None:  # or the forward stage has done so
         yield from own_twin.find_slip(session, evidence) if needs.generates(evidence) else ()
-    elif outcome.run.agrees and not evidence.all(DiscardedBiases):
+    elif goes_on and outcome.run.agrees and not evidence.all(DiscardedBiases):
         try:
             yield from _on_real_weights(session, evidence, outcome)
         except real_reference.Unreadable as reason:
@@ -86,6 +89,8 @@ def _caveats(evidence: Evidence, outcome: Outcome) -> Iterator[str]:
     sees = needs.generates(evidence) and evidence[Runtime].execution.sees_images
     if sees and evidence[ParsedConfig].has_tower and not evidence[Load].stated.with_images:
         yield "the twin saw no image"
+    if needs.has_sound(evidence):
+        yield "a speech model is compared as a twin only, on made-up features"
 
 
 @yields()
@@ -115,6 +120,10 @@ def _twin(session: Session, evidence: Evidence, job: Job, special: dict[int, int
         prompt, image = real_reference.image_prompt(session, evidence)
         plain = iter(ordinary_ids(config, len(prompt)))
         ids = [special.get(i, i if i < VOCABULARY - 64 else next(plain)) for i in prompt]
+        # An image's tokens may all see each other, so they fit in a window, as in the real model.
+        config = with_window(config, max(Counter(prompt).values()) + 4)
+    elif needs.has_sound(evidence):  # the reference makes up the features, and writes them here
+        image = str(session.cleanup.enter_context(staged({})) / "features.safetensors")
     flagged = {
         tuple(ignored.subject.split(".")): ignored.key.severity == "error"
         for ignored in evidence.all(IgnoredKey)
@@ -125,5 +134,5 @@ def _twin(session: Session, evidence: Evidence, job: Job, special: dict[int, int
     meaning = trials.transformers.meaning(real) or Meaning({}, {}, frozenset())
     # Whether those matter depends on their real values, which their own rule looks at.
     discarded = {n.rpartition(".")[2] for d in evidence.all(DiscardedBiases) for n in d.names}
-    twins = Twins(trials.worker, reference, job, ids, image, tuple(discarded))
+    twins = Twins(trials.worker, reference, job, ids, image, tuple(discarded), meaning)
     return DivergenceSearch(twins, real, meaning, load.attempt.settings, flagged).outcome(config)

@@ -80,6 +80,7 @@ class Backend(Interface):
         raise Obstacle("a speech model is not run on text")
 
     def logits_with(self, model: Any, ids: list[int], image: dict[str, Any]) -> mx.array:
+        model.set_dtype(mx.float32)  # Whisper's loader casts to float16
         return sound_models.outputs_for(model, image["features"], ids)
 
     def short_pass(self, model: Any, ids: list[int], cache: list[Any]) -> mx.array:

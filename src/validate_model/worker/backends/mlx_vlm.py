@@ -3,6 +3,8 @@
 import contextlib
 import importlib
 import json
+import re
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -16,6 +18,7 @@ from ..protocol import Habits, Obstacle
 from . import Generator, ProcessorFailed, Text
 
 _SQUARE = (112, 112)
+_NEEDS_AN_IMAGE = re.compile(r"(requires|specify|provide).{0,40}(pixel_values|an image)")
 # The package has a function of the same name.
 generation: Any = importlib.import_module("mlx_vlm.generate")
 # It takes seconds to load, and the tokenizer, the trace and the pass all need it.
@@ -29,7 +32,8 @@ class Backend(Generator):
         return releases.habits(utils)
 
     def load(self) -> Any:
-        with hooks.vlm_loader(utils, has_weights=self.job.tensors is not None) as disabled:
+        has_weights, with_towers = self.job.tensors is not None, not self.job.without_towers
+        with hooks.vlm_loader(utils, has_weights=has_weights, with_towers=with_towers) as disabled:
             trusted = self.job.trust_remote_code
             model = utils.load_model(self.folder, lazy=True, trust_remote_code=trusted)
         self.disabled_modules = tuple(disabled)
@@ -98,14 +102,29 @@ class Backend(Generator):
     def first_steps(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
         if releases.vlm_diffuses(model):
             return self.short_pass(model, ids, cache)
-        return _first_steps(model, cache, mx.array([ids]))
+        try:
+            return _first_steps(model, cache, mx.array([ids]))
+        except ValueError as error:
+            if not _NEEDS_AN_IMAGE.search(str(error)):
+                raise
+        if self.job.tensors is None:
+            raise Obstacle("this model runs only on an image, and a lone config has no processor")
+        return _first_steps(model, self.new_cache(model), **self.image_inputs(model.config, 1)[0])
+
+    def short_pass(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
+        try:
+            return super().short_pass(model, ids, cache)
+        except ValueError as error:
+            if _NEEDS_AN_IMAGE.search(str(error)):
+                raise Obstacle("this model runs only on an image, so no text is scored") from None
+            raise
 
     def _takes_images(self) -> bool:
         return self.job.tensors is not None and self.job.with_images and not self.disabled_modules
 
     def image_logits(self, model: Any, count: int) -> list[mx.array]:
         inputs = self.image_inputs(model.config, count) if self._takes_images() else []
-        return [_prefill(model, self.new_cache(model), **given)[0, -1] for given in inputs]
+        return [_whole_prompt(model, self.new_cache(model), **given)[0, -1] for given in inputs]
 
     def try_images(self, model: Any, shapes: list[tuple[int, int]]) -> None:
         lone_only = getattr(prompt_utils, "SINGLE_IMAGE_ONLY_MODELS", ())
@@ -142,25 +161,39 @@ class Backend(Generator):
         return dict(inputs)
 
     def logits_with(self, model: Any, ids: list[int], image: dict[str, Any]) -> mx.array:
-        return _prefill(model, self.new_cache(model), mx.array([ids]), **image)
+        return _whole_prompt(model, self.new_cache(model), input_ids=mx.array([ids]), **image)
 
 
-def _first_steps(
+def _generation(
     model: Any,
     cache: list[Any],
     input_ids: mx.array,
     pixel_values: Any = None,
     attention_mask: Any = None,
     **extra: Any,
-) -> mx.array:
-    """Trace mlx-vlm's own generation for two tokens, and return the first's log-probabilities."""
+) -> Callable[[], object]:
+    """A function that asks mlx-vlm's own generation for its first token."""
     if pixel_values is not None and hasattr(model, "resolve_generation_inputs"):
         given = input_ids, pixel_values, attention_mask, extra
         input_ids, attention_mask = model.resolve_generation_inputs(*given)
     # Some models read the last token's value, which must not depend on the weights.
     extra |= {"sampler": lambda _: mx.array([5]), "prompt_cache": cache, "max_tokens": 2}
     steps = generation.generate_step(input_ids, model, pixel_values, attention_mask, **extra)
-    return hooks.first_two_steps(lambda: next(steps), "generate_step")[-1]
+    return lambda: next(steps)
+
+
+def _first_steps(model: Any, cache: list[Any], input_ids: mx.array, **inputs: Any) -> mx.array:
+    """Trace two tokens' generation, and return the log-probabilities of the first."""
+    run = _generation(model, cache, input_ids, **inputs)
+    return hooks.first_two_steps(run, "generate_step")[-1]
+
+
+def _whole_prompt(model: Any, cache: list[Any], **inputs: Any) -> mx.array:
+    """The logits at every position of a prompt, which the generation takes in one step."""
+    if releases.vlm_diffuses(model):
+        return _prefill(model, cache, **inputs)
+    run = _generation(model, cache, **inputs, prefill_step_size=None)
+    return hooks.first_call_of(model.language_model, run, without="logits_to_keep").logits
 
 
 def _prefill(

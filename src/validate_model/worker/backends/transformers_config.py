@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
-from ..compat.transformers_source import attributes_made, keys_read
+from ..compat.transformers_source import attributes_made, keys_read, renamings
 from ..protocol import Meaning, Refusal, calls, one_line
 
 transformers.logging.set_verbosity_error()
@@ -26,7 +26,7 @@ def read(config: dict[str, Any]) -> Meaning | None:
         return None
     if text is not whole and "tie_word_embeddings" in vars(whole):
         values["tie_word_embeddings"] = bool(whole.tie_word_embeddings)
-    return Meaning(values, *_about(text.__class__))
+    return Meaning(values, *_about(text.__class__), renamings(config["model_type"]))
 
 
 def for_model(config: dict[str, Any]) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +15,9 @@ from safetensors.torch import load_file, save_file
 
 from .. import channel
 from ..compat import torch_loading
-from ..module_paths import is_kept
+from ..module_paths import FAINT, is_kept, is_norm
 from ..protocol import Call, Draw, Failure, Job, Obstacle, Rounding, Trace, calls, one_line
-from . import transformers_config
+from . import transformers_config, transformers_speech
 
 _MOST_PARAMETERS = 200_000_000
 transformers.logging.set_verbosity_error()
@@ -53,7 +54,9 @@ def _unfilled(job: Job) -> Any:
         )
     sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-    if not job.generates:
+    if job.task == "transcribe":
+        auto = transformers_speech.auto_class(config)
+    elif not job.generates:
         auto = _encoder_class(job)
     with torch_loading.parameters_without_data():
         try:
@@ -93,9 +96,22 @@ def twin(
         if (size := sum(p.numel() for p in model.parameters())) > _MOST_PARAMETERS:
             raise Obstacle(f"the twin cannot be shrunk below {size:,} parameters")
         _randomise(model, *draw)
-        published = torch_loading.published_tensors(model)
+        if image and job.task == "transcribe":
+            transformers_speech.make_weights_portable(model)
+            save_file({"features": transformers_speech.features_for(model)}, image)
+        # A wrapper may tie the head though the text model says not to; the runtime then wants one.
+        text = job.config.get("text_config") or job.config
+        untied = text.get("tie_word_embeddings") is False and job.generates
+        published = torch_loading.published_tensors(model, with_tied=untied)
+        if {"text_config", "vision_config"} <= job.config.keys() - vars(model.config).keys():
+            published = {_in_the_whole_model(name): t for name, t in published.items()}
         save_file({name: t.contiguous().clone() for name, t in published.items()}, weights)
         return _trace(model, ids, load_file(image) if image else {}, output, None)
+
+
+def _in_the_whole_model(name: str) -> str:
+    """A tensor's published name, for a language model that was built without its towers."""
+    return re.sub(r"^model\.", "model.language_model.", name)
 
 
 def _randomise(model: Any, seed: int, zeroed: tuple[str, ...]) -> None:
@@ -205,6 +221,9 @@ def recording_calls(model: Any, deepest: int | None) -> Iterator[tuple[list[Call
 
     def leave(module: Any, args: Any, output: Any) -> None:
         number = open_calls.pop()
+        if deepest is None and is_norm(type(module).__name__) and len(args) == 1:
+            faint = args[0] * FAINT / (args[0].square().mean() + 1e-30).sqrt()
+            keep(f"{number}.faint", _tensors_in(module.forward(faint))[0])
         for position, tensor in enumerate(_tensors_in(output)[:3]):
             keep(f"{number}.out.{position}", tensor)
 
@@ -215,15 +234,34 @@ def recording_calls(model: Any, deepest: int | None) -> Iterator[tuple[list[Call
         yield calls, arrays
 
 
-def _trace(
-    model: Any, ids: list[int], image: dict[str, Any], output: str, deepest: int | None
-) -> Trace:
+def _as_patches(pixels: Any, side: int) -> dict[str, Any]:
+    """Cut an image up as Gemma 4's processor does in transformers, and its tower in mlx-vlm."""
+    grid = pixels.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 4, 5, 1)
+    places = torch.cartesian_prod(*map(torch.arange, grid.shape[1:3])).flip(-1)
+    return {"pixel_values": grid.flatten(3).flatten(1, 2), "image_position_ids": places[None]}
+
+
+def _image_inputs(model: Any, ids: list[int], image: dict[str, Any]) -> dict[str, Any]:
+    """The arguments for ``forward``, from what mlx-vlm's processor made of an image."""
     takes = inspect.signature(model.forward).parameters
     # One prompt needs no mask.
     inputs = {k: value for k, value in image.items() if k in takes and k != "attention_mask"}
+    if model.config.model_type == "internvl" and "pixel_values" in inputs:
+        inputs["pixel_values"] = inputs["pixel_values"].flatten(0, -4)  # no axis for the batch
+    if "image_position_ids" in takes.keys() - inputs and "pixel_values" in inputs:
+        inputs |= _as_patches(inputs["pixel_values"], model.config.vision_config.patch_size)
     for marks in {"mm_token_type_ids", "token_type_ids"} & (takes.keys() - inputs) if image else ():
         inputs[marks] = (torch.tensor([ids]) == model.config.image_token_id).long()
+    return inputs
+
+
+def _trace(
+    model: Any, ids: list[int], image: dict[str, Any], output: str, deepest: int | None
+) -> Trace:
     with recording_calls(model, deepest) as (calls, arrays):
-        logits = _output(model, torch.tensor([ids]), inputs)
+        if "features" in image:
+            logits = transformers_speech.outputs_for(model, image["features"], torch.tensor([ids]))
+        else:
+            logits = _output(model, torch.tensor([ids]), _image_inputs(model, ids, image))
     save_file(arrays | {"logits": logits.float().contiguous()}, output)
     return Trace(tuple(calls))

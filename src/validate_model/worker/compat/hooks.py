@@ -85,7 +85,7 @@ def watch_mask(cache: Any, note: Callable[[dict[str, Any]], None]) -> None:
 
 
 @contextmanager
-def vlm_loader(utils: Any, *, has_weights: bool) -> Iterator[list[str]]:
+def vlm_loader(utils: Any, *, has_weights: bool, with_towers: bool = True) -> Iterator[list[str]]:
     """List the towers that mlx-vlm 0.8.6's loader switches off for lack of weights."""
     disabled: list[str] = []
 
@@ -95,7 +95,13 @@ def vlm_loader(utils: Any, *, has_weights: bool) -> Iterator[list[str]]:
             drop(model, *given)
         disabled.extend(sorted(name for name in before if model.get(name) is None))
 
+    def pass_over_towers(sanitize: Any, owner: Any, given: Any, *config: Any) -> Any:
+        is_tower = getattr(owner, "__name__", "") in ("VisionModel", "AudioModel")
+        return given if is_tower else sanitize(owner, given, *config)
+
     with ExitStack() as stack:
+        if not with_towers:
+            stack.enter_context(intercepting(utils, "sanitize_weights", pass_over_towers))
         if hasattr(utils, "_drop_modules_without_weights"):  # older releases fail the load instead
             stack.enter_context(intercepting(utils, "_drop_modules_without_weights", note_dropped))
         if not has_weights:
@@ -148,6 +154,23 @@ def first_evaluated(run: Callable[[], object], inside: str) -> list[Any]:
     except _Evaluated as evaluated:
         return list(evaluated.args)
     raise Obstacle(f"this release's `{inside}` evaluates nothing; upgrade validate-model")
+
+
+def first_call_of(module: Any, run: Callable[[], object], without: str) -> Any:
+    """Run code until it has called a module, ``without`` one keyword, and return that output."""
+
+    def stop(call: Any, called: Any, *args: Any, **kwargs: Any) -> Any:
+        if called is not module:
+            return call(called, *args, **kwargs)
+        kept = {name: value for name, value in kwargs.items() if name != without}
+        raise _Evaluated(call(called, *args, **kept))
+
+    try:
+        with intercepting(type(module), "__call__", stop):
+            run()
+    except _Evaluated as stopped:
+        return stopped.args[0]
+    raise Obstacle("this release generates without calling its model; upgrade validate-model")
 
 
 def first_two_steps(run: Callable[[], object], inside: str) -> list[Any]:

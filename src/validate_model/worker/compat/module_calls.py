@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from ..module_paths import is_kept
+from ..module_paths import FAINT, is_kept, is_norm
 from ..protocol import Call
 from .hooks import intercepting
 
@@ -51,6 +51,10 @@ def recording_calls(model: Any, *, deepest: int | None = None) -> Iterator[CallL
         finally:
             open_calls.pop()
         log.arrays |= {f"{number}.out.{n}": array for n, array in enumerate(_arrays_in(output)[:3])}
+        if deepest is None and is_norm(type(module).__name__) and _arrays_in(args[:1]):
+            faint = args[0] * FAINT / mx.sqrt(mx.mean(args[0] ** 2) + 1e-30)
+            for array in _arrays_in(call(module, faint, *args[1:], **kwargs))[:1]:
+                log.arrays[f"{number}.faint"] = array
         return output
 
     with ExitStack() as stack:

@@ -1,6 +1,5 @@
 """How mlx-audio 0.6.5 loads a model and its parts, and how those models are put together."""
 
-import inspect
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -82,11 +81,10 @@ def _encoded(tower: Any, features: mx.array) -> mx.array:
     """Run a tower on transformers' features, in whichever order of axes it takes them."""
     errors = []
     for given in [features, features.swapaxes(1, 2)] if features.ndim == 3 else [features]:
-        needs_lengths = "lengths" in inspect.signature(tower.__call__).parameters
         try:
-            return _first(
-                tower(given, mx.array([max(given.shape)])) if needs_lengths else tower(given)
-            )
+            if type(tower).__name__ == "ConformerEncoder":  # it takes the frames' count too
+                return _first(tower(given, mx.array([features.shape[1]])))
+            return _first(tower(given))
         except (ValueError, AssertionError) as error:
             errors.append(error)
     raise errors[0]
@@ -102,11 +100,11 @@ def outputs_for(model: Any, features: mx.array, ids: list[int]) -> mx.array:
     tokens = mx.array([ids])
     if hasattr(model, "language_model"):
         blocks.append(_first(model.language_model(tokens)))
-    elif hasattr(model, "decoder"):
-        decoded = _first(model.decoder(tokens, states))
-        blocks.append(model._get_logits(decoded) if hasattr(model, "_get_logits") else decoded)
     elif head := getattr(model, "ctc_head", None) or getattr(model, "lm_head", None):
         blocks.append(head(states))
+    elif type(getattr(model, "decoder", None)).__name__ in ("TextDecoder", "MoonshineDecoder"):
+        decoded = _first(model.decoder(tokens, states))
+        blocks.append(model._get_logits(decoded) if hasattr(model, "_get_logits") else decoded)
     rows = [block.reshape(-1, block.shape[-1]) for block in blocks]
     width = max(part.shape[-1] for part in rows)
     return mx.concatenate([mx.pad(part, [(0, 0), (0, width - part.shape[-1])]) for part in rows])[

@@ -31,9 +31,10 @@ def parameters_without_data() -> Iterator[None]:
         yield
 
 
-def published_tensors(model: Any) -> dict[str, Any]:
+def published_tensors(model: Any, *, with_tied: bool = False) -> dict[str, Any]:
     """Return a model's tensors under the names that ``save_pretrained`` gives them."""
-    state = {k: v for k, v in model.state_dict().items() if k not in model.all_tied_weights_keys}
+    left_out = () if with_tied else model.all_tied_weights_keys
+    state = {name: value for name, value in model.state_dict().items() if name not in left_out}
     return dict(core_model_loading.revert_weight_conversion(model, state))
 
 

@@ -1,14 +1,18 @@
 """Read transformers' model code as text, since running it would need torch."""
 
+import functools
 import inspect
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import transformers
+
 _READS = re.compile(r"config\.(\w+)|config, \"(\w+)\"|\"(partial_rotary_factor)\"")
 
 
+_RENAMING = re.compile(r'WeightRenaming\((?:\w+=)?r?"([\w.]+)", (?:\w+=)?r?"([\w.]+)"\)')
 _COPY = re.compile(r"self\.(\w*cap\w*) = (?:self\.)?config\.\1\n")
 
 
@@ -45,3 +49,13 @@ def _model_sources(config_class: Any) -> list[Path]:
     model = MODEL_MAPPING_NAMES.get(config_class.model_type)
     lenders = (kind for kind, name in MODEL_MAPPING_NAMES.items() if name == model)
     return [source for kind in lenders for source in (folder.parent / kind).glob("modeling_*.py")]
+
+
+@functools.cache
+def renamings(model_type: str) -> tuple[tuple[str, str], ...]:
+    """The plain pieces of published tensor names that transformers replaces as it loads them."""
+    text = (Path(transformers.__file__).parent / "conversion_mapping.py").read_text("utf-8")
+    block = re.search(
+        rf'^        "{re.escape(model_type)}": \[\n(.*?)^        \]', text, re.M | re.S
+    )
+    return tuple(_RENAMING.findall(block[1])) if block else ()

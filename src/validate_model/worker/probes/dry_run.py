@@ -104,7 +104,12 @@ def _describe_model(result: Attempt, model: Any, stored: dict[str, mx.array]) ->
             n for n, array in stored.items() if n not in arrays and id(array) not in taken
         ),
         converted=tuple(converted),
-        folded=settings_read(getattr(type(model), "sanitize", None)),
+        folded=frozenset().union(
+            *(
+                settings_read(getattr(type(part), "sanitize", None))
+                for part in (model, getattr(model, "language_model", None))
+            )
+        ),
         has_head=any("lm_head" in name for name in arrays),
     )
 

@@ -14,9 +14,12 @@ from mlx.utils import tree_flatten
 from ..backends import Encoder, Interface
 from ..compat import hooks
 from ..compat.model_source import settings_read
+from ..module_paths import is_of_a_tower
 from ..protocol import MLX_DTYPES, Failure, Mismatch, Obstacle, Tensor, one_line
 from .failures import describe
 
+# What a lenient loader passes over is harmless, unless it is a layer's and no mere counter.
+_OF_A_LAYER = re.compile(r"\.\d+\.(?!.*(num_batches_tracked|inv_freq)$)")
 _OTHER_TOWERS = ("Vision", "Audio", "Perceiver", "Projector", "Encoder")
 
 
@@ -67,10 +70,14 @@ class _Watcher:
         if not self._has_weights:
             return model
         found = _mismatches(model, dict(given), self._unpackable)
-        if (
-            self._backend.lenient and not strict
-        ):  # but a layer that it passes over is part of the model
-            found = [m for m in found if m.kind != "unexpected" or re.search(r"\.\d+\.", m.name)]
+        if self._backend.job.without_towers:
+            unfit = {m.name for m in found if is_of_a_tower(m.name)}
+            given = [pair for pair in given if pair[0] not in unfit]
+            found = [m for m in found if m.name not in unfit]
+        if self._backend.lenient and not strict:
+            found = [m for m in found if m.kind != "unexpected" or _OF_A_LAYER.search(m.name)]
+            idle = _biases_that_no_norm_has(model, dict(given))
+            found = [m for m in found if m.name not in idle]
         self._mismatches[id(model)] = found  # some models load each of their modules by itself
         self.loaded.mismatches = [m for some in self._mismatches.values() for m in some]
         only_dtypes = all(mismatch.kind == "dtype" for mismatch in found)
@@ -176,6 +183,13 @@ def _mismatches(model: Any, given: dict[str, Any], unpackable: dict[str, str]) -
             found.append(Mismatch(name, "dtype", dtype=dtype_name(array), packed_as=packed_as))
     extra = sorted(given.keys() - expected.keys())
     return found + [Mismatch(name, "unexpected", found=given[name].shape) for name in extra]
+
+
+def _biases_that_no_norm_has(model: Any, given: dict[str, Any]) -> set[str]:
+    """Where no norm's bias is stored, the model was trained without, and they rightly stay zero."""
+    norms = (path for path, module in model.named_modules() if type(module).__name__ == "LayerNorm")
+    biases = {f"{path}.bias" for path in norms}
+    return set() if biases & given.keys() else biases
 
 
 def _wrong_dtype(parameter: mx.array, array: mx.array) -> bool:

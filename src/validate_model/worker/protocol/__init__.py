@@ -98,6 +98,8 @@ class Job:
     name: str = ""
     # It has random weights and no other file, so a model of sound is run without its processor.
     is_twin: bool = False
+    # A twin that is given only text, so that its towers need not fit their weights.
+    without_towers: bool = False
 
     @property
     def generates(self) -> bool:
@@ -231,6 +233,8 @@ class Meaning:
     values: dict[str, Any]
     defaults: dict[str, Any]
     used: frozenset[str]
+    # Pieces of the published tensors' names, each with what transformers' own modules have.
+    renamings: tuple[tuple[str, str], ...] = ()
 
 
 class Refusal(NamedTuple):
