@@ -7,7 +7,7 @@ CHECK_PYTHON = @$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 
 	echo "Install one, as with 'brew install python@3.13', then: make $(MAKECMDGOALS) PYTHON=python3.13"; \
 	exit 1; } >&2
 
-.PHONY: run test lint docs accuracy sweep bench fuzz
+.PHONY: run test lint docs accuracy sweep history bench fuzz
 
 run: .venv/.runtime
 	$(BIN)/validate-model "$(MODEL)" --depth weights
@@ -29,6 +29,10 @@ accuracy: .venv-bench/.installed
 
 sweep: .venv/.dev
 	$(BIN)/python -m benchmarks.switches
+
+history: .venv/.dev
+	$(BIN)/python -m benchmarks.history
+	$(BIN)/python -m scripts.generate_docs
 
 bench: .venv/.dev .venv-speed/.installed
 	.venv-speed/bin/python -m benchmarks.speed $(PARTS)

@@ -16,10 +16,12 @@ from benchmarks import (
     false_alarms,
     memory,
     mending,
+    modules,
     parity,
     peers,
     predictions,
     releases,
+    reports,
     switches,
     twins,
     uses,
@@ -75,8 +77,23 @@ def splits(root):
     yield from commands.score_splits(root)
 
 
+def other_modules(root):
+    miniatures, coverage = modules.build(root / "miniatures")
+    yield from coverage
+    yield from modules.score(miniatures, root / "broken")
+    yield from modules.score_image_shapes(miniatures)
+
+
+def bug_reports(root):
+    for batch in reports.BATCHES:
+        yield from reports.score(batch, root / batch)
+
+
 _OF_A_CHECK = (verdicts, repairs, full_size, old_releases, reference, serving, tools)
-PARTS = {part.__name__: part for part in (*_OF_A_CHECK, peaks, dry_runs, splits)}
+PARTS = {
+    part.__name__: part
+    for part in (*_OF_A_CHECK, other_modules, bug_reports, peaks, dry_runs, splits)
+}
 
 
 def main(names):

@@ -1,5 +1,6 @@
 """Each module of mlx-vlm, mlx-embeddings and mlx-audio, sound and broken, beside its real run."""
 
+import functools
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 from fixtures.encoders import linked_copy
 from fixtures.findings import notable, says_crash
 from fixtures.isolated import DIED, each_apart
-from fixtures.modules import embedders, generators, really, sound
+from fixtures.modules import differences, embedders, generators, really, sound
 from fixtures.modules.breakages import BREAKAGES
 from validate_model import validate_many
 
@@ -81,35 +82,60 @@ def _truth(real, of_the_sound):
     return "fine" if len(one) == len(other) and np.allclose(one, other, atol=1e-4) else "wrong"
 
 
+@functools.cache
+def _is_silently_wrong(miniature):
+    """Whether the runtime computes the miniature otherwise than transformers, or in a batch."""
+    (outcome,) = each_apart(differences.is_wrong, [(miniature.how, miniature.folder)])
+    return outcome is True
+
+
 def _complaint(truth, result, cause):
     """How our result differs from the truth, if it does."""
     findings = notable(result)
     said = "; ".join(f"{f.rule}: {f.message}" for f in findings) or str(result.obstacles)
     if truth == "fine":
         return None if result.verdict in ("pass", "warn") else f"it works, but {said}"
-    if not (says_crash(result) if truth == "crash" else findings):
+    if not (result.verdict == "fail" if truth == "crash" else findings):
         return f"{truth}, but {result.verdict}: {said}"
     named = " ".join(f"{f.message} {f.file}" for f in findings)
     return None if re.search(cause, named) else f"the cause is not named: {said}"
 
 
 def compare(miniatures, root, breakages=tuple(BREAKAGES)):
-    """Yield each case's miniature, breakage, real outcome, result, and complaint if we are wrong."""
+    """Yield each case's miniature, breakage, real outcome and result, and how we are wrong."""
     cases = [(miniature, None, miniature.folder) for miniature in miniatures]
     cases += [(m, name, _broken(m, name, root)) for name in breakages for m in miniatures]
-    reals = list(each_apart(really.outcome_of, [(m.how, folder) for m, _, folder in cases]))
-    of_the_sound = dict(zip(miniatures, reals, strict=False))
-    results = {}
+    reals, results = {}, {}
+    # One runtime at a time, since each patches transformers for the rest of its process.
     for runtime in {miniature.runtime for miniature in miniatures}:
-        folders = [folder for m, _, folder in cases if m.runtime == runtime]
-        checked = validate_many(folders, runtimes=runtime, depth="headers")
-        results |= zip(folders, checked, strict=True)
-    for (miniature, breakage, folder), real in zip(cases, reals, strict=True):
+        own = {folder: m.how for m, _, folder in cases if m.runtime == runtime}
+        runs = each_apart(really.outcome_of, [(how, folder) for folder, how in own.items()])
+        reals |= zip(own, list(runs), strict=True)
+        results |= zip(own, validate_many(own, runtimes=runtime, depth="headers"), strict=True)
+    for miniature, breakage, folder in cases:
+        real, of_the_sound = reals[folder], reals[miniature.folder]
         # Where the runtime fails on the sound repo too, any breakage may be hidden by that.
-        is_hidden = breakage is None or "error" in of_the_sound[miniature]
+        is_hidden = breakage is None or of_the_sound == DIED or "error" in of_the_sound
         cause = "" if is_hidden else BREAKAGES[breakage].cause
-        truth, result = _truth(real, of_the_sound[miniature]), results[folder]
+        truth, result = _truth(real, {} if of_the_sound == DIED else of_the_sound), results[folder]
+        if truth == "fine" and result.verdict == "fail" and not says_crash(result):
+            truth = "wrong" if _is_silently_wrong(miniature) else truth
         yield miniature, breakage, real, result, _complaint(truth, result, cause)
+
+
+def score_image_shapes(miniatures):
+    """An oblong image, and two shapes in one prompt, on each miniature that takes a square one."""
+    seeing = [miniature for miniature in miniatures if miniature.how == "vlm_sees"]
+    reals = each_apart(really.outcome_of, [("vlm_sees_other_shapes", m.folder) for m in seeing])
+    truths = {m: "error" in real for m, real in zip(seeing, reals, strict=True) if real != DIED}
+    results = validate_many([m.folder for m in truths], runtimes="mlx-vlm", depth="headers")
+    said = (any(f.effect == "crash" for f in notable(result)) for result in results)
+    missed = [
+        m.name for (m, fails), ours in zip(truths.items(), said, strict=True) if fails != ours
+    ]
+    failing = f"{sum(truths.values())} of {len(truths)}"
+    goal = f"other shapes of image fail on {failing}; we differ on {missed}"
+    return [(goal, len(missed) <= 0.02 * len(truths))]
 
 
 def score(miniatures, root):

@@ -1,8 +1,9 @@
-"""``make docs``: the rule reference and the JSON Schemas, from the code."""
+"""``make docs``: the rule reference, the table of architectures and the JSON Schemas."""
 
 import json
 from pathlib import Path
 
+from scripts.architecture_page import architecture_page
 from validate_model.rules import RULES
 from validate_model.schema import ModelConfig, Report
 
@@ -24,7 +25,8 @@ def generated() -> dict[Path, str]:
         for r in RULES.values()
     )
     schemas = {"config": ModelConfig.model_json_schema(), "report": Report.model_json_schema()}
-    return {DOCS / "rules.md": _INTRODUCTION + "".join(rows)} | {
+    pages = {"rules.md": _INTRODUCTION + "".join(rows), "architectures.md": architecture_page()}
+    return {DOCS / name: text for name, text in pages.items()} | {
         DOCS / f"{name}.schema.json": json.dumps(schema, indent=1) + "\n"
         for name, schema in schemas.items()
     }

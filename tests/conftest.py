@@ -132,3 +132,14 @@ def stages_yield_what_they_declare():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Session, "_facts", checked)
         yield
+
+
+@pytest.fixture(scope="session")
+def index():
+    from validate_model.runtimes import environments
+    from validate_model.schema.errors import CannotCheck
+
+    try:
+        environments.newest_release("mlx-lm")
+    except CannotCheck:
+        pytest.skip("the package index is out of reach")

@@ -66,3 +66,11 @@ def test_the_page_stands_alone_and_plots_every_layer(tiny):
     page = html.render([validate(tiny)])
     assert tags_in(page).count("circle") == tiny.read()["num_hidden_layers"] + 1
     assert not re.search(r"\b(src|href)=", page)
+
+
+def test_lines_that_are_alike_in_every_report_need_verbose(tiny):
+    result = validate(tiny, depth="headers")
+    short, long = (text.render([result], verbose=verbose) for verbose in (False, True))
+    for line in ("  checked: ", "  not tried: "):
+        assert line in long and line not in short
+    assert "needs --depth weights" in short

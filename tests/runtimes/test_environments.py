@@ -18,17 +18,8 @@ from fixtures.variations import VARIATIONS
 from validate_model import validate
 from validate_model.pipeline.stages.oldest import _boundary
 from validate_model.runtimes import environments
-from validate_model.schema.errors import CannotCheck
 
 VARIED = {variation.name: variation for variation in VARIATIONS}
-
-
-@pytest.fixture(scope="module")
-def index():
-    try:
-        environments.newest_release("mlx-lm")
-    except CannotCheck:
-        pytest.skip("the package index is out of reach")
 
 
 @pytest.fixture

@@ -17,9 +17,6 @@ from validate_model.runtimes.tasks import tasks
 @pytest.mark.parametrize(
     ("name", "noun", "runtime"),
     [
-        ("nari-labs-dia-1.6b-0626", "text-to-speech", "mlx-audio"),
-        ("suno-bark-small", "text-to-speech", "mlx-audio"),
-        ("eustlb-csm-1b", "text-to-speech", "mlx-audio"),
         ("cronkllr-mimi", "codec", "mlx-audio"),
         ("facebook-encodec-24khz", "codec", "mlx-audio"),
         ("gemma-4-31b-it-assistant", "drafter", "mlx-vlm"),

@@ -1,12 +1,15 @@
 """``--explain``: a rule by its name, or a runtime's error message by its cause."""
 
 import difflib
+import itertools
 import re
 import shlex
+from collections.abc import Iterator
 
 from validate_model.rules import RULES
 from validate_model.rules.rule import Rule
 from validate_model.rules.serving import USE_FAILS, WAYS_ROUND
+from validate_model.runtimes.history import faults_of
 from validate_model.runtimes.known_errors import (
     KnownError,
     command_errors,
@@ -17,6 +20,7 @@ from validate_model.runtimes.known_errors import (
 from validate_model.runtimes.profile import Issue
 from validate_model.runtimes.registry import profiles
 from validate_model.schema.errors import UsageError
+from validate_model.schema.phrasing import listed
 
 LONGEST_TEXT = 2**20
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -69,6 +73,7 @@ def explain(text: str) -> str:
         answers.append(_of_command_error(of_a_command))
     if known and not (answers and known.vague):
         answers.append(_of_error(known, _command(text, known.runtime)))
+    answers += _of_past_faults(pasted)
     if answers:
         return "\n".join(answers)
     if close := difflib.get_close_matches(name[:100], RULES, 3):
@@ -77,6 +82,21 @@ def explain(text: str) -> str:
         f"that is no rule's name, and no error message known here. {_of_last_frames(text)}To find "
         f"the cause, run this on the model's folder or Hub id: {_command(text, None)} --serving"
     )
+
+
+def _of_past_faults(pasted: str) -> Iterator[str]:
+    """Name the releases that raised this very error on a sound model, and the one that does not."""
+    for runtime in profiles():
+        met = [f for f in faults_of(runtime) if f.error and re.search(f.error, pasted)]
+        # Any program may stumble over a None, so there the traceback has to name the model.
+        met = [f for f in met if "NoneType" not in str(f.error) or f.architecture in pasted]
+        for (since, last, mended_in), alike in itertools.groupby(
+            met[:8], lambda f: (f.since, f.last, f.mended_in)
+        ):
+            kinds = listed(list(dict.fromkeys(fault.architecture for fault in alike)))
+            fix = f"upgrade to {runtime} {mended_in}" if mended_in else "no release mends it yet"
+            cause = f"{runtime} {since} to {last} raise this on a sound {kinds} model too"
+            yield f"{cause}\n  fix: {fix}\n"
 
 
 def _of_command_error(known: KnownError) -> str:

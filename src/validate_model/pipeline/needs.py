@@ -72,6 +72,10 @@ def trace_or_no_tensors(evidence: Evidence) -> bool:
     return load.attempt.behaviour is not None or (failure is not None and failure.phase == "trace")
 
 
+def any_load(evidence: Evidence) -> bool:
+    return evidence.get(Load) is not None
+
+
 def unaltered_model(evidence: Evidence) -> bool:
     load = evidence.get(Load)
     return load is not None and load.attempt.clean and not load.altered

@@ -49,6 +49,14 @@ PLANS = (
     _executed(
         "encoding", "encoders.encode", "headers", needs.unaltered_model, applies=needs.encodes
     ),
+    _executed(
+        "meaning",
+        "history.recall",
+        "config",
+        needs.any_load,
+        applies=needs.generates,
+        reported=False,
+    ),
     _executed("scan", "weights.scan", "weights", needs.weights_on_disk, after=("forward",)),
     _executed("scan", "weights.compare_head", "headers", needs.model_to_repair, reported=False),
     _executed("forward", "weights.forward", "weights", needs.working_model, after=("vision",)),

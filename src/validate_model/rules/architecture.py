@@ -13,6 +13,7 @@ from validate_model.analysis.diagnosis.loading import (
     WrongType,
 )
 from validate_model.analysis.meaning.known_issues import MetIssue
+from validate_model.analysis.meaning.past_faults import PastFault
 from validate_model.analysis.prediction.predicted_files import NoArchitecture, NotInTables
 from validate_model.analysis.repo.tasks import OtherTask
 from validate_model.analysis.repo.tokenizer_files import Tokenizer, TokenizerFailure
@@ -249,6 +250,35 @@ def release_has_known_fault(
 ) -> Iterator[Claim]:
     if twin is None or met.issue.shown_by is None:  # a twin of this very model knows better
         yield from issue_claims(met, runtime, KNOWN_ISSUE)
+
+
+_WITH_VARIATION = {
+    "yarn": "applies YaRN scaling wrongly, or not at all, to a `{}` model",
+    "linear": "applies linear rope scaling wrongly, or not at all, to a `{}` model",
+    "converted": "applies `sanitize` a second time to the weights of a converted `{}` model",
+}
+
+
+@KNOWN_ISSUE.check
+def sweep_found_a_fault_of_this_release(
+    past: PastFault, runtime: Runtime, twin: TwinCompared | None
+) -> Iterator[Claim]:
+    fault = past.fault
+    # A twin of this very model knows better, but is never converted.
+    if fault.rule != KNOWN_ISSUE.name or (twin and fault.variation != "converted"):
+        return
+    does = _WITH_VARIATION.get(fault.variation, "computes a `{}` model otherwise than transformers")
+    place = f", from `{fault.module}` on" if fault.module else ""
+    setting = " with `{}` as {}".format(*fault.setting) if fault.setting else ""
+    message = (
+        f"{runtime.name} {runtime.version} {does.format(fault.architecture)}{setting}: a tiny one "
+        f"gave other logits than transformers{place}"
+    )
+    fix = "Use transformers for this model. `--reference` measures the difference."
+    if fault.mended_in:
+        fix = f"Upgrade: {runtime.name} {fault.mended_in} mends this."
+    subject = "rope_scaling" if fault.variation in ("yarn", "linear") else "model_type"
+    yield Claim(message, fix, CONFIG, subject, severity="warning", effect="wrong-output")
 
 
 RUNTIME_USAGE = Rule(

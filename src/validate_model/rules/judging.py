@@ -1,16 +1,18 @@
 """From evidence to findings: run every check, and leave out what is superseded."""
 
 import functools
+import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
 from validate_model.analysis.commands.outputs import WrittenModel
+from validate_model.analysis.meaning.past_faults import PastFault
 from validate_model.analysis.memory.peaks import PredictedPeak
 from validate_model.analysis.prediction.predicted_files import Borrowed
 from validate_model.analysis.repo.adapter_layouts import BaseModel
 from validate_model.analysis.repo.weight_files import WeightFile, WeightFiles
-from validate_model.rules.rule import CHECKS, MISFITS, Check, Claim
+from validate_model.rules.rule import CHECKS, MISFITS, Check, Claim, Rule
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.edits import Edit
 from validate_model.schema.evidence import Evidence
@@ -104,6 +106,7 @@ def _claims(evidence: Evidence, ignored: Collection[str]) -> Iterator[_Made]:
             if all(found is not None or optional for found, optional in needed):
                 for claim in check.test(fact, *(found for found, _ in needed)):
                     claim = _as_loaded(claim, find(runtime, Runtime))
+                    claim = _with_its_end(claim, check.rule, evidence.about(runtime))
                     yield _Made(check, claim, None if claim.general else claim.runtime or runtime)
 
 
@@ -116,6 +119,17 @@ def _new_in_the_output(written: WrittenModel, ignored: Collection[str]) -> Itera
             fix = _UNSOUND_OUTPUT if made.severity == "error" else made.claim.fix
             claim = replace(made.claim, message=message, fix=fix, file=None, edits=())
             yield made._replace(claim=replace(claim, independent=True))
+
+
+def _with_its_end(claim: Claim, rule: Rule, evidence: Evidence) -> Claim:
+    """Add the release that mends a fault, where a sweep met the same one."""
+    for fault in (past.fault for past in evidence.all(PastFault)):
+        is_same = re.search(fault.error, claim.message) if fault.error else fault.rule == rule.name
+        if is_same and fault.mended_in and fault.rule != "known-issue":
+            ends = "has it" if fault.rule == "unsupported-architecture" else "mends this"
+            release = f"{evidence[Runtime].name} {fault.mended_in}"
+            return replace(claim, fix=f"{claim.fix or rule.fix} {release} {ends}.")
+    return claim
 
 
 def _as_loaded(claim: Claim, runtime: Runtime | None) -> Claim:

@@ -1,9 +1,11 @@
 import json
+import re
 import sys
 
 import mlx.core as mx
 import pytest
 
+from benchmarks.reference_models import real_outcome, save_reference
 from fixtures import ports
 from fixtures.faults import BROKEN
 from fixtures.findings import notable, rules
@@ -11,7 +13,7 @@ from fixtures.legal import SOUND
 from fixtures.ports import port
 from fixtures.repos import build, tiny_config
 from fixtures.vision import build_vision
-from validate_model import validate
+from validate_model import repair, validate
 from validate_model.reports import html
 
 pytest.importorskip("torch", reason="the reference extra is not installed")
@@ -167,3 +169,22 @@ def test_a_lone_config_finds_its_port_beside_it(tiny):
     result = validate(tiny / "config.json", reference=True, trust_remote_code=True)
     assert result.verdict == "pass"
     assert "--depth config" in validate(tiny, trust_remote_code=True).findings[0].fix
+
+
+@pytest.mark.parametrize("norm", ["norm", "post_attention_layernorm", "k_norm"])
+def test_a_norm_that_loses_its_epsilon_shows_on_a_faint_input(norm, tmp_path):
+    repo, faithful = build(tmp_path / "model", "qwen3", rms_norm_eps=1e-6), port("qwen3")
+    source = re.sub(rf"(self\.{norm} = nn\.RMSNorm\(\s*[\w.]+), eps=[\w.]+", r"\1", faithful.source)
+    assert source != faithful.source
+    ports.Port(source, frozenset()).install(repo)
+    (finding,) = notable(validate(repo, reference=True, depth="config", **TRUSTED))
+    assert (finding.rule, finding.file) == ("reference-diverges", "port.py")
+    assert finding.subject.endswith(f".{norm}") and "epsilon" in finding.message
+
+
+def test_two_norms_of_one_shape_are_renamed_as_transformers_renames_them(tmp_path):
+    folder = tmp_path / "model"
+    logits = save_reference(folder, "olmo_hybrid", {"rope_parameters": {"rope_theta": None}})
+    assert stage(validate(folder, reference=True, depth="headers")).status == "ran"
+    repair(folder, into=tmp_path / "fixed", depth="headers")
+    assert [real_outcome(f, logits)[0] for f in (folder, tmp_path / "fixed")] == ["crash", "fine"]

@@ -3,6 +3,8 @@ import pytest
 
 from fixtures.explained import assert_agrees
 from fixtures.findings import notable, says_crash
+from fixtures.modules import generators, really
+from fixtures.repos import build
 from fixtures.vision import VISION_ARCHITECTURES, build_vision, real_vision_error
 from validate_model import validate
 
@@ -89,3 +91,21 @@ def test_without_the_extra_the_rest_is_checked_and_the_verdict_is_open(tmp_path,
     assert result.verdict == "incomplete"
     assert "validate-model[vlm]" in result.obstacles[0]
     assert [f.rule for f in notable(validate(without_tower(repo)))] == ["tower-missing"]
+
+
+@pytest.mark.parametrize(("name", "fails"), [("qwen2_5_vl", False), ("moondream3", True)])
+def test_images_of_two_shapes_in_one_prompt(name, fails, tmp_path):
+    folder = tmp_path / "model"
+    assert generators.build(name, folder)[0]
+    assert ("error" in really.outcome_of("vlm_sees_other_shapes", folder)) == fails
+    found = [f for f in notable(validate(folder, depth="headers")) if f.effect == "crash"]
+    assert [(f.severity, "two of different shapes" in f.message) for f in found] == [
+        ("warning", True)
+    ] * fails
+
+
+def test_a_wrong_call_in_the_runtimes_own_generation_is_not_blamed_on_the_repo(tmp_path):
+    repo = build(tmp_path / "model", "phi", mx.float32)
+    (finding,) = notable(validate(repo, runtimes="mlx-vlm", depth="headers"))
+    assert "argument: 'x'" in really.outcome_of("vlm_generates", repo.path)["error"]
+    assert "not at fault" in finding.fix and "--runtime mlx-lm" in finding.fix

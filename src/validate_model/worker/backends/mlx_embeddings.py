@@ -25,11 +25,15 @@ class Backend(Encoder):
         options = {"trust_remote_code": self.job.trust_remote_code}
         with hooks.without_model(utils, self.job.config):
             loaded = utils.load(str(self.folder), options)[1]
+        if hasattr(type(loaded), "added_tokens_decoder"):  # transformers' own, with no wrapper
+            return Text(loaded)
         return Text(getattr(loaded, "tokenizer", None) or releases.inner_tokenizer(loaded))
 
     def call(self, model: Any, ids: mx.array, mask: mx.array) -> Any:
         if not self.pads_always:
-            return model(ids, attention_mask=mask)
+            # Qwen3-VL keeps its last positions, which its own front end clears before each call.
+            with hooks.restoring_attributes(model):
+                return model(ids, attention_mask=mask)
         side = model.config.vision_config.image_size
         image = mx.random.normal((1, side, side, 3), key=mx.random.key(0))
         return model(ids, pixel_values=image)

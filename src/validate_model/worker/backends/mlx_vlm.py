@@ -52,7 +52,7 @@ class Backend(Generator):
         config = utils.load_config(self.folder)
         with contextlib.suppress(ValueError):
             utils.get_model_and_args(config)  # importing it registers its torch-free processor
-        stop_ids = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
+        stop_ids = releases.vlm_stop_ids(utils, config)
         processor = utils.load_processor(self.folder, True, eos_token_ids=stop_ids, **options)
         if (own := utils.load_image_processor(self.folder, **options)) is not None:
             processor.image_processor = own
@@ -71,7 +71,7 @@ class Backend(Generator):
             config = utils.load_config(self.folder)
             return prompt_utils.apply_chat_template(processor, config, messages, **options)
 
-        stop_ids = [*(stop_ids or ()), tokenizer.eos_token_id]
+        stop_ids = [tokenizer.eos_token_id] if stop_ids is None else stop_ids
         template = render if tokenizer.chat_template else None
         return Text(tokenizer, stop_ids, lambda: processor.detokenizer, template, processor)
 

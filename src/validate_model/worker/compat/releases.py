@@ -1,5 +1,6 @@
 """How the releases of mlx, mlx-lm and mlx-vlm differ. Each is asked, never told by its number."""
 
+import copy
 import inspect
 import sys
 from collections.abc import Callable
@@ -69,6 +70,25 @@ def vlm_samplers() -> Any:
     from mlx_lm import sample_utils as borrowed
 
     return borrowed
+
+
+def vlm_stop_ids(utils: Any, config: dict[str, Any]) -> Any:
+    """The stop ids that mlx-vlm's ``load`` takes from the model's own config object."""
+    stated = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
+    try:
+        whole = {
+            "text_config": config.get("llm_config", {}),
+            "vision_config": {},
+            "audio_config": {},
+        }
+        made = utils.get_model_and_args(config)[0].ModelConfig.from_dict(
+            copy.deepcopy(whole | config)
+        )
+    except Exception:  # the dry run says what is wrong with this config
+        return stated
+    if hasattr(utils, "apply_generation_config_defaults"):  # from 0.6
+        made = utils.apply_generation_config_defaults(made, config)
+    return getattr(made, "eos_token_id", None)
 
 
 def vlm_diffuses(model: Any) -> bool:

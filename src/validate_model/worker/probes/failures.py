@@ -57,7 +57,9 @@ def describe(error: BaseException, phase: Phase, model: Any = None) -> Failure:
 
 def _with_what_it_names(failure: Failure) -> Failure:
     kind, text = failure.kind, failure.message
-    required = re.findall(r"'(\w+)'", text.partition("required")[2]) if kind == "TypeError" else []
+    is_own_bug = bool(_WRONG_CALL.search(text))
+    lacks_keys = kind == "TypeError" and not is_own_bug
+    required = re.findall(r"'(\w+)'", text.partition("required")[2]) if lacks_keys else []
     absent = (
         re.fullmatch(r"'(?:(\w+)|([\w-]+(?:\.[\w-]+)+))'", text) if kind == "KeyError" else None
     )
@@ -67,7 +69,7 @@ def _with_what_it_names(failure: Failure) -> Failure:
         required_keys=(absent[1],) if absent and absent[1] else tuple(required),
         lost_tensor=absent and absent[2],
         named_key=named and named[1],
-        is_own_bug=bool(_WRONG_CALL.search(text)),
+        is_own_bug=is_own_bug,
         needs_repo_code="trust_remote_code" in text or "custom code" in text,
     )
 

@@ -28,6 +28,7 @@ _SAMPLES = {
     "spaces": "Hello world, this is a test",
     "newlines": "first line\nsecond line\n\nthird line",
     "accents": "café naïve Straße",
+    "emoji": "Good 👍 night 🌙",
     "CJK": "你好世界 こんにちは",
 }
 _QUESTION, _ANSWER, _FOLLOW_UP = "What colour is grass", "It is green", "And the sky"
@@ -111,10 +112,13 @@ def _round_trip(tokenizer: Any, stream: Any, topic: str, text: str) -> RoundTrip
     ids = tokenizer.encode(text, add_special_tokens=False)
     stream.reset()
     try:
+        # What a client gets is the pieces, which need not add up to the stream's own whole text.
+        pieces = []
         for token in ids:
             stream.add_token(token)
+            pieces.append(stream.last_segment)
         stream.finalize()
-        streamed = stream.text
+        streamed = "".join([*pieces, stream.last_segment])
     except (KeyError, IndexError, TypeError) as error:
         streamed = f"({type(error).__name__}: {error})"
     return RoundTrip(topic, text, tokenizer.decode(ids), streamed, tokenizer.unk_token_id in ids)

@@ -1,0 +1,1 @@
+"""``make history``: every architecture on every supported release of mlx-lm and mlx-vlm."""

@@ -1,0 +1,46 @@
+"""Recall what the sweeps over a runtime's releases found for repos like this one."""
+
+from collections.abc import Iterator
+
+from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.meaning.past_faults import PastFault, met_faults
+from validate_model.analysis.repo.key_names import text_section
+from validate_model.analysis.repo.tokenizer_files import Tokenizer
+from validate_model.loaders.targets import Target
+from validate_model.pipeline import needs
+from validate_model.pipeline.session import Session, yields
+from validate_model.rules.common import token_ids
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.problems import value_at
+from validate_model.schema.snapshot import GENERATION_CONFIG
+from validate_model.worker.protocol import ChatFacts
+
+
+@yields(PastFault)
+def recall(session: Session, evidence: Evidence) -> Iterator[PastFault]:
+    """Yield the faults that this release has with such a model."""
+    load = evidence[Load]
+    if "model_file" in (config := load.job.config):
+        return
+    text = value_at(config, text_section(config))
+    kinds = {
+        part.get("model_type") for part in (config, text) if isinstance(part.get("model_type"), str)
+    }
+    for met in met_faults(
+        evidence[Runtime], kinds, load.attempt.settings | text, set(_traits(evidence))
+    ):
+        if met.fault.rule != "known-issue" or needs.unaltered_model(evidence):
+            yield met
+
+
+def _traits(evidence: Evidence) -> Iterator[str]:
+    snapshot = evidence[Target].snapshot
+    formats = {header.metadata.get("format") for header in snapshot.headers.values()}
+    if "mlx" in formats or "quantization" in evidence[Load].job.config:
+        yield "converted"
+    if (chat := evidence.get(ChatFacts)) and chat.turn_end:
+        if evidence[Tokenizer].facts.special_ids.get("eos") in chat.turn_end:
+            yield "stop-in-tokenizer"
+        if set(token_ids(snapshot.json(GENERATION_CONFIG).get("eos_token_id"))) & {*chat.turn_end}:
+            yield "stop-in-generation-config"

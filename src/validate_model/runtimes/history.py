@@ -1,0 +1,41 @@
+"""What went wrong on each release of a runtime, as ``make history`` found by running it."""
+
+import functools
+import json
+from typing import Literal
+
+from packaging.version import Version
+
+from validate_model.runtimes.profile import Data
+from validate_model.runtimes.registry import DATA
+
+Variation = Literal[
+    "plain", "yarn", "linear", "converted", "stop-in-tokenizer", "stop-in-generation-config"
+]
+
+
+class Fault(Data):
+    """A tiny repo failed, or parted from transformers, on the releases ``since`` to ``last``."""
+
+    # `*` stands for any.
+    architecture: str
+    variation: Variation
+    # The rule that finds it by itself; `known-issue` if no check does.
+    rule: str
+    since: str
+    last: str
+    mended_in: str | None = None
+    # The first module whose output differs, and a setting without which it does not.
+    module: str | None = None
+    setting: tuple[str, str] | None = None
+    # A pattern for the error's message, if it was a crash.
+    error: str | None = None
+
+    def holds_for(self, version: str) -> bool:
+        return Version(self.since) <= Version(version) <= Version(self.last)
+
+
+@functools.cache
+def faults_of(runtime: str) -> tuple[Fault, ...]:
+    file = DATA / "history" / f"{runtime}.json"
+    return tuple(Fault(**entry) for entry in json.loads(file.read_bytes())) if file.exists() else ()

@@ -1,0 +1,93 @@
+"""Models that speak or transcribe, each beside mlx-audio's own run of it."""
+
+import mlx.core as mx
+import pytest
+
+from fixtures.findings import notable, rules
+from fixtures.modules import really, sound
+from fixtures.repos import Repo
+from validate_model import validate
+
+pytest.importorskip("mlx_audio", reason="the audio extra is not installed")
+
+
+def miniature(name, folder):
+    saver, failures = sound.build(name, folder)
+    assert saver, failures
+    return Repo(folder)
+
+
+def works(how, repo):
+    return "error" not in really.outcome_of(how, repo.path)
+
+
+def ran(result):
+    return {stage.name for stage in result.stages if stage.status == "ran"}
+
+
+@pytest.fixture(scope="module")
+def voice(tmp_path_factory):
+    return miniature("tts.soprano", tmp_path_factory.mktemp("built") / "model")
+
+
+def test_a_voice_is_run_up_to_its_first_audio(voice):
+    result = validate(voice)
+    assert (result.verdict, result.runtimes[0].name) == ("pass", "mlx-audio")
+    assert "voice" in ran(result)
+
+
+def test_a_voice_with_a_language_models_type_is_told_by_its_name(voice, tmp_path):
+    repo = voice.copy(tmp_path / "Soprano-80M")
+    repo.set(model_type="qwen3", architectures=["Qwen3ForCausalLM"])
+    result = validate(repo, depth="headers")
+    assert works("speaks", repo)
+    assert (result.verdict, result.runtimes[0].name) == ("pass", "mlx-audio")
+
+
+def test_a_loader_that_takes_its_sizes_from_the_path_is_given_the_models_name(voice, tmp_path):
+    repo = voice.copy(tmp_path / "Soprano-1.1-80M")
+    assert not works("speaks", repo)
+    assert validate(repo, depth="headers").verdict == "fail"
+
+
+def test_a_voice_without_its_tokenizer_is_told_the_file(voice, tmp_path):
+    repo = voice.copy(tmp_path / "model").remove("tokenizer.json", "tokenizer_config.json")
+    (finding,) = notable(validate(repo, depth="headers"))
+    assert not works("speaks", repo)
+    assert (finding.rule, finding.file) == ("processor-broken", "tokenizer.json")
+
+
+def test_a_vocoder_that_overflows_shows_only_in_the_audio(voice, tmp_path):
+    repo = voice.copy(tmp_path / "model")
+    repo.change(("final_layer_norm.weight", "head.out.weight"), lambda array: array * 1e30)
+    assert not works("speaks", repo)
+    assert validate(repo, depth="headers").verdict == "pass"
+    assert rules(validate(repo)) == ["activations-non-finite"]
+
+
+def test_a_part_in_a_file_of_its_own_is_read_from_that_file(hub, tmp_path):
+    repo = miniature("stt.mms", tmp_path / "model")
+    head = {name: array for name, array in repo.tensors().items() if "lm_head" in name}
+    mx.save_safetensors(str(repo / "adapter.eng.safetensors"), head)
+    hub.host("org/model", repo.path)
+    assert works("transcribes", repo)
+    assert [validate(target).verdict for target in (repo, "org/model")] == ["pass"] * 2
+
+
+def test_a_model_that_the_runtime_builds_but_cannot_transcribe_with(tmp_path):
+    repo = miniature("stt.lasr_ctc", tmp_path / "model")
+    result = validate(repo, depth="headers", reference=True)
+    (finding,) = notable(result)
+    assert not works("transcribes", repo)
+    assert (
+        finding.rule == "unsupported-architecture" and "no code that transcribes" in finding.message
+    )
+    assert "reference" in ran(result)
+
+
+def test_a_transcriber_is_compared_with_transformers(tmp_path):
+    repo = miniature("stt.moonshine", tmp_path / "model")
+    result = validate(repo, depth="headers", reference=True)
+    assert (result.verdict, result.measurements.reference_error < 1e-3) == ("pass", True)
+    repo.set(encoder_hidden_act="relu")
+    assert validate(repo, depth="headers", reference=True).verdict == "fail"
