@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 
 from packaging.version import InvalidVersion, Version
 
+from validate_model.analysis.meaning.past_faults import PastFault
 from validate_model.loaders.opening import open_target
 from validate_model.loaders.staging import staged
 from validate_model.pipeline.session import Session
@@ -112,7 +113,10 @@ def _prove(session: Session, runtime: Runtime) -> Habits:
         )
         target = open_target(str(folder), options, quiet.progress)
         evidence = quiet.examine(target, options, Selection((replace(runtime, habits=habits),)))
-        reasons = [finding.message for finding, _ in judge(evidence) if finding.severity != "info"]
+        # A release's own faults are no sign that we misjudge it.
+        own = {"known-issue", *(met.fault.rule for met in evidence.of_any_runtime(PastFault))}
+        findings = (finding for finding, _ in judge(evidence) if finding.rule not in own)
+        reasons = [finding.message for finding in findings if finding.severity != "info"]
         reasons += [str(stage.reason) for stage in evidence.of_any_runtime(Stage) if stage.missed]
     except CannotStart:
         raise

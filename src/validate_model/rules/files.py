@@ -1,11 +1,13 @@
 """The weight files and their index."""
 
 import glob
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from validate_model.analysis.diagnosis.images import DisabledTowers
 from validate_model.analysis.diagnosis.loading import LostShardsUnneeded
+from validate_model.analysis.diagnosis.mismatch_groups import MismatchGroup
 from validate_model.analysis.prediction.predicted_files import PredictedInputs
 from validate_model.analysis.repo.adapter_layouts import NoAdapterWeights
 from validate_model.analysis.repo.tasks import GgufOnly
@@ -15,6 +17,7 @@ from validate_model.analysis.repo.weight_files import (
     WeightFile,
     WeightFiles,
     are_surely_stale,
+    left_out_of_index,
     one_whole_save,
     refused_by_mlx,
 )
@@ -309,6 +312,33 @@ def index_does_not_describe_files(
     yield (
         replace(claim, severity="error", effect="crash") if fatal else replace(claim, general=True)
     )
+
+
+@INDEX_STALE.superseding("tensor-missing", "tower-missing")
+def missing_tensors_are_not_indexed(
+    group: MismatchGroup, files: WeightFiles, target: Target, runtime: Runtime
+) -> Iterator[Claim]:
+    lacking = [member.name for member in group.members[:20] if member.kind == "missing"]
+    yield from _not_indexed(lacking, files, target, runtime)
+
+
+@INDEX_STALE.superseding("tower-missing")
+def missing_tower_is_not_indexed(
+    disabled: DisabledTowers, files: WeightFiles, target: Target, runtime: Runtime
+) -> Iterator[Claim]:
+    yield from _not_indexed(disabled.modules, files, target, runtime)
+
+
+def _not_indexed(
+    lacking: Sequence[str], files: WeightFiles, target: Target, runtime: Runtime
+) -> Iterator[Claim]:
+    if unopened := left_out_of_index(files, target.snapshot, lacking):
+        message = (
+            f"the model lacks {listed(lacking, 2)}, which lies in {listed(unopened)}: `{INDEX}` "
+            f"does not list that file, so {runtime.name} does not open it"
+        )
+        edits = _rebuilding(replace(files, names=(*files.names, *unopened)))
+        yield Claim(message, None, INDEX, INDEX, severity="error", effect="crash", edits=edits)
 
 
 INDEX_UNSAFE = Rule(

@@ -10,6 +10,7 @@ from validate_model.analysis.meaning.known_issues import MetIssue
 from validate_model.analysis.memory.footprint import bits_per_weight
 from validate_model.analysis.prediction.predicted_files import PredictedPacking
 from validate_model.analysis.repo.foreign_formats import ForeignFormat, declared_method
+from validate_model.loaders.targets import Target
 from validate_model.rules.common import (
     cause_claim,
     group_claim,
@@ -70,10 +71,21 @@ def block_disagrees_with_weights(cause: Cause) -> Iterator[Claim]:
 
 
 @QUANTIZATION_MISMATCH.check
-def packed_tensors_do_not_fit(group: MismatchGroup) -> Iterator[Claim]:
+def packed_tensors_do_not_fit(group: MismatchGroup, target: Target) -> Iterator[Claim]:
     if group.kind != "quantization":
         return
     first = group.members[0]
+    layer, block = first.name.rpartition(".")[0], target.snapshot.json(CONFIG).get("quantization")
+    entries = block if isinstance(block, dict) and layer not in block else {}
+    if entry := next((key for key in entries if layer.endswith(f".{key}")), None):
+        prefix = layer.removesuffix(entry)
+        message = (
+            f"`quantization` has a per-layer entry for `{entry}`, but the runtime calls that layer "
+            f"`{layer}`, so it packs it by the block's defaults{likewise(group)}"
+        )
+        fix = f"Put `{prefix}` before the name of each such entry, or try another release."
+        yield Claim(message, fix, CONFIG, "quantization")
+        return
     complaint = {
         "missing": f"`{first.name}` is missing from a quantized layer",
         "unexpected": f"`{first.name}` belongs to no layer that is quantized that way",

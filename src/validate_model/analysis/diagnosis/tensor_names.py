@@ -27,7 +27,7 @@ _ORIGINAL_NAMES = {
 def by_known_names(job: Job, meaning: Meaning | None) -> Iterator[Candidate]:
     """Yield the renamings that are on record, where tensors of one shape could be mixed up."""
     original = _ORIGINAL_NAMES.get(str(job.config.get("model_type")), ())
-    for pairs in filter(None, (meaning and meaning.renamings, original)):
+    for pairs in filter(None, (meaning.renamings if meaning else (), original)):
 
         def rename(name: str, pairs: Iterable[tuple[str, str]] = pairs) -> str:
             for old, new in pairs:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from validate_model.runtimes.profile import Profile
@@ -95,6 +96,21 @@ def find(profile: Profile, snapshot: Snapshot, index: dict[str, str] | None) -> 
         absent = (file for key, file in index.items() if key not in tensors)
         lost += [file for file in absent if file not in snapshot.sizes and stays_inside(file)]
     return WeightFiles(tuple(names), tensors, index, tuple(lost), tuple(leftovers))
+
+
+def left_out_of_index(files: WeightFiles, snapshot: Snapshot, wanted: Iterable[str]) -> list[str]:
+    """The files beside the index, and not in it, that hold a tensor or module that is wanted."""
+    if not files.index or set(files.names).isdisjoint(files.index.values()):
+        return []
+    parts = [f".{name}." for name in wanted]
+    return [
+        name
+        for name, header in sorted(snapshot.headers.items())
+        if "/" not in name
+        and name not in files.names
+        and (files.tensors or {}).keys().isdisjoint(header.tensors)
+        and any(part in f".{tensor}." for tensor in header.tensors for part in parts)
+    ]
 
 
 def with_modules(files: WeightFiles, runtime: Runtime, snapshot: Snapshot) -> WeightFiles:

@@ -164,6 +164,11 @@ class Backend(Generator):
         return _whole_prompt(model, self.new_cache(model), input_ids=mx.array([ids]), **image)
 
 
+def _any_token(_: mx.array) -> mx.array:
+    # Some models read the last token's value, which must not depend on the weights.
+    return mx.array([5])
+
+
 def _generation(
     model: Any,
     cache: list[Any],
@@ -176,16 +181,22 @@ def _generation(
     if pixel_values is not None and hasattr(model, "resolve_generation_inputs"):
         given = input_ids, pixel_values, attention_mask, extra
         input_ids, attention_mask = model.resolve_generation_inputs(*given)
-    # Some models read the last token's value, which must not depend on the weights.
-    extra |= {"sampler": lambda _: mx.array([5]), "prompt_cache": cache, "max_tokens": 2}
+    extra = {"sampler": _any_token, "prompt_cache": cache, "max_tokens": 2} | extra
     steps = generation.generate_step(input_ids, model, pixel_values, attention_mask, **extra)
     return lambda: next(steps)
 
 
 def _first_steps(model: Any, cache: list[Any], input_ids: mx.array, **inputs: Any) -> mx.array:
     """Trace two tokens' generation, and return the log-probabilities of the first."""
-    run = _generation(model, cache, input_ids, **inputs)
-    return hooks.first_two_steps(run, "generate_step")[-1]
+    sampled_from = []
+
+    def sampler(logprobs: mx.array) -> mx.array:
+        sampled_from.append(logprobs)
+        return _any_token(logprobs)
+
+    run = _generation(model, cache, input_ids, **inputs, sampler=sampler)
+    hooks.first_two_steps(run, "generate_step")
+    return sampled_from[0]
 
 
 def _whole_prompt(model: Any, cache: list[Any], **inputs: Any) -> mx.array:

@@ -173,8 +173,8 @@ def first_call_of(module: Any, run: Callable[[], object], without: str) -> Any:
     raise Obstacle("this release generates without calling its model; upgrade validate-model")
 
 
-def first_two_steps(run: Callable[[], object], inside: str) -> list[Any]:
-    """Run a generation until it has queued its second token, and return what it queued first."""
+def first_two_steps(run: Callable[[], object], inside: str) -> None:
+    """Run a generation until it has queued its second token."""
     queued: list[Any] = []
 
     def note(*arrays: Any) -> None:
@@ -187,7 +187,6 @@ def first_two_steps(run: Callable[[], object], inside: str) -> list[Any]:
         run()
     if not queued:
         raise Obstacle(f"this release's `{inside}` evaluates nothing; upgrade validate-model")
-    return list(queued[0])
 
 
 @contextmanager

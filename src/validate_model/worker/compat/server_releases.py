@@ -27,7 +27,10 @@ def tool_spans(generation: Any, wrapper: Any, pieces: list[str]) -> list[str]:
     if not hasattr(generation, "SequenceStateMachine") and start not in pieces:
         return []
     spans = "".join(pieces).split(start)[1:]
-    return [span.partition(end)[0] if end else span for span in spans]
+    if end:
+        return [span.partition(end)[0] for span in spans]
+    # With no end mark, all that follows is one call; 0.31 forgets it when the stop token comes.
+    return [] if hasattr(generation, "SequenceStateMachine") or not spans else ["".join(spans)]
 
 
 def parsed_call(wrapper: Any, span: str, tools: list[Any]) -> Any:

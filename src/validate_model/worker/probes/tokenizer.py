@@ -1,5 +1,6 @@
 """Load the tokenizer as the runtime does, and try it on text and on a chat."""
 
+import functools
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -93,6 +94,7 @@ def _facts(text: Text) -> TokenizerFacts:
             int(i) for i in text.stop_ids if isinstance(i, int | float) and i % 1 == 0
         ),
         round_trips=tuple(_round_trips(text)),
+        half_character_error=_half_character_error(text),
         sentence_ids=tuple(tokenizer.encode(SENTENCE)),
         passage_ids=tuple(tokenizer.encode(PASSAGE)),
         has_template=text.render is not None,
@@ -110,18 +112,38 @@ def _round_trips(text: Text) -> Iterator[RoundTrip]:
 
 def _round_trip(tokenizer: Any, stream: Any, topic: str, text: str) -> RoundTrip:
     ids = tokenizer.encode(text, add_special_tokens=False)
-    stream.reset()
     try:
-        # What a client gets is the pieces, which need not add up to the stream's own whole text.
-        pieces = []
-        for token in ids:
-            stream.add_token(token)
-            pieces.append(stream.last_segment)
-        stream.finalize()
-        streamed = "".join([*pieces, stream.last_segment])
+        streamed = _streamed(stream, ids)
     except (KeyError, IndexError, TypeError) as error:
         streamed = f"({type(error).__name__}: {error})"
     return RoundTrip(topic, text, tokenizer.decode(ids), streamed, tokenizer.unk_token_id in ids)
+
+
+def _streamed(stream: Any, ids: list[int]) -> str:
+    """What a client gets: the pieces, which need not add up to the stream's own whole text."""
+    stream.reset()
+    pieces = []
+    for token in ids:
+        stream.add_token(token)
+        pieces.append(stream.last_segment)
+    stream.finalize()
+    return "".join([*pieces, stream.last_segment])
+
+
+def _half_character_error(text: Text) -> str | None:
+    """Stream the first bytes of a rare character and then a word, and name what that raises."""
+    encode = functools.partial(text.tokenizer.encode, add_special_tokens=False)
+    try:
+        if text.new_detokenizer:
+            _streamed(
+                text.new_detokenizer(),
+                [*encode("\N{LINEAR B IDEOGRAM B100 MAN}")[:-1], *encode(" and so")],
+            )
+    except UnicodeError as error:
+        return type(error).__name__
+    except (KeyError, IndexError, TypeError):
+        pass  # the round trips report these
+    return None
 
 
 def _beside_file(facts: TokenizerFacts, path: Path) -> TokenizerFacts:

@@ -286,6 +286,7 @@ class TokenizerFacts:
     special_ids: dict[str, int | None] = field(default_factory=dict)
     stop_ids: frozenset[int] = frozenset()
     round_trips: tuple[RoundTrip, ...] = ()
+    half_character_error: str | None = None
     file_round_trips: bool | None = None
     file_adds_bos: bool = False
     sentence_ids: tuple[int, ...] = ()
