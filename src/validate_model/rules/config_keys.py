@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from validate_model.analysis.diagnosis.causes import Cause
 from validate_model.analysis.diagnosis.loading import Unexplained
+from validate_model.analysis.diagnosis.missing_keys import section_of
 from validate_model.analysis.prediction.predicted_config import DecodedConfig, RefusedScaling
 from validate_model.analysis.prediction.predicted_files import NoArchitecture
 from validate_model.analysis.repo.key_names import lookup
@@ -40,8 +41,13 @@ def adding_a_key_mends_the_load(cause: Cause, runtime: Runtime) -> Iterator[Clai
 @CONFIG_KEY_MISSING.check
 def required_key_has_no_known_value(unexplained: Unexplained, runtime: Runtime) -> Iterator[Claim]:
     if (keys := unexplained.failure.required_keys) not in ((), ("quant_method",)):
-        message = f"{runtime.name} needs {listed(keys, 8)}, which the config does not have"
-        yield Claim(message, None, CONFIG, keys[0])
+        message = f"{runtime.name} needs {listed(keys, 8)}"
+        if section := section_of(unexplained.failure):
+            fix = f"Copy `{section}` from the original model; for text alone, use mlx-lm."
+            message += f" in `{section}`, where the config does not have them"
+            yield Claim(message, fix, CONFIG, section)
+        else:
+            yield Claim(f"{message}, which the config does not have", None, CONFIG, keys[0])
 
 
 @CONFIG_KEY_MISSING.check

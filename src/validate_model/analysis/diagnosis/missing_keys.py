@@ -17,6 +17,8 @@ from validate_model.worker.protocol import Failure, Job, Meaning
 
 def supplied_keys(job: Job, failure: Failure, meaning: Meaning | None) -> Iterator[Candidate]:
     """Yield edits that write out the keys which the runtime requires, as the config means them."""
+    if section_of(failure):
+        return  # the text model's values are no guess at a tower's
     section = text_section(job.config)
     stated = {
         path[-1]: value for path, value in config_entries(job.config) if path[:-1] in ((), section)
@@ -41,6 +43,12 @@ def supplied_keys(job: Job, failure: Failure, meaning: Meaning | None) -> Iterat
                 directed=bool(failure.required_keys),
                 guessed=tuple((*place, key) for key in keys if key in guessed),
             )
+
+
+def section_of(failure: Failure) -> str | None:
+    """The tower's section of the config that lacks keys, going by the class that wanted them."""
+    found = re.match(r"(Vision|Audio)Config\.__init__", failure.message)
+    return f"{found[1].lower()}_config" if found else None
 
 
 def _inside_rope_blocks(job: Job, wanted: list[str], values: dict[str, Any]) -> Iterator[Candidate]:

@@ -121,7 +121,7 @@ class MisreadSearch:
         config = self.job.config
         stated = parsed(config).text
         # Where transformers lacks the architecture, the file's own words are all there is to go by.
-        meant = parsed(meaning.values) if meaning else stated
+        meant = parsed(meaning.values) if meaning and _keeps_rope(meaning, stated) else stated
         partial = meaning is not None and "partial_rotary_factor" in meaning.used
 
         def compare(attempt: Attempt, meant: ModelConfig = meant) -> rope.RopeDifference | None:
@@ -230,3 +230,9 @@ def _merged(stated: Any, meant: Any) -> Any:
     if not (isinstance(stated, dict) and isinstance(meant, dict)):
         return meant
     return stated | {key: _merged(stated.get(key), value) for key, value in meant.items()}
+
+
+def _keeps_rope(meaning: Meaning, stated: ModelConfig) -> bool:
+    """False where a null `rope_scaling` makes transformers forget each kind of layer's settings."""
+    is_by_layer = isinstance(stated.rope_parameters, dict)
+    return not is_by_layer or meaning.values.get("rope_parameters") is not None

@@ -79,6 +79,8 @@ def _compare(
     meant: ModelConfig, rope: BaseRope, use: RopeUse, partial: bool
 ) -> RopeDifference | None:
     width = 2 * len(use.near.frequencies)
+    if isinstance(rope, ProportionalRope) and _turns_only_its_part(rope, use.near):
+        return None
     if partial and not isinstance(rope, ProportionalRope) and (head := head_width(meant)):
         share = rope.partial_rotary_factor or 1
         widths = [int(whole * share) for whole in (head, use.width)]
@@ -106,6 +108,13 @@ def _compare(
         how = "does not apply it" if _same(use.near, use.far) else "scales otherwise"
         return RopeDifference("rope_type", message, how, limited=True)
     return None
+
+
+def _turns_only_its_part(rope: ProportionalRope, used: Rotation) -> bool:
+    """Whether a runtime cuts out the pairs that are meant to turn, and turns those rightly."""
+    pairs = len(used.frequencies)
+    whole = intended_rotation(rope, round(2 * pairs / (rope.partial_rotary_factor or 1)), 1, 1)
+    return whole is not None and _same(whole._replace(frequencies=whole.frequencies[:pairs]), used)
 
 
 def _kind(rope: BaseRope) -> str:

@@ -52,9 +52,9 @@ def examine(job: Job) -> TokenizerFacts:
             f"{job.backend}."
         ):  # the repo names a module that does not exist
             return TokenizerFacts(describe(error, "tokenizer"))
-        raise Obstacle(
-            f"the tokenizer needs a package that is not installed: {one_line(error)}"
-        ) from None
+        # transformers' lazy modules hide the package's name behind that of the class.
+        reason = one_line(error) + (f" ({one_line(error.__cause__)})" if error.__cause__ else "")
+        raise Obstacle(f"the tokenizer needs a package that is not installed: {reason}") from None
     except (KeyboardInterrupt, MemoryError):
         raise
     except BaseException as error:  # a panic in the tokenizers library is no Exception
