@@ -11,7 +11,7 @@ from fixtures.reports import Report, labelled
 from validate_model import UsageError, dry_run, validate
 from validate_model.api.explain import explain
 
-BATCHES = ("first", "second")
+BATCHES = ("first", "second", "third", "fourth")
 
 
 class Scored(NamedTuple):

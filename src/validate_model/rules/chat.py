@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from validate_model.analysis.diagnosis.causes import Staged
+from validate_model.analysis.repo.key_names import text_section
 from validate_model.analysis.repo.tokenizer_files import Tokenizer, UnusableTemplate
 from validate_model.loaders.targets import Target
 from validate_model.rules.common import token_ids
 from validate_model.rules.rule import Claim, Rule, offered
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.edits import AddFile, SetKeys, StripByteOrderMark
-from validate_model.schema.problems import shown
+from validate_model.schema.problems import dotted, shown, value_at
 from validate_model.schema.results import Severity
 from validate_model.schema.snapshot import (
     CHAT_TEMPLATE,
@@ -255,6 +256,28 @@ def turn_ends_in_no_stop_id(
         yield replace(claim, severity="warning", message=message)
     else:
         yield claim
+
+
+@STOP_TOKEN.check
+def text_sections_stop_id_is_not_read(
+    tokenizer: Tokenizer, target: Target, runtime: Runtime
+) -> Iterator[Claim]:
+    snapshot, facts = target.snapshot, tokenizer.facts
+    config = snapshot.json(CONFIG)
+    stated_above = (snapshot.json(file).get("eos_token_id") for file in (CONFIG, GENERATION_CONFIG))
+    if not runtime.task.generates or any(map(token_ids, stated_above)):
+        return
+    key = (*text_section(config), "eos_token_id")
+    lost = [token for token in token_ids(value_at(config, key)) if token not in facts.stop_ids]
+    # An ordinary token there is a default that nobody chose.
+    if token := next((token for token in lost if token in facts.added), None):
+        message = (
+            f"`{dotted(key)}` names `{facts.added[token][0]}` (id {token}), but {runtime.name} does "
+            "not look there, so a reply that ends with it runs on"
+        )
+        edit = adding_stop(token, facts, snapshot, runtime)
+        fix = offered(f"Add {token} to `eos_token_id` in `{edit.file}`.", certain=True)
+        yield Claim(message, fix, CONFIG, dotted(key), severity="warning", edits=(edit,))
 
 
 def _runs_on(chat: ChatFacts, facts: TokenizerFacts, snapshot: Snapshot, runtime: Runtime) -> Claim:

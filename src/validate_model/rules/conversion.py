@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from validate_model.analysis.commands.outputs import Written
 from validate_model.analysis.twin.divergences import Comparison, Drift
 from validate_model.rules.rule import Claim, Rule
 from validate_model.schema.problems import shown
@@ -9,6 +10,7 @@ from validate_model.schema.problems import shown
 # From measurements, which docs/benchmarks.md gives.
 _KL_WARNING, _KL_ERROR = 1.0, 4.0
 _RETAINED_WARNING, _RETAINED_ERROR = 0.8, 0.5
+_FEW_BITS = 4
 
 
 def _figures(comparison: Comparison) -> str:
@@ -37,6 +39,17 @@ def fuse_lost_the_adapter(comparison: Comparison) -> Iterator[Claim]:
         yield Claim(
             message, subject="--adapter", severity="error" if kept < _RETAINED_ERROR else "warning"
         )
+
+
+@ADAPTER_LOST.check
+def fuse_would_round_the_adapter(written: Written) -> Iterator[Claim]:
+    command, packed = written.command, written.source.quantized.values()
+    unpacks = command.settings.get("dequantize") or command.settings.get("de_quantize")
+    bits = min((layer["bits"] for layer in packed), default=16)
+    if command.job == "fuse" and not unpacks and bits <= _FEW_BITS:
+        message = f"the fused weights are quantized again, to {bits} bits, which can round the adapter away"
+        fix = f"{ADAPTER_LOST.fix} `--against BASE --adapter DIR` measures what a fuse has kept."
+        yield Claim(message, fix, subject="--dequantize", severity="warning")
 
 
 CONVERSION_DIVERGES = Rule(

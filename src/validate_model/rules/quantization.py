@@ -86,6 +86,11 @@ def packed_tensors_do_not_fit(group: MismatchGroup, target: Target) -> Iterator[
         fix = f"Put `{prefix}` before the name of each such entry, or try another release."
         yield Claim(message, fix, CONFIG, "quantization")
         return
+    scales = f".{layer}.scales"
+    stored = (name for header in target.snapshot.headers.values() for name in header.tensors)
+    packing = ": it is packed, but has no `scales`"
+    if any(scales.endswith(f".{name}") for name in stored):
+        packing = ": it is packed with other bits than `quantization` gives that layer"
     complaint = {
         "missing": f"`{first.name}` is missing from a quantized layer",
         "unexpected": f"`{first.name}` belongs to no layer that is quantized that way",
@@ -97,8 +102,7 @@ def packed_tensors_do_not_fit(group: MismatchGroup, target: Target) -> Iterator[
             f"`{first.name}` {list(first.found)} and its `scales` fit no quantization that MLX has "
             f"({first.refusal})"
         ),
-        "shape": wrong_shape(first)
-        + (": it is packed, but has no `scales`" if first.dtype == "uint32" else ""),
+        "shape": wrong_shape(first) + (packing if first.dtype == "uint32" else ""),
     }[first.kind]
     silent = first.kind == "dtype" and not group.crashes
     yield group_claim(group, complaint + likewise(group), effect="wrong-output" if silent else None)

@@ -94,7 +94,9 @@ def _import_failure(error: BaseException, message: str) -> tuple[Phase, str]:
     cause = error if isinstance(error, ImportError) else error.__cause__
     package = getattr(cause, "name", None)
     if isinstance(error, SystemExit):
-        return "dependency", "its module exits on import, for want of an optional package"
+        needed = getattr(error.__context__, "name", None)
+        wanted = f"the package that provides `{needed}`" if needed else "an optional package"
+        return "dependency", f"its module exits on import, for want of {wanted}"
     if isinstance(cause, ImportError) and package and not package.startswith("mlx_"):
         raise Obstacle(f"this architecture needs the package `{package}`; install it")
     return "unsupported", message

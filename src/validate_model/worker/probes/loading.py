@@ -20,6 +20,8 @@ from .failures import describe
 
 # What a lenient loader passes over is harmless, unless it is a layer's and no mere counter.
 _OF_A_LAYER = re.compile(r"\.\d+\.(?!.*(num_batches_tracked|inv_freq)$)")
+# A table of positions that the model computes is right without being stored.
+_COMPUTED = re.compile(r"\.(pos_enc|pe|inv_freq)$")
 _OTHER_TOWERS = ("Vision", "Audio", "Perceiver", "Projector", "Encoder")
 
 
@@ -77,6 +79,7 @@ class _Watcher:
         if self._backend.lenient and not strict:
             found = [m for m in found if m.kind != "unexpected" or _OF_A_LAYER.search(m.name)]
             idle = _biases_that_no_norm_has(model, dict(given))
+            idle |= {m.name for m in found if m.kind == "missing" and _COMPUTED.search(m.name)}
             found = [m for m in found if m.name not in idle]
         self._mismatches[id(model)] = found  # some models load each of their modules by itself
         self.loaded.mismatches = [m for some in self._mismatches.values() for m in some]
