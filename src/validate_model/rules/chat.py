@@ -272,8 +272,8 @@ def text_sections_stop_id_is_not_read(
     # An ordinary token there is a default that nobody chose.
     if token := next((token for token in lost if token in facts.added), None):
         message = (
-            f"`{dotted(key)}` names `{facts.added[token][0]}` (id {token}), but {runtime.name} does "
-            "not look there, so a reply that ends with it runs on"
+            f"`{dotted(key)}` names `{facts.added[token][0]}` (id {token}), but {runtime.name} "
+            "does not look there, so a reply that ends with it runs on"
         )
         edit = adding_stop(token, facts, snapshot, runtime)
         fix = offered(f"Add {token} to `eos_token_id` in `{edit.file}`.", certain=True)

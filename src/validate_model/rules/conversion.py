@@ -47,7 +47,7 @@ def fuse_would_round_the_adapter(written: Written) -> Iterator[Claim]:
     unpacks = command.settings.get("dequantize") or command.settings.get("de_quantize")
     bits = min((layer["bits"] for layer in packed), default=16)
     if command.job == "fuse" and not unpacks and bits <= _FEW_BITS:
-        message = f"the fused weights are quantized again, to {bits} bits, which can round the adapter away"
+        message = f"the fuse is quantized again, to {bits} bits, which can round the adapter away"
         fix = f"{ADAPTER_LOST.fix} `--against BASE --adapter DIR` measures what a fuse has kept."
         yield Claim(message, fix, subject="--dequantize", severity="warning")
 

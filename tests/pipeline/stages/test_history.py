@@ -38,8 +38,10 @@ def test_a_plain_check_warns_of_what_a_release_really_gets_wrong(index, tmp_path
 
 def test_a_stop_id_that_a_release_loses_is_told_the_release_that_keeps_it(index, tmp_path):
     repo = Repo(build_vision(tmp_path / "model", "qwen2_vl").path).set(eos_token_id=3)
-    (finding,) = notable(validate(repo, runtimes=f"mlx-vlm@{OLD}", depth="headers"))
+    result = validate(repo, runtimes=f"mlx-vlm@{OLD}", depth="headers")
+    (finding,) = (finding for finding in notable(result) if finding.severity == "error")
     assert finding.rule == "stop-token" and "mends this" in finding.fix
+    assert "multi-byte character" in issues(result)
     assert validate(repo, depth="headers").verdict == "pass"
 
 
@@ -55,10 +57,8 @@ def test_an_architecture_is_told_its_first_release(index, tmp_path):
 
 
 def test_an_error_of_an_old_release_is_explained_with_the_one_that_mends_it():
-    answer = explain(
-        "TypeError: ModelArgs.__init__() missing 1 required positional argument: 'rope_theta'"
-    )
-    assert "config-key-missing" in answer
+    answer = explain("ValueError: The wrapped mlx-lm model does not expose token embeddings.")
+    assert "`dbrx`" in answer and "upgrade to mlx-vlm 0.6.6" in answer
 
 
 @pytest.mark.parametrize("runtime", ["mlx-lm", "mlx-vlm"])

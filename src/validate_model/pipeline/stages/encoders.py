@@ -41,7 +41,8 @@ def encode(session: Session, evidence: Evidence) -> Iterator[object]:
 
     def on_twin(twin: Job, _: object) -> EncoderFacts:
         ids, dtype = ordinary_ids(twin.config, 16), build_of(evidence[Load]).dtype
-        return worker.encoder_twin(twin, ids, pads_left, dtype, _past_any_window(twin.config))
+        longest, is_packed = _past_any_window(twin.config), bool(evidence[Load].attempt.quantized)
+        return worker.encoder_twin(twin, ids, pads_left, dtype, longest, is_packed)
 
     yield (facts := own_twin.with_twin(session, evidence, on_twin))
     if declared and declared.longest and tokenizer:

@@ -16,7 +16,15 @@ class Backend(Encoder):
         # It reads SigLIP's sizes from the repo's name, of which a lone config has none.
         sizes = {"patch_size": 16, "image_size": 224} | (config.get("vision_config") or {})
         name = self.job.name or f"patch{sizes['patch_size']}-{sizes['image_size']}"
-        model = utils.load_model(self.folder, lazy=True, path_to_repo=name)
+        try:
+            model = utils.load_model(self.folder, lazy=True, path_to_repo=name)
+        except AttributeError as error:
+            if not self.pads_always or "'group'" not in str(error):
+                raise
+            wanted = "patch{patch_size}-{image_size}".format_map(sizes)
+            raise ValueError(
+                f"it reads SigLIP's sizes from the folder's name, which must hold `{wanted}`"
+            ) from error
         if self.job.task == "rerank" and not {"classifier", "score"} & model.keys():
             raise NotForTask("its model has no scoring head")
         return model

@@ -3,6 +3,7 @@
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from ..backends import Encoder, backend_for
 from ..compat.cpu_kernels import cpu_kernels
@@ -53,7 +54,9 @@ def _pooling(backend: Encoder, model: Any, ids: list[int]) -> tuple[str | None, 
 
 
 @calls.encoder_twin.handler
-def on_twin(job: Job, ids: list[int], pads_left: bool, dtype: str, padded_to: int) -> EncoderFacts:
+def on_twin(
+    job: Job, ids: list[int], pads_left: bool, dtype: str, padded_to: int, is_packed: bool = False
+) -> EncoderFacts:
     backend = _encoder(job)
     model = random_twin(backend)(0)
     try:
@@ -66,6 +69,8 @@ def on_twin(job: Job, ids: list[int], pads_left: bool, dtype: str, padded_to: in
             _pooling(backend, model, ids) if job.task == "embed" else (None, False)
         )
         moved = 0.0 if backend.pads_always else _padding_error(backend, model, ids, pads_left)
+        if is_packed and not backend.pads_always:
+            moved = max(moved, _padding_error(backend, _packed_twin(backend), ids, pads_left))
         stated = any(job.config.get(key) for key in ("is_decoder", "use_bidirectional_attention"))
         ahead = not stated or _looks_ahead(backend, model, ids)
         long = [ids[place % len(ids)] for place in range(padded_to)]
@@ -79,6 +84,18 @@ def on_twin(job: Job, ids: list[int], pads_left: bool, dtype: str, padded_to: in
     return EncoderFacts(
         None, pooling, bare, normalised, moved, ahead, padded_to if is_spoilt else None
     )
+
+
+def _packed_twin(backend: Encoder) -> Any:
+    """A quantized twin, since a mask that is cast to the dtype of a packed weight masks nothing."""
+    model = random_twin(backend)(0)
+    backend.set_pooling(model)
+
+    def fits(_: str, module: Any) -> bool:
+        return hasattr(module, "to_quantized") and module.weight.shape[-1] % 32 == 0
+
+    nn.quantize(model, 32, 8, class_predicate=fits)
+    return model
 
 
 def _spoils(backend: Encoder, model: Any, ids: list[int], pads_left: bool, dtype: str) -> bool:

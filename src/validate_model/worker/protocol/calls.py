@@ -174,7 +174,7 @@ def vocabularies(job: Job, draft: Job, /) -> Observation:
 
 @procedure("probes.encoders")
 def encoder_twin(
-    job: Job, ids: list[int], pads_left: bool, dtype: str, padded_to: int, /
+    job: Job, ids: list[int], pads_left: bool, dtype: str, padded_to: int, is_packed: bool, /
 ) -> EncoderFacts:
     """Find how an encoder's twin pools, and what padding does to it, also in a 16-bit ``dtype``."""
 

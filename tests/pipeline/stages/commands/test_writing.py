@@ -101,6 +101,8 @@ def test_a_fuse_ends_as_the_real_one_does(really, tiny, tmp_path):
     result = dry_run(words)
     assert (result.verdict, result.measurements.output_bytes) == ("pass", really(words)["bytes"])
     assert result.measurements.peak_bytes > result.measurements.output_bytes
+    packed_again = dry_run([*words[:5], "--save-path", tmp_path / "packed"])
+    assert (packed_again.verdict, rules(packed_again)) == ("warn", ["adapter-lost"])
     lone = dry_run(["mlx_lm.fuse", "--model", tiny / "config.json", "--dequantize"], mac="8GB")
     assert (lone.verdict, lone.obstacles) == ("pass", ())
     other = build(tmp_path / "other", hidden_size=128)
