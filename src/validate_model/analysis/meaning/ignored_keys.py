@@ -96,7 +96,8 @@ def _unseen(key: str, meaning: Meaning, seen: Behaviour) -> UnseenKey | None:
         used = min(seen.epsilons)
         grave = not used / 50 < value < used * 50
         return UnseenKey(key, value, 2 * value + 1e-9, f"{used:g}", "error" if grave else "warning")
-    if value == 0 or _near(value, seen.constants) or _near(1 / value, seen.constants):
+    powers = (1, -1, -0.5) if key == "query_pre_attn_scalar" and value > 0 else (1, -1)
+    if value == 0 or any(_near(value**power, seen.constants) for power in powers):
         return None
     if _CAP.search(key):
         return UnseenKey(
