@@ -55,7 +55,7 @@ def _pooling(backend: Encoder, model: Any, ids: list[int]) -> tuple[str | None, 
 
 @calls.encoder_twin.handler
 def on_twin(
-    job: Job, ids: list[int], pads_left: bool, dtype: str, padded_to: int, is_packed: bool = False
+    job: Job, ids: list[int], pads_left: bool, dtype: str, padded_to: int, is_packed: bool
 ) -> EncoderFacts:
     backend = _encoder(job)
     model = random_twin(backend)(0)
