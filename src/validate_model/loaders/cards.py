@@ -3,12 +3,11 @@
 
 def card_metadata(card: bytes) -> dict[str, object]:
     """The YAML block at the top of a card. Raises ``ValueError`` where that cannot be read."""
-    from validate_model.loaders.late_imports import from_hub_library
+    from huggingface_hub import ModelCard
 
-    card_class = from_hub_library("ModelCard")
     try:
         text = card.decode("utf-8-sig", errors="replace")
-        return dict(card_class(text).data.to_dict())
+        return dict(ModelCard(text).data.to_dict())  # type: ignore[no-untyped-call]
     except Exception as error:  # YAML's errors, and the card class's own for odd values
         mark = getattr(error, "problem_mark", None)
         # The error's text quotes the file, which may hold a secret.

@@ -12,7 +12,6 @@ from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
 from validate_model.loaders.folder import read_folder
 from validate_model.loaders.hub_http import cache_folder, endpoint
-from validate_model.loaders.late_imports import from_hub_library
 from validate_model.loaders.targets import HubName, HubRepo
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.snapshot import (
@@ -149,7 +148,7 @@ def _has_all(repo: HubRepo, commit: str, snapshot: Snapshot) -> bool:
 
     By the listing that ``snapshot_download`` keeps; without one, by what a model needs.
     """
-    get_cached_repo_tree = from_hub_library("get_cached_repo_tree")
+    from huggingface_hub import get_cached_repo_tree
 
     try:
         listing = get_cached_repo_tree(repo.id, revision=commit, cache_dir=cache_folder())
