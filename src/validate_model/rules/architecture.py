@@ -281,6 +281,17 @@ def sweep_found_a_fault_of_this_release(
     yield Claim(message, fix, CONFIG, subject, severity="warning", effect="wrong-output")
 
 
+@KNOWN_ISSUE.check
+def stream_dies_on_half_a_character(tokenizer: Tokenizer, runtime: Runtime) -> Iterator[Claim]:
+    if error := tokenizer.facts.half_character_error:
+        message = (
+            f"the streaming detokenizer of {runtime.name} {runtime.version} raises {error} when "
+            "a reply breaks off inside a multi-byte character, as a sampled one can"
+        )
+        fix = f"Use a later release of {runtime.name}."
+        yield Claim(message, fix, subject="detokenizer", severity="warning", effect="crash")
+
+
 RUNTIME_USAGE = Rule(
     "runtime-usage",
     "info",
@@ -293,14 +304,3 @@ RUNTIME_USAGE = Rule(
 @RUNTIME_USAGE.check
 def runtime_needs_unusual_call(met: MetIssue, runtime: Runtime) -> Iterator[Claim]:
     return issue_claims(met, runtime, RUNTIME_USAGE)
-
-
-@KNOWN_ISSUE.check
-def stream_dies_on_half_a_character(tokenizer: Tokenizer, runtime: Runtime) -> Iterator[Claim]:
-    if error := tokenizer.facts.half_character_error:
-        message = (
-            f"the streaming detokenizer of {runtime.name} {runtime.version} raises {error} when "
-            "a reply breaks off inside a multi-byte character, as a sampled one can"
-        )
-        fix = f"Use a later release of {runtime.name}."
-        yield Claim(message, fix, subject="detokenizer", severity="warning", effect="crash")

@@ -226,7 +226,6 @@ class Execution(Data):
     unbatched_with: tuple[Literal["kv_bits", "draft_model"], ...] = ()
     # Beside an encoder's own weights, those in its modules' folders.
     module_weights: tuple[str, ...] = ()
-
     sees_images: bool = False
     # Settings on which its tokenizer loader fails, and no other runtime's.
     own_tokenizer_settings: tuple[str, ...] = ()

@@ -13,14 +13,15 @@ from validate_model.schema.problems import value_at
 
 VOCABULARY, WINDOW = 512, 12
 _HIDDEN = ("hidden_size", "n_embd", "d_model", "model_dim", "embed_dim", "dim")
-_HEADS: tuple[str, ...] = (
+_HEADS = (
     "num_attention_heads",
     "n_head",
     "n_heads",
     "attention_heads",
     "num_heads",
+    "encoder_num_attention_heads",
+    "encoder_attention_heads",
 )
-_HEADS += ("encoder_num_attention_heads", "encoder_attention_heads")
 _GROUPS = re.compile(
     r"key_value_heads$|kv_heads$|n_head_kv|query_groups|key_heads$|^multi_query_group"
 )

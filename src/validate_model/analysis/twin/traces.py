@@ -181,9 +181,13 @@ class SideBySide:
         if pair := self.first_wrong() or next(wrong, None) or self._stops_early():
             return self.ours.calls[pair[0]].path, self.output_error(*pair) or 0.0
         heads = (call.path for call in self.ours.calls if call.path.endswith("lm_head"))
+        return next(heads, "lm_head"), float(self.summary(self.logit_errors()))
+
+    def logit_errors(self) -> np.ndarray:
+        """The relative distance of the two sides' logits, at each position."""
         ours, theirs = self.ours.logits, self.theirs.logits
-        error = self.summary(errors_by_row(ours[: len(theirs)], theirs[: len(ours)]))
-        return next(heads, "lm_head"), float(error)
+        # Of a transcriber, one side may have run the encoder alone, whose rows come first.
+        return errors_by_row(ours[: len(theirs)], theirs[: len(ours)])
 
     def _stops_early(self) -> tuple[int, int] | None:
         """Find an outer module that skips its last step, and so returns an earlier value."""

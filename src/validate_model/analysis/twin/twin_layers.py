@@ -49,7 +49,6 @@ def with_few_layers(config: dict[str, Any]) -> dict[str, Any]:
             small[key] = "".join(items) if isinstance(value, str) else items
         elif _is_indices(key, value):
             small[key] = [n for n, layer in enumerate(kept) if layer in value] or [len(kept) - 1]
-
         elif type(value) is int and re.search("nextn|mtp.*layers|num_mtp", key):
             small[key] = 0
         elif type(value) is int and _LEADING.search(key):

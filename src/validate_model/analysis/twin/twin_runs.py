@@ -10,7 +10,7 @@ import numpy as np
 
 from validate_model.analysis.diagnosis.cause_search import diagnose
 from validate_model.analysis.diagnosis.causes import Diagnosis
-from validate_model.analysis.twin.traces import Recorded, SideBySide, errors_by_row
+from validate_model.analysis.twin.traces import Recorded, SideBySide
 from validate_model.loaders import rewriting
 from validate_model.loaders.folder import read_header
 from validate_model.loaders.rewriting import Source
@@ -32,9 +32,7 @@ class TwinRun:
     @cached_property
     def errors(self) -> np.ndarray:
         """The logits' relative distance from transformers', at each position."""
-        ours, theirs = self.sides.ours.logits, self.sides.theirs.logits
-        # Of a transcriber, one side may have run the encoder alone, whose rows come first.
-        return errors_by_row(ours[: len(theirs)], theirs[: len(ours)])
+        return self.sides.logit_errors()
 
     @property
     def error(self) -> float:

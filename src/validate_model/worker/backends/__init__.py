@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 from ..protocol import Habits, Job, Obstacle
 from ..protocol.graphs import Prefill
 
+# The shape of the image that every vision model is shown first.
+SQUARE = (112, 112)
+
 
 class ProcessorFailed(Exception):
     """The image or audio processor raised; that error is this one's cause."""

@@ -89,7 +89,7 @@ class Backend(Interface):
         with (
             self._blaming_a_part(),
             watching_layers(model) as log,
-            sound_models.watching_products(model) as products,
+            sound_models.watching_products() as products,
             hooks.until_a_value_is_read(lambda: bool(log.outputs or len(products) > 3)),
         ):
             self._generate(model)

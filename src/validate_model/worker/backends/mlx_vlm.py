@@ -15,9 +15,8 @@ from PIL import Image
 
 from ..compat import converting, hooks, releases
 from ..protocol import Habits, Obstacle
-from . import Generator, ProcessorFailed, Text
+from . import SQUARE, Generator, ProcessorFailed, Text
 
-_SQUARE = (112, 112)
 _NEEDS_AN_IMAGE = re.compile(r"(requires|specify|provide).{0,40}(pixel_values|an image)")
 # The package has a function of the same name.
 generation: Any = importlib.import_module("mlx_vlm.generate")
@@ -136,7 +135,7 @@ class Backend(Generator):
         run(model, self.new_cache(model), **inputs)
 
     def image_inputs(self, config: Any, count: int) -> list[dict[str, Any]]:
-        return [self._prepared(config, [_image(seed, _SQUARE)]) for seed in range(count)]
+        return [self._prepared(config, [_image(seed, SQUARE)]) for seed in range(count)]
 
     def _prepared(self, config: Any, images: list[Any]) -> dict[str, Any]:
         """What the processor makes of a prompt that has these images."""

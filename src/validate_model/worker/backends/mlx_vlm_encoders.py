@@ -1,6 +1,5 @@
 """mlx-vlm's loaders for embeddings, rerankers and token classifiers, used as its server does."""
 
-import importlib
 import re
 from importlib.util import find_spec
 from typing import Any
@@ -14,8 +13,6 @@ from . import Encoder, NotForTask, Text
 
 class Backend(Encoder):
     def load(self) -> Any:
-        if not importlib.util.find_spec("mlx_vlm.embedding_loader"):
-            raise Obstacle("this release has no loader for embedding models; upgrade it")
         if not find_spec("mlx_vlm.embedding_loader"):
             raise Obstacle("this release has no loader for embedding models; upgrade it")
         from mlx_vlm import embedding_loader, reranker_loader

@@ -58,7 +58,7 @@ def without_parts(load: Callable[[], Any]) -> Any:
 
 
 @contextmanager
-def watching_products(model: Any) -> Iterator[list[mx.array]]:
+def watching_products() -> Iterator[list[mx.array]]:
     """Note each linear layer's output, for a model whose blocks are not named as layers."""
     outputs: list[mx.array] = []
 

@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
-from ..backends import Interface, backend_for
+from ..backends import SQUARE, Interface, backend_for
 from ..compat import releases
 from ..compat.hooks import never_computing
 from ..compat.layer_calls import watching_layers
@@ -25,11 +25,11 @@ from .rope import watching_rope
 
 _IDS = [1, 2, 3, 4]
 # The oblong one is large enough to be cut into tiles by the processors that do so.
-_SQUARE, _OBLONG = (112, 112), (672, 336)
+_OBLONG = (672, 336)
 _IMAGES: dict[Any, list[tuple[int, int]]] = {
-    None: [_SQUARE],
+    None: [SQUARE],
     "oblong": [_OBLONG],
-    "pair": [_SQUARE, _OBLONG],
+    "pair": [SQUARE, _OBLONG],
 }
 
 
