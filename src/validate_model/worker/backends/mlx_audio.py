@@ -20,8 +20,11 @@ _RATE = 16_000
 _SENTENCE = "The sun rises in the east."
 # Enough for a frame of audio, where several codebooks follow each other.
 _TOKENS = 32
+# How `generate` may be told to stop soon. Models that denoise a whole clip have no tokens to count.
+_BRIEFLY = {"max_new_tokens": _TOKENS, "max_new_frames": _TOKENS, "max_audio_length_ms": 1000}
+_BRIEFLY |= {"duration_s": 1.0, "num_steps": 2, "steps": 2}
 _OF_A_PART = re.compile(r"processor|tokenizer|codec|vocoder|voice|(not|be) loaded", re.IGNORECASE)
-_WANTS_A_VOICE = re.compile(r"ref(erence)?[_ ]audio|audio_prompt|conditionals", re.IGNORECASE)
+_WANTS_A_SAMPLE = re.compile(r"ref(erence)?[_ ]audio|audio_prompt|conditionals", re.IGNORECASE)
 
 
 def _rising_tone(rate: int = _RATE) -> mx.array:
@@ -112,14 +115,26 @@ class Backend(Interface):
         try:
             return _first_result(model)
         except (TypeError, ValueError, AssertionError) as error:
-            if not _WANTS_A_VOICE.search(str(error)):
+            if not (voice := _voice_asked_for(model, str(error))):
                 raise
-        voice = _rising_tone(getattr(model, "sample_rate", _RATE))
-        return _first_result(model, ref_audio=voice, ref_text="Ah.")
+        return _first_result(model, **voice)
+
+
+def _voice_asked_for(model: Any, complaint: str) -> dict[str, Any]:
+    """The arguments for a model that must be told how to sound: a sample, a name or a wish."""
+    if _WANTS_A_SAMPLE.search(complaint):
+        return {"ref_audio": _rising_tone(getattr(model, "sample_rate", _RATE)), "ref_text": "Ah."}
+    if "requires 'instruct'" in complaint:
+        return {"instruct": "A calm voice."}
+    if "requires 'voice'" in complaint and (names := getattr(model, "supported_speakers", None)):
+        return {"voice": names[0]}
+    return {}
 
 
 def _first_result(model: Any, **voice: Any) -> Any:
-    results = model.generate(text=_SENTENCE, max_tokens=_TOKENS, **voice)
+    takes = inspect.signature(model.generate).parameters
+    limits = {name: limit for name, limit in _BRIEFLY.items() if name in takes}
+    results = model.generate(text=_SENTENCE, max_tokens=_TOKENS, **limits, **voice)
     if (first := next(iter(results), None)) is None:
         raise ValueError("it yields no audio")
     return first
