@@ -5,7 +5,7 @@ import inspect
 import math
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import mlx.core as mx
@@ -18,11 +18,11 @@ from . import Interface, ProcessorFailed, Text
 
 _RATE = 16_000
 _SENTENCE = "The sun rises in the east."
-# Enough for a frame of audio, where several codebooks follow each other.
-_TOKENS = 32
-# How `generate` may be told to stop soon. Models that denoise a whole clip have no tokens to count.
-_BRIEFLY = {"max_new_tokens": _TOKENS, "max_new_frames": _TOKENS, "max_audio_length_ms": 1000}
-_BRIEFLY |= {"duration_s": 1.0, "num_steps": 2, "steps": 2}
+# A few tokens give a frame of audio, except where codebooks lag behind each other, as in Dia.
+_FEW_TOKENS, _ENOUGH_TOKENS = 4, 64
+_TOKEN_MILLISECONDS = 80
+# Models that denoise a whole clip have no tokens to count.
+_BRIEFLY = {"duration_s": 1.0, "num_steps": 2, "steps": 2}
 _OF_A_PART = re.compile(r"processor|tokenizer|codec|vocoder|voice|(not|be) loaded", re.IGNORECASE)
 _WANTS_A_SAMPLE = re.compile(r"ref(erence)?[_ ]audio|audio_prompt|conditionals", re.IGNORECASE)
 
@@ -132,9 +132,19 @@ def _voice_asked_for(model: Any, complaint: str) -> dict[str, Any]:
 
 
 def _first_result(model: Any, **voice: Any) -> Any:
+    # A fault that has nothing to do with the length is raised by the longer try as well.
+    with suppress(ValueError, IndexError, RuntimeError):
+        if (first := _spoken(model, _FEW_TOKENS, voice)).audio.size:
+            return first
+    return _spoken(model, _ENOUGH_TOKENS, voice)
+
+
+def _spoken(model: Any, tokens: int, voice: dict[str, Any]) -> Any:
     takes = inspect.signature(model.generate).parameters
-    limits = {name: limit for name, limit in _BRIEFLY.items() if name in takes}
-    results = model.generate(text=_SENTENCE, max_tokens=_TOKENS, **limits, **voice)
+    limits = _BRIEFLY | {"max_new_tokens": tokens, "max_new_frames": tokens}
+    limits["max_audio_length_ms"] = tokens * _TOKEN_MILLISECONDS
+    taken = {name: limit for name, limit in limits.items() if name in takes}
+    results = model.generate(text=_SENTENCE, max_tokens=tokens, **taken, **voice)
     if (first := next(iter(results), None)) is None:
         raise ValueError("it yields no audio")
     return first
