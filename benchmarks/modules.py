@@ -12,7 +12,7 @@ import numpy as np
 from fixtures.encoders import linked_copy
 from fixtures.findings import notable, says_crash
 from fixtures.isolated import DIED, each_apart
-from fixtures.modules import differences, embedders, generators, really, sound
+from fixtures.modules import companions, differences, embedders, generators, really, sound
 from fixtures.modules.breakages import BREAKAGES
 from validate_model import validate_many
 
@@ -52,7 +52,7 @@ def build(root, families=FAMILIES):
     cases = [(*pair, root / f"m{number:03}") for number, pair in enumerate(names)]
     built, wanted = [], Counter(runtime_of(*pair) for pair in names)
     print("\nModules with no miniature")
-    for (family, name, folder), outcome in zip(cases, each_apart(_build, cases, 60), strict=True):
+    for (family, name, folder), outcome in zip(cases, each_apart(_build, cases, 150), strict=True):
         if outcome != DIED and outcome[0]:
             how = FAMILIES[family].how_to_run(name)
             built.append(Miniature(name, runtime_of(family, name), how, folder))
@@ -109,9 +109,11 @@ def compare(miniatures, root, breakages=tuple(BREAKAGES)):
     # One runtime at a time, since each patches transformers for the rest of its process.
     for runtime in {miniature.runtime for miniature in miniatures}:
         own = {folder: m.how for m, _, folder in cases if m.runtime == runtime}
-        runs = each_apart(really.outcome_of, [(how, folder) for folder, how in own.items()])
-        reals |= zip(own, list(runs), strict=True)
-        results |= zip(own, validate_many(own, runtimes=runtime, depth="headers"), strict=True)
+        with companions.from_cache_in(miniatures[0].folder.parent):
+            runs = each_apart(really.outcome_of, [(how, folder) for folder, how in own.items()])
+            reals |= zip(own, list(runs), strict=True)
+            ours = validate_many(own, runtimes=runtime, depth="headers")
+            results |= zip(own, ours, strict=True)
     for miniature, breakage, folder in cases:
         real, of_the_sound = reals[folder], reals[miniature.folder]
         # Where the runtime fails on the sound repo too, any breakage may be hidden by that.
