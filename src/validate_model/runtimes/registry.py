@@ -104,7 +104,9 @@ def resolve(spec: str) -> Runtime:
             raise UsageError(
                 f"{wanted!r} is not a version of {profile.name}, such as 1.2.3"
             ) from None
-        return Runtime(profile, wanted or max(_table_files(profile.name), key=Version))
+        # Tables named `TAG+COMMIT` are of a commit that nobody has released.
+        tags = [version for version in _table_files(profile.name) if not Version(version).local]
+        return Runtime(profile, wanted or max(tags, key=Version))
     return Runtime(profile, wanted or None)
 
 
@@ -151,10 +153,19 @@ def _tables(path: Path) -> Tables:
     return Tables.model_validate_json(path.read_bytes())
 
 
+def _is_before(version: Version, other: Version) -> bool:
+    if version.local:
+        return Version(version.public) < Version(other.public)
+    return version < other
+
+
 def nearest_tables(runtime: Runtime) -> tuple[str, Tables]:
-    """Load the key tables of the nearest release that is no newer, or else the oldest."""
-    files = _table_files(runtime.name)
-    earlier = [version for version in files if Version(version) <= Version(str(runtime.version))]
+    """Load the key tables of the nearest version that is no newer, or else the oldest.
+
+    Commits have no order, so a commit's tables serve no other commit after the same tag.
+    """
+    files, wanted = _table_files(runtime.name), Version(str(runtime.version))
+    earlier = [v for v in files if Version(v) == wanted or _is_before(Version(v), wanted)]
     version = max(earlier, key=Version) if earlier else min(files, key=Version)
     return version, _tables(files[version])
 
