@@ -57,6 +57,11 @@ class Reader:
             source = (self.libraries / library / f"{file}.swift").read_text()
             for kind, config in re.findall(r'"([a-z][\w-]*)":\s*create\(\s*([\w.]+)\.self', source):
                 found.setdefault(kind, []).append(self._find(config, library))
+            for kind, function in re.findall(r'"([a-z][\w-]*)":\s*(create\w+),', source):
+                if config := self.overrides["loaders"].get(function):
+                    found.setdefault(kind, []).append(config)
+                else:
+                    self.unknown.add(f"loader {function}")
         return dict(sorted(found.items()))
 
     def processors(self) -> dict[str, str]:
