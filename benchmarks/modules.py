@@ -112,7 +112,7 @@ def compare(miniatures, root, breakages=tuple(BREAKAGES)):
         with companions.from_cache_in(miniatures[0].folder.parent):
             runs = each_apart(really.outcome_of, [(how, folder) for folder, how in own.items()])
             reals |= zip(own, list(runs), strict=True)
-            ours = validate_many(own, runtimes=runtime, depth="headers", offline=True)
+            ours = validate_many(own, runtimes=runtime, depth="headers")
             results |= zip(own, ours, strict=True)
     for miniature, breakage, folder in cases:
         real, of_the_sound = reals[folder], reals[miniature.folder]

@@ -74,7 +74,7 @@ def model_type_is_wrong(wrong: WrongType) -> Iterator[Claim]:
         yield replace(claim, severity="warning", effect="wrong-output")
     else:
         edit = SetKeys({("model_type",): wrong.right})
-        yield replace(claim, fix=offered(str(claim.fix), certain=True), edits=(edit,))
+        yield replace(claim, fix=offered(str(claim.fix), certain=True), edits=(edit,), shared=True)
 
 
 UNSUPPORTED_ARCHITECTURE = Rule(

@@ -128,11 +128,13 @@ TEMPLATE_DIFFERS = Rule(
 def other_engine_renders_otherwise(found: EngineDifference, target: Target) -> Iterator[Claim]:
     if not found.error:
         message = (
-            f"for {_CHATS[found.chat]}, minijinja writes {shown(found.written)} where Jinja2 "
-            "writes "
-            f"{shown(found.meant)}"
+            f"for {_CHATS[found.chat]}, {found.engine} writes {shown(found.written)} where "
+            f"Jinja2 writes {shown(found.meant)}"
         )
-        yield Claim(message, None, template_file(target.snapshot), _SUBJECT)
+        fix = None
+        if found.engine == "swift-jinja":
+            fix = "Remove the template's comments, and any whitespace at its very start."
+        yield Claim(message, fix, template_file(target.snapshot), _SUBJECT)
 
 
 TEMPLATE_DROPS_TEXT = Rule(
@@ -270,7 +272,7 @@ def text_sections_stop_id_is_not_read(
     key = (*text_section(config), "eos_token_id")
     lost = [token for token in token_ids(value_at(config, key)) if token not in facts.stop_ids]
     # An ordinary token there is a default that nobody chose.
-    if token := next((token for token in lost if token in facts.added), None):
+    if (token := next((token for token in lost if token in facts.added), None)) is not None:
         message = (
             f"`{dotted(key)}` names `{facts.added[token][0]}` (id {token}), but {runtime.name} "
             "does not look there, so a reply that ends with it runs on"

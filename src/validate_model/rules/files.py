@@ -308,7 +308,8 @@ def index_does_not_describe_files(
     else:
         message = f"lists {listed(phantom, 2)}, which no file holds"
     claim = Claim(f"`{INDEX}` {message}", None, INDEX, INDEX, edits=_rebuilding(files))
-    fatal = runtime.profile.files.index == "trusted" and (absent or not index)
+    policy = runtime.profile.files.index
+    fatal = (policy == "trusted" and absent) or (policy in ("trusted", "whole") and not index)
     yield (
         replace(claim, severity="error", effect="crash") if fatal else replace(claim, general=True)
     )

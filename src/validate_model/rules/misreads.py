@@ -116,13 +116,15 @@ DEFAULT_DIFFERS = Rule(
 def other_default(default: OtherDefault, runtime: Runtime) -> Iterator[Claim]:
     key, changes = dotted(default.path), {default.path: default.meant}
     loss = f", and discards the trained {listed(default.dropped)}" if default.dropped else ""
+    witness = "the tensors fit" if default.crashes else "transformers reads"
     yield Claim(
-        f"`{key}` is absent: transformers reads {shown(default.meant)}, but {runtime.name} uses "
+        f"`{key}` is absent: {witness} {shown(default.meant)}, but {runtime.name} uses "
         f"{shown(default.used)}{loss}",
         offered(f"Add {settings_text(changes)}.", certain=default.certain),
         CONFIG,
         key,
         severity="error" if default.certain and not default.slight else "warning",
+        effect="crash" if default.crashes else None,
         edits=(SetKeys(changes),) if default.certain else (),
     )
 

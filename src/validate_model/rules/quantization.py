@@ -1,6 +1,7 @@
 """Quantization blocks, packed tensors, and other libraries' formats."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from validate_model.analysis.diagnosis.causes import Cause
 from validate_model.analysis.diagnosis.loading import Built, RefusedQuantization, Unexplained
@@ -105,7 +106,11 @@ def packed_tensors_do_not_fit(group: MismatchGroup, target: Target) -> Iterator[
         "shape": wrong_shape(first) + (packing if first.dtype == "uint32" else ""),
     }[first.kind]
     silent = first.kind == "dtype" and not group.crashes
-    yield group_claim(group, complaint + likewise(group), effect="wrong-output" if silent else None)
+    claim = group_claim(
+        group, complaint + likewise(group), effect="wrong-output" if silent else None
+    )
+    # MLX's own kernel refuses such a dtype, whichever runtime calls it.
+    yield replace(claim, misfit=claim.misfit | {"packing"}) if group.crashes else claim
 
 
 @QUANTIZATION_MISMATCH.check

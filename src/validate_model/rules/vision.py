@@ -91,10 +91,10 @@ def processor_fails_or_uses_defaults(
 
 @PROCESSOR_BROKEN.check
 def predicted_runtime_refuses_processor(
-    inputs: PredictedInputs, parsed: ParsedConfig, target: Target, runtime: Runtime
+    inputs: PredictedInputs, target: Target, runtime: Runtime
 ) -> Iterator[Claim]:
     config, snapshot = inputs.config, target.snapshot
-    if (policy := config.facts.processor) is None or not parsed.has_tower:
+    if (policy := config.facts.processor) is None or not inputs.sees_images:
         return
     tables = nearest_tables(runtime)[1]
     file = next((file for file in policy.files if file in snapshot.sizes), policy.files[0])

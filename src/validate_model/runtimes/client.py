@@ -87,6 +87,7 @@ class Transformers(_TransformersClient):
     without_module = Method(calls.without_module)
     types_of = Method(calls.types_of)
     in_minijinja = Method(calls.in_minijinja)
+    in_swift_jinja = Method(calls.in_swift_jinja)
 
 
 class Reference(_TransformersClient):

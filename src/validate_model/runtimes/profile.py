@@ -24,11 +24,14 @@ class Files(Data):
     """
 
     weights: tuple[str, ...]
+    # Tried in order before those. The first that matches any file is the only one used.
+    first: tuple[str, ...] = ()
     never: tuple[str, ...] = ()
     # Opened too, but their tensors go unused beside those of any other file.
     spare: tuple[str, ...] = ()
     # `preferred` opens the files that the index names, and globs only if none of them exists.
-    index: Literal["ignored", "preferred", "trusted"] = "ignored"
+    # `whole` globs if any of them is absent, and fails on an index that it cannot read.
+    index: Literal["ignored", "preferred", "whole", "trusted"] = "ignored"
     # The folder's own path is part of the glob, so brackets in it change what matches.
     globs_path: bool = False
     pickles: tuple[str, ...] = ()
@@ -40,6 +43,9 @@ class Files(Data):
         found = sorted(
             n for n in names if matches_any(n, self.weights) and not matches_any(n, self.never)
         )
+        for pattern in self.first:
+            if preferred := [name for name in found if matches_any(name, (pattern,))]:
+                return preferred
         return [name for name in found if not matches_any(name, self.spare)] or found
 
 
@@ -73,6 +79,8 @@ class Issue(Versioned):
     where: dict[str, str] = {}
     file: str | None = None
     tensor: str | None = None
+    # A pattern like `tensor`, for what mends the fault.
+    unless_tensor: str | None = None
     quant_method: str | None = None
     dialects: tuple[Dialect, ...] = ()
     # For one that a twin found: the settings with which a tiny model shows it.
@@ -182,6 +190,8 @@ class Tokenizer(Data):
     renders_chat: bool = True
     # The series of minijinja with which it renders, if it does.
     minijinja: str | None = None
+    # Whether it renders with swift-jinja, which keeps some whitespace that Jinja2 strips.
+    swift_jinja: bool = False
     looks_up_stop_ids: bool = False
 
 
@@ -189,9 +199,11 @@ class Processor(Data):
     """Where a predicted runtime finds its image processor.
 
     The first of ``files`` that exists is read. ``classes`` overrule it, by architecture.
+    Only a model whose config struct lies in ``library`` sees images.
     """
 
     files: tuple[str, ...]
+    library: str
     classes: dict[str, str] = {}
 
 
@@ -203,6 +215,8 @@ class Prediction(Data):
     reads_config_with_transformers: bool = False
     computes_in_float16: bool = False
     assumes: dict[str, Any] = {}
+    # Its own names for architectures, each with the name that the executed runtimes know.
+    same_as: dict[str, str] = {}
     rope: tuple[RopeSupport, ...]
     quantization: Quantization = Quantization.model_construct()
     tensors: Tensors = Tensors.model_construct()
@@ -239,6 +253,13 @@ class Reading(Data):
     note: str
 
 
+class Change(Versioned):
+    """What some versions of a predicted runtime do otherwise than the rest of its profile says."""
+
+    files: Files
+    tensors: Tensors
+
+
 class Profile(Data):
     name: str
     read_from: Reading | None = None
@@ -250,6 +271,15 @@ class Profile(Data):
     issues: tuple[Issue, ...] = ()
     execution: Execution | None = None
     prediction: Prediction | None = None
+    changes: tuple[Change, ...] = ()
+
+    def at(self, version: str) -> "Profile":
+        """The profile of one version of a predicted runtime."""
+        change = next((c for c in reversed(self.changes) if c.holds_for(version)), None)
+        if change is None or self.prediction is None:
+            return self
+        prediction = self.prediction.model_copy(update={"tensors": change.tensors})
+        return self.model_copy(update={"files": change.files, "prediction": prediction})
 
     @property
     def basis(self) -> Literal["executed", "predicted"]:

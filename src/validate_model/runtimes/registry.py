@@ -105,8 +105,9 @@ def resolve(spec: str) -> Runtime:
                 f"{wanted!r} is not a version of {profile.name}, such as 1.2.3"
             ) from None
         # Tables named `TAG+COMMIT` are of a commit that nobody has released.
-        tags = [version for version in _table_files(profile.name) if not Version(version).local]
-        return Runtime(profile, wanted or max(tags, key=Version))
+        tags = [known for known in _table_files(profile.name) if not Version(known).local]
+        version = wanted or max(tags, key=Version)
+        return Runtime(profile.at(version), version)
     return Runtime(profile, wanted or None)
 
 

@@ -47,6 +47,8 @@ class OtherDefault:
     used: Any
     dropped: tuple[str, ...] = ()
     certain: bool = False
+    # The stored tensors fit only the value that is meant.
+    crashes: bool = False
 
     @property
     def slight(self) -> bool:

@@ -147,12 +147,8 @@ def unread_keys(config: DecodedConfig) -> Iterator[IgnoredKey | OtherDefault]:
             usual
         ):
             yield ignored(key, usual)
-    if (
-        "sliding_window" in unread
-        and ignored_keys.window_matters("sliding_window", meaning)
-        and not any("window" in key for key in fields)
-    ):
-        yield ignored("sliding_window", "full attention past that length", severity="warning")
+    for key, in_use in _lifted_limits(unread, fields, meaning):
+        yield ignored(key, in_use, severity="warning")
     for key in ("attention_bias", "mlp_bias"):
         if (
             unread.get(key) is True
@@ -167,6 +163,20 @@ def unread_keys(config: DecodedConfig) -> Iterator[IgnoredKey | OtherDefault]:
         if unread.get("head_dim", derived) != derived and not config.meant.kv_lora_rank:
             yield ignored("head_dim", str(derived), policy.sizes.get("head_dim", "crash"))
     yield from _other_defaults(config, values)
+
+
+def _lifted_limits(
+    unread: dict[str, Any], fields: dict[str, Field], meaning: Meaning
+) -> Iterator[tuple[str, str]]:
+    """Yield each unread key that only sets a limit, and what the runtime does without it."""
+    if (
+        "sliding_window" in unread
+        and ignored_keys.window_matters("sliding_window", meaning)
+        and not any("window" in key for key in fields)
+    ):
+        yield "sliding_window", "full attention past that length"
+    if "final_logit_softcapping" in unread:
+        yield "final_logit_softcapping", "no cap"
 
 
 def _other_defaults(config: DecodedConfig, values: dict[str, Any]) -> Iterator[OtherDefault]:

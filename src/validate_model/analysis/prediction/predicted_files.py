@@ -29,6 +29,7 @@ class PredictedInputs:
     """The tokenizer's and the processor's files, to be judged by the profile."""
 
     config: DecodedConfig
+    sees_images: bool
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,9 @@ class PredictedLayout:
 
     @property
     def head(self) -> str | None:
-        return next((name for name in self.tensors if name.endswith("lm_head.weight")), None)
+        # InternLM2 calls it `output`.
+        heads = (n for n in self.tensors if n.endswith("lm_head.weight") or n == "output.weight")
+        return next(heads, None)
 
     @property
     def ties(self) -> tuple[Any, Any]:

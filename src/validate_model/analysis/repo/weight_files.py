@@ -81,8 +81,9 @@ def describe_file(snapshot: Snapshot, name: str) -> Unreadable | WeightFile:
 
 
 def find(profile: Profile, snapshot: Snapshot, index: dict[str, str] | None) -> WeightFiles:
-    names = sorted(set((index or {}).values()) & snapshot.sizes.keys())
-    if not names or profile.files.index == "ignored":
+    indexed, policy = set((index or {}).values()), profile.files.index
+    names = sorted(indexed & snapshot.sizes.keys())
+    if not names or policy == "ignored" or (policy == "whole" and len(names) < len(indexed)):
         names = profile.files.opened(snapshot.sizes)
     if not names or not all(opens(profile, snapshot, name) for name in names):
         return WeightFiles(tuple(names), index=index)

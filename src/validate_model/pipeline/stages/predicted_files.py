@@ -23,7 +23,13 @@ from validate_model.pipeline.preparing import prepared
 from validate_model.pipeline.session import Session
 from validate_model.pipeline.stages import config as config_stage
 from validate_model.rules.predicted_packing import packing_refusal
-from validate_model.runtimes.registry import Runtime, Selection, installed_version, select
+from validate_model.runtimes.registry import (
+    Runtime,
+    Selection,
+    installed_version,
+    nearest_tables,
+    select,
+)
 from validate_model.runtimes.tasks import text_generation
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.errors import CannotCheck, installing
@@ -32,7 +38,13 @@ from validate_model.schema.options import Judging, Memory, Options, Repairing
 from validate_model.schema.problems import value_at
 from validate_model.schema.progress import stage_in_words
 from validate_model.schema.results import Measurements, Stage
-from validate_model.schema.snapshot import CONFIG, TOKENIZER_CONFIG, chat_template, matches_any
+from validate_model.schema.snapshot import (
+    CONFIG,
+    TOKENIZER_CONFIG,
+    Snapshot,
+    chat_template,
+    matches_any,
+)
 from validate_model.worker.protocol import MLX_DTYPES, ChatFacts
 
 
@@ -50,7 +62,8 @@ def outcomes(
             f"{profile.name} reads `{name}` in place of `{CONFIG}`, and what it makes of that is "
             "not known"
         )
-    yield PredictedInputs(config)
+    sees_images = _sees_images(evidence, config)
+    yield PredictedInputs(config, sees_images)
     if (tensors := files.tensors) is None:
         pickled = not files.names and any(
             matches_any(name, profile.files.pickles) for name in names
@@ -63,7 +76,7 @@ def outcomes(
         return None
     if any(tensor.dtype not in MLX_DTYPES for tensor in tensors.values()):
         raise CannotCheck(f"whether {profile.name} loads dtypes that MLX lacks is not known")
-    run, is_asked_for = _executed_run(session, evidence, config.raw)
+    run, is_asked_for = _executed_run(session, evidence, config.raw, with_images=sees_images)
     if not files.lost:
         load, unknown = run.get(Load), config.facts.tensors.not_known
         yield (packing := PredictedPacking(config, tensors, load.attempt.quantized if load else {}))
@@ -90,6 +103,19 @@ def outcomes(
     return run
 
 
+def _sees_images(evidence: Evidence, config: DecodedConfig) -> bool:
+    """Whether the runtime builds the tower that the config has, rather than a text model."""
+    has_tower, policy = evidence[ParsedConfig].has_tower, config.facts.processor
+    if not has_tower or policy is None:
+        return has_tower
+    structs = nearest_tables(evidence[Runtime])[1].architectures[config.architecture]
+    seeing = [struct.startswith(f"{policy.library}.") for struct in structs]
+    tensors = evidence[WeightFiles].tensors
+    # Where the first loader fails for want of a tower, the one for text is tried.
+    is_text_only = tensors and not any("vision" in n or "visual" in n for n in tensors)
+    return all(seeing) or (any(seeing) and not is_text_only)
+
+
 def _template_outcomes(
     session: Session, run: Evidence, config: DecodedConfig
 ) -> Generator[object, None, Evidence]:
@@ -99,18 +125,17 @@ def _template_outcomes(
     """
     series, snapshot = config.facts.tokenizer.minijinja, run[Target].snapshot
     template = chat_template(snapshot)
-    if not (series and template and run.get(ChatFacts)):
+    if not (template and run.get(ChatFacts)):
+        return run
+    if config.facts.tokenizer.swift_jinja:
+        yield from session.transformers.in_swift_jinja(template, _named_tokens(snapshot))[:1]
+    if not series:
         return run
     if not (installed_version("minijinja") or "").startswith(f"{series}."):
         reason = f"the chat template needs minijinja {series}: {installing('mistralrs')}"
         yield NotKnown(reason)
         return run
-    settings = snapshot.json("special_tokens_map.json") | snapshot.json(TOKENIZER_CONFIG)
-    tokens = {f"{role}_token": settings.get(f"{role}_token") for role in ("bos", "eos", "unk")}
-    texts = {key: value_at(token, ("content",), token) for key, token in tokens.items()}
-    found = session.transformers.in_minijinja(
-        template, {k: t for k, t in texts.items() if isinstance(t, str)}
-    )
+    found = session.transformers.in_minijinja(template, _named_tokens(snapshot))
     yield from sorted(found, key=lambda d: d.error is None or d.chat == "tools")[:1]
     entries = tuple(
         About(
@@ -124,12 +149,19 @@ def _template_outcomes(
     return replace(run, entries=entries)
 
 
+def _named_tokens(snapshot: Snapshot) -> dict[str, str]:
+    settings = snapshot.json("special_tokens_map.json") | snapshot.json(TOKENIZER_CONFIG)
+    tokens = {f"{role}_token": settings.get(f"{role}_token") for role in ("bos", "eos", "unk")}
+    texts = {key: value_at(token, ("content",), token) for key, token in tokens.items()}
+    return {key: text for key, text in texts.items() if isinstance(text, str)}
+
+
 def _executed_run(
-    session: Session, evidence: Evidence, raw: dict[str, Any]
+    session: Session, evidence: Evidence, raw: dict[str, Any], *, with_images: bool
 ) -> tuple[Evidence, bool]:
     """Find or make an executed run on the same files, and say if it is reported itself."""
     config, files = evidence[ParsedConfig], evidence[WeightFiles]
-    (reference,) = select((), text_generation(), with_images=config.has_tower)
+    (reference,) = select((), text_generation(), with_images=with_images)
     # A prediction rests on our own release, whichever the user's environment has.
     reference = prepared(session, reference)
     if reference.obstacle:
@@ -139,6 +171,7 @@ def _executed_run(
         if (
             staged
             and run[Runtime].environment == reference.environment
+            and (with_images or not config.has_tower or run[Runtime].name == reference.name)
             and (run[WeightFiles].names, staged.job.config) == (files.names, raw)
         ):
             return run, run.entries == evidence.entries

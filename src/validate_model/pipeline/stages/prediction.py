@@ -1,6 +1,6 @@
 """Predict a runtime that cannot run here, starting from what it makes of the config."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 
 from packaging.version import Version
@@ -123,7 +123,7 @@ def _outcomes(session: Session, evidence: Evidence) -> Iterator[object]:
         )
     )
     yield from issues
-    if any(met.issue.severity == "error" for met in issues):
+    if any((met.issue.severity, met.issue.effect) == ("error", "crash") for met in issues):
         return
     version, tables = nearest_tables(runtime)
     if architecture in tables.architectures or "*" in tables.architectures:
@@ -153,6 +153,9 @@ def _decoded(session: Session, evidence: Evidence, architecture: str) -> Decoded
     if kinds and raw.get("model_type") not in kinds:
         raw["model_type"] = next((k for k in kinds if architecture.lower().startswith(k)), kinds[0])
     meaning = session.transformers.meaning(raw)
+    if architecture in facts.same_as:
+        raw["model_type"] = facts.same_as[architecture]
+        meaning = meaning or session.transformers.meaning(raw)
     meant = parsed(meaning.values) if meaning else config.config.text
     suspects = open_suspects(config_stage.runs_in(evidence), config)
     bad = frozenset(
@@ -202,12 +205,34 @@ def _of_architecture(
             f"{runtime.name} runs only Llama's layout, which the tensor names would show"
         )
     runs = config_stage.runs_in(evidence)
-    if evidence[Target].depth == "config":
-        yield PredictedPacking(config, None, {})
-    elif run := (yield from predicted_files.outcomes(session, evidence, config)):
+    if run := (yield from _of_files(session, evidence, config)):
         runs.append(run)
+        yield from _sizes_left_to_defaults(config, run)
     if understood:
         yield from _unread_keys(config, runs)
+
+
+def _of_files(
+    session: Session, evidence: Evidence, config: DecodedConfig
+) -> Generator[object, None, Evidence | None]:
+    if evidence[Target].depth == "config":
+        yield PredictedPacking(config, None, {})
+    elif evidence.get(WeightFiles):
+        return (yield from predicted_files.outcomes(session, evidence, config))
+    else:  # they are GGUF
+        yield NotKnown("blocked by an error in the model")
+    return None
+
+
+def _sizes_left_to_defaults(config: DecodedConfig, run: Evidence) -> Iterator[OtherDefault]:
+    """Yield the sizes that the tensors show, the config omits, and the runtime takes otherwise."""
+    for cause in run.all(Cause):
+        if cause.candidate.kind != "size" or not cause.certain:
+            continue
+        for path, size in cause.candidate.changes.items():
+            field = config.fields.get(key := str(path[-1]))
+            if field and field.default not in (None, size) and config.stated(key) is None:
+                yield OtherDefault(path, size, field.default, certain=True, crashes=True)
 
 
 def _unread_keys(config: DecodedConfig, runs: list[Evidence]) -> Iterator[object]:

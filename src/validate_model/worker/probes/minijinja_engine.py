@@ -1,43 +1,14 @@
 """Render a chat template with minijinja, as mistral.rs 0.9.2 sets it up, beside Jinja2."""
 
-import contextlib
 import datetime
 import json
-import os
 import re
 from typing import Any
 
 import minijinja
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from ..protocol import EngineDifference, calls, one_line
-
-_PARAMETERS = {
-    "type": "object",
-    "properties": {"lit": {"description": "On or off.", "type": "boolean"}},
-    "required": ["lit"],
-}
-_FUNCTION = {"name": "set_lamp", "description": "Switches the lamp.", "parameters": _PARAMETERS}
-_CALL = {
-    "id": "a1b2c3d4e",
-    "type": "function",
-    "function": {"name": "set_lamp", "arguments": {"lit": True}},
-}
-_ASKED = {"role": "user", "content": "Is it dark"}
-_TURNS = [_ASKED, {"role": "assistant", "content": "It is"}, {"role": "user", "content": "Help"}]
-_CHATS: dict[Any, dict[str, Any]] = {
-    "message": {"messages": [_ASKED]},
-    "turns": {"messages": _TURNS},
-    "system": {"messages": [{"role": "system", "content": "Be brief"}, *_TURNS]},
-    "tools": {
-        "messages": [
-            _ASKED,
-            {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-            {"role": "tool", "name": "set_lamp", "tool_call_id": _CALL["id"], "content": "Done"},
-        ],
-        "tools": [{"type": "function", "function": _FUNCTION}],
-    },
-}
+from .engine_chats import contexts, difference, in_jinja2
 
 
 def _rewritten(template: str) -> str:
@@ -80,14 +51,8 @@ def differences(template: str, tokens: dict[str, str]) -> list[EngineDifference]
         debug=False,
     )
     found = []
-    for name, chat in _CHATS.items():
-        context = tokens | chat | {"add_generation_prompt": True, "enable_thinking": True}
-        meant = None
-        with contextlib.suppress(Exception):
-            others = {key: value for key, value in context.items() if key != "messages"}
-            meant = render_jinja_template([chat["messages"]], chat_template=template, **others)[0][
-                0
-            ]
+    for name, context in contexts(tokens).items():
+        meant = in_jinja2(template, context)
         try:
             written = engine.render_str(_rewritten(template), **context)
         except Exception as error:
@@ -95,6 +60,5 @@ def differences(template: str, tokens: dict[str, str]) -> list[EngineDifference]
                 found.append(EngineDifference(name, one_line(error)))
             continue
         if meant is not None and written != meant:
-            start = max(len(os.path.commonprefix([written, meant])) - 20, 0)  # noqa: RUF071
-            found.append(EngineDifference(name, None, written[start:][:50], meant[start:][:50]))
+            found.append(difference(name, written, meant))
     return found

@@ -442,3 +442,4 @@ class EngineDifference(NamedTuple):
     error: str | None
     written: str = ""
     meant: str = ""
+    engine: Literal["minijinja", "swift-jinja"] = "minijinja"

@@ -77,6 +77,11 @@ def in_minijinja(template: str, tokens: dict[str, str], /) -> list[EngineDiffere
     """Render some chats with minijinja and with Jinja2, and list where they differ."""
 
 
+@procedure("probes.swift_jinja", "template")
+def in_swift_jinja(template: str, tokens: dict[str, str], /) -> list[EngineDifference]:
+    """List the chats in which swift-jinja keeps whitespace that Jinja2 strips."""
+
+
 @procedure("backends.hub", "download")
 def download(repo: str, names: list[str], settings: dict[str, Any], /) -> None:
     """Download files of a repo into the Hub cache."""
