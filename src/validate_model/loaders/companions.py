@@ -30,7 +30,7 @@ def fetch_companion(
     except Unreachable as reason:
         folder = hub_cache.cached_revision(repo)
         held = list(list_files(folder)) if folder else []
-        if folder is None or not _chosen(wanted, held):
+        if folder is None or not (_chosen(wanted, held) or _has_none(folder, wanted)):
             raise CannotCheck(f"{need}, which is not cached, and {reason}") from None
         return folder
     except CannotCheck as obstacle:
@@ -41,6 +41,12 @@ def fetch_companion(
     if not with_weights and any(name.endswith((".safetensors", *OTHER_FORMATS)) for name in names):
         raise CannotCheck(f"{need}, whose weights are downloaded only at --depth weights")
     return hub_cache.download(repo, snapshot, names, download)
+
+
+def _has_none(folder: Path, wanted: Wanted) -> bool:
+    """Whether all that is wanted is known not to exist, as with a tokenizer's optional files."""
+    absent = [hub_cache.is_known_absent(folder, name) for name in wanted.patterns]
+    return bool(absent) and all(absent)
 
 
 def _chosen(wanted: Wanted, names: list[str]) -> list[str]:

@@ -101,6 +101,11 @@ def cached_revision(repo: HubRepo) -> Path | None:
         raise damaged_copy(repo) from None
 
 
+def is_known_absent(folder: Path, name: str) -> bool:
+    """Whether the Hub's client has noted that the revision in ``folder`` has no such file."""
+    return (folder.parents[1] / ".no_exist" / folder.name / name).is_file()
+
+
 def cached_models() -> list[HubName]:
     """List the models in the Hub cache.
 

@@ -94,7 +94,7 @@ def predicted_runtime_refuses_processor(
     inputs: PredictedInputs, target: Target, runtime: Runtime
 ) -> Iterator[Claim]:
     config, snapshot = inputs.config, target.snapshot
-    if (policy := config.facts.processor) is None or not inputs.sees_images:
+    if (policy := config.facts.processor) is None or not config.sees_images:
         return
     tables = nearest_tables(runtime)[1]
     file = next((file for file in policy.files if file in snapshot.sizes), policy.files[0])

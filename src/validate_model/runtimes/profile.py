@@ -79,8 +79,6 @@ class Issue(Versioned):
     where: dict[str, str] = {}
     file: str | None = None
     tensor: str | None = None
-    # A pattern like `tensor`, for what mends the fault.
-    unless_tensor: str | None = None
     quant_method: str | None = None
     dialects: tuple[Dialect, ...] = ()
     # For one that a twin found: the settings with which a tiny model shows it.

@@ -30,6 +30,7 @@ class Sign(Data):
     named_in: str | None = None
     # A pattern to search for in the tensors' names.
     has_tensor: str | None = None
+    least_vocabulary: int = 0
     # The user asks for this runtime, and for no other.
     only_runtime: str | None = None
     # Whether its class is a text generator's, and whether its config has a vocabulary.

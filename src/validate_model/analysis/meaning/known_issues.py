@@ -36,9 +36,7 @@ def met_issues(
         in_force = issue.reported and issue.holds_for(str(runtime.version))
         if not (in_force and _meets(issue, config, architecture, method)):
             continue
-        described = [f"{n} {t.dtype} {'x'.join(map(str, t.shape))}" for n, t in tensors.items()]
-        if _first(issue.unless_tensor, described):
-            continue
+        described = (f"{n} {t.dtype} {'x'.join(map(str, t.shape))}" for n, t in tensors.items())
         file, tensor = _first(issue.file, files), _first(issue.tensor, described)
         if file is not None and tensor is not None:
             yield MetIssue(issue, file, tensor.partition(" ")[0])

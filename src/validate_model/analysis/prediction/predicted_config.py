@@ -36,6 +36,8 @@ class DecodedConfig:
     decoded: Decoded
     meant: ModelConfig
     meaning: Meaning | None
+    # Whether it builds the tower that the config has, rather than the text model alone.
+    sees_images: bool
     # Keys of the wrong type that an executed runtime fails on too.
     known_bad: frozenset[str | None] = frozenset()
 

@@ -29,7 +29,6 @@ class PredictedInputs:
     """The tokenizer's and the processor's files, to be judged by the profile."""
 
     config: DecodedConfig
-    sees_images: bool
 
 
 @dataclass(frozen=True)

@@ -87,8 +87,14 @@ class _Repo:
             and (sign.registry is None or self._is_only_in(sign.registry))
             and (sign.only_runtime is None or self._runtimes == {sign.only_runtime})
             and (sign.named_in is None or self._is_named_in(sign.named_in))
+            and self._vocabulary >= sign.least_vocabulary
             and (sign.has_tensor is None or self._has_tensor(sign.has_tensor))
         )
+
+    @property
+    def _vocabulary(self) -> int:
+        size = self._raw.get("vocab_size")
+        return max(size, 0) if isinstance(size, int) else 0
 
     def _is_named_in(self, registry: str) -> bool:
         words = re.split(r"[-_/]", self._name.lower())

@@ -27,7 +27,6 @@ from validate_model.runtimes.registry import (
     Runtime,
     Selection,
     installed_version,
-    nearest_tables,
     select,
 )
 from validate_model.runtimes.tasks import text_generation
@@ -62,8 +61,7 @@ def outcomes(
             f"{profile.name} reads `{name}` in place of `{CONFIG}`, and what it makes of that is "
             "not known"
         )
-    sees_images = _sees_images(evidence, config)
-    yield PredictedInputs(config, sees_images)
+    yield PredictedInputs(config)
     if (tensors := files.tensors) is None:
         pickled = not files.names and any(
             matches_any(name, profile.files.pickles) for name in names
@@ -76,7 +74,7 @@ def outcomes(
         return None
     if any(tensor.dtype not in MLX_DTYPES for tensor in tensors.values()):
         raise CannotCheck(f"whether {profile.name} loads dtypes that MLX lacks is not known")
-    run, is_asked_for = _executed_run(session, evidence, config.raw, with_images=sees_images)
+    run, is_asked_for = _executed_run(session, evidence, config.raw, with_images=config.sees_images)
     if not files.lost:
         load, unknown = run.get(Load), config.facts.tensors.not_known
         yield (packing := PredictedPacking(config, tensors, load.attempt.quantized if load else {}))
@@ -101,19 +99,6 @@ def outcomes(
             s.model_copy(update={"runtime": evidence.runtime}) for s in _stages(run) if not s.missed
         )
     return run
-
-
-def _sees_images(evidence: Evidence, config: DecodedConfig) -> bool:
-    """Whether the runtime builds the tower that the config has, rather than a text model."""
-    has_tower, policy = evidence[ParsedConfig].has_tower, config.facts.processor
-    if not has_tower or policy is None:
-        return has_tower
-    structs = nearest_tables(evidence[Runtime])[1].architectures[config.architecture]
-    seeing = [struct.startswith(f"{policy.library}.") for struct in structs]
-    tensors = evidence[WeightFiles].tensors
-    # Where the first loader fails for want of a tower, the one for text is tried.
-    is_text_only = tensors and not any("vision" in n or "visual" in n for n in tensors)
-    return all(seeing) or (any(seeing) and not is_text_only)
 
 
 def _template_outcomes(

@@ -146,6 +146,12 @@ def _decoded(session: Session, evidence: Evidence, architecture: str) -> Decoded
     rope = tuple(support for support in facts.rope if support.holds_for(str(runtime.version)))
     facts = facts.model_copy(update={"rope": rope})
     structs = tables.architectures.get(architecture) or tables.architectures["*"]
+    sees_images = evidence[ParsedConfig].has_tower
+    if sees_images and facts.processor:
+        for_text = tuple(s for s in structs if not s.startswith(f"{facts.processor.library}."))
+        # Where the first loader fails for want of a tower, the one for text is tried.
+        if for_text and (for_text == structs or _holds_no_tower(evidence)):
+            structs, sees_images = for_text, False
     decoded = Decoder(tables, facts).decode(config.raw, structs)
     # The config with which an executed runtime builds the model that this one would.
     raw = {key: value for key, value in config.raw.items() if key != "model_file"}
@@ -161,9 +167,15 @@ def _decoded(session: Session, evidence: Evidence, architecture: str) -> Decoded
     bad = frozenset(
         p.subject for p, confirmed in suspects.items() if confirmed and p.kind != "value"
     )
+    section = text_section(raw)
     return DecodedConfig(
-        runtime.name, facts, architecture, raw, text_section(raw), decoded, meant, meaning, bad
+        runtime.name, facts, architecture, raw, section, decoded, meant, meaning, sees_images, bad
     )
+
+
+def _holds_no_tower(evidence: Evidence) -> bool:
+    tensors = (evidence.get(WeightFiles) or WeightFiles()).tensors
+    return bool(tensors) and not any("vision" in n or "visual" in n for n in tensors or ())
 
 
 def _of_architecture(
