@@ -84,6 +84,10 @@ def other_modules(root):
     yield from modules.score_image_shapes(miniatures)
 
 
+def swift(root):
+    yield from predictions.score_swift(root)
+
+
 def bug_reports(root):
     for batch in reports.BATCHES:
         yield from reports.score(batch, root / batch)
@@ -92,7 +96,7 @@ def bug_reports(root):
 _OF_A_CHECK = (verdicts, repairs, full_size, old_releases, reference, serving, tools)
 PARTS = {
     part.__name__: part
-    for part in (*_OF_A_CHECK, other_modules, bug_reports, peaks, dry_runs, splits)
+    for part in (*_OF_A_CHECK, other_modules, swift, bug_reports, peaks, dry_runs, splits)
 }
 
 

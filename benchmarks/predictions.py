@@ -1,7 +1,9 @@
-"""Predicted crashes against the real mistral.rs and AirLLM. "Not known" counts as a miss."""
+"""Predictions against the real mistral.rs, AirLLM and MLX Swift. "Not known" counts as a miss."""
 
 from benchmarks.other_runtimes import RUNNERS, real_errors
+from fixtures import swift
 from fixtures.findings import outcome
+from fixtures.isolated import each_apart
 from validate_model import validate_many
 
 _COMMON = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "phi3", "mixtral", "starcoder2")
@@ -27,3 +29,18 @@ def score(fixtures, references):
         agreement = 1 - len(missed) / len(folders)
         goals.append((f"agreement with {runtime} {agreement:.1%} (goal 95%)", agreement >= 0.95))
     return goals
+
+
+def score_swift(root):
+    """Rebuild each repo that MLX Swift was run on, and compare with the recorded outcome."""
+    real = {case: entry["outcome"] for case, entry in swift.record()["outcomes"].items()}
+    folders = list(each_apart(swift.build, [(case, root) for case in real]))
+    results = dict(zip(real, swift.predicted(folders), strict=True))
+    missed = [case for case, result in results.items() if not swift.agrees(real[case], result)]
+    alarms = [case for case in missed if real[case] == "fine" and results[case].verdict == "fail"]
+    print(f"\nMLX Swift: {len(real)} repos\n  disagreements: {', '.join(missed)}")
+    agreement = 1 - len(missed) / len(real)
+    return [
+        (f"agreement with MLX Swift {agreement:.1%} (goal 95%)", agreement >= 0.95),
+        (f"repos that MLX Swift runs rightly and we fail: {alarms}", not alarms),
+    ]

@@ -133,7 +133,7 @@ def other_engine_renders_otherwise(found: EngineDifference, target: Target) -> I
         )
         fix = None
         if found.engine == "swift-jinja":
-            fix = "Remove the template's comments, and any whitespace at its very start."
+            fix = "Remove the whitespace around the template's comments, and at its start and end."
         yield Claim(message, fix, template_file(target.snapshot), _SUBJECT)
 
 

@@ -4,7 +4,7 @@ import mlx.core as mx
 import pytest
 
 from fixtures.findings import notable, rules
-from fixtures.modules import really, sound
+from fixtures.modules import companions, really, sound
 from fixtures.repos import Repo
 from validate_model import validate
 
@@ -34,6 +34,21 @@ def test_a_voice_is_run_up_to_its_first_audio(voice):
     result = validate(voice)
     assert (result.verdict, result.runtimes[0].name) == ("pass", "mlx-audio")
     assert "voice" in ran(result)
+
+
+def test_a_voice_whose_codebooks_lag_is_given_tokens_enough(tmp_path):
+    repo = miniature("tts.dia", tmp_path / "model")
+    with companions.from_cache_in(tmp_path):
+        result = validate(repo)
+    assert (result.verdict, "voice" in ran(result)) == ("pass", True)
+
+
+def test_a_tokenizer_from_another_repo_is_taken_from_the_cache_offline(tmp_path):
+    repo = miniature("tts.longcat_audiodit", tmp_path / "model")
+    with companions.from_cache_in(tmp_path / "empty"):
+        assert validate(repo, depth="headers").verdict == "incomplete"
+    with companions.from_cache_in(tmp_path):
+        assert validate(repo, depth="headers").verdict == "pass"
 
 
 def test_a_voice_with_a_language_models_type_is_told_by_its_name(voice, tmp_path):

@@ -10,10 +10,11 @@ from .engine_chats import contexts, difference, in_jinja2
 def as_read(template: str) -> str:
     """The template that means to Jinja2 what this one does to swift-jinja.
 
-    That strips nothing around a comment, and never the template's first character.
+    That strips nothing around a comment, nor the template's first character or last newline.
     """
     template = template.replace("{#-", "{#").replace("-#}", "#}")
-    if re.match(r"\s*\n\s*\{[%{]-", template):
+    template += "\n" if template.endswith("\n") else ""
+    if re.match(r"\s*\n\s*\{%-|\s+\{\{-", template):
         return f"{{{{ {json.dumps(template[0])} }}}}{template}"
     return template
 
