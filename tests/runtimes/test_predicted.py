@@ -239,7 +239,7 @@ def test_an_error_message_is_explained(message, words):
 
 @pytest.mark.parametrize("name", PREDICTED)
 def test_a_profile_names_only_real_rules_and_architectures(name):
-    profile, (_, tables) = profiles()[name], nearest_tables(resolve(name))
+    profile, (_, tables) = profiles()[name], nearest_tables(resolve(f"{name}@999"))
     assert {issue.rule for issue in profile.issues} <= RULES.keys()
     named = {kind for support in profile.prediction.rope for kind in support.architectures}
     assert named <= tables.architectures.keys()
