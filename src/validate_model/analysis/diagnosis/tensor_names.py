@@ -10,6 +10,8 @@ from validate_model.schema.recipes import Recipe
 from validate_model.worker.protocol import Job, Meaning, Mismatch
 
 _SAMPLE = 12
+# `torch.compile` and `DistributedDataParallel` add these.
+_OF_WRAPPERS = ("_orig_mod.", "module.")
 # transformers' names, each with that of the original code, which mlx-lm 0.32.2 keeps.
 _ORIGINAL_NAMES = {
     "llama4_text": (("lm_head.", "output."),),
@@ -94,8 +96,9 @@ def leading(job: Job) -> Iterator[Candidate]:
     """Yield edits that strip the commonest prefix, for when no names could be compared."""
     for length in (1, 2):
         starts = Counter(".".join(name.split(".")[:length]) + "." for name in job.tensors or ())
-        for start, count in starts.most_common(1):
-            if 2 * count > len(job.tensors or ()):
+        for start, count in starts.items():
+            # A codec beside the model may hold more tensors than the model does.
+            if 2 * count > len(job.tensors or ()) or start in _OF_WRAPPERS:
                 yield _renamed(job, start, "", set())
 
 
