@@ -3,11 +3,14 @@
 import re
 from dataclasses import replace
 
+import mlx_lm
 import pytest
 
 from benchmarks import reports
 from fixtures.findings import notable
+from fixtures.miniatures import miniature
 from fixtures.reports import labelled
+from validate_model import validate
 
 pytest.importorskip("mlx_vlm", reason="the vlm extra is not installed")
 
@@ -29,3 +32,12 @@ def test_the_cause_is_named_where_the_runtime_really_fails(batch, name, tmp_path
         said = " ".join(finding.message for finding in notable(reports.checked(report, folder)))
         assert bool(re.search(report.cause, said)) == (outcome != "fine"), said
         assert (outcome == "fine") == (folder.parent.name == "sound")
+
+
+def test_a_stop_id_of_zero_in_the_text_config_is_missed_like_any_other(tmp_path):
+    repo = miniature("qwen3_5", tmp_path / "model")
+    text = repo.read()["text_config"] | {"eos_token_id": 0}
+    repo.write("config.json", {"model_type": "qwen3_5", "text_config": text})
+    stops = mlx_lm.load(str(repo.path))[1].eos_token_ids
+    subjects = [finding.subject for finding in notable(validate(repo, depth="headers"))]
+    assert ("text_config.eos_token_id" in subjects) == (0 not in stops)
