@@ -61,6 +61,18 @@ def variants(model_type):
     return {name: settings for name, settings in found.items() if settings is not None}
 
 
+def other_settings(model_type):
+    """Further settings by name, most of which change the tensors."""
+    defaults = tiny_transformers_config(model_type).get_text_config().to_dict()
+    flags = [
+        key for key in ("tie_word_embeddings", "attention_bias", "mlp_bias") if key in defaults
+    ]
+    found = {key: {key: not defaults[key]} for key in flags}
+    found["head_dim"] = {"head_dim": 32} if "head_dim" in defaults else None
+    found["linear"] = _with_rope(defaults, {"rope_type": "linear", "factor": 4.0})
+    return {name: settings for name, settings in found.items() if settings is not None}
+
+
 def save_reference(folder, model_type, settings):
     """Save the model and return transformers' logits for ``TOKENS``."""
     import torch

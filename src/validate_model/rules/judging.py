@@ -171,6 +171,11 @@ def _as_taken(claim: Claim, borrowed: Borrowed) -> Iterator[Claim]:
     optional = claim.file == CONFIG and (key == "head_dim" or key.endswith("_bias"))
     if optional and key not in borrowed.config.fields and "unexpected" not in kinds:
         return
+    config = borrowed.config
+    # Such a model builds no head when it is tied, even if the executed runtime's always does.
+    ties = config.architecture in policy.keeps_head and config.stated("tie_word_embeddings") is True
+    if ties and (key, kinds) == ("lm_head.weight", {"missing"}):
+        return
     by_kind = {"missing": policy.missing, "unexpected": policy.unexpected, "dtype": policy.dtype}
     effects = {by_kind.get(kind) or policy.sizes.get(key, "crash") for kind in kinds}
     # Tensors that a right config would use are not harmless to pass over.
