@@ -89,6 +89,14 @@ def _is_silently_wrong(miniature):
     return outcome is True
 
 
+@functools.cache
+def _fails_on_other_images(miniature):
+    if miniature.how != "vlm_sees":
+        return False
+    (real,) = each_apart(really.outcome_of, [("vlm_sees_other_shapes", miniature.folder)])
+    return real != DIED and "error" in real
+
+
 def _complaint(truth, result, cause):
     """How our result differs from the truth, if it does."""
     findings = notable(result)
@@ -120,7 +128,9 @@ def compare(miniatures, root, breakages=tuple(BREAKAGES)):
         is_hidden = breakage is None or of_the_sound == DIED or "error" in of_the_sound
         cause = "" if is_hidden else BREAKAGES[breakage].cause
         truth, result = _truth(real, {} if of_the_sound == DIED else of_the_sound), results[folder]
-        if truth == "fine" and result.verdict == "fail" and not says_crash(result):
+        if truth == "fine" and says_crash(result) and _fails_on_other_images(miniature):
+            truth, cause = "crash", ""
+        elif truth == "fine" and result.verdict == "fail" and not says_crash(result):
             truth = "wrong" if _is_silently_wrong(miniature) else truth
         yield miniature, breakage, real, result, _complaint(truth, result, cause)
 
@@ -148,7 +158,7 @@ def score(miniatures, root):
         if complaint:
             missed[miniature.runtime] += 1
             print(f"  {miniature.name}, {breakage or 'sound'}: {complaint[:200]}")
-        if not breakage and "output" in real and result.verdict == "fail":
+        if complaint and not breakage and "output" in real and result.verdict == "fail":
             alarms.append(miniature.name)
     goals = [(f"sound miniatures that we fail: {alarms}", not alarms)]
     for runtime, count in cases.items():

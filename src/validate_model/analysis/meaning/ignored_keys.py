@@ -11,6 +11,7 @@ from validate_model.schema.results import Effect, Severity
 from validate_model.worker.protocol import Behaviour, Meaning
 
 _ACTIVATION = re.compile(r"(^|_)(act|activation|activation_function)$")
+_WITHOUT_ATTENTION = ("mamba", "linear_attention")
 _EPSILON = re.compile(r"(norm|rms).*_eps(ilon)?$")
 _WINDOW = re.compile(r"^(sliding_window|attention_window_size)$")
 _CAP = re.compile(r"soft_?cap|^clip_|_limit$")
@@ -56,7 +57,10 @@ class OtherDefault:
 
 
 def unseen_keys(meaning: Meaning, behaviour: Behaviour) -> list[UnseenKey]:
-    keys = (key for key, value in meaning.values.items() if value is not None)
+    keys = [key for key, value in meaning.values.items() if value is not None]
+    kinds = meaning.values.get("layer_types")
+    if isinstance(kinds, list) and kinds and all(kind in _WITHOUT_ATTENTION for kind in kinds):
+        keys = [key for key in keys if key != "attention_multiplier"]
     found = (
         _unseen(key, meaning, behaviour)
         for key in keys

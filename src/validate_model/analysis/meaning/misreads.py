@@ -121,7 +121,7 @@ class MisreadSearch:
         config = self.job.config
         stated = parsed(config).text
         # Where transformers lacks the architecture, the file's own words are all there is to go by.
-        meant = parsed(meaning.values) if meaning and _keeps_rope(meaning, stated) else stated
+        meant = _as_meant(meaning) if meaning and _keeps_rope(meaning, stated) else stated
         partial = meaning is not None and "partial_rotary_factor" in meaning.used
 
         def compare(attempt: Attempt, meant: ModelConfig = meant) -> rope.RopeDifference | None:
@@ -230,6 +230,14 @@ def _merged(stated: Any, meant: Any) -> Any:
     if not (isinstance(stated, dict) and isinstance(meant, dict)):
         return meant
     return stated | {key: _merged(stated.get(key), value) for key, value in meant.items()}
+
+
+def _as_meant(meaning: Meaning) -> ModelConfig:
+    values = dict(meaning.values)
+    # transformers has given each kind of layer its share, so one without it rotates the whole head.
+    if isinstance(value_at(values, ("rope_parameters", "full_attention")), dict):
+        values.pop("partial_rotary_factor", None)
+    return parsed(values)
 
 
 def _keeps_rope(meaning: Meaning, stated: ModelConfig) -> bool:

@@ -24,7 +24,8 @@ def see(session: Session, evidence: Evidence) -> Iterator[object]:
         for k in ("image_token_id", "image_token_index")
         if isinstance(load.job.config.get(k), int)
     )
-    key = next(keys, None)
+    # Some models put an image's features before the text, and have no such setting.
+    key = next(keys, None) if any("image_token" in name for name in seen.settings) else None
     absent = key and seen.image_prompt and load.job.config[key] not in seen.image_prompt
     yield ImageTrace(seen, key if absent else None)
     if not (seen.failure or absent):

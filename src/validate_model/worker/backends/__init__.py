@@ -35,6 +35,8 @@ class Text:
     render: Callable[..., Any] | None = None
     # The runtime's own object, which its server works with.
     wrapper: Any = None
+    # The template is one that the runtime brings, which says nothing of how the model ends a turn.
+    has_runtimes_template: bool = False
 
 
 class Step(NamedTuple):

@@ -72,7 +72,10 @@ class Backend(Generator):
 
         stop_ids = [tokenizer.eos_token_id] if stop_ids is None else stop_ids
         template = render if tokenizer.chat_template else None
-        return Text(tokenizer, stop_ids, lambda: processor.detokenizer, template, processor)
+        is_built_in = tokenizer.chat_template == getattr(processor, "default_chat_template", "")
+        return Text(
+            tokenizer, stop_ids, lambda: processor.detokenizer, template, processor, is_built_in
+        )
 
     def apply_adapter(self, model: Any, folder: str) -> Any:
         with contextlib.redirect_stdout(None):

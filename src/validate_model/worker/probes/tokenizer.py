@@ -198,7 +198,7 @@ def chat(job: Job) -> ChatFacts:
     endings = [
         text.partition(_ANSWER)[2].partition(_FOLLOW_UP)[0][:400]
         for text in later
-        if text and _ANSWER in text
+        if text and _ANSWER in text and not loaded.has_runtimes_template
     ]
     ending = next((text for text in endings if text.strip()), "")
     added = {i: token.content for i, token in tokenizer.added_tokens_decoder.items()}
