@@ -174,7 +174,7 @@ def _as_taken(claim: Claim, borrowed: Borrowed) -> Iterator[Claim]:
     config = borrowed.config
     # Such a model builds no head when it is tied, even if the executed runtime's always does.
     ties = config.architecture in policy.keeps_head and config.stated("tie_word_embeddings") is True
-    if ties and (key, kinds) == ("lm_head.weight", {"missing"}):
+    if ties and key == "lm_head.weight" and kinds == {"missing"}:
         return
     by_kind = {"missing": policy.missing, "unexpected": policy.unexpected, "dtype": policy.dtype}
     effects = {by_kind.get(kind) or policy.sizes.get(key, "crash") for kind in kinds}
