@@ -244,6 +244,21 @@ def padding_changes_the_result(
             yield Claim(message, subject="attention_mask")
 
 
+LATER_CALL_FAILS = Rule(
+    "later-call-fails",
+    "error",
+    "crash",
+    "The runtime's model keeps something of one call, and fails on a later call of another size.",
+    "The repo is not at fault. Give every call as many texts, and report it to the runtime.",
+)
+
+
+@LATER_CALL_FAILS.check
+def one_text_fails_after_a_batch(facts: EncoderFacts, runtime: Runtime) -> Iterator[Claim]:
+    if facts.after_batch:
+        yield Claim(f"after a batch, {runtime.name} fails on a single text: {facts.after_batch}")
+
+
 EMBEDDING_DIVERGES = Rule(
     "embedding-diverges",
     "error",

@@ -6,6 +6,7 @@ import pytest
 from fixtures import encoders
 from fixtures.encoders import POOLING, PROMPTS, linked_copy, pooled_by, with_dense, with_modules
 from fixtures.findings import notable, outcome, rules
+from fixtures.modules import embedders, really
 from fixtures.repos import Repo, build
 from fixtures.tokenizers import CHAT_TEMPLATE, write_tokenizer
 from validate_model import validate
@@ -284,3 +285,14 @@ def test_a_head_in_a_side_file_is_named_by_that_file(tmp_path):
         "projector.safetensors",
         True,
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "fails"), [("qwen3_vl_embedding", True), ("qwen3_embedding", False)]
+)
+def test_a_single_text_is_tried_after_a_batch(name, fails, tmp_path):
+    folder = tmp_path / "model"
+    assert embedders.build(f"mlx_vlm.{name}", folder)[0]
+    assert ("error" in really.outcome_of("vlm_embeds", folder)) == fails
+    result = validate(folder, runtimes="mlx-vlm", depth="headers")
+    assert rules(result) == ["later-call-fails"] * fails

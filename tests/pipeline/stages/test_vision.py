@@ -109,3 +109,20 @@ def test_a_wrong_call_in_the_runtimes_own_generation_is_not_blamed_on_the_repo(t
     (finding,) = notable(validate(repo, runtimes="mlx-vlm", depth="headers"))
     assert "argument: 'x'" in really.outcome_of("vlm_generates", repo.path)["error"]
     assert "not at fault" in finding.fix and "--runtime mlx-lm" in finding.fix
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("moondream3", id="an image token that the model never reads"),
+        pytest.param("deepseek_vl_v2", id="a template that the runtime brings"),
+        pytest.param("mimo_v2_flash", id="a rotary share for each kind of layer"),
+        pytest.param("granitemoehybrid", id="an attention multiplier with no attention"),
+    ],
+)
+def test_an_unusual_model_that_runs_is_not_failed(name, corpus, tmp_path):
+    folder = tmp_path / "model"
+    assert generators.build(name, folder)[0]
+    assert "output" in really.outcome_of(generators.how_to_run(name), folder)
+    result = validate(folder, runtimes="mlx-vlm", depth="headers")
+    assert result.verdict in ("pass", "warn"), (notable(result), result.obstacles)

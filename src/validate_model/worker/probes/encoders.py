@@ -9,7 +9,7 @@ from ..backends import Encoder, backend_for
 from ..compat.cpu_kernels import cpu_kernels
 from ..compat.device import read_ahead
 from ..compat.module_calls import recording_calls
-from ..protocol import EncoderFacts, Job, Obstacle, calls
+from ..protocol import EncoderFacts, Failure, Job, Obstacle, calls
 from .failures import describe
 from .loading import load_real
 from .tokenizer import PASSAGE, SENTENCE, loaded_text
@@ -81,9 +81,20 @@ def on_twin(
         )
     except Exception as raised:
         return EncoderFacts(describe(raised, "trace"))
-    return EncoderFacts(
-        None, pooling, bare, normalised, moved, ahead, padded_to if is_spoilt else None
-    )
+    spoilt_at = padded_to if is_spoilt else None
+    later = None if backend.pads_always else _failure_after_a_batch(backend, ids, pads_left)
+    return EncoderFacts(None, pooling, bare, normalised, moved, ahead, spoilt_at, later)
+
+
+def _failure_after_a_batch(backend: Encoder, ids: list[int], pads_left: bool) -> Failure | None:
+    """Run a batch and then one text on a new twin, since what a first call leaves may stay."""
+    model = random_twin(backend)(0)
+    backend.set_pooling(model)
+    try:
+        _padded_and_alone(backend, model, ids, pads_left)
+    except Exception as raised:
+        return describe(raised, "trace")
+    return None
 
 
 def _packed_twin(backend: Encoder) -> Any:

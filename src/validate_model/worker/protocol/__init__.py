@@ -433,6 +433,8 @@ class EncoderFacts:
     looks_ahead: bool = False
     # A short text's result stops being finite, in the repo's own dtype, once it is padded so far.
     non_finite_at: int | None = None
+    # What one text raises after a batch, in a model that keeps something of its last call.
+    after_batch: Failure | None = None
 
 
 class EngineDifference(NamedTuple):
