@@ -4,7 +4,8 @@ import pytest
 from fixtures.explained import assert_agrees
 from fixtures.findings import notable, says_crash
 from fixtures.modules import generators, really
-from fixtures.repos import build
+from fixtures.modules.breakages import BREAKAGES
+from fixtures.repos import Repo, build
 from fixtures.vision import VISION_ARCHITECTURES, build_vision, real_vision_error
 from validate_model import validate
 
@@ -126,3 +127,12 @@ def test_an_unusual_model_that_runs_is_not_failed(name, corpus, tmp_path):
     assert "output" in really.outcome_of(generators.how_to_run(name), folder)
     result = validate(folder, runtimes="mlx-vlm", depth="headers")
     assert result.verdict in ("pass", "warn"), (notable(result), result.obstacles)
+
+
+def test_a_side_file_is_not_blamed_on_scales_that_the_runtime_reads(tmp_path):
+    repo = Repo(tmp_path / "model")
+    assert generators.build("bitnet", repo.path)[0]
+    BREAKAGES["side-file"].edit(repo)
+    assert "linear1.weight" in really.outcome_of("vlm_generates", repo.path)["error"]
+    (finding,) = notable(validate(repo, runtimes="mlx-vlm", depth="headers"))
+    assert "projector.safetensors" in finding.message

@@ -153,9 +153,15 @@ class LoadSearch:
             return foreign
         if attempt.clean or lost_shards or (failure and failure.phase == "build" and not foreign):
             return None
-        if foreign and (
-            not failure or failure.phase != "build" or "quant" in " ".join(failure.words)
-        ):
+        # The runtime has read the format if nothing is amiss but some ordinary tensors to spare.
+        is_read = not failure and all(
+            m.kind == "unexpected" and m.name.endswith((".weight", ".bias"))
+            for m in attempt.mismatches
+        )
+        is_other_fault = (
+            failure and failure.phase == "build" and "quant" not in " ".join(failure.words)
+        )
+        if foreign and not (is_read or is_other_fault):
             return replace(foreign, refusal=failure.message if failure else "")
         lora = tuple(name for name in job.tensors or () if _LORA.search(name))
         return UnmergedLora(lora) if lora else None
