@@ -66,6 +66,11 @@ _OUTCOMES: dict[Seen, UseOutcome] = {
         "one call is read, but not two in one turn, `{sample}` ({result})",
         "Ask the model for one call at a time, or try a newer release.",
     ),
+    "call-forgotten": UseOutcome(
+        "wrong",
+        "the server loses a call that has no end mark, such as `{sample}`, before it is parsed",
+        "The repo is not at fault. Upgrade to mlx-lm 0.32.",
+    ),
     "call-has-no-end": UseOutcome("wrong", _RUNS_ON),
     "call-ends-in-no-stop": UseOutcome(
         "wrong", _RUNS_ON, "Add {stop} (`{token}`) to `eos_token_id`."

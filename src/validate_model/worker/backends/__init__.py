@@ -50,6 +50,10 @@ class Lacking(Exception):
     """The runtime does not offer this feature for this model."""
 
 
+class CallForgotten(Exception):
+    """The parser would read a tool call, but the server never hands it over."""
+
+
 class Server(ABC):
     """What a runtime's server does beyond one plain generation."""
 

@@ -10,7 +10,7 @@ from mlx_lm import server
 from mlx_lm.models import cache as caches
 
 from ..compat import server_releases
-from . import Lacking, Server, Step, Text
+from . import CallForgotten, Lacking, Server, Step, Text
 
 # The package has a function of the same name.
 generation: Any = importlib.import_module("mlx_lm.generate")
@@ -38,6 +38,8 @@ class Serving(Server):
         pieces.append(stream.last_segment)
         spans = server_releases.tool_spans(generation, text.wrapper, pieces)
         parsed = [server_releases.parsed_call(text.wrapper, span, tools) for span in spans]
+        if parsed and server_releases.forgets_calls(generation, text.wrapper):
+            raise CallForgotten
         return [call for one in parsed for call in (one if isinstance(one, list) else [one])]
 
     def thinking_marks(self, text: Text) -> list[str]:

@@ -29,8 +29,15 @@ def tool_spans(generation: Any, wrapper: Any, pieces: list[str]) -> list[str]:
     spans = "".join(pieces).split(start)[1:]
     if end:
         return [span.partition(end)[0] for span in spans]
-    # With no end mark, all that follows is one call; 0.31 forgets it when the stop token comes.
-    return [] if hasattr(generation, "SequenceStateMachine") or not spans else ["".join(spans)]
+    # With no end mark, all that follows is one call.
+    return ["".join(spans)] if spans else []
+
+
+def forgets_calls(generation: Any, wrapper: Any) -> bool:
+    """Whether the server loses a call that only the stop token ends, as that of 0.31 does."""
+    has_newer_machine = hasattr(generation, "make_text_state_machine")
+    is_affected = hasattr(generation, "SequenceStateMachine") and not has_newer_machine
+    return is_affected and not wrapper.tool_call_end
 
 
 def parsed_call(wrapper: Any, span: str, tools: list[Any]) -> Any:

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from ..backends import Server, Text, generator_for
+from ..backends import CallForgotten, Server, Text, generator_for
 from ..protocol import Job, Observation, UseName, calls, observed, one_line
 from .failures import raise_if_ours
 from .tokenizer import loaded_text
@@ -131,6 +131,8 @@ def _tools(chat: _Chat) -> Observation:
     sample = one_line(decode(written), 120)
     try:
         calls = chat.server.tool_calls(chat.text, written, copy.deepcopy(_TOOLS))
+    except CallForgotten:
+        return observed("call-forgotten", sample=sample)
     except Exception as error:
         raise_if_ours(error)
         return _unparsed(chat, sample, f"{type(error).__name__}: {one_line(error, 100)}")

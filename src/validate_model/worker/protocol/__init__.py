@@ -397,7 +397,7 @@ Seen = Literal[
     "ran", "obstacle", "not-offered", "raised",
     "no-template", "template-raised", "message-dropped",
     "tools-left-out", "call-dropped", "answer-dropped", "no-parser", "call-misread",
-    "calls-misread",
+    "calls-misread", "call-forgotten",
     "call-has-no-end", "call-ends-in-no-stop",
     "marks-unknown", "no-thinking", "switch-without-marks", "switch-idle", "other-switch",
     "partly-quantized", "quantizing-raised", "batch-differs", "batch-differs-then-raised",
