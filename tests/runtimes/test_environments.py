@@ -13,6 +13,7 @@ import pytest
 from uv import find_uv_bin
 
 from fixtures.findings import notable, rules
+from fixtures.reports.second import mistral_tools
 from fixtures.repos import Repo
 from fixtures.variations import VARIATIONS
 from validate_model import validate
@@ -222,6 +223,14 @@ with confinement.confined(trusted=False):
     package = Path(environments.__file__).parents[1]
     done = subprocess.run([python, "-B", "-c", code], cwd=package, capture_output=True, text=True)
     assert ("RefusedCode" in done.stderr, (tmp_path / "ran").exists()) == (True, False)
+
+
+def test_a_call_that_the_server_loses_is_not_blamed_on_the_repo(index, tmp_path):
+    mistral_tools(tmp_path, faulty=False)
+    options = {"depth": "headers", "need": ["tools"]}
+    assert validate(tmp_path, **options).verdict == "pass"
+    (finding,) = notable(validate(tmp_path, runtimes="mlx-lm@0.31.3", **options))
+    assert "the server loses a call" in finding.message
 
 
 def test_lm_studio_lacks_what_its_pinned_mlx_vlm_lacks(index, tmp_path):
