@@ -15,8 +15,9 @@ from fixtures.findings import outcome, rules
 from fixtures.repos import ARCHITECTURES, build
 from validate_model import validate_many
 
-# transformers gives MiMo's window one token more than mlx-lm does, as its source says.
-TRUE_DIVERGENCES = {"mimo_v2_flash"}
+# transformers gives MiMo's window one token more than mlx-lm does, as its source says. In the other
+# two, the indexer's `k_norm` has an epsilon of 1e-6 in transformers and of 1e-5 in mlx-lm.
+TRUE_DIVERGENCES = {"mimo_v2_flash", "deepseek_v32", "glm_moe_dsa"}
 # A slip is in the class that holds the line. These may also be in the module that the line calls.
 CALLED = {"embedding-scale": "embed_tokens", "norms-swapped": "k_norm"}
 

@@ -5,6 +5,7 @@ import pytest
 from fixtures import served
 from fixtures.explained import assert_explained
 from fixtures.findings import notable, rules
+from fixtures.miniatures import miniature
 from fixtures.repos import build
 from fixtures.tokenizers import CHAT_TEMPLATE, write_tokenizer
 from fixtures.vision import build_vision
@@ -58,6 +59,13 @@ def test_the_uses_of_the_cache_are_those_of_really_serving(model_type, settings,
     assert statuses(result).items() >= truth.items()
     assert {name for name, status in truth.items() if status != "works"} == failing
     assert result.findings == validate(repo, depth="headers").findings
+
+
+def test_a_small_vocabulary_under_another_name_raises_no_alarm(tmp_path):
+    repo = miniature("phixtral", tmp_path / "model")
+    truth = served.really_served(mlx_lm.load(str(repo.path))[0], tmp_path)
+    assert truth["batch"] == truth["prompt-cache"] == "works"
+    assert statuses(validate(repo, depth="headers", serving=True)).items() >= truth.items()
 
 
 @pytest.fixture(scope="module")

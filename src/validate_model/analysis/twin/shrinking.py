@@ -13,6 +13,7 @@ from validate_model.schema.problems import value_at
 
 VOCABULARY, WINDOW = 512, 12
 _HIDDEN = ("hidden_size", "n_embd", "d_model", "model_dim", "embed_dim", "dim")
+_VOCABULARIES = ("vocab_size", "num_vocab")
 _HEADS = (
     "num_attention_heads",
     "n_head",
@@ -222,6 +223,7 @@ def ordinary_ids(config: dict[str, Any], count: int) -> list[int]:
     text = value_at(config, text_section(config))
     roles = [v for part in (config, text) for key, v in part.items() if _TOKEN.search(key)]
     special = {i for role in roles for i in (role if isinstance(role, list) else [role])}
-    size = min(text.get("vocab_size") or VOCABULARY, VOCABULARY - 64)
+    # MLX does not check an index, so an id past the embedding would read stray memory.
+    size = min(VOCABULARY - 64, *(text.get(key) or VOCABULARY for key in _VOCABULARIES))
     plain = [i for i in range(size) if i not in special]
     return [plain[(37 * position + 11) % len(plain)] for position in range(count)]
