@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 
 # The loopback Hub speaks LFS, not Xet.
 os.environ["HF_HUB_DISABLE_XET"] = "1"
+# As in a worker: an M5 would round float32 products to 10 bits.
+os.environ["MLX_ENABLE_TF32"] = "0"
 for variable in ("GITHUB_STEP_SUMMARY", "GITHUB_WORKSPACE"):
     os.environ.pop(variable, None)
 settings.register_profile(
@@ -106,9 +108,17 @@ def smol(download, tmp_path):
 
 @pytest.fixture
 def corpus():
-    if "VALIDATE_MODEL_CORPUS" not in os.environ:
-        pytest.skip("VALIDATE_MODEL_CORPUS does not name a folder of real configs")
     return Path(os.environ["VALIDATE_MODEL_CORPUS"])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "corpus" in getattr(item, "fixturenames", ()):
+            item.add_marker("corpus")
+        if item.get_closest_marker("corpus") and not os.environ.get("VALIDATE_MODEL_CORPUS"):
+            reason = "VALIDATE_MODEL_CORPUS does not name a folder of real configs"
+            item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.fixture(autouse=True, scope="session")

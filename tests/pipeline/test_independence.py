@@ -1,9 +1,10 @@
 """A verdict depends on the model alone: not on what came before it, nor on this machine."""
 
+import contextlib
 import json
-import os
 import signal
 import threading
+import time
 
 import psutil
 import pytest
@@ -27,7 +28,10 @@ def workers():
 def restart_workers():
     for child in workers():
         child.kill()
-        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        # Not reaped, since the pool must find out by itself. macOS has no `waitid` before 3.13.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while child.status() != psutil.STATUS_ZOMBIE or child.num_threads() > 1:
+                time.sleep(0.01)
 
 
 @pytest.fixture(scope="module")

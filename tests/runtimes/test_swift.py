@@ -24,7 +24,7 @@ CASES += [
 ]
 
 
-def test_predictions_are_the_recorded_outcomes(tmp_path):
+def test_predictions_are_the_recorded_outcomes(corpus, tmp_path):
     results = swift.predicted([swift.build(case, tmp_path) for case in CASES])
     missed = {
         case: notable(result) or result.obstacles

@@ -37,6 +37,11 @@ on_the_cpu = pytest.mark.skipif(mx.default_device() != mx.cpu, reason="the patch
 PROMPT = mx.array([[1, 2, 3]])
 
 
+@pytest.fixture(autouse=True)
+def uncompiled_as_in_a_worker():
+    mx.disable_compile()
+
+
 def load(repo):
     return utils.load_model(repo.path, lazy=True)[0]
 

@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import itertools
 import os
+import resource
 import threading
 import time
 import traceback
@@ -20,11 +21,13 @@ from .protocol import Job, Obstacle, RefusedCode, calls
 from .protocol.codec import decoder
 
 _CALLS_PER_COLLECTION = 25
+_OPEN_FILES = 10_240  # the most that macOS grants
 
 
 def main(parent: str, distribution: str, backend: str, mode: str, package: str) -> None:
     """Import a runtime's backend, and serve calls. The arguments are those of its environment."""
     threading.Thread(target=_leave_with, args=(int(parent),), daemon=True).start()
+    _allow_many_open_files()
     channel.connect()
     channel.send("ok", os.getpid())  # under a wrapper script, that is not the parent's child
     channel.send("ok", installation.greeting(distribution))
@@ -50,6 +53,14 @@ def main(parent: str, distribution: str, backend: str, mode: str, package: str) 
         if count % _CALLS_PER_COLLECTION == 0:
             gc.collect()
         channel.send(*_answer(*channel.receive()))
+
+
+def _allow_many_open_files() -> None:
+    """Raise macOS's limit of 256, since a lazy model keeps each of its shards open."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _leave_with(parent: int) -> None:

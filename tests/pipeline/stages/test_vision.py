@@ -94,7 +94,10 @@ def test_without_the_extra_the_rest_is_checked_and_the_verdict_is_open(tmp_path,
     assert [f.rule for f in notable(validate(without_tower(repo)))] == ["tower-missing"]
 
 
-@pytest.mark.parametrize(("name", "fails"), [("qwen2_5_vl", False), ("moondream3", True)])
+@pytest.mark.parametrize(
+    ("name", "fails"),
+    [pytest.param("qwen2_5_vl", False, marks=pytest.mark.corpus), ("moondream3", True)],
+)
 def test_images_of_two_shapes_in_one_prompt(name, fails, tmp_path):
     folder = tmp_path / "model"
     assert generators.build(name, folder)[0]
