@@ -1,12 +1,13 @@
 """The command's process: start-up, signals, and the last stop for any error."""
 
 import atexit
+import contextlib
 import gc
 import os
 import signal
 import sys
 
-from validate_model.cli.streams import outlive_closed_streams
+from validate_model.cli.streams import WithoutSecrets, outlive_closed_streams
 from validate_model.schema.errors import CannotCheck, UsageError
 
 _NO_LOCAL_CHECK = ("-h", "--help", "--version", "--explain", "--scheduler")
@@ -26,6 +27,11 @@ def main() -> None:
 
 def run_command(arguments: list[str]) -> None:
     """Run the command, and exit with its code. An error becomes one line, and code 2."""
+    with contextlib.redirect_stderr(WithoutSecrets(sys.stderr)):
+        _run(arguments)
+
+
+def _run(arguments: list[str]) -> None:
     try:
         _warm_up(arguments)
         from validate_model.cli.options import app

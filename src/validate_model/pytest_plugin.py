@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -50,17 +49,14 @@ def _setting(config: pytest.Config, name: str) -> Any:
     return config.getoption(f"{_NAME}_{name}") or config.getini(f"{_NAME}_{name}") or None
 
 
-def _options(config: pytest.Config, targets: Iterable[Any], **own: Any) -> dict[str, Any]:
+def _options(config: pytest.Config, **own: Any) -> dict[str, Any]:
     """The keywords of ``validate``: the settings table's, then pytest's, then a test's ``own``."""
     from validate_model.api import settings
 
     given = {name: _setting(config, word) for name, word in _WORDS.items()}
     # Not the root folder, which pytest may take from a target's path.
     folder = config.invocation_params.dir
-    if not (given["python"] or own.get("python")):
-        others = (own.get(name) for name, declared in DECLARED.items() if declared.kind == "model")
-        models = (os.fspath(model) for model in (*targets, *others) if model)
-        settings.refuse_a_models_python(folder, models)
+    given["python"] = own.get("python") or given["python"]
     return settings.with_settings(folder, **given) | own
 
 
@@ -105,7 +101,7 @@ class Models(pytest.Collector):
         from validate_model.schema.errors import UsageError
 
         try:
-            options = _options(self.config, _targets(self.config).values())
+            options = _options(self.config)
             named = make_options(**options).runtimes
         except UsageError as error:
             raise self.CollectError(f"validate-model: {error}") from None
@@ -146,7 +142,7 @@ def pytest_runtest_call(item: pytest.Item) -> None:
     for marker in item.iter_markers(_NAME):
         own = dict(marker.kwargs)
         for target in (*marker.args, *filter(None, [own.pop("target", None)])):
-            _checked(target, _options(item.config, [target], **_marked(item) | own))
+            _checked(target, _options(item.config, **_marked(item) | own))
 
 
 def _marked(item: pytest.Item) -> dict[str, Any]:
@@ -163,7 +159,7 @@ def validate_model(request: pytest.FixtureRequest) -> Callable[..., Result]:
         __tracebackhide__ = True
         from validate_model.api.validation import validate
 
-        options = _options(request.config, [target], **_marked(request.node) | given)
+        options = _options(request.config, **_marked(request.node) | given)
         return _checked(target, options) if check else validate(target, **options)
 
     return run

@@ -7,7 +7,7 @@ from typing import Any
 
 from validate_model.api.option_values import make_options
 from validate_model.api.validation import guarded
-from validate_model.pipeline.rehearsal import rehearsed
+from validate_model.pipeline.rehearsal import parsed_command, rehearsed
 from validate_model.runtimes.registry import resolve
 from validate_model.schema.commands import Command, recognised
 from validate_model.schema.errors import UsageError
@@ -29,8 +29,16 @@ def dry_run(
     return check_command(recognised(command), make_options(**options), progress or (lambda _: None))
 
 
-def check_command(command: Command, options: Options, progress: Progress) -> Result:
-    """Check a command on its own runtime, in the environment that its path or the options name."""
+def check_command(
+    command: Command,
+    options: Options,
+    progress: Progress,
+    on_parsed: Callable[[Command], None] = lambda _: None,
+) -> Result:
+    """Check a command on its own runtime, in the environment that its path or the options name.
+
+    ``on_parsed`` is shown the command with its settings, and may refuse it with ``UsageError``.
+    """
     for spec in options.runtimes:
         if spec == "all" or resolve(spec).name != command.runtime:
             raise UsageError(f"{command.name} runs on {command.runtime}, and not on {spec}")
@@ -39,4 +47,10 @@ def check_command(command: Command, options: Options, progress: Progress) -> Res
         runtimes=options.runtimes or (command.runtime,),
         python=options.python or command.python,
     )
-    return guarded(command.name, lambda: rehearsed(command, options, progress))
+
+    def parse_and_check() -> Result:
+        parsed = parsed_command(command, options, progress)
+        on_parsed(parsed)
+        return rehearsed(parsed, options, progress)
+
+    return guarded(command.name, parse_and_check)

@@ -25,7 +25,13 @@ from validate_model.schema.phrasing import listed
 from validate_model.schema.progress import named
 from validate_model.schema.results import Mended, Result, unchecked
 from validate_model.schema.secrets import redacted
-from validate_model.schema.snapshot import CONFIG, INDEX, holds_adapter
+from validate_model.schema.snapshot import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    INDEX,
+    PEFT_ADAPTER,
+    holds_adapter,
+)
 
 
 def repair(
@@ -80,8 +86,13 @@ class Proposal:
     @property
     def left_out(self) -> list[str]:
         """Files that a copy does without, though no finding is about them."""
-        kept = Draft.of(self.source).snapshot.sizes
-        names = self.source.snapshot.sizes if self.folder else ()
+        if self.folder is None:
+            return []
+        # A model's weight files may get other names, which its findings tell of.
+        kept = {*Draft.of(self.source).snapshot.sizes}
+        if self.source.is_adapter:
+            kept = {*self.draft.snapshot.sizes, ADAPTER_CONFIG, PEFT_ADAPTER}
+        names = self.source.snapshot.sizes
         return [name for name in names if name not in kept and not name.startswith(".cache/")]
 
     def diff(self) -> str:

@@ -15,8 +15,9 @@ from validate_model.loaders.targets import HubRepo, locate
 from validate_model.runtimes.process import stop_all
 from validate_model.schema.errors import CannotCheck, UsageError, installing
 from validate_model.schema.options import Options, Progress
-from validate_model.schema.progress import NOTE
-from validate_model.schema.results import Result, encodable, unchecked
+from validate_model.schema.progress import NOTE, named
+from validate_model.schema.results import Result, unchecked
+from validate_model.schema.secrets import reportable
 
 _MOST_DEFAULT_JOBS = 4
 _TARGETS_PER_JOB = 16  # a further worker costs about as much to start as so many small checks
@@ -65,7 +66,7 @@ def check_many(
         sent = [_absolute(target) for target in targets]
         results = _gather(executor, sent, options, cache, progress, jobs or _MOST_PENDING)
         return [
-            result.model_copy(update={"target": encodable(target)})
+            result.model_copy(update={"target": reportable(target)})
             for target, result in zip(targets, results, strict=True)
         ]
     if len(targets) == 1 and not cache:
@@ -131,7 +132,7 @@ def _gather(
             else:
                 cause = "it was cancelled" if future.cancelled() else repr(future.exception())
                 results[index] = unchecked(targets[index], f"the executor lost this check: {cause}")
-            progress(f"{targets[index]}: done ({len(results):,} of {len(targets):,})")
+            named(progress, targets[index])(f"done ({len(results):,} of {len(targets):,})")
     finally:
         for future in pending:
             future.cancel()
@@ -191,7 +192,7 @@ def _through_cache(
     if (result := sweep_cache.read(entry)) is None:
         result = check(target, options, progress, replace(repo, commit=commit))
         sweep_cache.write(entry, result)
-    return result.model_copy(update={"target": target})
+    return result.model_copy(update={"target": reportable(target)})
 
 
 @contextmanager

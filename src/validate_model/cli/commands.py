@@ -19,8 +19,9 @@ from validate_model.cli.output_file import require_harmless
 from validate_model.loaders.targets import HubName
 from validate_model.reports.progress import showing_progress
 from validate_model.reports.wording import printable
+from validate_model.schema.commands import Command, recognised
 from validate_model.schema.errors import CannotCheck, PublishError, UsageError, ValidationFailed
-from validate_model.schema.options import Options, Progress
+from validate_model.schema.options import DECLARED, Options, Progress
 from validate_model.schema.results import Mended, Result
 
 
@@ -60,11 +61,8 @@ def run(selection: Targets, given: dict[str, Any], actions: Actions, output: Out
         _targets(selection),
         replace(options, offline=selection.cached, with_curve=output.format == "html"),
     )
-    models = [*targets, *options.given("model").values()]
-    if not given["python"]:
-        settings.refuse_a_models_python(Path.cwd(), models)
     if output.file:
-        require_harmless(output.file, [*models, given["text"], given["data"], selection.from_file])
+        require_harmless(output.file, [*targets, *_inputs(given), selection.from_file])
     if actions.publish and len(targets) != 1:
         raise UsageError("--publish takes exactly one folder")
     if actions.into and (len(targets) != 1 or not (actions.fix or actions.diff)):
@@ -98,7 +96,6 @@ def rehearse(
 ) -> int:
     """Dry-run the command in ``words``, and return our exit code."""
     from validate_model.api.dry_running import check_command
-    from validate_model.schema.commands import recognised
 
     if any(astuple(replace(selection, cache=not selection.cache))) or any(astuple(actions)):
         raise UsageError(
@@ -112,16 +109,23 @@ def rehearse(
         "python": given["python"] or command.python,
     }
     options = make_options(**settings.with_settings(Path.cwd(), **given))
-    paths = [word.partition("=")[2] or word for word in command.invocation.arguments]
-    if not given["python"]:
-        settings.refuse_a_models_python(Path.cwd(), paths)
-    if output.file:
-        require_harmless(output.file, [*paths, given["text"], given["data"]])
+
+    def before_checking(parsed: Command) -> None:
+        if output.file:
+            require_harmless(output.file, [*parsed.named_paths, *_inputs(given)])
+
+    before_checking(command)  # its settings stay unknown if the runtime cannot be started
     with showing_progress() as progress:
         options = replace(options, with_curve=output.format == "html")
-        result = check_command(command, options, progress)
+        result = check_command(command, options, progress, before_checking)
     _write([result], output)
     return _exit_code([result])
+
+
+def _inputs(given: dict[str, Any]) -> list[object]:
+    """The files and folders that our own options name, and the file with our settings."""
+    names = (name for name, option in DECLARED.items() if option.kind in ("model", "file"))
+    return [*(given[name] for name in names), settings.nearest_file(Path.cwd())]
 
 
 def _exit_code(results: Sequence[Result], *, complete: bool = True) -> int:

@@ -1,10 +1,9 @@
 """Check that ``--output`` names a place where a report destroys nothing."""
 
-import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from validate_model.repairs.in_place import is_in_hub_cache
+from validate_model.loaders.paths import is_in_hub_cache, is_same_file
 from validate_model.schema.errors import UsageError
 from validate_model.schema.snapshot import (
     ADAPTER_CONFIG,
@@ -13,8 +12,10 @@ from validate_model.schema.snapshot import (
     README,
     is_loaded,
 )
+from validate_model.worker.protocol.commands import SPLITS
 
 _MODEL_SUFFIXES = (".safetensors", ".py", *OTHER_FORMATS)
+_DATA_SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet", ".arrow")
 
 
 def require_harmless(file: Path, inputs: Iterable[object]) -> None:
@@ -25,32 +26,40 @@ def require_harmless(file: Path, inputs: Iterable[object]) -> None:
     if file.is_dir() or not file.parent.is_dir():
         raise UsageError(f"--output: cannot write a file at {file}")
     paths = [Path(str(name)).expanduser() for name in inputs if name]
-    is_input = file.is_file() and any(map(file.samefile, _files_read(paths)))
-    if is_input or any(map(_is_part_of_a_model, (file.absolute(), file.resolve()))):
+    is_input = any(is_same_file(file, other) for other in _files_read(paths))
+    spellings = (file.absolute(), file.resolve())
+    if is_input or any(_is_part_of_a_model(path) or _is_a_split(path) for path in spellings):
         raise UsageError(
-            f"--output: {file} is a model's file, or one that this command reads; name another"
+            f"--output: {file} is a model's file, training data, or a file that this command "
+            "reads; name another"
         )
 
 
-def _files_read(paths: list[Path]) -> list[Path]:
-    """The inputs that are files, and the model files in those that are folders."""
-    found: list[Path] = []
-    for path in filter(os.path.exists, paths):
-        inside = (file for file in path.glob("*") if _is_models(file.name))
-        found += inside if path.is_dir() else [path]
-    return [file for file in found if file.is_file()]
+def _files_read(paths: list[Path]) -> Iterator[Path]:
+    """Yield the inputs themselves, and the model files and data in those that are folders."""
+    for path in paths:
+        yield path
+        if is_same_file(path, path) and path.is_dir():  # a prompt may be too long for a path
+            for file in path.glob("*"):
+                if _is_model_file(file.name) or file.suffix.lower() in _DATA_SUFFIXES:
+                    yield file
+
+
+def _is_a_split(file: Path) -> bool:
+    """Whether a trainer would take a file of this name for its data."""
+    return file.stem.lower() in SPLITS and file.suffix.lower() in _DATA_SUFFIXES
 
 
 def _is_part_of_a_model(file: Path) -> bool:
     if is_in_hub_cache(file.parent):
         return True
     for folder in file.parents[:2]:  # a module's settings lie one folder down
-        name = file.relative_to(folder).as_posix()
+        name = file.relative_to(folder).as_posix().lower()
         is_model = (folder / CONFIG).exists() or (folder / ADAPTER_CONFIG).exists()
-        if is_model and (is_loaded(name) or (_is_models(name) and file.exists())):
+        if is_model and (is_loaded(name) or (_is_model_file(name) and file.exists())):
             return True
     return False
 
 
-def _is_models(name: str) -> bool:
-    return is_loaded(name) or name == README or name.endswith(_MODEL_SUFFIXES)
+def _is_model_file(name: str) -> bool:
+    return is_loaded(name) or name.lower() == README.lower() or name.endswith(_MODEL_SUFFIXES)

@@ -1,10 +1,12 @@
-"""Standard streams that may be closed, or lose their reader, with no effect on the verdict."""
+"""Standard streams that print no secret, and whose closing has no effect on the verdict."""
 
 import errno
 import io
 import os
 import sys
-from typing import Any
+from typing import Any, TextIO
+
+from validate_model.schema.secrets import redacted
 
 
 class _Forgiving(io.FileIO):
@@ -26,3 +28,19 @@ def outlive_closed_streams() -> None:
         raw = io.BufferedWriter(_Forgiving(descriptor, "w", closefd=False))
         encoding = getattr(getattr(sys, name), "encoding", None)
         setattr(sys, name, io.TextIOWrapper(raw, encoding, "backslashreplace", line_buffering=True))
+
+
+class WithoutSecrets:
+    """A text stream that hides secrets, for messages that others write, such as Typer's."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(redacted(text) if text else text)
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "buffer":  # Typer would write to it, and so pass us by
+            raise AttributeError(name)
+        return getattr(self._stream, name)

@@ -47,11 +47,6 @@ def read_folder(
     return snapshot
 
 
-def nearest_existing(path: Path) -> Path:
-    """The path itself if it exists, or else the innermost of its parents that does."""
-    return next(place for place in (path, *path.parents) if place.exists())
-
-
 def is_cached(folder: Path) -> bool:
     """Whether this is the Hub cache's folder for one commit of a repo."""
     return folder.parent.name == "snapshots" and bool(re.fullmatch(r"[0-9a-f]{40}", folder.name))

@@ -18,8 +18,8 @@ from validate_model.schema.edits import ConvertPeft, Edit, SetKeys, SmallEdit
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
-from validate_model.schema.results import Finding, Mended, Stage, encodable
-from validate_model.schema.secrets import redacted
+from validate_model.schema.results import Finding, Mended, Stage
+from validate_model.schema.secrets import reportable
 from validate_model.schema.snapshot import PEFT_ADAPTER, holds_adapter
 
 _MOST_ROUNDS = 8
@@ -107,7 +107,7 @@ def _edited(
             draft, change = _converted(draft, run)
         else:
             draft, change = draft.edited(edit, shards), str(edit)
-        changes.append(Mended(rule=finding.rule, change=encodable(redacted(change))))
+        changes.append(Mended(rule=finding.rule, change=reportable(change)))
     return draft, changes
 
 

@@ -18,8 +18,7 @@ from validate_model.schema.snapshot import CHAT_TEMPLATE
 
 
 def rehearsed(command: Command, options: Options, progress: Progress) -> Result:
-    """Have the runtime parse a command, and then check the model that it names, for that job."""
-    command = _parsed(command, options, progress)
+    """Check the model that a parsed command names, for that job."""
     if (name := command.model) is None:
         raise UsageError(f"the command names no model; give {command.name} one with --model")
     if command.job in ("convert", "fuse") and (options.against or options.passage):
@@ -37,7 +36,8 @@ def rehearsed(command: Command, options: Options, progress: Progress) -> Result:
     return checked(replace(target, is_adapter=False), options, progress)
 
 
-def _parsed(command: Command, options: Options, progress: Progress) -> Command:
+def parsed_command(command: Command, options: Options, progress: Progress) -> Command:
+    """Have the runtime's own parser read a command, and return it with its settings."""
     with new_session(options, progress) as session:
         runtime = prepared(session, resolve(options.runtimes[0]), options.python)
         if runtime.obstacle:
@@ -47,7 +47,12 @@ def _parsed(command: Command, options: Options, progress: Progress) -> Command:
     if parsed.refusal:
         release = f"{runtime.name} {runtime.version}"
         raise UsageError(f"{command.name} of {release} refuses this command: {parsed.refusal}")
-    return replace(command, settings=parsed.settings, unread_keys=parsed.unread_keys)
+    return replace(
+        command,
+        settings=parsed.settings,
+        unread_keys=parsed.unread_keys,
+        default_keys=parsed.default_keys,
+    )
 
 
 def _asked_by_flags(command: Command, options: Options) -> dict[str, Any]:

@@ -35,10 +35,9 @@ from validate_model.schema.results import (
     RuntimeVerdict,
     Stage,
     Use,
-    encodable,
     verdict_of,
 )
-from validate_model.schema.secrets import redacted
+from validate_model.schema.secrets import redacted, reportable
 from validate_model.schema.snapshot import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -123,7 +122,7 @@ def result_of(evidence: Evidence) -> Result:
     for figures in sorted(found, key=lambda m: m.tokens is None and m.output_bytes is None):
         measured = {name: getattr(figures, name) for name in figures.model_fields_set} | measured
     return Result(
-        target=encodable(target.snapshot.name),
+        target=reportable(target.snapshot.name),
         revision=target.snapshot.revision,
         verdict=verdict_of(findings, stages, strict=options.strict),
         depth=target.depth,
@@ -145,7 +144,7 @@ def _uses(evidence: Evidence) -> Iterator[Use]:
         elif isinstance(fact, TriedUse):
             status, reason, way_round = fact.outcome[:3]
             reason = f"{reason}. {way_round}" if way_round else reason
-            reason = reason and encodable(redacted(reason))
+            reason = reason and reportable(reason)
             yield Use(name=fact.name, runtime=str(runtime), status=status, reason=reason)
 
 

@@ -30,7 +30,8 @@ from validate_model.schema.errors import CannotCheck, UnrunCode, installing
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Access, Depth, Options, Progress
 from validate_model.schema.progress import named, stage_in_words
-from validate_model.schema.results import Stage, encodable
+from validate_model.schema.results import Stage
+from validate_model.schema.secrets import reportable
 from validate_model.worker.protocol import Wanted
 from validate_model.worker.protocol.graphs import Fusion
 
@@ -253,7 +254,7 @@ def skip(
     return Stage(
         name=name,
         status="skipped",
-        reason=encodable(reason),
+        reason=reportable(reason),
         runtime=runtime,
         missed=missed,
         blocked=missed and blocked,

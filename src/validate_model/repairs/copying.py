@@ -7,10 +7,9 @@ from pathlib import Path
 from secrets import token_hex
 
 from validate_model.loaders import rewriting
-from validate_model.loaders.folder import nearest_existing
+from validate_model.loaders.paths import is_in_hub_cache, lies_in, nearest_existing
 from validate_model.loaders.targets import HubRepo
 from validate_model.repairs.draft import Draft
-from validate_model.repairs.in_place import is_in_hub_cache
 from validate_model.schema.errors import CannotCheck, UsageError
 from validate_model.schema.options import Progress
 from validate_model.schema.sizes import size_in_words
@@ -30,7 +29,7 @@ def destination(name: str, sources: Iterable[Path | HubRepo]) -> Path:
         kind = "is not empty" if folder.is_dir() else "is not a folder"
         raise UsageError(f"--into: {name} {kind}; name a new or an empty folder")
     for source in (source for source in sources if isinstance(source, Path)):
-        if folder.is_relative_to(source.resolve()):
+        if lies_in(folder, source):
             raise UsageError(f"--into: {name} lies inside {source}, which is never written to")
     if is_in_hub_cache(folder):
         raise UsageError(f"--into: {name} lies inside the Hub cache, which is never written to")

@@ -8,13 +8,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from validate_model.loaders.paths import is_in_hub_cache
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.snapshot import CONFIG
-
-
-def is_in_hub_cache(folder: Path) -> bool:
-    parents = folder.resolve().parents
-    return any((p / "blobs").is_dir() and p.name.startswith("models--") for p in parents)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,6 @@ from validate_model.schema.snapshot import (
     CONFIG,
     PEFT_ADAPTER,
     TOKENIZER_CONFIG,
-    is_loaded,
     matches_any,
 )
 
@@ -154,8 +153,9 @@ def _adapted(peft: PeftAdapter, module: str, base: Source, parts: dict[str, Sour
 
 def _with_own_files(model: Draft, adapter: Draft) -> Draft:
     """Add the adapter's own files, taking a vocabulary or a template whole from one side."""
-    own = adapter.without([n for n in adapter.snapshot.sizes if "/" in n and not is_loaded(n)])
-    own = own.without([ADAPTER_CONFIG, CONFIG, *adapter.snapshot.headers])
+    # Some runtimes would load any weight file beside the config as part of the model.
+    weights = (name for name in adapter.snapshot.headers if "/" not in name)
+    own = adapter.without([ADAPTER_CONFIG, CONFIG, *weights])
     contents, replaced = own.snapshot.contents, []
     if any(matches_any(name, _VOCABULARY) for name in contents):
         replaced += [*_VOCABULARY, "special_tokens_map.json"]
@@ -169,6 +169,10 @@ def _with_own_files(model: Draft, adapter: Draft) -> Draft:
         )
     gone = [name for name in model.snapshot.sizes if matches_any(name, replaced)]
     model = model.without([*gone, *own.copied]).with_contents(contents)
-    snapshot = replace(model.snapshot, sizes=model.snapshot.sizes | own.snapshot.sizes)
+    snapshot = replace(
+        model.snapshot,
+        sizes=model.snapshot.sizes | own.snapshot.sizes,
+        headers=model.snapshot.headers | own.snapshot.headers,
+    )
     read = (*model.read, *own.copied.values(), adapter.copied[PEFT_ADAPTER])
     return Draft(snapshot, model.copied | own.copied, read, model.rewritten)

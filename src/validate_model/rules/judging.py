@@ -17,8 +17,8 @@ from validate_model.runtimes.registry import Runtime
 from validate_model.schema.edits import Edit
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
-from validate_model.schema.results import Finding, encodable
-from validate_model.schema.secrets import redacted
+from validate_model.schema.results import Finding
+from validate_model.schema.secrets import reportable
 from validate_model.schema.snapshot import CONFIG
 
 _UNSOUND_OUTPUT = "The command itself does this: try it with other flags, or on another release."
@@ -190,7 +190,7 @@ def _finding(made: _Made) -> Finding:
 
     def quoted(text: str, limit: int = 1500) -> str:
         """Make text safe to report: a rule may quote a repo's value, which may be a secret."""
-        return encodable(redacted(text)[:limit])
+        return reportable(text)[:limit]
 
     return Finding(
         rule=rule.name,

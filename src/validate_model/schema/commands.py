@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,8 @@ class Command:
     python: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     unread_keys: tuple[str, ...] = ()
+    # The settings that neither a flag nor the YAML file gives.
+    default_keys: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -61,9 +63,23 @@ class Command:
         loads = self.settings.get("adapter_path") and not self.settings.get("train")
         return self.path("adapter_path") if loads else None
 
+    @property
+    def named_paths(self) -> list[str]:
+        """Every word and setting that may name a file or a folder, those of a YAML file too."""
+        words = (word.partition("=")[2] or word for word in self.invocation.arguments)
+        return [*words, *_texts_in(self.settings)]
+
     def path(self, key: str) -> Path:
         """A setting that names a file or a folder, made absolute."""
         return Path(self.invocation.folder, str(self.settings[key]))
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
 
 
 def recognised(given: str | Iterable[str | os.PathLike[str]]) -> Command:

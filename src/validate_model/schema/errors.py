@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from validate_model.schema.secrets import redacted
+
 if TYPE_CHECKING:
     from validate_model.schema.problems import Problem
     from validate_model.schema.results import Result
@@ -22,6 +24,9 @@ def installing(extra: str | None) -> str:
 
 class UsageError(ValueError):
     """An option or argument makes no sense."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(redacted(message))  # it quotes what was typed
 
 
 class CannotCheck(Exception):
@@ -43,7 +48,7 @@ class PublishError(Exception):
     """
 
     def __init__(self, message: str, result: Result) -> None:
-        super().__init__(message, result)
+        super().__init__(redacted(message), result)
         self.result = result
 
     def __str__(self) -> str:

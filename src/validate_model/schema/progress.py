@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from validate_model.schema.options import Progress
+from validate_model.schema.secrets import redacted
 
 # A message that starts so stays on the screen.
 NOTE = "note: "
@@ -41,7 +42,8 @@ class _Named:
     model: str
 
     def __call__(self, message: str) -> None:
-        self.tell(f"{NOTE * message.startswith(NOTE)}{self.model}: {message.removeprefix(NOTE)}")
+        prefix = NOTE if message.startswith(NOTE) else ""
+        self.tell(redacted(f"{prefix}{self.model}: {message.removeprefix(NOTE)}"))
 
 
 def named(progress: Progress, model: str) -> Progress:

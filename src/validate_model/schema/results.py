@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from validate_model.schema.errors import ValidationFailed
 from validate_model.schema.options import Depth
+from validate_model.schema.secrets import reportable
 from validate_model.worker.protocol import UseName
 
 Severity = Literal["error", "warning", "info"]
@@ -180,10 +181,5 @@ def verdict_of(findings: Iterable[Finding], stages: Iterable[Stage], *, strict: 
 
 def unchecked(target: str, reason: str) -> Result:
     """The result for a target that could not be looked at."""
-    stage = Stage(name="config", status="skipped", reason=encodable(reason), missed=True)
-    return Result(target=encodable(target), verdict="incomplete", stages=(stage,))
-
-
-def encodable(text: str) -> str:
-    """Escape lone surrogates, which JSON and file names can carry and no report can write."""
-    return text.encode("utf-8", "backslashreplace").decode()
+    stage = Stage(name="config", status="skipped", reason=reportable(reason), missed=True)
+    return Result(target=reportable(target), verdict="incomplete", stages=(stage,))

@@ -19,11 +19,29 @@ _SECRETS = {
     "a private key": r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----",
 }
 _SECRET_PATTERNS = {kind: re.compile(pattern.encode()) for kind, pattern in _SECRETS.items()}
-_ANY_SECRET = re.compile("|".join(_SECRETS.values()))
+# A token that a message has cut short is still hidden.
+_ANY_SECRET = re.compile("|".join((*_SECRETS.values(), r"\bhf_[A-Za-z0-9]{20,}")))
+# Places where any text is a secret, whatever it looks like. Each match is replaced.
+_SECRET_BY_PLACE = re.compile(
+    r"(?P<scheme>https?://)[^/\s]{1,500}(?=@)"
+    r"|(?P<key>[?&][\w-]{0,20}(?:token|key|secret|password|signature)=)[^&#\s`'\"]+"
+    r"|(?P<flag>--(?:(?:hf|hub|auth|access)[-_])?(?:token|api[-_]key|password)[= ])[^-\s`'\"]\S*",
+    re.IGNORECASE,
+)
 
 
 def redacted(text: str) -> str:
+    """Hide the secrets in a text: known kinds of key, and a URL's or a flag's credentials."""
+    text = _SECRET_BY_PLACE.sub(lambda match: f"{match[match.lastgroup or 0]}[secret]", text)
     return _ANY_SECRET.sub("[secret]", text)
+
+
+def reportable(text: str) -> str:
+    """Make text from outside fit for a result: without secrets, and with surrogates escaped.
+
+    JSON and file names can carry lone surrogates, which no report can write.
+    """
+    return redacted(text).encode("utf-8", "backslashreplace").decode()
 
 
 def holds_credentials(name: str) -> bool:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from validate_model.analysis.memory.peaks import Peak, in_flight
 from validate_model.analysis.memory.replay import replay
-from validate_model.loaders.folder import nearest_existing, read_folder
+from validate_model.loaders.folder import read_folder
+from validate_model.loaders.paths import is_same_file, nearest_existing
 from validate_model.loaders.targets import HubRepo, Target
 from validate_model.schema.commands import Command
 from validate_model.schema.evidence import Evidence
@@ -80,7 +81,7 @@ def destination(
         key,
         exists=home == path,
         blocked_by=None if is_open else home,
-        is_source=isinstance(source.location, Path) and source.location.resolve() == path.resolve(),
+        is_source=isinstance(source.location, Path) and is_same_file(source.location, path),
         stale=tuple(
             n for n in there if matches(n, "model*.safetensors") and files and n not in files
         ),

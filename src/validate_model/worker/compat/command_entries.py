@@ -80,18 +80,22 @@ def parsed(invocation: Invocation) -> Parsed:
         parser = argparse.ArgumentParser
         stack.enter_context(intercepting(parser, "parse_args", without_a_default_model))
         if _reads_yaml(module):
-            defaults = module.CONFIG_DEFAULTS | {"model": None}
-            stack.enter_context(patched(module, "CONFIG_DEFAULTS", defaults))
+            stack.enter_context(patched(module, "CONFIG_DEFAULTS", {}))
         try:
             run_main(invocation, stop, output)
         except Stop as stopped:
-            return Parsed(stopped.args[0], unread_keys=_unread_keys(module, stopped.args[0]))
+            given = stopped.args[0]
         except SystemExit:
             complaint = output.getvalue().rpartition(": error: ")
             return Parsed(refusal=one_line(complaint[2], 400) if complaint[1] else "it only prints")
         except Exception as error:
             return Parsed(refusal=f"{type(error).__name__}: {one_line(error, 400)}")
-    return Parsed(refusal="it ends without reading its arguments")
+        else:
+            return Parsed(refusal="it ends without reading its arguments")
+    defaults = getattr(module, "CONFIG_DEFAULTS", {})
+    unset = {key: value for key, value in defaults.items() if given.get(key) is None}
+    settings = given | unset | {"model": given.get("model")}
+    return Parsed(settings, unread_keys=_unread_keys(module, given), default_keys=tuple(unset))
 
 
 def _unread_keys(module: Any, settings: dict[Any, Any]) -> tuple[str, ...]:

@@ -1,11 +1,8 @@
 """What lets a runtime's command run with no weights, and keeps it from writing or uploading."""
 
-import functools
 import importlib
 import inspect
-import os
 import re
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -14,47 +11,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..protocol import Obstacle
 from .command_entries import Stop
 from .hooks import intercepting, until_a_value_is_read
 from .patching import patched
-
-_CHANGES_A_PATH = {"os.mkdir": 0, "os.remove": 0, "os.rmdir": 0, "os.rename": 1, "os.symlink": 1}
-# Python's bytecode, and transformers' copy of a trusted repo's code.
-_CACHES = ("__pycache__", "transformers_modules")
-_writable: list[Path | None] = []
-
-
-class _RefusedWrite(BaseException):
-    pass
-
-
-def _refuse_other_writes(event: str, arguments: tuple[Any, ...]) -> None:
-    if not _writable:
-        return
-    if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
-        name = arguments[0]
-    elif event in _CHANGES_A_PATH:
-        name = arguments[_CHANGES_A_PATH[event]]
-    else:
-        return
-    if isinstance(name, int) or any(cache in str(name) for cache in (*_CACHES, os.devnull)):
-        return
-    path = Path(os.fsdecode(name)).resolve()
-    if event == "os.mkdir" and path.exists():
-        return
-    if not (_writable[-1] and path.is_relative_to(_writable[-1])):
-        raise _RefusedWrite(path)
-
-
-@functools.cache
-def _watch_writes() -> None:
-    """An audit hook cannot be removed, so it is added only once it is needed."""
-    sys.addaudithook(_refuse_other_writes)
+from .write_guard import writing_only_in
 
 
 @contextmanager
-def writing_only_in(folder: str | None) -> Iterator[dict[str, dict[str, mx.array]]]:
+def saving_only_in(folder: str | None) -> Iterator[dict[str, dict[str, mx.array]]]:
     """Stop a command that writes anywhere else. Yields the arrays that it saves, by file."""
     saved: dict[str, dict[str, mx.array]] = {}
 
@@ -66,15 +30,12 @@ def writing_only_in(folder: str | None) -> Iterator[dict[str, dict[str, mx.array
         if not Path(file).parent.is_dir():
             raise RuntimeError(f"[save_gguf] there is no folder for {Path(file).name}")
 
-    _watch_writes()
-    _writable.append(Path(folder).resolve() if folder else None)
-    try:
-        with patched(mx, "save_safetensors", save), patched(mx, "save_gguf", save_gguf):
-            yield saved
-    except _RefusedWrite as refused:
-        raise Obstacle(f"the command was stopped as it went to write {refused}") from None
-    finally:
-        _writable.pop()
+    with (
+        patched(mx, "save_safetensors", save),
+        patched(mx, "save_gguf", save_gguf),
+        writing_only_in(folder),
+    ):
+        yield saved
 
 
 def utilities_of(module: Any) -> Any:

@@ -119,7 +119,7 @@ def write_model(
         if fusion:
             stack.enter_context(metal_operations(fusion))
             stack.enter_context(hooks.intercepting(mx, "load", _without_values))
-        saved = stack.enter_context(rehearsing.writing_only_in(scratch))
+        saved = stack.enter_context(rehearsing.saving_only_in(scratch))
         if error := error_of(lambda: command_entries.run_main(invocation, redirect, output)):
             return Writing(error.replace(job.folder, job.name or "the model"))
     printed = re.search(r"with ([\d.]+) bits per weight", output.getvalue())
@@ -186,7 +186,7 @@ def generate(job: Job, build: Build, invocation: Invocation) -> Generation:
             )
             for patch in (in_place, rehearsing.watching_generation(module, note)):
                 stack.enter_context(patch)
-            stack.enter_context(rehearsing.writing_only_in(None))
+            stack.enter_context(rehearsing.saving_only_in(None))
             command_entries.run_main(invocation, redirect)
 
     with hooks.never_computing():

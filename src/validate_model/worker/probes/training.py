@@ -60,7 +60,7 @@ def train(
             utils = stack.enter_context(standing_in(job, build, invocation))
             stack.enter_context(rehearsing.loading_text(utils, None))
             stack.enter_context(trainer.reading(splits, _FEW_TOKENS))
-            stack.enter_context(rehearsing.writing_only_in(scratch))
+            stack.enter_context(rehearsing.saving_only_in(scratch))
             command_entries.run_main(invocation, redirect)
 
     error = error_of(run)

@@ -28,6 +28,8 @@ class Parsed:
     refusal: str | None = None
     # Keys of the YAML file that nothing reads.
     unread_keys: tuple[str, ...] = ()
+    # For a command that takes a YAML file: the settings that neither that nor a flag gives.
+    default_keys: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
