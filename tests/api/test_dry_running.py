@@ -9,7 +9,7 @@ import pytest
 
 from fixtures.commands import SENTENCE, write_data
 from fixtures.findings import rules
-from fixtures.repos import build_adapter
+from fixtures.repos import build_adapter, real_error
 from fixtures.vision import build_vision
 from validate_model import UsageError, dry_run
 
@@ -115,7 +115,7 @@ def test_no_dry_run_writes_uploads_listens_or_reports(hub, tiny, tmp_path):
                 [*train, "--iters", "0"],
                 ["mlx_lm.server", "--model", name, *address],
                 ["mlx_lm.chat", "--model", name],
-                ["mlx_vlm.convert", "--model", eyes, "-q", "--mtp", "--mtp-output", "mtp", *upload],
+                ["mlx_vlm.convert", "--model", eyes, "-q", *upload],
                 ["mlx_vlm.server", "--model", eyes, *address],
             )
         ]
@@ -123,12 +123,35 @@ def test_no_dry_run_writes_uploads_listens_or_reports(hub, tiny, tmp_path):
     assert (files(), hub.writes, list(tmp_path.glob("hf/**/*.safetensors"))) == (before, [], [])
 
 
-def test_a_write_outside_the_scratch_folder_is_stopped(tmp_path):
-    from validate_model.worker.compat.rehearsing import writing_only_in
-    from validate_model.worker.protocol import Obstacle
+@pytest.mark.parametrize(
+    "file", ["data/train.jsonl", "data/valid.jsonl", "old.safetensors", "link"]
+)
+def test_a_report_never_takes_the_place_of_what_a_yaml_file_names(file, cli, tiny, tmp_path):
+    data = write_data(tmp_path / "data", train=[{"text": SENTENCE}] * 4)
+    (tmp_path / "link").hardlink_to(data / "train.jsonl")
+    (tmp_path / "old.safetensors").write_text("weights")
+    settings = "model: tiny\ntrain: true\ndata: data\nresume_adapter_file: old.safetensors\n"
+    (tmp_path / "c.yaml").write_text(settings)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    done = cli("-o", file, "--dry-run", "mlx_lm.lora", "-c", "c.yaml")
+    assert (done.returncode, "--output" in done.stderr) == (2, True)
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
 
-    (scratch := tmp_path / "scratch").mkdir()
-    with pytest.raises(Obstacle, match="elsewhere"), writing_only_in(str(scratch)):
-        (scratch / "here").write_text("")
-        (tmp_path / "elsewhere").write_text("")
-    assert [path.name for path in tmp_path.rglob("*")] == ["scratch", "here"]
+
+def test_a_report_may_replace_an_earlier_one(cli, tiny, tmp_path):
+    (tmp_path / "report.txt").write_text("old")
+    assert cli("-o", "report.txt", "--dry-run", "mlx_lm.chat", "--model", "tiny").returncode == 0
+    assert (tmp_path / "report.txt").read_text().startswith("PASS")
+
+
+def test_a_generation_config_that_stops_the_loader_fails_the_command(tiny):
+    tiny.write("generation_config.json", '{"eos_token_id": 2}'.encode("utf-16"))
+    assert isinstance(real_error(tiny), UnicodeDecodeError)
+    assert dry_run(["mlx_lm.generate", "--model", tiny]).verdict == "fail"
+
+
+def test_a_part_of_a_conversion_that_is_not_tried_is_no_pass(tmp_path):
+    eyes = build_vision(tmp_path / "eyes", "qwen2_vl")
+    result = dry_run(["mlx_vlm.convert", "--model", eyes, "-q", "--mtp", "--mtp-output", "mtp"])
+    assert (result.verdict, (tmp_path / "mtp").exists()) == ("incomplete", False)
+    assert "`--mtp`" in result.obstacles[0]

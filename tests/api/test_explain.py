@@ -102,3 +102,8 @@ def test_an_unknown_message_is_placed_by_its_last_frames(tiny):
         load_model(tiny.path)[0].sanitize(Odd())
     with pytest.raises(UsageError, match=r"`sanitize` of models/llama\.py, as stored tensors"):
         explain("".join(traceback.format_exception(raised.value)))
+
+
+@pytest.mark.parametrize("noise", ["0123456789abcdef" * 12_500, "a/b." * 50_000])
+def test_a_huge_word_in_a_log_hides_nothing(noise):
+    assert "`--num-layers`" in explain(f"{noise}\nValueError: the model only has 4 layers. {noise}")

@@ -119,10 +119,36 @@ def test_a_script_that_came_with_the_model_is_run_only_if_the_user_names_it(clon
     assert (done.returncode, (clone / "ran").exists()) == (0, True)
 
 
+@pytest.mark.parametrize("target", [["org/name"], ["--dry-run", "mlx_lm.lora", "-c", "c.yaml"]])
+@pytest.mark.parametrize("python", ["./setup.sh", "setup.sh", "{clone}/setup.sh"])
+def test_a_script_is_refused_whatever_the_target(python, target, clone, cli):
+    with_python(clone.write("c.yaml", "model: 4bit\ntrain: true\n"), "setup.sh", "setup.sh")
+    python = python.format(clone=clone.path)
+    clone.write("pyproject.toml", f'[tool.validate-model]\npython = "{python}"')
+    done = cli(*target, cwd=clone.path)
+    assert (done.returncode, "no virtual environment" in done.stderr) == (2, True)
+    assert not (clone / "ran").exists()
+
+
+@pytest.mark.parametrize("python", ["../setup.sh", "{clone}/setup.sh", "beside-the-cwd.sh"])
+def test_a_script_elsewhere_in_the_work_tree_is_refused(python, clone):
+    with_python(clone, "setup.sh", "setup.sh")
+    python = python.format(clone=clone.path)
+    clone.write("app/pyproject.toml", f'[tool.validate-model]\npython = "{python}"')
+    with pytest.raises(UsageError, match="no virtual environment"):
+        settings.with_settings(clone / "app")
+
+
 def test_a_projects_own_venv_works_unless_git_tracks_it(clone):
     with_python(clone.write(".venv/pyvenv.cfg", ""), ".venv", ".venv/bin/python")
-    settings.refuse_a_models_python(clone / "4bit", [clone / "4bit"])
+    assert settings.with_settings(clone / "4bit")["python"] == str(clone / ".venv")
     subprocess.run(["git", "add", "--force", ".venv"], cwd=clone, check=True)
-    settings.refuse_a_models_python(clone.path, ["org/name"])
+    # Left to itself, git would take this for the folder's repository, in which nothing is tracked.
+    subprocess.run(["git", "init", "--quiet", "--bare", clone / ".venv"], check=True)
     with pytest.raises(UsageError, match="git tracks it"):
-        settings.refuse_a_models_python(clone / "4bit", [clone / "4bit"])
+        settings.with_settings(clone.path)
+
+
+def test_a_python_outside_the_project_is_taken_as_it_is(clone):
+    clone.write("pyproject.toml", f'[tool.validate-model]\npython = "{sys.executable}"')
+    assert settings.with_settings(clone.path)["python"] == sys.executable

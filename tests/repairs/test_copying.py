@@ -44,8 +44,11 @@ def test_a_converted_adapter_gives_pefts_logits(name, tmp_path):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_merge_keeps_its_own_template_and_is_verified(tmp_path):
     base, adapter, model = mendable.trained_adapter(tmp_path, "added-token")
+    Path(adapter, "eval").mkdir()
+    Path(adapter, "eval", "scores.json").write_text("[1]")
     repair(adapter, into=(ours := tmp_path / "ours"), depth="headers")
     assert (ours / "chat_template.jinja").read_text() == mendable.OWN_TEMPLATE
+    assert (ours / "eval" / "scores.json").read_text() == "[1]"
     merged, bare = Repo(ours).copy(tmp_path / "merged"), Repo(ours).copy(tmp_path / "bare")
     for repo, weights in (
         (bare, copy.deepcopy(model).unload()),

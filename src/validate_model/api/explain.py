@@ -24,6 +24,8 @@ from validate_model.schema.phrasing import listed
 
 LONGEST_TEXT = 2**20
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
+# Each with the characters that are kept at either end. A path is one run, and many words.
+_LONG_RUNS = ((re.compile(r"\w{100,}"), 40), (re.compile(r"\S{500,}"), 200))
 # Rich draws a box around a traceback.
 _BORDER = re.compile("[\u2500-\u257f]")
 _FRAME = re.compile(r'File "(/[^"\n]{1,300})/lib/python[\d.]+/site-packages/(mlx_[a-z]+)/')
@@ -58,7 +60,7 @@ def explain(text: str) -> str:
             f"{rule.name} (usually {rule.severity}{effect})\n"
             f"  {rule.summary}\n  fix: {rule.advice}\n"
         )
-    text = _COLOUR.sub("", text[-LONGEST_TEXT:])
+    text = _with_short_words(_COLOUR.sub("", text[-LONGEST_TEXT:]))
     # It may be wrapped anywhere, or be quoted inside a server's JSON.
     pasted = " ".join(_BORDER.sub(" ", text).replace("\\n", " ").split())
     answers = [
@@ -82,6 +84,16 @@ def explain(text: str) -> str:
         f"that is no rule's name, and no error message known here. {_of_last_frames(text)}To find "
         f"the cause, run this on the model's folder or Hub id: {_command(text, None)} --serving"
     )
+
+
+def _with_short_words(text: str) -> str:
+    """Cut the middle out of each very long word, such as a dump of hex.
+
+    A pattern that starts with a word is tried from each of its characters, to its end.
+    """
+    for run, kept in _LONG_RUNS:
+        text = run.sub(lambda match: f"{match[0][:kept]} {match[0][-kept:]}", text)  # noqa: B023
+    return text
 
 
 def _of_past_faults(pasted: str) -> Iterator[str]:

@@ -213,9 +213,9 @@ def model_for_a_command(evidence: Evidence) -> bool:
 
 
 def is_run_for_itself(evidence: Evidence) -> bool:
-    """Whether this run is of an executed runtime that was asked for, and no prediction's basis."""
-    runtime = evidence[Runtime]
-    return runtime.is_executed and runtime.label in (r.label for r in evidence[Selection].runtimes)
+    """Whether this run is of a loader that was asked for, and is not a prediction's basis."""
+    runtime, asked = evidence[Runtime], evidence[Selection].runtimes
+    return not runtime.profile.prediction and runtime.label in (r.label for r in asked)
 
 
 def kv_start(evidence: Evidence) -> int:

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from validate_model.analysis.commands.training_data import TrainingData, summaries
 from validate_model.analysis.memory.fitting import FitTable
 from validate_model.analysis.repo.adapter_layouts import BaseModel
 from validate_model.analysis.repo.stored_weights import OnDisk
@@ -42,6 +43,8 @@ from validate_model.schema.snapshot import (
     ADAPTER_CONFIG,
     CONFIG,
     GENERATION_CONFIG,
+    MLX_ADAPTER,
+    PEFT_ADAPTER,
     TOKENIZER_CONFIG,
     Snapshot,
 )
@@ -113,7 +116,8 @@ def result_of(evidence: Evidence) -> Result:
     """Judge the evidence, and build the result that is reported."""
     target, options = evidence[Target], evidence[Options]
     kept = dict.fromkeys(weighed_for_command(f, evidence) for f, _ in judge(evidence))
-    findings = sorted(_located(kept, target.snapshot), key=lambda f: _SEVERITIES.index(f.severity))
+    located = _located(_in_their_folders(kept, options), target.snapshot)
+    findings = sorted(located, key=lambda f: _SEVERITIES.index(f.severity))
     stages = _stages(evidence)
     measured: dict[str, Any] = {}
     # The first runtime's stand, but a loss on the passage replaces that on one sentence, and the
@@ -134,6 +138,9 @@ def result_of(evidence: Evidence) -> Result:
         measurements=Measurements(**measured),
         uses=tuple(_uses(evidence)),
         fit=next((table.rows for table in evidence.of_any_runtime(FitTable)), ()),
+        data=tuple(
+            one for data in evidence.of_any_runtime(TrainingData) for one in summaries(data)
+        ),
     )
 
 
@@ -155,6 +162,18 @@ def _stages(evidence: Evidence) -> list[Stage]:
         for stage in evidence.of_any_runtime(Stage)
     )
     return sorted(stages, key=lambda stage: names.index(_PART_OF.get(stage.name, stage.name)))
+
+
+def _in_their_folders(findings: Iterable[Finding], options: Options) -> Iterator[Finding]:
+    """Say where the file of a finding lies, if it is that of an adapter beside the target."""
+    for finding in findings:
+        is_adapters = options.adapter and finding.file in (
+            ADAPTER_CONFIG,
+            MLX_ADAPTER,
+            PEFT_ADAPTER,
+        )
+        folder = reportable(str(options.adapter)) if is_adapters else finding.folder
+        yield finding.model_copy(update={"folder": folder})
 
 
 def _located(findings: Iterable[Finding], snapshot: Snapshot) -> Iterator[Finding]:

@@ -31,10 +31,10 @@ def _command(level: str, properties: dict[str, object], message: str) -> str:
 
 def _path(result: Result, finding: Finding) -> str | None:
     """Give a finding's file relative to the checkout; None for a Hub repo."""
-    target = Path(result.target)
-    if not finding.file or not os.path.exists(target):  # noqa: PTH110  (never raises)
+    home = Path(finding.folder or result.target)
+    if not finding.file or not os.path.exists(home):  # noqa: PTH110  (never raises)
         return None
-    path = target / finding.file if target.is_dir() else target
+    path = home / finding.file if home.is_dir() else home
     root = Path(os.environ.get("GITHUB_WORKSPACE") or Path.cwd())
     return (
         str(path.absolute().relative_to(root))

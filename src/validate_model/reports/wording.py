@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from validate_model.schema.options import USES
+from validate_model.schema.problems import shown
 from validate_model.schema.progress import stage_in_words
 from validate_model.schema.results import Finding, Measurements, Result
 from validate_model.schema.sizes import size_in_words
@@ -63,7 +64,24 @@ def closing_lines(result: Result, *, verbose: bool = True) -> list[str]:
     """The lines below the findings. Those that are alike in every report need ``verbose``."""
     mended = [f"fixed {repair.rule}: {repair.change}" for repair in result.repairs]
     stages, hint = stage_lines(result, verbose=verbose), untried(result) if verbose else ""
-    return list(filter(None, (*mended, *stages, hint, figures(result), peak(result))))
+    data = data_lines(result) if verbose else []
+    return list(filter(None, (*mended, *stages, hint, *data, figures(result), peak(result))))
+
+
+def data_lines(result: Result) -> list[str]:
+    """Each file of training data in figures, and the first row as the trainer sees it."""
+    lines = []
+    for data in result.data:
+        epochs = "" if data.epochs is None else f"; training makes {data.epochs:g} epochs of them"
+        lines.append(
+            f"{data.file}: {data.rows:,} rows of {data.shortest_tokens:,} to "
+            f"{data.longest_tokens:,} tokens (median {data.median_tokens:,}){epochs}"
+        )
+        if data is result.data[0] and data.first_row_learnt is not None:
+            masked = shown(data.first_row_masked, 500) if data.first_row_masked else "nothing"
+            lines.append(f"its first row, masked: {masked}")
+            lines.append(f"its first row, learnt: {shown(data.first_row_learnt, 500)}")
+    return lines
 
 
 def figures(result: Result) -> str:
@@ -126,16 +144,13 @@ def fit_table(result: Result) -> tuple[list[str], list[list[str]]]:
     columns = [[row.longest_context[mac] for row in result.fit] for mac in macs]
     first = next((n for n, column in enumerate(columns) if any(column)), len(macs) - 1)
     last = next((n for n, column in enumerate(columns) if column == columns[-1]), 0)
-    shown = macs[first : max(first, last) + 1]
-    headings = [*shown[:-1], *(mac if mac == macs[-1] else f"{mac}+" for mac in shown[-1:])]
+    kept = macs[first : max(first, last) + 1]
+    headings = [*kept[:-1], *(mac if mac == macs[-1] else f"{mac}+" for mac in kept[-1:])]
     rows = [
         [
             "as it is" if row.bits is None else f"{row.bits}-bit",
             size_in_words(row.weight_bytes),
-            *(
-                f"{row.longest_context[mac]:,}" if row.longest_context[mac] else "-"
-                for mac in shown
-            ),
+            *(f"{row.longest_context[mac]:,}" if row.longest_context[mac] else "-" for mac in kept),
         ]
         for row in result.fit
     ]

@@ -10,6 +10,6 @@ __all__ = ["RULES"]
 _SUBJECTS = """json_files config config_keys files architecture shapes tensors quantization misreads
     maths stored_values numerics tokenizer special_tokens chat serving memory
     adapters conversion vision
-    embeddings speech publishing commands training"""
+    embeddings speech publishing commands training_data training"""
 for _subject in _SUBJECTS.split():
     importlib.import_module(f"{__name__}.{_subject}")

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from validate_model.analysis.repo.adapter_layouts import (
+    AdapterLosses,
     AdapterTrial,
+    AdapterWithConfig,
     PeftLayout,
     idle_keys,
     is_for_vlm,
@@ -16,7 +18,7 @@ from validate_model.runtimes.registry import Runtime
 from validate_model.schema.edits import ConvertPeft
 from validate_model.schema.phrasing import listed, tensors_named
 from validate_model.schema.problems import dotted, value_at
-from validate_model.schema.snapshot import ADAPTER_CONFIG, MLX_ADAPTER, PEFT_ADAPTER
+from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG, MLX_ADAPTER, PEFT_ADAPTER
 from validate_model.worker.protocol import Shape
 
 ADAPTER_LAYOUT = Rule(
@@ -160,3 +162,44 @@ def adapter_is_untrained(scan: Scan) -> Iterator[Claim]:
         yield Claim(
             message, "Use the weights saved after training.", MLX_ADAPTER, ups[0], general=True
         )
+
+
+ADAPTER_HARMS = Rule(
+    "adapter-harms",
+    "warning",
+    "wrong-output",
+    "The adapter raises the loss on the text of `--data` or `--text` by half or more.",
+    "Check that this is the base that it was trained on. If so, training diverged: train again "
+    "with a lower learning rate or `scale`.",
+)
+_HARMFUL_FACTOR = 1.5
+
+
+@ADAPTER_HARMS.superseding("loss-near-chance")
+def adapter_raises_the_loss(losses: AdapterLosses) -> Iterator[Claim]:
+    if losses.with_adapter >= _HARMFUL_FACTOR * losses.without_adapter:
+        message = (
+            f"the adapter raises the loss on `{losses.flag}` from {losses.without_adapter:.2f} to "
+            f"{losses.with_adapter:.2f}, so the model does worse with it than without"
+        )
+        yield Claim(message, subject=losses.flag)
+
+
+ADAPTER_AS_MODEL = Rule(
+    "adapter-as-model",
+    "warning",
+    "crash",
+    "An adapter has a `config.json` beside it, so it looks like a whole model, and fails if it is "
+    "opened as one.",
+    "Remove `config.json`, or fuse the adapter into its base with `mlx_lm.fuse`.",
+)
+
+
+@ADAPTER_AS_MODEL.check
+def adapter_looks_like_a_model(found: AdapterWithConfig) -> Iterator[Claim]:
+    message = (
+        f"this is an adapter, and no whole model, but its `{CONFIG}` makes it look like one: "
+        "whoever opens it with `--model` gets an error, since it has no model's weights"
+    )
+    fix = f"Load it with `--model {found.base} --adapter-path FOLDER`. {ADAPTER_AS_MODEL.fix}"
+    yield Claim(message, fix, CONFIG, CONFIG)

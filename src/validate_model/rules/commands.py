@@ -6,16 +6,17 @@ from pathlib import Path
 
 from validate_model.analysis.commands.outcomes import CommandRaised, Generated, Rehearsed
 from validate_model.analysis.commands.outputs import Destination, Written
+from validate_model.analysis.commands.training_data import AbsentData
 from validate_model.analysis.repo.adapter_layouts import AdapterTrial, NoAdapterWeights, PeftLayout
 from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.rules.rule import RULES, Claim, Rule
 from validate_model.runtimes.known_errors import command_errors, first_known
+from validate_model.runtimes.registry import Runtime
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options, flag_of
 from validate_model.schema.phrasing import listed
 from validate_model.schema.results import Finding
 from validate_model.schema.sizes import size_in_words
-from validate_model.schema.snapshot import GENERATION_CONFIG
 
 COMMAND_FAILS = Rule(
     "command-fails",
@@ -32,7 +33,10 @@ def command_raises(
     trial: AdapterTrial | None,
     foreign: PeftLayout | None,
     empty: NoAdapterWeights | None,
+    absent: AbsentData | None,
 ) -> Iterator[Claim]:
+    if absent and "set not found" in raised.error:
+        return  # `data-invalid` says what the folder has instead
     if foreign or empty or (trial and trial.facts.failure):
         return  # the adapter's own rules name the cause
     name, error = raised.command.name, raised.error
@@ -82,6 +86,18 @@ def split_model_takes_no_adapter_or_draft(seen: Rehearsed, options: Options) -> 
             flag = flag_of(key)
             message = f"{seen.command.name} refuses `{flag}` on several machines"
             yield Claim(message, "Leave it out; an adapter can be fused first.", subject=flag)
+
+
+@COMMAND_FAILS.check
+def output_has_no_tensors(written: Written, runtime: Runtime) -> Iterator[Claim]:
+    if not any(written.seen.files.values()):
+        name = written.command.name
+        message = (
+            f"{name} of {runtime.name} {runtime.version} would end without an error, but write no "
+            "tensors for this model"
+        )
+        fix = f"Upgrade {runtime.name}; or, for a text model, use `mlx_lm.convert`."
+        yield Claim(message, fix, subject=name)
 
 
 @COMMAND_FAILS.check
@@ -151,7 +167,8 @@ def yaml_has_keys_that_nothing_reads(seen: Rehearsed) -> Iterator[Claim]:
         close = difflib.get_close_matches(key.replace("-", "_"), sorted(known), 1)
         fix = f"Did you mean `{close[0]}`?" if close else "Remove it."
         file = str(seen.command.settings.get("config"))
-        yield Claim(f"`{key}` is no setting of {seen.command.name}, and is ignored", fix, file, key)
+        message = f"`{key}` is no setting of {seen.command.name}, and is ignored"
+        yield Claim(message, fix, file, key, folder=".")
 
 
 OUTPUT_UNUSABLE = Rule(
@@ -203,7 +220,7 @@ def weighed_for_command(finding: Finding, evidence: Evidence) -> Finding:
             return finding
         return finding.model_copy(update={"severity": "info"})
     runs = evidence.of_any_runtime(Rehearsed)
-    is_about_chat = RULES[finding.rule].in_chat or finding.file == GENERATION_CONFIG
+    is_about_chat = RULES[finding.rule].in_chat or finding.rule == "generation-setting"
     was_passed_by = is_about_chat and runs and all(run.ran_through for run in runs)
     # The command would run the code, which we were not allowed to.
     is_trusted = finding.rule == "repo-code" and options.command.settings.get("trust_remote_code")

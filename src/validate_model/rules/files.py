@@ -36,8 +36,11 @@ from validate_model.schema.options import Options
 from validate_model.schema.phrasing import listed
 from validate_model.schema.recipes import CASTS, Recipe
 from validate_model.schema.snapshot import (
+    ADAPTER_CONFIG,
     INDEX,
+    MLX_ADAPTER,
     OTHER_FORMATS,
+    PEFT_ADAPTER,
     is_small_file,
     matches_any,
     stays_inside,
@@ -60,6 +63,13 @@ def runtime_finds_no_weight_file(
 ) -> Iterator[Claim]:
     names, policy = target.snapshot.sizes, runtime.profile.files
     if files.names or any(matches_any(name, policy.pickles) for name in names):
+        return
+    if stored := {MLX_ADAPTER, PEFT_ADAPTER} & names.keys():
+        message = f"this is an adapter (`{min(stored)}`), with a model's config but not its weights"
+        fix = "Give its base as `--model`, and this folder as `--adapter-path`."
+        if ADAPTER_CONFIG not in names:
+            fix = f"Add the `{ADAPTER_CONFIG}` that training wrote. {fix}"
+        yield Claim(message, fix, min(stored), min(stored), general=True)
         return
     misnamed = [name for name in names if name.endswith(".safetensors")]
     others = [name for name in names if name.endswith(OTHER_FORMATS)]

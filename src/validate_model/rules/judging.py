@@ -198,6 +198,7 @@ def _finding(made: _Made) -> Finding:
         effect="none" if made.severity == "info" else claim.effect or rule.effect,
         runtime=made.runtime,
         file=claim.file and quoted(claim.file),
+        folder=claim.folder and quoted(claim.folder),
         line=claim.line,
         subject=claim.subject and quoted(claim.subject, 300),
         message=quoted(claim.message),

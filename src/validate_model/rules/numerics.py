@@ -9,7 +9,9 @@ from validate_model.analysis.repo.stored_weights import Pass
 from validate_model.rules.common import PASS_RULES
 from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import Runtime
+from validate_model.schema.options import Options
 from validate_model.schema.phrasing import tensors_named
+from validate_model.schema.results import Severity
 from validate_model.schema.sizes import FLOAT16_MAX
 from validate_model.worker.protocol import ForwardFacts, LayerOutput
 
@@ -18,6 +20,7 @@ _NEAR_FLOAT16_MAX = 0.75 * FLOAT16_MAX
 _SHARE_OF_CHANCE = 0.6
 # Smaller models are test fixtures, which nobody expects to know English.
 _SMALLEST_TRAINED_MODEL = 10_000_000
+_TOO_FEW_BITS = 3
 
 
 def _float16_peak(facts: ForwardFacts) -> LayerOutput | None:
@@ -100,7 +103,8 @@ LOSS_NEAR_CHANCE = Rule(
     "warning",
     "wrong-output",
     "The model predicts a plain English sentence hardly better than chance. Wrong head counts, "
-    "norms shifted twice, a foreign tokenizer and too few bits all keep every shape.",
+    "norms shifted twice, a foreign tokenizer and too few bits all keep every shape. Before an "
+    "upload, it is an error.",
     "Check the head counts, the norms and the tokenizer against the original; `--against` "
     "compares the two.",
     shared=True,
@@ -109,17 +113,25 @@ LOSS_NEAR_CHANCE = Rule(
 
 
 @LOSS_NEAR_CHANCE.check
-def loss_is_near_chance(computed: Pass) -> Iterator[Claim]:
-    loss = computed.facts.loss
-    if loss is not None and loss > _SHARE_OF_CHANCE * (
-        chance := math.log(computed.facts.vocabulary)
-    ):
-        message = (
-            f"the loss on a plain English sentence is {loss:.1f}, where chance is {chance:.1f} and "
-            "a sound model scores about 3"
-        )
-        trained = computed.parameters >= _SMALLEST_TRAINED_MODEL
-        yield Claim(message, subject="loss", severity="warning" if trained else "info")
+def loss_is_near_chance(computed: Pass, options: Options | None) -> Iterator[Claim]:
+    if (loss := computed.facts.loss) is None:
+        return
+    chance = math.log(computed.facts.vocabulary)
+    if loss <= _SHARE_OF_CHANCE * chance:
+        return
+    message = (
+        f"the loss on a plain English sentence is {loss:.1f}, where guessing scores {chance:.1f} "
+        "and a healthy model about 3"
+    )
+    fix = LOSS_NEAR_CHANCE.fix
+    if computed.bits and computed.bits <= _TOO_FEW_BITS:
+        message += f"; the likely cause is that it is quantized to only {computed.bits} bits"
+        fix = "Convert it again with 4 bits or more; `--against` compares it with its source."
+    severity: Severity = "warning" if computed.parameters >= _SMALLEST_TRAINED_MODEL else "info"
+    if severity == "warning" and options and options.pre_publish:
+        severity = "error"
+        fix += " To publish a model that speaks no English, pass `--ignore loss-near-chance`."
+    yield Claim(message, fix, subject="loss", severity=severity)
 
 
 DTYPE_PROMOTION = Rule(

@@ -8,6 +8,7 @@ from validate_model.analysis.prediction.predicted_files import PredictedPacking
 from validate_model.schema.phrasing import listed, tensors_named
 from validate_model.schema.problems import shown
 from validate_model.worker.protocol import Tensor
+from validate_model.worker.protocol.towers import is_of_a_tower
 
 _MLX_SETTINGS = ("group_size", "bits", "mode")
 _NO_LAYERS = (*_MLX_SETTINGS, "quant_method", "linear_class", "quantization_mode")
@@ -93,7 +94,7 @@ def _of_tensors(
     plain = [
         key
         for key, t in tensors.items()
-        if re.fullmatch(rf"(?!.*(vis|audio)).*({layers})\.weight", key) and t.dtype != "U32"
+        if re.search(rf"({layers})\.weight$", key) and t.dtype != "U32" and not is_of_a_tower(key)
     ]
     if plain and not policy.plain_layers:
         return f"{name} needs every layer quantized, but {tensors_named(plain)} are not", None

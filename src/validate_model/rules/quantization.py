@@ -1,5 +1,6 @@
 """Quantization blocks, packed tensors, and other libraries' formats."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ from validate_model.analysis.diagnosis.loading import Built, RefusedQuantization
 from validate_model.analysis.diagnosis.mismatch_groups import MismatchGroup
 from validate_model.analysis.diagnosis.safe_edits import holds_only_floats
 from validate_model.analysis.meaning.known_issues import MetIssue
-from validate_model.analysis.memory.footprint import bits_per_weight
+from validate_model.analysis.memory.footprint import bits_per_weight, usual_bits
 from validate_model.analysis.prediction.predicted_files import PredictedPacking
 from validate_model.analysis.repo.foreign_formats import ForeignFormat, declared_method
 from validate_model.loaders.targets import Target
@@ -209,6 +210,47 @@ def group_does_not_divide_most_layers(built: Built, parsed: ParsedConfig) -> Ite
         else "No affine group size divides that."
     )
     yield Claim(message, fix, CONFIG, "quantization.group_size")
+
+
+QUANTIZATION_MISNAMED = Rule(
+    "quantization-misnamed",
+    "warning",
+    "none",
+    "The model's name gives other bits than its weights have.",
+    "Rename it, or convert it again with the bits that the name gives.",
+    shared=True,
+)
+_BITS_IN_A_NAME = re.compile(r"(?<![\d.a-z])(\d{1,2})[-_ ]?bits?(?![a-z])")
+# A name may also give its source's bits, or a mix; any of these that fits makes it right.
+_ALSO_BITS = re.compile(
+    r"(?:(?<![a-z])(?:o?q|int|[a-z]{0,2}fp|b?f|w)|mixed[-_](?:\d[-_])?)(\d{1,2})(?!\d)"
+)
+# Routers and heads are often kept at more bits than the model is named for.
+_LEAST_SHARE = 0.1
+
+
+@QUANTIZATION_MISNAMED.check
+def name_gives_other_bits(built: Built, target: Target) -> Iterator[Claim]:
+    name = target.model_name.rpartition("/")[2]
+    if not (named := [int(bits) for bits in _BITS_IN_A_NAME.findall(name.lower())]):
+        return
+    if usual := usual_bits(built.attempt):
+        spans, held = list(map(_span_of_bits, built.attempt.packed.values())), f"have {usual} bits"
+    elif holds_only_floats(built.tensors) and not re.search("(de|un)quant", name.lower()):
+        spans, held = [range(16, 33)], "are not quantized"
+    else:
+        return
+    mentioned = [*named, *map(int, _ALSO_BITS.findall(name.lower()))]
+    if not any(bits in span for bits in mentioned for span in spans):
+        message = f"`{name}` is named for {named[-1]} bits, but its weights {held}"
+        yield Claim(message, subject=f"{named[-1]}bit")
+
+
+def _span_of_bits(weights_by_bits: dict[int, int]) -> range:
+    """The bits from the fewest to the most that a good share of the weights have."""
+    least = _LEAST_SHARE * sum(weights_by_bits.values())
+    common = [bits for bits, count in weights_by_bits.items() if count >= least]
+    return range(min(common), max(common) + 1)
 
 
 QUANTIZATION_FOREIGN = Rule(

@@ -29,6 +29,8 @@ class Claim:
     severity: Severity | None = None
     effect: Effect | None = None
     edits: tuple[Edit, ...] = ()
+    # The folder that `file` counts from, where that is not the target.
+    folder: str | None = None
     # A claim is about the runtime whose evidence it rests on, unless one of these says otherwise.
     general: bool = False
     runtime: str | None = None

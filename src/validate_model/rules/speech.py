@@ -8,7 +8,7 @@ from validate_model.analysis.repo.tokenizer_files import vocabulary_file
 from validate_model.loaders.targets import Target
 from validate_model.rules.architecture import RUNTIME_USAGE
 from validate_model.rules.numerics import ACTIVATIONS_NON_FINITE
-from validate_model.rules.rule import Claim
+from validate_model.rules.rule import Claim, Rule
 from validate_model.rules.vision import PROCESSOR_BROKEN
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.phrasing import listed
@@ -62,6 +62,23 @@ def _part_claim(failure: Failure, snapshot: Snapshot, runtime: Runtime) -> Claim
 def first_audio_is_not_finite(speech: Speech) -> Iterator[Claim]:
     if not speech.finite:
         yield Claim("the first audio that the model makes is not finite")
+
+
+AUDIO_SILENT = Rule(
+    "audio-silent",
+    "error",
+    "wrong-output",
+    "A text-to-speech model makes audio in which every sample is the same, so nothing is heard.",
+    "Restore the vocoder's or the codec's last layers from the original checkpoint.",
+    vague=True,
+)
+
+
+@AUDIO_SILENT.check
+def first_audio_is_silent(speech: Speech) -> Iterator[Claim]:
+    if speech.silent and speech.finite:
+        message = "the audio that the model makes of a sentence is silent: every sample is the same"
+        yield Claim(message, subject="audio")
 
 
 @RUNTIME_USAGE.check

@@ -21,8 +21,7 @@ from validate_model.schema.phrasing import listed
 from validate_model.schema.problems import dotted, shown
 from validate_model.schema.results import Severity
 from validate_model.schema.snapshot import CONFIG, PREPROCESSOR, Snapshot
-
-_TOWER = re.compile(r"vis(ion|ual)|image_|vit|vpm|multi_modal|mm_projector|connector|patch_emb")
+from validate_model.worker.protocol.towers import is_of_a_vision_tower
 
 
 def _lacks_processor(snapshot: Snapshot) -> bool:
@@ -32,7 +31,7 @@ def _lacks_processor(snapshot: Snapshot) -> bool:
 def _unrun_tower(files: WeightFiles, config: ParsedConfig, runtime: Runtime) -> bool | None:
     """Whether the tensor names show a vision tower; None unless the runtime is absent."""
     unrun = runtime.obstacle and config.has_tower and files.tensors and not files.lost
-    return any(map(_TOWER.search, files.tensors or ())) if unrun else None
+    return any(map(is_of_a_vision_tower, files.tensors or ())) if unrun else None
 
 
 PROCESSOR_BROKEN = Rule(
@@ -134,7 +133,7 @@ TOWER_MISSING = Rule(
 @TOWER_MISSING.check
 def switched_off(disabled: DisabledTowers) -> Iterator[Claim]:
     lacking = f"the weights hold nothing for {listed(disabled.modules)}"
-    if any(map(_TOWER.search, disabled.modules)):
+    if any(map(is_of_a_vision_tower, disabled.modules)):
         yield Claim(
             f"the config has `vision_config`, but {lacking}, so any image fails",
             None,

@@ -3,28 +3,12 @@
 from typing import Any
 
 from validate_model.schema.config import SUB_CONFIGS
+from validate_model.schema.key_aliases import ALIASES
 from validate_model.schema.problems import KeyPath
 from validate_model.schema.rope import by_layer_type
 
 Sources = dict[KeyPath, KeyPath]
 
-ALIASES = {
-    "dtype": ("torch_dtype",),
-    "hidden_size": ("n_embd", "d_model", "n_embed", "model_dim"),
-    "intermediate_size": ("n_inner", "ffn_dim", "d_ff", "ffn_hidden_size"),
-    "num_hidden_layers": ("n_layer", "n_layers", "num_layers", "num_transformer_layers"),
-    "num_attention_heads": ("n_head", "n_heads"),
-    "num_key_value_heads": ("n_kv_heads", "num_kv_heads", "n_head_kv"),
-    "max_position_embeddings": ("n_positions", "max_seq_len"),
-    "hidden_act": ("hidden_activation", "activation_function"),
-    "layer_norm_eps": ("layer_norm_epsilon", "norm_epsilon"),
-    "num_experts": ("num_local_experts", "n_routed_experts", "moe_num_experts"),
-    "num_experts_per_tok": ("num_experts_per_token", "moe_k", "moe_topk", "top_k_experts"),
-    "n_shared_experts": ("num_shared_experts",),
-    "state_size": ("ssm_state_size", "mamba_d_state", "d_state"),
-    "conv_kernel": ("mamba_d_conv", "d_conv"),
-    "text_config": ("llm_config", "language_config"),
-}
 _ROPE_KEYS = {
     "rope_theta": ("rope_theta", "rotary_emb_base"),
     "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct"),
@@ -41,7 +25,7 @@ def normalise(
     # Python's str(None), as some exporters write it into nested configs.
     config = {key: None if old and value == "None" else value for key, value in raw.items()}
     for name, aliases in ALIASES.items():
-        alias = next((key for key in aliases if config.get(key) is not None), None)
+        alias = next((key for key in aliases.exact if config.get(key) is not None), None)
         if alias and config.get(name) is None:
             config[name] = config.pop(alias)
             sources[(*new, name)] = (*old, alias)

@@ -37,10 +37,14 @@ class ParsedConfig:
     def has_tower(self) -> bool:
         if (config := self.config) is None:
             return False
-        towers = (getattr(config, name, None) for name in ("mm_vision_tower", "visual"))
-        return any(
-            t is not None for t in ((config.thinker_config or config).vision_config, *towers)
-        )
+        if any(getattr(config, name, None) is not None for name in ("mm_vision_tower", "visual")):
+            return True
+        section = (config.thinker_config or config).vision_config
+        if section is None:
+            return False
+        # mlx-vlm's converter gives a text model an empty section. Beside a `text_config`, an empty
+        # one stands for a tower of the default sizes.
+        return bool(section.model_dump(exclude_none=True)) or config.text is not config
 
 
 def parse_config(source: Mapping[str, Any] | str | bytes | os.PathLike[str]) -> ModelConfig:

@@ -122,6 +122,11 @@ class Memory:
     reply_tokens: int = 0
     max_kv_size: int | None = None
 
+    @property
+    def asks_if_it_fits(self) -> bool:
+        """Whether an option asks a question that only a predicted peak can answer."""
+        return bool(self.max_memory or self.mac or self.fit)
+
 
 @dataclass(frozen=True)
 class Serving:

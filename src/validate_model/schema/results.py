@@ -21,7 +21,10 @@ class Frozen(BaseModel):
 
 
 class Finding(Frozen):
-    """One cause. ``runtime`` is null when it holds for every runtime."""
+    """One cause. ``runtime`` is null when it holds for every runtime.
+
+    ``folder`` is the one that ``file`` counts from, where that is not the target.
+    """
 
     rule: str
     severity: Severity
@@ -32,6 +35,7 @@ class Finding(Frozen):
     subject: str | None = None
     message: str
     fix: str
+    folder: str | None = None
 
 
 class Stage(Frozen):
@@ -105,6 +109,19 @@ class FitRow(Frozen):
     longest_context: dict[str, int]
 
 
+class DataSummary(Frozen):
+    """One file of training data. The first row is as the trainer sees it, split at its mask."""
+
+    file: str
+    rows: int
+    shortest_tokens: int
+    median_tokens: int
+    longest_tokens: int
+    epochs: float | None = None
+    first_row_masked: str | None = None
+    first_row_learnt: str | None = None
+
+
 class Measurements(Frozen):
     """Figures from the stages that ran. Losses and divergences are in nats per token."""
 
@@ -151,6 +168,7 @@ class Result(Frozen):
     uses: tuple[Use, ...] = ()
     repairs: tuple[Mended, ...] = ()
     fit: tuple[FitRow, ...] = ()
+    data: tuple[DataSummary, ...] = ()
 
     @property
     def obstacles(self) -> tuple[str, ...]:

@@ -19,8 +19,3 @@ FAINT = 1e-3
 def is_norm(class_name: str) -> bool:
     """Whether a class is a norm, and not a block that holds one, such as a gated one."""
     return bool(re.search(r"(RMS|Layer)Norm$", class_name))
-
-
-def is_of_a_tower(path: str) -> bool:
-    """Whether a module lies in a tower for images or sound, or in the projector behind one."""
-    return bool(re.search(r"vis(ion|ual)|audio|projector|connector|merger|^mlp_AR|^vpm", path))

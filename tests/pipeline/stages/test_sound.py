@@ -106,3 +106,14 @@ def test_a_transcriber_is_compared_with_transformers(tmp_path):
     assert (result.verdict, result.measurements.reference_error < 1e-3) == ("pass", True)
     repo.set(encoder_hidden_act="relu")
     assert validate(repo, depth="headers", reference=True).verdict == "fail"
+
+
+def test_a_voice_that_makes_only_silence_fails(voice, tmp_path):
+    repo = voice.copy(tmp_path / "model")
+    repo.change("head.out.bias", lambda array: array - 1e4)  # each magnitude is its exponential
+    (finding,) = notable(validate(repo))
+    assert (finding.rule, finding.severity) == ("audio-silent", "error")
+
+
+def test_a_voice_cannot_be_split_among_machines(voice):
+    assert rules(validate(voice, depth="headers", ranks=2)) == ["split-fails"]

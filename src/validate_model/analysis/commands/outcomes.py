@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from validate_model.schema.commands import Command
-from validate_model.worker.protocol.commands import DataFile, Generation, Training
+from validate_model.worker.protocol.commands import Generation, Training
 
 
 @dataclass(frozen=True)
@@ -32,20 +32,3 @@ class Generated:
 class Trained:
     command: Command
     seen: Training
-
-
-@dataclass(frozen=True)
-class TrainingFile:
-    """One file of training data. The trainer parses each, but tokenizes only those ``in_use``."""
-
-    command: Command
-    name: str
-    read: DataFile
-    in_use: bool
-
-
-@dataclass(frozen=True)
-class UnreadSplit:
-    """A file that seems meant as ``valid.jsonl``, which is not there."""
-
-    name: str

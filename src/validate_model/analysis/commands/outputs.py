@@ -64,7 +64,10 @@ def written_snapshot(name: str, folder: Path, seen: Writing, *, with_code: bool)
     """The small files in ``folder``, with the headers that the weight files would have."""
     snapshot = read_folder(name, folder, with_code=with_code, with_headers=False)
     headers = {file: Header(tensors, {"format": "mlx"}) for file, tensors in seen.files.items()}
-    sizes = {file: max(t.end for t in tensors.values()) for file, tensors in seen.files.items()}
+    sizes = {
+        file: max((t.end for t in tensors.values()), default=0)
+        for file, tensors in seen.files.items()
+    }
     return replace(snapshot, folder=None, headers=headers, sizes=snapshot.sizes | sizes)
 
 

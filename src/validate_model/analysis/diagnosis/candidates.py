@@ -13,8 +13,8 @@ from validate_model.analysis.repo.key_names import (
     text_section,
 )
 from validate_model.schema import limits
-from validate_model.schema.config_layouts import ALIASES
 from validate_model.schema.config_reading import plain_meaning
+from validate_model.schema.key_aliases import ALIASES
 from validate_model.schema.problems import REMOVE, KeyPath, value_at
 from validate_model.worker.protocol import Attempt, Failure, Job, Meaning, Mismatch
 
@@ -26,7 +26,7 @@ _USUAL_SUSPECTS = (
     "hidden_size",
     "head_dim",
 )
-_WIDTHS = {n for key in _USUAL_SUSPECTS[1:4] for n in (key, *ALIASES.get(key, ()))}
+_WIDTHS = {n for key in _USUAL_SUSPECTS[1:4] for n in (key, *ALIASES[key].exact)}
 # transformers 5 renames these layer types on saving; older model classes know the first names.
 _OLDER_LAYER_TYPES = {"linear_attention": "mamba", "full_attention": "attention"}
 _SIZE = re.compile(r"(intermediate|state)_size$|head_dim$|key_value_heads$|^num_(local_)?experts$")

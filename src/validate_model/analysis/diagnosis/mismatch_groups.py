@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from validate_model.schema.header import Header
 from validate_model.schema.snapshot import matches
 from validate_model.worker.protocol import Attempt, Mismatch
-
-_TOWER = re.compile(r"vis(ion|ual)|image_|multi_modal|mm_projector")
+from validate_model.worker.protocol.towers import is_of_a_vision_tower
 
 
 @dataclass(frozen=True)
@@ -76,6 +75,6 @@ def _kind(mismatch: Mismatch, packed: set[str]) -> str:
         return "quantization"
     if mismatch.kind == "shape" and sorted(mismatch.expected) == sorted(mismatch.found):
         return "transposed"
-    if mismatch.kind == "missing" and _TOWER.search(module):
+    if mismatch.kind == "missing" and is_of_a_vision_tower(module):
         return "tower"
     return mismatch.kind

@@ -13,6 +13,7 @@ from validate_model.schema.problems import REMOVE, KeyPath, changed, value_at
 from validate_model.schema.rope import BaseRope
 from validate_model.schema.rotary import intended_rotation
 from validate_model.worker.protocol import Meaning, Tensor
+from validate_model.worker.protocol.towers import is_of_a_tower
 
 Changes = dict[KeyPath, Any]
 
@@ -120,7 +121,7 @@ def stated_values(document: dict[str, Any], key: str) -> list[Any]:
     """List each value that the author gave the language model under a key, at any depth."""
     found = [document[key]] if document.get(key) is not None else []
     for name, value in document.items():
-        if isinstance(value, dict) and not re.search("vis|audio", name):
+        if isinstance(value, dict) and not is_of_a_tower(name):
             found += stated_values(value, key)
     return found
 

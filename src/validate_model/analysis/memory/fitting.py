@@ -92,7 +92,7 @@ def converted_to(build: Build, bits: int) -> Build:
     """The build that the converter would make at so many bits."""
     dtype = "bfloat16" if bits == 16 and build.dtype == "float32" else build.dtype
     block = None if bits == 16 else {"bits": bits, "group_size": _GROUP_SIZE}
-    return replace(build, dtype=dtype, float_types={}, quantized={}, converted=block)
+    return replace(build, dtype=dtype, float_types={}, quantized={}, converted=block, foreign=None)
 
 
 def fit_table(setup: Setup, points: list[tuple[int, Peak]]) -> FitTable:

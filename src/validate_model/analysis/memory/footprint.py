@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 from validate_model.analysis.diagnosis.causes import Load
@@ -10,6 +11,7 @@ from validate_model.schema.rope import DynamicRope, YarnRope
 from validate_model.worker.protocol import Attempt, CacheCost
 
 DEFAULT_CONTEXT = 4096
+ONLY_A_FLOOR = "only the weights and the cache were counted, which cannot show that it fits"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,12 @@ class ServingCosts:
 def bits_per_weight(built: Attempt) -> float:
     """A model's bits for each weight, scales and biases included, as mlx-lm prints it."""
     return round(built.weight_bytes * 8 / built.weight_count, 3)
+
+
+def usual_bits(built: Attempt) -> int | None:
+    """The bits that most of a model's quantized weights have; None if it has none."""
+    counts = sum(map(Counter, built.packed.values()), Counter[int]())
+    return counts.most_common(1)[0][0] if counts else None
 
 
 def floor_bytes(

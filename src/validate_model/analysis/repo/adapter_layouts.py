@@ -26,6 +26,22 @@ class NoAdapterWeights:
 
 
 @dataclass(frozen=True)
+class AdapterWithConfig:
+    """An adapter that is published with a model's ``config.json``. ``base`` names its model."""
+
+    base: str
+
+
+@dataclass(frozen=True)
+class AdapterLosses:
+    """The loss on the user's text, which ``flag`` gave."""
+
+    flag: str
+    with_adapter: float
+    without_adapter: float
+
+
+@dataclass(frozen=True)
 class AdapterTrial:
     settings: dict[str, Any]
     file: str

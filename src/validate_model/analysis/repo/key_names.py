@@ -4,25 +4,18 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from validate_model.schema.config_layouts import ALIASES
+from validate_model.schema.key_aliases import OUTPUT_SWITCHES, synonyms_of
 from validate_model.schema.problems import KeyPath
 from validate_model.schema.rope import by_layer_type
 
-_TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
-# Names for one setting, beyond those that the config's normal form merges.
-_SYNONYMS = (
-    *((name, *aliases) for name, aliases in ALIASES.items() if name != "text_config"),
-    ("n_ctx", "n_positions"),
-    ("block_dim", "hidden_size"),
-    ("block_ff_dim", "intermediate_size"),
-    ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps", "layernorm_epsilon"),
-)
+_TEXT_SECTIONS = synonyms_of("text_config")
 _LOCAL_BASE = re.compile(r"(local|swa|sliding).*(theta|base)|rope_local")
 
 
 # Training, initialisation, kernels and precision: none changes what inference should compute.
 _INERT = re.compile(
-    r"drop|init|loss|jitter|^output_|token_i(d|ndex)|^use_(cache|mamba|assoc)|fp32|upcast|^_"
+    rf"{OUTPUT_SWITCHES}"
+    r"|drop|init|loss|jitter|token_i(d|ndex)|^use_(cache|mamba|assoc)|fp32|upcast|^_"
     r"|^time_step_(min|max|floor|scale)|rescale_prenorm|pretraining|chunk_size$|^max_|dtype"
     r"|^(model_type|architectures|problem_type|return_dict|is_decoder|num_logits_to_keep)$"
     r"|^summary_|^linear_(a_log|dt)_|nextn|mtp|overlap|^rope_(parameters|scaling|theta)$"
@@ -67,8 +60,7 @@ def other_names(key: str, fields: Collection[str] = ()) -> list[str]:
 
     A runtime that has both `rms_norm_eps` and `layer_norm_epsilon` means two settings by them.
     """
-    names = (name for group in _SYNONYMS if key in group for name in group)
-    return [name for name in names if name != key and name not in fields]
+    return [name for name in synonyms_of(key) if name != key and name not in fields]
 
 
 def lookup(key: str, values: dict[str, Any], fields: Collection[str] = ()) -> Any:
@@ -96,7 +88,7 @@ def is_rope_key(key: str) -> bool:
 
 
 def is_synonym(one: str, other: str) -> bool:
-    return any(one in names and other in names for names in _SYNONYMS)
+    return other in synonyms_of(one)
 
 
 def config_entries(document: dict[str, Any], prefix: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:

@@ -10,6 +10,7 @@ from typing import Any
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.header import FLOAT_DTYPES
 from validate_model.worker.protocol import Tensor
+from validate_model.worker.protocol.towers import is_of_a_tower
 
 _PREFIX = "base_model.model."
 _PART = re.compile(
@@ -121,7 +122,7 @@ def counterparts(names: Iterable[str]) -> Callable[[str], str | None]:
     def tail(name: str) -> tuple[str, bool]:
         stem = name.removesuffix(".weight").removesuffix(".bias")
         numbered = re.search(r"\.\d+\..*", as_in_memory(name))
-        in_tower = bool(re.search("vis(ion|ual)|audio", name))
+        in_tower = is_of_a_tower(name)
         return numbered[0] if numbered else name[stem.rfind(".") + 1 :], in_tower
 
     for name in names:

@@ -21,6 +21,8 @@ class Pass:
 
     facts: ForwardFacts
     parameters: int
+    # The bits that most of the quantized weights have, if any are.
+    bits: int | None = None
 
     @property
     def first_non_finite(self) -> str | None:

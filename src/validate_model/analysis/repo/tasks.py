@@ -45,7 +45,10 @@ def purpose(target: Target, config: ParsedConfig, runtimes: Sequence[str] = ()) 
     """Recognise a repo's task, by the first in the table of which it shows a sign."""
     repo = _Repo(target, config, {spec.partition("@")[0] for spec in runtimes})
     task = next(task for task in tasks().values() if any(map(repo.shows, task.signs)))
-    return Purpose(task, config.has_tower, task.may_also_generate and repo.generates)
+    # mlx-vlm's converter marks a text model with an empty section, and renames its tensors so
+    # that only mlx-vlm loads them.
+    is_for_vlm = config.has_tower or (config.raw or {}).get("vision_config") == {}
+    return Purpose(task, is_for_vlm, task.may_also_generate and repo.generates)
 
 
 def why_unchecked(task: Task, config: ParsedConfig) -> str:

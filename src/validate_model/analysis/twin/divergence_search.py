@@ -17,6 +17,7 @@ from validate_model.schema.errors import CannotCheck
 from validate_model.schema.problems import REMOVE, KeyPath, changed, value_at
 from validate_model.schema.rope import by_layer_type
 from validate_model.worker.protocol import Meaning
+from validate_model.worker.protocol.towers import is_of_a_vision_tower
 
 # An image of real size makes a trial take far longer, so the values that they trace count too.
 _MOST_TRIALS, _MOST_VALUES = 20, 100_000_000
@@ -150,7 +151,9 @@ class DivergenceSearch:
         return [v for n, v in enumerate(others) if v != value and v not in others[:n]]
 
     def _cure(self, run: TwinRun, module: str) -> tuple[KeyPath, Any] | None:
-        in_tower = re.search("vis", module) and isinstance(run.config.get("vision_config"), dict)
+        in_tower = is_of_a_vision_tower(module) and isinstance(
+            run.config.get("vision_config"), dict
+        )
         section = ("vision_config",) if in_tower else text_section(run.config)
         used = (
             {} if in_tower else {k: self.meaning.values.get(k) for k in sorted(self.meaning.used)}

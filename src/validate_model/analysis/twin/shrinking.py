@@ -9,20 +9,13 @@ from typing import Any
 
 from validate_model.analysis.repo.key_names import text_section
 from validate_model.analysis.twin.twin_layers import with_few_layers
+from validate_model.schema.key_aliases import OUTPUT_SWITCHES, names_in_any_section
 from validate_model.schema.problems import value_at
 
 VOCABULARY, WINDOW = 512, 12
-_HIDDEN = ("hidden_size", "n_embd", "d_model", "model_dim", "embed_dim", "dim")
-_VOCABULARIES = ("vocab_size", "num_vocab")
-_HEADS = (
-    "num_attention_heads",
-    "n_head",
-    "n_heads",
-    "attention_heads",
-    "num_heads",
-    "encoder_num_attention_heads",
-    "encoder_attention_heads",
-)
+_HIDDEN = names_in_any_section("hidden_size")
+_VOCABULARIES = names_in_any_section("vocab_size")
+_HEADS = names_in_any_section("num_attention_heads")
 _GROUPS = re.compile(
     r"key_value_heads$|kv_heads$|n_head_kv|query_groups|key_heads$|^multi_query_group"
 )
@@ -44,7 +37,7 @@ WINDOWS = re.compile(r"^(sliding_window(_size)?|attention_window_size|attention_
 # NeMo's configs have sections under these names.
 _SECTION = re.compile(r"(?<!per_layer_)config$|^(encoder|transf_decoder|config_dict|head)$")
 _COUNTS = re.compile(r"vocab_size|^num_classes$|expert|top_?k|moe_k$|^n_group$|moe_intermediate")
-_DROPPED = re.compile(r"quantiz|^_name_or_path$|dtype$|^_attn_impl|^output_")
+_DROPPED = re.compile(rf"quantiz|^_name_or_path$|dtype$|^_attn_impl|{OUTPUT_SWITCHES}")
 _TOKEN = re.compile(r"token_(id|index)s?$")
 
 
@@ -167,7 +160,9 @@ def _size(key: str, size: int, config: dict[str, Any], widths: dict[int, int]) -
         return few if size == heads else 2 if few == 4 else 1
     if re.search(r"heads?$|_heads_per_layer$", key) and not re.search(r"d_head|dim", key):
         return 4
-    if re.search(r"hidden_size|dim|width|n_embd|d_model", key) and "head" not in key:
+    if key in _HIDDEN or (
+        re.search(r"hidden_size|dim|width|n_embd|d_model", key) and "head" not in key
+    ):
         return widths.get(size, size)
     return size
 

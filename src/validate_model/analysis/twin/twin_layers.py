@@ -3,18 +3,9 @@
 import re
 from typing import Any
 
-_COUNTS = (
-    "num_hidden_layers",
-    "n_layer",
-    "n_layers",
-    "num_layers",
-    "num_transformer_layers",
-    "depth",
-    "encoder_layers",
-    "decoder_layers",
-    "encoder_num_hidden_layers",
-    "decoder_num_hidden_layers",
-)
+from validate_model.schema.key_aliases import names_in_any_section
+
+_COUNTS = names_in_any_section("num_hidden_layers")
 _PERIODS = re.compile(
     r"(window_pattern|_interval|_period|_freq|sparse_step|layer_step|layer_group_size|every_n_layers)$"
 )

@@ -9,7 +9,9 @@ from validate_model.analysis.diagnosis.causes import Load
 from validate_model.analysis.diagnosis.loading import Unexplained
 from validate_model.analysis.memory.fitting import FitTable
 from validate_model.analysis.repo.adapter_layouts import (
+    AdapterLosses,
     AdapterTrial,
+    AdapterWithConfig,
     BaseModel,
     NoAdapterWeights,
     PeftLayout,
@@ -35,10 +37,22 @@ from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG, MLX_ADAPTER, 
 ADAPTER_FACTS = (PeftLayout, NoAdapterWeights, Unreadable, WeightFile, AdapterTrial, JsonFlaw)
 
 
-@yields(*ADAPTER_FACTS, Target, BaseModel, FitTable, Scan, OnDisk, Pass)
+@yields(
+    *ADAPTER_FACTS,
+    AdapterLosses,
+    AdapterWithConfig,
+    Target,
+    BaseModel,
+    FitTable,
+    Scan,
+    OnDisk,
+    Pass,
+)
 def on_its_base(session: Session, evidence: Evidence) -> Iterator[object]:
     """Check an adapter that is the target, on the base model that it names."""
     adapter, options = evidence[Target], evidence[Options]
+    if CONFIG in adapter.snapshot.sizes:
+        yield AdapterWithConfig(_stated_base(adapter) or "BASE")
     loaders = []
     for runtime in evidence[Selection].runtimes:
         if runtime.is_executed and runtime.task.generates and not runtime.obstacle:
@@ -79,7 +93,7 @@ def examine_related(
     )
 
 
-@yields(*ADAPTER_FACTS)
+@yields(*ADAPTER_FACTS, AdapterLosses)
 def on_the_target(session: Session, evidence: Evidence) -> Iterator[object]:
     """Check the adapter that ``--adapter`` names, on the target."""
     runs = [evidence.about(r.label) for r in evidence[Selection].runtimes if r.is_executed]
@@ -154,10 +168,15 @@ def _lacks_weights(base: Evidence) -> bool:
     return base[Load].job.tensors is None and base[Target].depth != "config"
 
 
+def _stated_base(adapter: Target) -> str | None:
+    settings = adapter.snapshot.json(ADAPTER_CONFIG)
+    name = settings.get("model") or settings.get("base_model_name_or_path")
+    return name if isinstance(name, str) else None
+
+
 def _base_name(adapter: Target, options: Options) -> str:
-    settings, folder = adapter.snapshot.json(ADAPTER_CONFIG), adapter.location
-    name = options.base or settings.get("model") or settings.get("base_model_name_or_path")
-    if not isinstance(name, str):
+    name, folder = options.base or _stated_base(adapter), adapter.location
+    if name is None:
         raise CannotCheck(f"`{ADAPTER_CONFIG}` names no base model; give one with --base")
     if options.base or options.published_as or not isinstance(folder, Path):
         return name

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from validate_model.analysis.memory.footprint import Footprint
+from validate_model.analysis.memory.footprint import ONLY_A_FLOOR, Footprint
 from validate_model.analysis.prediction.predicted_files import Borrowed
 from validate_model.analysis.repo.adapter_layouts import BaseModel
 from validate_model.loaders.targets import Target
@@ -41,26 +41,32 @@ def _idle_on_target(flag: str, scope: Scope, evidence: Evidence) -> Iterator[Sta
 def _idle_on_runtime(flag: str, scope: Scope, runtime: Runtime, run: Evidence) -> Iterator[Stage]:
     """Yield a stage that says why an option did nothing, or less, on one runtime.
 
-    It counts as missed if the option asks for a check that no depth would give.
+    It counts as missed if the option asks for a check, and that check was not made.
     """
     label = runtime.label
     stages = {stage.name for stage in run.of_any_runtime(Stage) if stage.runtime in (None, label)}
-    has_loss = any(measured.tokens for measured in run.all(Measurements))
-    if scope == "real weights" and stages.isdisjoint({"loss", "against"}) and not has_loss:
+    if scope == "real weights" and not _was_scored(run) and not _is_told(run, "loss", "against"):
         is_run = runtime.profile.prediction is None
         need = "--depth weights" if is_run else "a runtime that is run here"
-        yield skip("loss", f"{flag} needs {need}", label, missed=not is_run)
+        yield skip("loss", f"{flag} needs {need}", label)
     if scope == "built models" and "memory" not in stages:
+        need = "--depth headers" if run[Target].depth == "config" else "a model that loads here"
+        reason = f"{flag} needs {need}"
         if _was_sized(run):
-            reason = f"for {runtime.name}, only weights and cache were counted, which is a floor"
-            yield Stage(name="memory", status="ran", reason=reason, runtime=label)
-        else:
-            need = "--depth headers" if run[Target].depth == "config" else "a model that loads here"
-            has_limit = bool(run[Options].max_memory or run[Options].mac)
-            yield skip("memory", f"{flag} needs {need}", label, missed=has_limit)
+            reason = f"{runtime.name} is not run here, so {ONLY_A_FLOOR}"
+        yield skip("memory", reason, label, missed=run[Options].asks_if_it_fits)
     if scope == "executed runtimes" and not runtime.is_executed and "reference" not in stages:
         reason = f"{flag} does not apply to {runtime.name}, which is predicted"
         yield skip("reference", reason, label, missed=False)
+
+
+def _was_scored(run: Evidence) -> bool:
+    return any(found.tokens or found.kl_divergence is not None for found in run.all(Measurements))
+
+
+def _is_told(run: Evidence, *names: str) -> bool:
+    """Whether the report says already that one of these stages was missed."""
+    return any(stage.missed and stage.name in names for stage in run.all(Stage))
 
 
 def _was_sized(run: Evidence) -> bool:

@@ -9,6 +9,7 @@ from validate_model.analysis.diagnosis.causes import Load
 from validate_model.analysis.memory import fitting
 from validate_model.analysis.memory.footprint import (
     DEFAULT_CONTEXT,
+    ONLY_A_FLOOR,
     Footprint,
     ServingCosts,
     bits_per_weight,
@@ -23,6 +24,7 @@ from validate_model.analysis.memory.macs import (
     ram_in,
 )
 from validate_model.analysis.memory.peaks import PredictedPeak, Setup, TracedModel
+from validate_model.analysis.repo.key_names import text_section
 from validate_model.analysis.repo.weight_files import usual_float
 from validate_model.analysis.uses import TriedUse
 from validate_model.loaders.staging import staged
@@ -34,6 +36,7 @@ from validate_model.schema.config_reading import ParsedConfig, parsed
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
+from validate_model.schema.problems import value_at
 from validate_model.schema.results import Measurements, PeakAt, Stage
 from validate_model.schema.snapshot import ADAPTER_CONFIG, MLX_ADAPTER
 from validate_model.worker.protocol import MLX_DTYPES
@@ -64,33 +67,27 @@ def predict(session: Session, evidence: Evidence) -> Iterator[object]:
     try:
         yield from _predicted(served_model(session, evidence), evidence, limit)
     except CannotCheck as obstacle:
-        if evidence.get(Footprint) is None or options.machines:
-            floor = "" if options.machines else "; --depth headers gives a floor"
-            reason = f"the peak cannot be predicted, as {obstacle}{floor}"
-            yield skip("memory", reason, evidence.runtime, missed=limit is not None)
-            return
-        table = ", and --fit has no table" if options.fit else ""
-        note = f"only weights and cache were counted, which is a floor{table}, since {obstacle}"
-    else:
-        note = f"the peak is predicted for Metal, from the lazy graph; {_CLOSENESS}"
+        reason = f"the peak cannot be predicted, as {obstacle}"
+        if evidence.get(Footprint) and not options.machines:
+            reason += f"; {ONLY_A_FLOOR}"
+            yield from _limit_facts(limit)
+        elif not options.machines:
+            reason += "; --depth headers counts the weights and the cache"
+        yield skip("memory", reason, evidence.runtime, missed=options.asks_if_it_fits)
+        return
+    note = f"the peak is predicted for Metal, from the lazy graph; {_CLOSENESS}"
     yield from held_against(limit, note, evidence)
+
+
+def _limit_facts(limit: MemoryLimit | None) -> Iterator[object]:
+    if limit:
+        yield from (limit, Measurements(memory_limit_bytes=limit.size))
 
 
 def held_against(limit: MemoryLimit | None, note: str, evidence: Evidence) -> Iterator[object]:
     """Yield the limit that a figure is held against, and the stage with its ``note``."""
     options = evidence[Options]
-    job = evidence[Load].job
-    if (
-        job.tensors is None
-        and "quantization" not in job.config
-        and parsed(job.config).quantization_config
-    ):
-        note += (
-            ". A lone config is sized by its dtype, whatever its `quantization_config` says; name "
-            "the repo to count the weights as they are stored"
-        )
-    if limit:
-        yield from (limit, Measurements(memory_limit_bytes=limit.size))
+    yield from _limit_facts(limit)
     if options.mac not in (None, "this") and (ram := ram_in(options.mac)) not in WORKING_SETS:
         note += f". No Mac has {ram:g} GB, so the GPU's share is that on {nearest_size(ram)} GB"
     yield Stage(name="memory", status="ran", reason=note, runtime=evidence.runtime)
@@ -170,8 +167,12 @@ def build_of(load: Load) -> Build:
     config = parsed(load.job.config)
     stated = (config.dtype, config.text.dtype, "bfloat16")
     dtype = next(name for name in stated if name in ("float16", "bfloat16", "float32"))
-    block = load.job.config.get("quantization")
-    return Build(str(dtype), converted=block if isinstance(block, dict) else None)
+    raw = load.job.config
+    if isinstance(block := raw.get("quantization"), dict):
+        return Build(str(dtype), converted=block)
+    in_text = value_at(raw, (*text_section(raw), "quantization_config"))
+    foreign = raw.get("quantization_config") or in_text
+    return Build(str(dtype), foreign=foreign if isinstance(foreign, dict) else None)
 
 
 def _with_adapter(session: Session, build: Build, options: Options) -> Build:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.repo.adapter_layouts import AdapterLosses
 from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
@@ -24,7 +25,9 @@ from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
 from validate_model.schema.results import Measurements
+from validate_model.schema.snapshot import ADAPTER_CONFIG
 from validate_model.worker.protocol import Job, TokenizerFacts
+from validate_model.worker.protocol.commands import EncodedRow
 
 _MOST_TOKENS = 8192
 _MOST_ROWS = 64  # each takes a pass over the weights
@@ -45,9 +48,15 @@ class Passage:
     tokens: int
     is_cut: bool = False
     flag: str = "--text"
+    # For each window, the first token whose loss counts, where a prompt is masked.
+    starts: tuple[int, ...] = ()
+
+    def start_of(self, window: int) -> int:
+        return self.starts[window] if self.starts else 1
 
     def mean(self, by_window: list[float]) -> float:
-        return float(np.average(by_window, weights=[len(ids) - 1 for ids in self.windows]))
+        counts = [len(ids) - self.start_of(n) for n, ids in enumerate(self.windows)]
+        return float(np.average(by_window, weights=counts))
 
     def notes(self) -> Iterator[Note]:
         if self.is_cut:
@@ -65,8 +74,13 @@ class Scored(NamedTuple):
     states: dict[str, np.ndarray]
 
 
-def tokenized(session: Session, run: Evidence, text: Text) -> Passage:
-    """Split the user's text or rows, or else a passage of ours, into windows of a run's tokens."""
+def tokenized(
+    session: Session, run: Evidence, text: Text, training: dict[str, Any] | None = None
+) -> Passage:
+    """Split the user's text or rows, or else a passage of ours, into windows of a run's tokens.
+
+    Rows are read with the settings of an adapter's ``training``, if there is one.
+    """
     if (facts := needs.own_tokenizer(run)) is None:
         raise CannotCheck(f"the tokenizer of {run[Target].snapshot.name} cannot be used")
     if text is None:
@@ -79,7 +93,7 @@ def tokenized(session: Session, run: Evidence, text: Text) -> Passage:
     if isinstance(text, str):
         flag, passage = "--text", _windows(worker.encode(job, text), length, facts)
     else:
-        encoded = worker.encode_rows(job, list(text[:_MOST_ROWS]))
+        encoded = worker.encode_rows(job, list(text[:_MOST_ROWS]), training or {})
         flag, passage = "--data", _rows(encoded, length, has_more=len(text) > _MOST_ROWS)
     if not (ids := [token for window in passage.windows for token in window]):
         raise CannotCheck(f"{flag} makes a single token, so there is nothing to predict")
@@ -89,14 +103,17 @@ def tokenized(session: Session, run: Evidence, text: Text) -> Passage:
     return replace(passage, flag=flag)
 
 
-def _rows(encoded: list[list[int]], length: int, *, has_more: bool) -> Passage:
+def _rows(encoded: list[EncodedRow], length: int, *, has_more: bool) -> Passage:
     """Each row is scored alone, as the trainer would, and cut where it is too long."""
-    windows, tokens = [], 0
-    for ids in (ids[:length] for ids in encoded if len(ids) > 1):
-        if tokens < _MOST_TOKENS:
+    windows, starts, tokens = [], [], 0
+    for row in encoded:
+        ids, start = row.ids[:length], max(row.masked, 1)
+        if len(ids) > start and tokens < _MOST_TOKENS:
             windows.append(ids)
+            starts.append(start)
             tokens += len(ids)
-    return Passage(windows, tokens, has_more or tokens < sum(map(len, encoded)))
+    is_cut = has_more or tokens < sum(len(row.ids) for row in encoded)
+    return Passage(windows, tokens, is_cut, starts=tuple(starts))
 
 
 def _windows(whole: list[int], length: int, facts: TokenizerFacts) -> Passage:
@@ -156,15 +173,21 @@ def loss_on(
     """Yield the loss of a run's model on a text; given an adapter, with it and without."""
     if not needs.generates(evidence):
         raise CannotCheck("--text and --data are for models that generate text")
-    passage, load = tokenized(session, evidence, text), evidence[Load]
+    training = json.loads(Path(adapter, ADAPTER_CONFIG).read_bytes()) if adapter else None
+    passage, load = tokenized(session, evidence, text, training), evidence[Load]
 
     def loss(job: Job) -> float:
-        return passage.mean([scored(session, evidence, job, ids).loss for ids in passage.windows])
+        by_window = []
+        for number, ids in enumerate(passage.windows):
+            positions = np.arange(passage.start_of(number), len(ids))
+            logprobs = scored(session, evidence, job, ids).logprobs
+            by_window.append(-float(logprobs[positions - 1, np.array(ids)[positions]].mean()))
+        return passage.mean(by_window)
 
-    yield Measurements(
-        loss=loss(replace(load.stated, adapter=adapter)),
-        source_loss=loss(load.stated) if adapter else None,
-        chance_loss=math.log(load.attempt.vocabulary or 1),
-        tokens=passage.tokens,
-    )
+    own = loss(replace(load.stated, adapter=adapter))
+    without = loss(load.stated) if adapter else None
+    chance = math.log(load.attempt.vocabulary or 1)
+    yield Measurements(loss=own, source_loss=without, chance_loss=chance, tokens=passage.tokens)
+    if without is not None:
+        yield AdapterLosses(passage.flag, own, without)
     yield from passage.notes()

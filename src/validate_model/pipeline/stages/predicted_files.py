@@ -33,7 +33,7 @@ from validate_model.runtimes.tasks import text_generation
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.errors import CannotCheck, installing
 from validate_model.schema.evidence import About, Evidence
-from validate_model.schema.options import Judging, Memory, Options, Repairing
+from validate_model.schema.options import Judging, Memory, Options, Publishing, Repairing
 from validate_model.schema.problems import value_at
 from validate_model.schema.progress import stage_in_words
 from validate_model.schema.results import Measurements, Stage
@@ -160,7 +160,7 @@ def _executed_run(
             and (run[WeightFiles].names, staged.job.config) == (files.names, raw)
         ):
             return run, run.entries == evidence.entries
-    options = evidence[Options].only(Judging, Memory, Repairing)
+    options = evidence[Options].only(Judging, Memory, Publishing, Repairing)
     shared = (options, evidence[Target], evidence[Selection], replace(config, raw=raw))
     return session.execute(
         Evidence().plus(*shared).about(reference.label).plus(reference, files)
@@ -168,7 +168,7 @@ def _executed_run(
 
 
 def _stages(run: Evidence) -> list[Stage]:
-    used = ("mapping", "tokenizer", "scan", "forward", "memory")
+    used = ("mapping", "tokenizer", "scan", "forward")
     return [stage for stage in run.all(Stage) if stage.runtime and stage.name in used]
 
 

@@ -46,6 +46,7 @@ from validate_model.schema.header import FLOAT_DTYPES
 from validate_model.schema.problems import dotted, shown
 from validate_model.schema.results import Stage
 from validate_model.worker.protocol import EngineDifference, Refusal, Tensor
+from validate_model.worker.protocol.towers import is_of_a_vision_tower
 
 
 @yields(
@@ -175,7 +176,7 @@ def _decoded(session: Session, evidence: Evidence, architecture: str) -> Decoded
 
 def _holds_no_tower(evidence: Evidence) -> bool:
     tensors = (evidence.get(WeightFiles) or WeightFiles()).tensors
-    return bool(tensors) and not any("vision" in n or "visual" in n for n in tensors or ())
+    return bool(tensors) and not any(map(is_of_a_vision_tower, tensors or ()))
 
 
 def _of_architecture(

@@ -38,6 +38,9 @@ def try_uses(session: Session, evidence: Evidence) -> Iterator[object]:
     if not evidence[Runtime].task.generates:
         absent = UseOutcome("absent", "it is no chat model", "Ask for uses of chat models only.")
         yield from (TriedUse(name, absent) for name in names)
+        if options.ranks:
+            whole = UseOutcome("absent", f"{evidence[Runtime].name} splits no such model")
+            yield Splits(options.ranks, whole, whole)
         return
     unused = UseOutcome("absent", "the command does not ask for it")
     outcomes = {name: unused for name in names if name in options.switched_off}
@@ -62,6 +65,8 @@ def try_uses(session: Session, evidence: Evidence) -> Iterator[object]:
         yield skip("serving", f"{name}: {unchecked[name]}", evidence.runtime)
     if len(unchecked) < len(names):
         yield Stage(name="serving", status="ran", runtime=evidence.runtime)
+    elif options.serving and not errors_in(evidence):
+        yield skip("serving", f"no use was tried: {unchecked[names[0]]}", evidence.runtime)
 
 
 def _outcomes(

@@ -8,6 +8,7 @@ from pathlib import Path
 from validate_model.analysis.diagnosis.causes import Load
 from validate_model.analysis.diagnosis.loading import Unexplained
 from validate_model.analysis.diagnosis.settled_edits import UnusedTensors
+from validate_model.analysis.memory.footprint import usual_bits
 from validate_model.analysis.repo.key_names import text_section
 from validate_model.analysis.repo.stored_weights import (
     HEAD_WEIGHT,
@@ -77,7 +78,7 @@ def forward(session: Session, evidence: Evidence, adapter: str | None = None) ->
         yield Unexplained(load.stated, facts.failure)
         return
     facts = facts if is_text else replace(facts, loss=None)
-    yield Pass(facts, load.attempt.parameters)
+    yield Pass(facts, load.attempt.parameters, usual_bits(load.attempt))
     layers = tuple(
         LayerRange(name=name, peak=peak if math.isfinite(peak) else None, dtype=dtype)
         for name, peak, dtype in facts.layers

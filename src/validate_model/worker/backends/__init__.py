@@ -233,6 +233,11 @@ class Encoder(Interface):
         return self.result(self.call(model, batch, mx.ones_like(batch))).reshape(2, -1)
 
 
+def is_silent(audio: Any) -> bool:
+    """Whether audio has no sample that differs from the others."""
+    return not audio.size or bool((audio == audio.reshape(-1)[0]).all())
+
+
 def import_runtime(name: str, *, as_metal: bool = False) -> None:
     """Import a backend's module, with the patches that must come before its library."""
     if name == "hub":  # it runs no model

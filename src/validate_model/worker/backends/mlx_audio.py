@@ -14,7 +14,7 @@ from mlx_audio import utils
 from ..compat import hooks, sound_models
 from ..compat.layer_calls import watching_layers
 from ..protocol import Obstacle, one_line
-from . import Interface, ProcessorFailed, Text
+from . import Interface, ProcessorFailed, Text, is_silent
 
 _RATE = 16_000
 _SENTENCE = "The sun rises in the east."
@@ -134,7 +134,7 @@ def _voice_asked_for(model: Any, complaint: str) -> dict[str, Any]:
 def _first_result(model: Any, **voice: Any) -> Any:
     # A fault that has nothing to do with the length is raised by the longer try as well.
     with suppress(ValueError, IndexError, RuntimeError):
-        if (first := _spoken(model, _FEW_TOKENS, voice)).audio.size:
+        if not is_silent(mx.array((first := _spoken(model, _FEW_TOKENS, voice)).audio)):
             return first
     return _spoken(model, _ENOUGH_TOKENS, voice)
 

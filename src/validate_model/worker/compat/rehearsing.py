@@ -31,9 +31,9 @@ def saving_only_in(folder: str | None) -> Iterator[dict[str, dict[str, mx.array]
             raise RuntimeError(f"[save_gguf] there is no folder for {Path(file).name}")
 
     with (
+        writing_only_in(folder),
         patched(mx, "save_safetensors", save),
         patched(mx, "save_gguf", save_gguf),
-        writing_only_in(folder),
     ):
         yield saved
 

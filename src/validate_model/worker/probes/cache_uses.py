@@ -15,7 +15,7 @@ from ..compat.hooks import never_computing
 from ..compat.metal_kernels import tracing_metal_kernels
 from ..protocol import Job, Observation, Obstacle, Seen, UseName, calls, observed, one_line
 from . import caches
-from .failures import gist, raise_if_ours
+from .failures import gist, raise_unless_the_models
 from .loading import load
 from .tokenizer import loaded_text
 from .twin import random_twin
@@ -32,10 +32,8 @@ def _guarded(probe: Callable[[], Observation], doing: str) -> Observation:
         return probe()
     except Lacking as lack:
         return observed("not-offered", reason=str(lack))
-    except MemoryError:
-        raise
     except Exception as error:
-        raise_if_ours(error)
+        raise_unless_the_models(error)
         return observed("raised", doing=doing, error=f"{type(error).__name__}: {gist(error, 200)}")
 
 

@@ -1,6 +1,5 @@
 """Run a runtime's own ``convert``, ``fuse`` or ``generate`` on weights that hold no data."""
 
-import errno
 import io
 import json
 import re
@@ -13,7 +12,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..backends import Generator, backend_for, generator_for
-from ..compat import command_entries, hooks, rehearsing
+from ..compat import command_entries, hooks, rehearsing, releases
 from ..compat.graph_export import export
 from ..compat.metal_kernels import tracing_metal_kernels
 from ..compat.metal_stand_ins import metal_operations
@@ -22,7 +21,7 @@ from ..protocol import MLX_DTYPES, Job, Obstacle, Tensor, calls
 from ..protocol.commands import Generation, Invocation, Parsed, Writing
 from ..protocol.graphs import Build, Fusion, Graph
 from . import caches
-from .failures import gist, raise_if_ours
+from .failures import gist, raise_unless_the_models
 from .loading import dtype_name
 from .prefill_graphs import built_model, bytes_of
 from .sample import byte_tokenizer
@@ -45,12 +44,8 @@ def error_of(run: Callable[[], object]) -> str | None:
     """Run the runtime's code, and return what it raises, unless that is this machine's fault."""
     try:
         run()
-    except MemoryError:
-        raise
     except (Exception, SystemExit) as error:
-        raise_if_ours(error)
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EMFILE):
-            raise Obstacle(f"this machine refused an operation: {error}") from None
+        raise_unless_the_models(error)
         return f"{type(error).__name__}: {gist(error, 400)}"
     return None
 
@@ -73,6 +68,8 @@ def standing_in(job: Job, build: Build, invocation: Invocation) -> Iterator[Any]
     """Make the command load the job's stand-in weights, or without any, the lazy ``build``."""
     utils = rehearsing.utilities_of(command_entries.module_of(invocation))
     built = None if job.tensors else built_model(job, build)[1]
+    if built is not None and build.foreign:
+        job = replace(job, config=_as_the_loader_leaves(job.config, built))
     backend_for(job)  # writes the job's own config, over the one that a build leaves
     # For a local folder, mlx-lm 0.26 would look the card's `base_model` up on the Hub.
     Path(job.folder, "README.md").unlink(missing_ok=True)
@@ -85,6 +82,13 @@ def standing_in(job: Job, build: Build, invocation: Invocation) -> Iterator[Any]
 
     with rehearsing.loading_model(utils, load), tracing_metal_kernels(), without_collecting():
         yield utils
+
+
+def _as_the_loader_leaves(config: dict[str, Any], model: Any) -> dict[str, Any]:
+    """The config with MLX's own quantization block, if any, in the place of another library's."""
+    plain = {key: value for key, value in config.items() if key != "quantization_config"}
+    packed = next((m for m in model.modules() if "scales" in m and hasattr(m, "bits")), None)
+    return plain if packed is None else plain | {"quantization": releases.quantization_of(packed)}
 
 
 def _has_tokenizer(job: Job) -> bool:

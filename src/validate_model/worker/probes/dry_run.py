@@ -18,6 +18,7 @@ from ..compat.model_source import settings_read
 from ..compat.recorder import Recorder, recording
 from ..compat.shortcuts import without_collecting
 from ..protocol import Attempt, Behaviour, Job, calls
+from ..protocol.towers import is_of_a_tower
 from . import caches
 from .failures import describe
 from .loading import dtype_name, is_float, load, stand_ins
@@ -92,8 +93,13 @@ def _describe_model(result: Attempt, model: Any, stored: dict[str, mx.array]) ->
     packed = {f"{path}.weight": settings["bits"] for path, settings in quantized.items()}
     counts = {name: a.size * 32 // packed.get(name, 32) for name, a in arrays.items()}
     ranges = {f"{path}.{part}" for path in quantized for part in ("scales", "biases")}
+    by_mode: dict[str, dict[int, int]] = {}
+    for path, settings in quantized.items():
+        by_bits = by_mode.setdefault(settings["mode"], Counter())
+        by_bits[int(settings["bits"])] += counts.get(f"{path}.weight", 0)
     return replace(
         result,
+        packed=by_mode,
         quantized=quantized,
         weight_count=sum(count for name, count in counts.items() if name not in ranges),
         unpacked=_unpacked(model),
@@ -119,7 +125,7 @@ def _unpacked(model: Any) -> dict[int, int]:
     sizes = Counter[int]()
     for path, module in model.named_modules():
         is_plain = hasattr(module, "to_quantized") and "weight" in module and "scales" not in module
-        if is_plain and not re.search("vis(ion|ual)|audio", path):
+        if is_plain and not is_of_a_tower(path):
             sizes[module.weight.shape[-1]] += module.weight.size
     return dict(sizes)
 

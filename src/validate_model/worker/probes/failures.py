@@ -12,7 +12,7 @@ from ..protocol import Failure, Obstacle, Phase, one_line
 
 _THIS_MACHINE = re.compile(
     r"bad_alloc|Unable to allocate|Attempting to allocate|Insufficient Memory|out of memory"
-    r"|Too many open files|No space left|\bNYI\b|not (yet )?(implemented|supported) on (the )?CPU"
+    r"|Too many open files|No space left|not (yet )?(implemented|supported) on (the )?CPU"
     r"|::eval_cpu\]|Only supports the GPU|No Metal back-end|Resource limit"
     r"|Command buffer execution failed|metal::Device",
     re.IGNORECASE,
@@ -39,10 +39,8 @@ def describe(error: BaseException, phase: Phase, model: Any = None) -> Failure:
         return Failure("unsupported", "ValueError", one_line(error), lacks_task=True)
     if isinstance(error, ProcessorFailed):
         return describe(error.__cause__ or error, "processor")
-    raise_if_ours(error)
+    raise_unless_the_models(error)
     message = gist(error, 400)
-    if isinstance(error, MemoryError) or _THIS_MACHINE.search(message):
-        raise Obstacle(f"this machine cannot run the model: {message or 'out of memory'}")
     frames = Traceback(error)
     if phase == "build" and frames.while_importing and not isinstance(error, TypeError):
         phase, message = _import_failure(error, message)
@@ -74,10 +72,28 @@ def _with_what_it_names(failure: Failure) -> Failure:
     )
 
 
-def raise_if_ours(error: BaseException) -> None:
-    """Raise ``Obstacle`` if an error comes of our using something that this release lacks."""
+def raise_unless_the_models(error: BaseException) -> None:
+    """Raise ``Obstacle`` for an error that is this machine's fault, or ours.
+
+    Every probe calls this before it reports an error, so that none is blamed on the model.
+    """
     if isinstance(error, Obstacle):
         raise error
+    message = gist(error, 400)
+    if isinstance(error, MemoryError) or _THIS_MACHINE.search(message) or _lacks_kernel(error):
+        raise Obstacle(f"this machine cannot run the model: {message or 'out of memory'}")
+    _raise_if_we_called_wrongly(error)
+
+
+def _lacks_kernel(error: BaseException) -> bool:
+    """Whether MLX lacks an operation on this device. A gradient that it lacks, it lacks on all."""
+    text = str(error)
+    is_mlxs = type(error) is RuntimeError and "vjp" not in text.lower()
+    return is_mlxs and bool(re.search(r"\bNYI\b", text))
+
+
+def _raise_if_we_called_wrongly(error: BaseException) -> None:
+    """Raise ``Obstacle`` if an error comes of our using something that this release lacks."""
     *_, (frame, _line) = (None, 0), *traceback.walk_tb(error.__traceback__)
     if frame is None or not frame.f_globals["__name__"].startswith(__name__.rsplit(".", 2)[0]):
         return

@@ -14,8 +14,8 @@ from mlx.utils import tree_flatten
 from ..backends import Encoder, Interface
 from ..compat import hooks
 from ..compat.model_source import settings_read
-from ..module_paths import is_of_a_tower
 from ..protocol import MLX_DTYPES, Failure, Mismatch, Obstacle, Tensor, one_line
+from ..protocol.towers import is_of_a_tower
 from .failures import describe
 
 # What a lenient loader passes over is harmless, unless it is a layer's and no mere counter.
@@ -32,6 +32,8 @@ class Loaded:
     mismatches: list[Mismatch] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     settings_read: frozenset[str] = frozenset()
+    # What the loader asked `nn.quantize` for, if it called that.
+    quantization: dict[str, Any] | None = None
 
 
 def stand_ins(tensors: dict[str, Tensor]) -> dict[str, mx.array]:
@@ -90,6 +92,7 @@ class _Watcher:
         self, quantize: Any, model: Any, class_predicate: Any = None, **settings: Any
     ) -> None:
         """Quantize as asked, but note and pass over each layer that cannot be packed."""
+        self.loaded.quantization = settings
         try:
             quantize(model, class_predicate=class_predicate, **settings)
         except Exception:

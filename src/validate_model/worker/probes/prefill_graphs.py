@@ -20,6 +20,7 @@ from ..protocol.codec import encode
 from ..protocol.graphs import Build, Fusion, Graph, Prefill, Sizes
 from . import caches
 from .loading import is_float, load, stand_ins
+from .stated_packing import packing_of
 
 _FEW_TOKENS = 16
 
@@ -46,6 +47,8 @@ def working_set() -> int | None:
 def built_model(job: Job, build: Build) -> tuple[Generator, Any]:
     """Build a lazy model from its config, with the dtypes and quantization that are asked for."""
     config = {key: value for key, value in job.config.items() if "quantization" not in key}
+    if build.foreign:
+        config["quantization_config"] = build.foreign
     backend = generator_for(replace(job, config=config))
     # The lazy random state grows with every model, until walking its graph overflows the stack.
     mx.random.seed(0)
@@ -56,6 +59,8 @@ def built_model(job: Job, build: Build) -> tuple[Generator, Any]:
         try:
             backend.convert(model, getattr(mx, build.dtype), build.converted)
             _as_stored(model, build)
+            if build.foreign and loaded.quantization:
+                _as_stated(model, build.foreign, loaded.quantization)
             if build.adapter:
                 with hooks.loading_from(stand_ins(build.adapter_tensors)):
                     backend.apply_adapter(model, build.adapter)
@@ -82,6 +87,17 @@ def _as_stored(model: Any, build: Build) -> None:
     ]
     if retyped:
         model.update(tree_unflatten(retyped))
+
+
+def _as_stated(model: Any, block: dict[str, Any], loaders: dict[str, Any]) -> None:
+    def settings_for(path: str, module: Any) -> Any:
+        if not hasattr(module, "to_quantized") or isinstance(module, nn.Embedding):
+            return False
+        settings = packing_of(path, block, loaders)
+        fits = settings and module.weight.shape[-1] % settings["group_size"] == 0
+        return fits and releases.accepted(module.to_quantized, **(settings or {}))
+
+    nn.quantize(model, class_predicate=settings_for)
 
 
 def _built(job: Job, build: Build) -> _Built:

@@ -9,7 +9,7 @@ import mlx.core as mx
 from ..backends import generator_for
 from ..compat import hooks, releases
 from ..protocol import Job, SamplingFault, calls, one_line
-from .failures import raise_if_ours
+from .failures import raise_unless_the_models
 
 _SAMPLER = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -62,7 +62,7 @@ def _fault(
             if not mx.isfinite(mx.max(drawn_from[-1])).item():
                 return SamplingFault(keys, "all-masked")
     except Exception as error:
-        raise_if_ours(error)
+        raise_unless_the_models(error)
         return SamplingFault(keys, "raised", f"{type(error).__name__}: {one_line(error)}")
     inverted = SamplingFault(keys, "inverted")
     return inverted if chosen.get("temp", 1) < 0 else None

@@ -4,7 +4,7 @@ import re
 
 import mlx.core as mx
 
-from ..backends import backend_for
+from ..backends import backend_for, is_silent
 from ..compat.cpu_kernels import cpu_kernels
 from ..protocol import Job, Obstacle, Speech, calls
 from .failures import describe
@@ -21,7 +21,7 @@ def first_audio(job: Job, files: list[str]) -> Speech:
         model = load_real(backend, files)
         try:
             audio = backend.first_audio(model)
-            return Speech(finite=bool(mx.isfinite(audio).all()))
+            return Speech(finite=bool(mx.isfinite(audio).all()), silent=is_silent(audio))
         except Exception as error:
             failure = describe(error, "trace")
     if failure.phase == "trace" and _TOO_SHORT.search(failure.message):

@@ -180,8 +180,6 @@ def chat(job: Job) -> ChatFacts:
 
     try:
         opening = render(_QUESTION, prompt=True)
-    except MemoryError:
-        raise
     except Exception as error:
         return ChatFacts(describe(error, "tokenizer"))
     later: list[str | None] = []

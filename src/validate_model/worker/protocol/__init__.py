@@ -220,6 +220,8 @@ class Attempt:
     weight_count: int = 0
     # The weights in layers that could be quantized and are not, by those layers' input width.
     unpacked: dict[int, int] = field(default_factory=dict)
+    # The weights that are quantized, by their mode and then their bits.
+    packed: dict[str, dict[int, int]] = field(default_factory=dict)
 
     @property
     def clean(self) -> bool:
@@ -334,6 +336,8 @@ class Speech:
 
     failure: Failure | None = None
     finite: bool = True
+    # Every sample has the same value.
+    silent: bool = False
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from . import (
 )
 from .commands import (
     DataFile,
+    EncodedRow,
     Generation,
     Invocation,
     Parsed,
@@ -311,8 +312,8 @@ def read_data(job: Job, file: str, settings: Config, tokenize: bool, /) -> DataF
 
 
 @procedure("probes.training_data")
-def encode_rows(job: Job, rows: list[Any], /) -> list[list[int]]:
-    """Tokenize rows of training data, as the trainer would."""
+def encode_rows(job: Job, rows: list[Any], settings: Config, /) -> list[EncodedRow]:
+    """Tokenize rows of training data, as the trainer would with these settings."""
 
 
 @procedure("probes.splitting", "twin")

@@ -79,8 +79,16 @@ class Step(NamedTuple):
 
 
 RowProblem = Literal[
-    "not-utf8", "byte-order-mark", "blank", "not-json", "unknown-kind", "mixed", "no-template",
-    "raised", "cut", "answer-cut-off", "answer-masked",
+    # The whole file is in another form.
+    "not-utf8", "lfs-pointer", "parquet", "json-array", "spread-json", "csv",
+    # The trainer stops at the row.
+    "byte-order-mark", "blank", "not-json", "unknown-kind", "other-keys", "alpaca", "sharegpt",
+    "mixed", "no-template", "masked-text", "not-a-string", "turn-without-text", "nested-messages",
+    "raised",
+    # The trainer takes the row, and does not learn what it says.
+    "cut", "answer-cut-off", "answer-masked", "no-text", "sharegpt-turns", "empty-turn",
+    "empty-answer", "no-answer", "python-repr", "text-dropped", "field-dropped", "key-unread",
+    "unknown-role", "foreign-marks", "marks-in-content",
 ]  # fmt: skip
 
 
@@ -94,13 +102,30 @@ class RowFault:
     count: int = 0
 
 
+class RowText(NamedTuple):
+    """A row as the trainer sees it: the part that the mask covers, and the part that is learnt."""
+
+    masked: str
+    learnt: str
+
+
 @dataclass(frozen=True)
 class DataFile:
-    """One JSONL file, as the trainer would read it. ``longest`` is a row's tokens, if counted."""
+    """One JSONL file, as the trainer would read it. Lengths are in tokens, and 0 if not counted."""
 
     rows: int
-    longest: int
     faults: tuple[RowFault, ...]
+    shortest: int = 0
+    median: int = 0
+    longest: int = 0
+    first_row: RowText | None = None
+
+
+class EncodedRow(NamedTuple):
+    """A row's tokens, of which the first ``masked`` are not learnt."""
+
+    ids: list[int]
+    masked: int
 
 
 @dataclass(frozen=True)

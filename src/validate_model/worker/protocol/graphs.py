@@ -32,6 +32,8 @@ class Build:
     quantized: dict[str, dict[str, Any]] = field(default_factory=dict)
     # Or else a `quantization` block, which is applied as the runtime's converter would.
     converted: dict[str, Any] | None = None
+    # Or else another library's `quantization_config`, as far as the loader keeps weights packed.
+    foreign: dict[str, Any] | None = None
     # A folder with an adapter's config, and that adapter's tensors.
     adapter: str | None = None
     adapter_tensors: dict[str, Tensor] = field(default_factory=dict)

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import pytest
 
-from fixtures.commands import SENTENCE, chat, write_data
+from fixtures.commands import SENTENCE, chat
 from fixtures.findings import notable, rules
 from fixtures.repos import build, build_adapter
 from fixtures.sparse import build_sparse
@@ -11,17 +11,6 @@ from fixtures.tokenizers import CHAT_TEMPLATE, write_tokenizer
 from validate_model import dry_run
 
 TEXT = {"text": SENTENCE}
-
-
-@pytest.fixture
-def lora(tmp_path):
-    def words(model, *flags, **splits):
-        data = write_data(tmp_path / "data", **(splits or {"train": [TEXT] * 2}))
-        sizes = ["--iters", "3", "--batch-size", "2", "--num-layers", "2"]
-        places = ["--model", model, "--data", data, "--adapter-path", tmp_path / "adapters"]
-        return ["mlx_lm.lora", "--train", *places, *sizes, *flags]
-
-    return words
 
 
 @pytest.mark.parametrize(
@@ -95,13 +84,6 @@ def test_a_generation_prompt_that_is_no_prefix_masks_the_answer(lora, tiny):
     assert (finding.rule, "'Becau" in finding.message) == ("data-not-learnt", True)
 
 
-def test_data_that_is_not_on_disk_is_sized_at_the_longest_row(lora, tiny):
-    short, unread = dry_run(lora(tiny)), dry_run(lora(tiny, "--data", "org/rows"))
-    assert (unread.verdict, short.verdict) == ("pass", "pass")
-    assert any("not on disk" in (stage.reason or "") for stage in unread.stages)
-    assert unread.measurements.peak_bytes > 10 * short.measurements.peak_bytes
-
-
 def test_each_cure_for_a_step_that_does_not_fit_works(tmp_path):
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16}
     config = build_sparse(tmp_path / "model", 1, num_hidden_layers=8, vocab_size=8000, **sizes)
@@ -113,7 +95,8 @@ def test_each_cure_for_a_step_that_does_not_fit_works(tmp_path):
     assert {dry_run([*words, *cure.split()], mac="8GB").verdict for cure in cures} == {"pass"}
 
 
-def test_checkpointing_leaves_the_worker_as_it_was(lora, tiny):
+def test_checkpointing_leaves_the_worker_as_it_was(hub, lora, tiny):
+    hub.datasets.add("org/rows")
     plain = dry_run(words := lora(tiny, "--data", "org/rows")).measurements.peak_bytes
     assert dry_run([*words, "--grad-checkpoint"]).measurements.peak_bytes != plain
     assert dry_run(words).measurements.peak_bytes == plain

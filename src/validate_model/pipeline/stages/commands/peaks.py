@@ -23,7 +23,7 @@ def reported_peak(
     for name in ("fit", "context_length", "prefill_step_size"):
         if getattr(options, name):
             reason = f"{flag_of(name)} is for a command that generates"
-            yield skip("options", reason, missed=False)
+            yield skip("options", reason, missed=name == "fit")  # the others ask for no check
     if options.machines:
         note += "; the command itself is not split, so this is for the whole model"
     try:

@@ -1,6 +1,5 @@
 """Dry-run ``lora``: read its data, trace its first steps, and predict its peak."""
 
-import re
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,21 +9,28 @@ from validate_model.analysis.commands.outcomes import (
     CommandRaised,
     Rehearsed,
     Trained,
-    TrainingFile,
-    UnreadSplit,
 )
 from validate_model.analysis.commands.outputs import Destination
+from validate_model.analysis.commands.training_data import (
+    AbsentData,
+    TrainingData,
+    TrainingFile,
+    UnreadSplit,
+    absent_elsewhere,
+    absent_from_folder,
+)
 from validate_model.analysis.diagnosis.causes import Load
 from validate_model.analysis.memory.macs import MemoryLimit
 from validate_model.analysis.memory.peaks import PredictedPeak
 from validate_model.analysis.memory.training import TracedTraining
 from validate_model.loaders.staging import staged
-from validate_model.loaders.targets import Target, names_repo
+from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
 from validate_model.pipeline.session import Session, skip, yields
 from validate_model.pipeline.stages.commands.peaks import reported_peak
 from validate_model.pipeline.stages.memory import build_of
 from validate_model.schema.commands import Command
+from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
 from validate_model.schema.results import Measurements, Stage
@@ -40,7 +46,8 @@ _NOTE = "the peak is predicted for Metal, from the lazy graph; it is usually wit
     Rehearsed,
     CommandRaised,
     Trained,
-    TrainingFile,
+    TrainingData,
+    AbsentData,
     UnreadSplit,
     Destination,
     MemoryLimit,
@@ -66,7 +73,7 @@ def rehearse(session: Session, evidence: Evidence) -> Iterator[object]:
         return
     yield Measurements(trainable_parameters=count)
     yield outputs.destination(command, "adapter_path", evidence[Target], count * _TRAINED_BYTES)
-    longest = files["train"].longest if files else 0
+    longest = files["train"].longest if files and "train" in files else 0
 
     def predict(limit: MemoryLimit | None) -> PredictedPeak:
         traced = _traced(session, evidence, count, scratch)
@@ -85,22 +92,18 @@ def _read_data(
     """Yield what each file holds, and return it by its split; None if the data is not on disk."""
     settings, folder = command.settings, command.path("data")
     if settings.get("hf_dataset") or not folder.exists():
-        reason = "it is not on disk, so it was not read, and is sized at --max-seq-length"
-        if not (settings.get("hf_dataset") or names_repo(str(settings["data"]))):
-            reason += f"; {settings['data']} is no Hub id either, so it must exist by then"
-        yield skip("data", reason, evidence.runtime, missed=False)
+        yield from _look_up(command, evidence.runtime)
         return None
-    if not (folder / "valid.jsonl").exists():
-        others = (file.name for file in sorted(folder.glob("*.jsonl")))
-        yield from (UnreadSplit(name) for name in others if re.match("val|dev|eval", name))
-    worker, files = session.trials(evidence).worker, {}
+    yield from absent_from_folder(command)
+    worker, files = session.trials(evidence).worker, []
     has_tokenizer = needs.own_tokenizer(evidence) is not None
     is_sized = isinstance(settings["max_seq_length"], int)
     for split in (split for split in SPLITS if (folder / f"{split}.jsonl").exists()):
         name, in_use = f"{split}.jsonl", bool(settings["test" if split == "test" else "train"])
         tokenize = in_use and has_tokenizer and is_sized
-        files[split] = worker.read_data(evidence[Load].job, str(folder / name), settings, tokenize)
-        yield TrainingFile(command, str(Path(settings["data"], name)), files[split], in_use)
+        read = worker.read_data(evidence[Load].job, str(folder / name), settings, tokenize)
+        files.append(TrainingFile(split, str(Path(settings["data"], name)), read, in_use))
+    yield TrainingData(command, tuple(files))
     if has_tokenizer:
         yield Stage(name="data", status="ran", runtime=evidence.runtime)
     else:
@@ -108,7 +111,22 @@ def _read_data(
             "with no tokenizer, its rows were not read whole, and are sized at --max-seq-length"
         )
         yield skip("data", reason, evidence.runtime, missed=False)
-    return files
+    return {file.split: file.read for file in files}
+
+
+def _look_up(command: Command, runtime: str | None) -> Iterator[object]:
+    """Find data that is not in a folder, and leave its rows unread."""
+    try:
+        absent = list(absent_elsewhere(command))
+    except CannotCheck as obstacle:
+        yield skip("data", f"it is not on disk, and could not be looked up: {obstacle}", runtime)
+        return
+    yield from absent
+    if not absent:
+        reason = (
+            "its rows are not on disk, so they were not read, and are sized at --max-seq-length"
+        )
+        yield skip("data", reason, runtime, missed=False)
 
 
 def _step(settings: dict[str, Any], longest: int, all_layers: int) -> Step:

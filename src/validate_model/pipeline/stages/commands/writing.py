@@ -42,7 +42,7 @@ def rehearse(session: Session, evidence: Evidence) -> Iterator[object]:
     assert command is not None
     for key, (usual, reason) in _NOT_RUN.items():
         if command.settings.get(key, usual) != usual:
-            yield skip("options", reason, missed=False)
+            yield skip("options", reason)
     scratch = session.cleanup.enter_context(staged({}))
     seen = _written(session, evidence, command, scratch)
     size, key = outputs.output_bytes(seen), "save_path" if command.job == "fuse" else "mlx_path"
@@ -52,7 +52,10 @@ def rehearse(session: Session, evidence: Evidence) -> Iterator[object]:
         yield CommandRaised(command, seen.error)
         return
     yield Written(command, seen, load.attempt)
-    yield from _checked_output(session, evidence, scratch / "model", seen)
+    if not size:
+        return  # a rule says so
+    name = command.settings.get("upload_repo") or command.path(key).name
+    yield from _checked_output(session, evidence, scratch / "model", name, seen)
 
     def predict(_: MemoryLimit | None) -> PredictedPeak:
         if not seen.graphs:
@@ -70,9 +73,6 @@ def _written(session: Session, evidence: Evidence, command: Command, scratch: Pa
     job, runtime, worker = evidence[Load].stated, evidence[Runtime], session.trials(evidence).worker
     if job.tensors is None and not runtime.task.generates:
         raise CannotCheck(f"converting {runtime.task.noun} needs --depth headers")
-    if job.tensors is None and "quantization" not in job.config:  # it is sized by its dtype
-        plain = {key: value for key, value in job.config.items() if key != "quantization_config"}
-        job = replace(job, config=plain)
     if early := session.early_tokenizers.get(job.folder):  # it has the tokenizer loaded
         worker, job = early.worker, replace(job, folder=early.job.folder)
     greeting = worker.process.greeting()
@@ -82,14 +82,14 @@ def _written(session: Session, evidence: Evidence, command: Command, scratch: Pa
 
 
 def _checked_output(
-    session: Session, evidence: Evidence, folder: Path, seen: Writing
+    session: Session, evidence: Evidence, folder: Path, name: str, seen: Writing
 ) -> Iterator[object]:
     source, runtime = evidence[Target], evidence[Runtime]
     trusted = session.access.trust_remote_code
     snapshot = outputs.written_snapshot("the output", folder, seen, with_code=trusted)
     if evidence[Load].stated.tensors is None:
         session = replace(session, plans=[p for p in session.plans if p.name in _WITHOUT_TEXT])
-    target = Target(folder, snapshot, "headers", source.model_name)
+    target = Target(folder, snapshot, "headers", name, source_name=source.telling_name)
     written = examine_related(session, target, [runtime]).about(runtime.label)
     known = frozenset((finding.rule, finding.subject) for finding, _ in judge(evidence))
     yield WrittenModel(written, known)

@@ -1,0 +1,118 @@
+"""Recognise the form of training data that the trainer cannot read."""
+
+import csv
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..compat import trainer
+from ..protocol import one_line
+from ..protocol.commands import RowProblem
+
+_LOOKED_AT_BYTES = 2**20
+# The keys of a prompt and its answer in well-known datasets, which may have further keys.
+_KNOWN_PAIRS = (
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("question", "answer"),
+    ("prompt", "response"),
+    ("prompt", "chosen"),
+    ("input", "output"),
+)
+
+
+class RowError(Exception):
+    """A row has a problem. ``detail`` is what the report quotes."""
+
+    def __init__(self, problem: RowProblem, detail: str = "") -> None:
+        self.problem, self.detail = problem, detail
+
+
+def form_of_file(path: Path) -> RowError | None:
+    """Name the form of a file that is not JSONL at all; None if it may be."""
+    with path.open("rb") as file:
+        start = file.read(_LOOKED_AT_BYTES)
+    if start.startswith(b"version https://git-lfs"):
+        return RowError("lfs-pointer")
+    if start.startswith(b"PAR1"):
+        return RowError("parquet")
+    if b"\0" in start[:100]:  # UTF-16, with or without a byte order mark
+        return RowError("not-utf8")
+    text = start.decode("utf-8-sig", errors="replace").lstrip()
+    first, _, rest = text.partition("\n")
+    if text.startswith("[") and not (_is_json(first) and rest.strip()):
+        return RowError("json-array")
+    if text.startswith("{"):
+        return RowError("spread-json") if first.strip() == "{" else None
+    for delimiter in ",;\t":
+        headings = next(csv.reader([first[:1000]], delimiter=delimiter), [])
+        if headings[1:] and all(0 < len(heading.split()) <= 2 for heading in headings):
+            return RowError("csv", _listed(headings))
+    return None
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def form_of_row(row: Any, settings: dict[str, Any]) -> RowError:
+    """Name the form of a row that is of no kind which the trainer knows."""
+    if not isinstance(row, dict):
+        return RowError("unknown-kind")
+    if any(is_sharegpt(turns) for turns in row.values()):
+        return RowError("sharegpt", _listed(key for key in row if is_sharegpt(row[key])))
+    for features in _likely_features(row):
+        try:
+            trainer.dataset_of(row, None, settings | features | {"mask_prompt": False})
+        except (ValueError, TypeError):
+            continue  # this release has no such setting
+        lines = " and ".join(f"`{key}: {name}`" for key, name in features.items())
+        is_alpaca = list(features.values()) == ["instruction", "output"]
+        return RowError("alpaca" if is_alpaca else "other-keys", lines)
+    return RowError("unknown-kind", _listed(row))
+
+
+def form_of_refused_chat(messages: Any) -> RowError | None:
+    """Name what is odd about messages on which the chat template has raised, if anything."""
+    if is_sharegpt(messages):
+        return RowError("sharegpt", "turns")
+    for message in messages if isinstance(messages, list) else []:
+        if not isinstance(message, dict) or message.get("tool_calls"):
+            continue
+        if "content" not in message:
+            return RowError("turn-without-text", f"no `content`, only {_listed(message)}")
+        if isinstance(content := message["content"], list) and content:
+            is_trls = isinstance(content[0], dict) and "role" in content[0]
+            return RowError("nested-messages") if is_trls else None
+        if content is None:
+            return RowError("turn-without-text", "null for its text")
+    return None
+
+
+def is_sharegpt(turns: Any) -> bool:
+    """Whether a value is a list of turns that have ShareGPT's ``from`` and ``value``."""
+    is_list = isinstance(turns, list) and turns
+    return bool(is_list and isinstance(turns[0], dict) and {"from", "value"} <= turns[0].keys())
+
+
+def _likely_features(row: dict[str, Any]) -> Iterator[dict[str, str]]:
+    """Yield settings with which the trainer would read a row's keys, the likeliest first."""
+    for key, value in row.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
+            yield {"chat_feature": key}
+    texts = {key.strip().lower(): key for key, value in row.items() if isinstance(value, str)}
+    for prompt, completion in (("prompt", "completion"), *_KNOWN_PAIRS):
+        if prompt in texts and completion in texts:
+            yield {"prompt_feature": texts[prompt], "completion_feature": texts[completion]}
+    for name in ("text", "content"):
+        if name in texts:
+            yield {"text_feature": texts[name]}
+
+
+def _listed(keys: Any) -> str:
+    return one_line(", ".join(f"`{key}`" for key in list(keys)[:6]))

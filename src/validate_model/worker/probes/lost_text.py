@@ -1,0 +1,178 @@
+"""Find what a row of training data says that never reaches the tokens which are learnt.
+
+Each question is put to the model's own chat template, so that a form which it does render is
+never complained of.
+"""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+from ..protocol import one_line
+from .data_forms import RowError, is_sharegpt
+
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
+_OTHER_NAMES_OF_ROLES = {
+    "user": ("user", "human", "prompter", "question"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bot", "ai", "model", "answer"),
+    "system": ("system",),
+}
+_CALLS = ("tool_calls", "function_call")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_NO_TEXT = ("role", "name", "id", "tool_call_id", "from")
+# Keys beside a row's own that hold part of the prompt, in Alpaca, Dolly and others.
+_PARTS_OF_A_PROMPT = ("system", "input", "context")
+_THINKING_TAG = re.compile(r"</?think>")
+# How the prompt formats in common use open a turn, after any BOS.
+_OPENING_MARK = re.compile(
+    r"\s*(?:<s>|<bos>|<\|begin_of_text\|>|<\uff5cbegin\u2581of\u2581sentence\uff5c>)?\s*"
+    r"(\[INST\]|<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>|<\|(?:user|system)\|>"
+    r"|<\uff5cUser\uff5c>)"
+)
+_TURN = [
+    {"role": "user", "content": "Which way?"},
+    {"role": "assistant", "content": "To the left."},
+]
+
+
+class RowInspector:
+    """Looks for lost text in the rows of one file. Each method raises ``RowError`` for a loss."""
+
+    def __init__(self, render: Callable[..., Any] | None, *, masks_prompt: bool) -> None:
+        self._template, self._masks_prompt = render, masks_prompt
+        self._usual_role = functools.cache(self._find_usual_role)
+        # Whether the template reads a field, by the field and the role of its turn.
+        self._is_read: dict[tuple[str, Any], bool] = {}
+
+    def check_text(self, text: str) -> None:
+        """Check a row of plain text."""
+        if not text.strip():
+            raise RowError("no-text")
+        if (mark := _OPENING_MARK.match(text)) and self._lacks_mark(mark[1]):
+            raise RowError("foreign-marks", mark[1])
+
+    def check_chat(self, row: dict[str, Any], messages: Any, tools: Any) -> None:
+        """Check a row that the trainer has turned into these messages."""
+        if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
+            raise RowError("empty-turn", "the messages are not a list of objects")
+        rendered = self._rendered(messages, tools) or ""
+        for message in messages:
+            self._check_turn(message, rendered, is_last=message is messages[-1])
+        self._check_roles(messages)
+        self._check_fields(messages, tools, rendered)
+        for key in _PARTS_OF_A_PROMPT:
+            if isinstance(text := row.get(key), str) and not _appears(text, rendered):
+                raise RowError("key-unread", key)
+
+    def _rendered(self, messages: list[Any], tools: Any = None) -> str | None:
+        try:
+            return str(self._template(messages, tools=tools)) if self._template else None
+        except Exception:  # a template may refuse what it is tried with
+            return None
+
+    @functools.cached_property
+    def _plain_chat(self) -> str | None:
+        with_system = self._rendered([{"role": "system", "content": "Be brief."}, *_TURN])
+        return with_system or self._rendered(_TURN)
+
+    def _lacks_mark(self, mark: str) -> bool:
+        """Whether the model has a template, which does not write this mark."""
+        return self._plain_chat is not None and mark not in self._plain_chat
+
+    def _check_turn(self, message: dict[str, Any], rendered: str, *, is_last: bool) -> None:
+        content = message.get("content")
+        if isinstance(content, list | dict) and content and repr(content) in rendered:
+            if message.get("role") != "tool":  # a tool's answer may well be shown so
+                raise RowError("python-repr", one_line(repr(content), 60))
+        elif content is None and not any(message.get(key) for key in (*_CALLS, *_REASONING)):
+            self._check_other_keys(message, rendered)
+        for text in _texts_of(content):
+            if mark := _OPENING_MARK.match(text):
+                raise RowError("marks-in-content", mark[1])
+            # Templates leave earlier turns' reasoning out on purpose, as they do when serving.
+            pieces = _THINKING_TAG.split(text)
+            for piece in pieces if is_last else pieces[-1:]:
+                if not _appears(piece, rendered):
+                    quoted = one_line(repr(piece.strip()), 50)
+                    raise RowError("text-dropped", f"{quoted} from the {message.get('role')} turn")
+
+    def _check_other_keys(self, message: dict[str, Any], rendered: str) -> None:
+        """Check a turn without ``content``, whose text may lie under a key that is rendered."""
+        texts = {k: v for k, v in message.items() if isinstance(v, str) and k not in _NO_TEXT}
+        if not texts:
+            is_answer = message.get("role") == "assistant"
+            raise RowError("empty-answer") if is_answer else RowError("empty-turn", "it is null")
+        key = max(texts, key=lambda key: len(texts[key]))
+        if _appears(texts[key], rendered) and texts[key].strip():
+            return
+        if is_sharegpt([message]):
+            raise RowError("sharegpt-turns")
+        raise RowError("empty-turn", f"its text is under `{one_line(key, 40)}`")
+
+    def _find_usual_role(self, role: str) -> str | None:
+        """The usual role that the template renders just as it does this one, if any."""
+        for place, usual in enumerate(("user", "assistant")):
+            renamed = [
+                turn | {"role": role} if n == place else turn for n, turn in enumerate(_TURN)
+            ]
+            if (text := self._rendered(renamed)) and text == self._rendered(_TURN):
+                return usual
+        return None
+
+    def _check_roles(self, messages: list[dict[str, Any]]) -> None:
+        if not all("role" in message for message in messages):
+            return  # the template has keys of its own, or the turns would have been empty
+        roles = []
+        for role in (str(message["role"]) for message in messages):
+            usual = role if role in _USUAL_ROLES else self._usual_role(role)
+            meant = (k for k, names in _OTHER_NAMES_OF_ROLES.items() if role.lower() in names)
+            if usual is None and (right := next(meant, None)):
+                raise RowError("unknown-role", f"`{role}` in the place of `{right}`")
+            roles.append(usual)
+        if "assistant" not in (roles[-1:] if self._masks_prompt else roles):
+            raise RowError("no-answer")
+        answer = messages[len(roles) - 1 - roles[::-1].index("assistant")]
+        said = (answer.get(key) for key in ("content", *_CALLS, *_REASONING))
+        if "content" in answer and not any(map(_says_something, said)):
+            raise RowError("empty-answer")
+
+    def _check_fields(self, messages: list[dict[str, Any]], tools: Any, rendered: str) -> None:
+        """Take each field that is not plain text away, and see whether the text changes."""
+
+        def require_read(field: str, role: Any, without: list[Any], tools: Any) -> None:
+            if (field, role) not in self._is_read:
+                self._is_read[field, role] = self._rendered(without, tools) != rendered
+            if not self._is_read[field, role]:
+                raise RowError("field-dropped", field)
+
+        for message in messages:
+            fields = (*_CALLS, *_REASONING) if message is messages[-1] else _CALLS
+            for field in filter(message.get, fields):
+                less = {key: value for key, value in message.items() if key != field}
+                without = [less if other is message else other for other in messages]
+                require_read(field, message.get("role"), without, tools)
+        if tools:
+            require_read("tools", None, messages, None)
+
+
+def _says_something(value: Any) -> bool:
+    return bool(value.strip()) if isinstance(value, str) else value not in (None, [], {})
+
+
+def _texts_of(content: Any) -> list[str]:
+    """The text of a message's content, which may be in parts."""
+    if isinstance(content, str):
+        return [content]
+    parts = content if isinstance(content, list) else []
+    texts = (p.get("text", p.get("content")) if isinstance(p, dict) else p for p in parts)
+    return [text for text in texts if isinstance(text, str)]
+
+
+def _appears(text: str, rendered: str) -> bool:
+    """Whether most of a text's words are in the rendered chat, which may trim or escape it."""
+    if text.strip() in rendered:
+        return True
+    words = re.findall(r"\w+", text)[:50]
+    found = sum(word in rendered or ascii(word)[1:-1] in rendered for word in words)
+    return found >= 0.9 * len(words)

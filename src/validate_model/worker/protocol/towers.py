@@ -1,0 +1,22 @@
+"""Tell from its name whether a tensor, a module or a config's section is part of a tower.
+
+A tower is the encoder for images or audio in front of a language model, with its projector.
+"""
+
+import re
+
+_VISION = re.compile(
+    r"vis(ion|ual)|image_|img_|multi_?modal|projector|connector|merger|resampler|perceiver"
+    r"|patch_emb|(^|[._])(vit|vpm|mlp_AR|mlp1|aligner|sam_model)([._]|$)"
+)
+_AUDIO = re.compile(r"audio|speech_|sound_|(^|\.)apm(\.|$)")
+
+
+def is_of_a_vision_tower(name: str) -> bool:
+    """Whether a name is of the tower for images, or of the projector behind it."""
+    return bool(_VISION.search(name)) and not _AUDIO.search(name)
+
+
+def is_of_a_tower(name: str) -> bool:
+    """Whether a name is of any tower, and so not of the language model."""
+    return bool(_VISION.search(name) or _AUDIO.search(name))
