@@ -2,18 +2,24 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 BENCH := .venv-bench/bin
+MARKED := network or releases or torch or slow or corpus
 CHECK_PYTHON = @$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
 	echo "Python 3.11 or later is needed, and $(PYTHON) is not that (macOS comes with 3.9)."; \
 	echo "Install one, as with 'brew install python@3.13', then: make $(MAKECMDGOALS) PYTHON=python3.13"; \
 	exit 1; } >&2
 
-.PHONY: run test lint docs accuracy sweep history bench fuzz
+.PHONY: run test test-marked test-all lint docs accuracy sweep history bench fuzz
 
 run: .venv/.runtime
 	$(BIN)/validate-model "$(MODEL)" --depth weights
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --every-rule -m "not ($(MARKED))"
+
+test-all: test test-marked
+
+test-marked: .venv/.dev-all
+	$(BIN)/pytest -n 2 -m "$(MARKED)"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -28,14 +34,14 @@ docs: .venv/.dev
 accuracy: .venv-bench/.installed
 	$(BENCH)/python -m benchmarks.accuracy $(PARTS)
 
-sweep: .venv/.dev
+sweep: .venv/.dev-all
 	$(BIN)/python -m benchmarks.switches
 
-history: .venv/.dev
+history: .venv/.dev-all
 	$(BIN)/python -m benchmarks.history
 	$(BIN)/python -m scripts.generate_docs
 
-bench: .venv/.dev .venv-speed/.installed
+bench: .venv/.dev-all .venv-speed/.installed
 	.venv-speed/bin/python -m benchmarks.speed $(PARTS)
 
 fuzz: .venv/.dev
@@ -52,7 +58,11 @@ fuzz: .venv/.dev
 	touch $@
 
 .venv/.dev: .venv/.runtime
-	$(BIN)/pip install --quiet --constraint benchmarks/requirements.txt --editable ".[dev,vlm,embeddings,audio,mistralrs,dask,reference]"
+	$(BIN)/pip install --quiet --editable ".[dev,vlm,embeddings,audio,mistralrs]"
+	touch $@
+
+.venv/.dev-all: .venv/.dev
+	$(BIN)/pip install --quiet --constraint benchmarks/requirements.txt --editable ".[dev-all]"
 	touch $@
 
 # The predicted runtimes bring many libraries, so they get an environment of their own.

@@ -15,12 +15,12 @@ from benchmarks import (
     commands,
     false_alarms,
     memory,
-    mending,
-    modules,
+    other_runtimes,
     parity,
     peers,
     predictions,
     releases,
+    repair_cases,
     reports,
     switches,
     twins,
@@ -37,7 +37,7 @@ def verdicts(root):
 
 
 def repairs(root):
-    yield from mending.score(root)
+    yield from repair_cases.score(root)
 
 
 def full_size(root):
@@ -50,7 +50,7 @@ def old_releases(root):
 
 def reference(root):
     yield from twins.score_corpus()
-    yield from twins.score_slips(root / "ports")
+    yield from twins.score_mistakes(root / "ports")
     yield from switches.score_known_issues(root / "issues")
 
 
@@ -78,10 +78,10 @@ def splits(root):
 
 
 def other_modules(root):
-    miniatures, coverage = modules.build(root / "miniatures")
+    miniatures, coverage = other_runtimes.build(root / "miniatures")
     yield from coverage
-    yield from modules.score(miniatures, root / "broken")
-    yield from modules.score_image_shapes(miniatures)
+    yield from other_runtimes.score(miniatures, root / "broken")
+    yield from other_runtimes.score_image_shapes(miniatures)
 
 
 def swift(root):
@@ -89,8 +89,7 @@ def swift(root):
 
 
 def bug_reports(root):
-    for batch in reports.BATCHES:
-        yield from reports.score(batch, root / batch)
+    yield from reports.score(root)
 
 
 _OF_A_CHECK = (verdicts, repairs, full_size, old_releases, reference, serving, tools)

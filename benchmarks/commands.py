@@ -74,7 +74,7 @@ def _score_release(release, repos, data, root):
     about = f"{len(rows)} commands on {runtime}, of which {failing} fail"
     return [
         (f"{about}: {share:.1%} agree (goal 99%)", share >= 0.99),
-        (f"sound ones that we fail: {alarms}", not alarms),
+        (f"healthy ones that we fail: {alarms}", not alarms),
     ]
 
 

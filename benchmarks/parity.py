@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.reference_models import real_outcome, save_reference, variants, write_older_layout
 from fixtures.architectures import shared_architectures
 from fixtures.findings import notable, outcome
-from fixtures.mendable import with_mlx_lms_names
+from fixtures.reference_models import real_outcome, save_reference, variants, write_older_layout
+from fixtures.repairable import with_mlx_lms_names
 from fixtures.repos import Repo
 from validate_model import repair, validate_many
 

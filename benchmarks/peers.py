@@ -1,4 +1,4 @@
-"""The broken and sound fixtures, beside mlx-model-doctor and a plain load and generate."""
+"""The broken and healthy fixtures, beside mlx-model-doctor and a plain load and generate."""
 
 import contextlib
 import io
@@ -9,8 +9,8 @@ from pathlib import Path
 
 from fixtures.faults import BROKEN
 from fixtures.findings import notable, says_crash
-from fixtures.legal import SOUND
-from fixtures.repos import real_error
+from fixtures.healthy import HEALTHY
+from fixtures.real_runs import real_error
 from validate_model import validate
 
 DOCTOR = Path(sys.executable).parent / "mlx-model-doctor"
@@ -18,7 +18,7 @@ DOCTOR = Path(sys.executable).parent / "mlx-model-doctor"
 
 def build(root):
     with contextlib.redirect_stdout(io.StringIO()):
-        return [(fixture, fixture.build(root / fixture.name)) for fixture in (*BROKEN, *SOUND)]
+        return [(fixture, fixture.build(root / fixture.name)) for fixture in (*BROKEN, *HEALTHY)]
 
 
 def _doctor(repo):
@@ -33,12 +33,12 @@ def _doctor(repo):
 
 
 def score(fixtures):
-    # What the doctor says of the plainest sound repo is not counted for or against it.
+    # What the doctor says of the plainest healthy repo is not counted for or against it.
     usual = _doctor(next(repo for fixture, repo in fixtures if fixture.name == "llama"))
     rows, disagreements = [], 0
     for fixture, repo in fixtures:
         error, result = real_error(repo), validate(repo)
-        label = "sound" if fixture.rule is None else "crash" if error else "loads"
+        label = "healthy" if fixture.rule is None else "crash" if error else "loads"
         disagreements += says_crash(result) != bool(error) and fixture.rule != "generation-setting"
         reports = {
             "validate-model": " ".join(f"{f.subject} {f.message}" for f in notable(result)),
@@ -53,7 +53,7 @@ def score(fixtures):
             for title, label in (
                 ("crashes caught", "crash"),
                 ("other faults caught", "loads"),
-                ("false alarms", "sound"),
+                ("false alarms", "healthy"),
             )
         }
         shares["cause named"] = [
@@ -62,7 +62,9 @@ def score(fixtures):
         print(
             f"  {tool:<18}", "  ".join(f"{title} {sum(v)}/{len(v)}" for title, v in shares.items())
         )
-    wrong = sum(bool(reports["validate-model"]) == (label == "sound") for label, _, reports in rows)
+    wrong = sum(
+        bool(reports["validate-model"]) == (label == "healthy") for label, _, reports in rows
+    )
     return [
         (f"fixtures missed or falsely flagged: {wrong}", wrong == 0),
         (

@@ -1,6 +1,6 @@
 """Predictions against the real mistral.rs, AirLLM and MLX Swift. "Not known" counts as a miss."""
 
-from benchmarks.other_runtimes import RUNNERS, real_errors
+from benchmarks.predicted_runtimes import RUNNERS, real_errors
 from fixtures import swift
 from fixtures.findings import outcome
 from fixtures.isolated import each_apart

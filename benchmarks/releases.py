@@ -1,32 +1,18 @@
 """Our verdicts on each series' last release of mlx-lm, against really running that release."""
 
 import itertools
-import json
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 
 from fixtures.findings import outcome
+from fixtures.real_runs import outcomes_in
 from fixtures.variations import VARIATIONS
 from validate_model import validate_many
 from validate_model.runtimes.environments import built_python, releases_since
 
 _TOLERANCE = 3e-3
-
-
-def really(python, folders):
-    """A release that dies on a folder is started again on the rest."""
-    results = []
-    while len(results) < len(folders):
-        command = [python, Path(__file__).with_name("really_run.py"), *folders[len(results) :]]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        results += map(json.loads, done.stdout.splitlines())
-        if done.returncode:
-            results.append({"error": f"exit code {done.returncode}"})
-    return results
 
 
 def _truth(fixture, real, current):
@@ -43,7 +29,9 @@ def _truth(fixture, real, current):
 
 def _score_release(version, fixtures, current):
     folders = [repo.path for _, repo in fixtures]
-    reals = really(built_python("mlx-lm", version, lambda _: None), folders)
+    reals = outcomes_in(
+        built_python("mlx-lm", version, lambda _: None), "lm_generates_and_scores", folders
+    )
     results = validate_many(folders, runtimes=f"mlx-lm@{version}", jobs=1)
     missed, alarms = [], []
     for (fixture, _), real, now, result in zip(fixtures, reals, current, results, strict=True):
@@ -58,7 +46,7 @@ def _score_release(version, fixtures, current):
     print(f"\nmlx-lm {version}: {crashes} of {len(folders)} repos really crash")
     print("".join(f"  {line}\n" for line in missed), end="")
     agreement = 1 - len(missed) / len(folders)
-    goal = f"mlx-lm {version}: agreement {agreement:.1%} (goal 98%), sound repos failed: {alarms}"
+    goal = f"mlx-lm {version}: agreement {agreement:.1%} (goal 98%), healthy repos failed: {alarms}"
     return goal, agreement >= 0.98 and not alarms
 
 
@@ -72,7 +60,9 @@ def score(fixtures, root):
         if "model_file" not in fixture.name.replace("-", "_")
     ]
     kept += [(variation, variation.build(root / variation.name)) for variation in VARIATIONS]
-    current = really(sys.executable, [repo.path for _, repo in kept])
+    current = outcomes_in(
+        sys.executable, "lm_generates_and_scores", [repo.path for _, repo in kept]
+    )
     by_series = itertools.groupby(releases_since("mlx-lm", "0.26"), lambda v: v.split(".")[:2])
     lasts = [next(group) for _, group in by_series]
     with ThreadPoolExecutor(2) as pool:

@@ -1,22 +1,19 @@
 """Public bug reports: do we name each cause, explain each message, and raise no false alarm?"""
 
-import importlib
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from fixtures.findings import notable
 from fixtures.isolated import each_apart
-from fixtures.reports import Report, labelled
+from fixtures.reports import Report, all_reports, labelled, report_named
 from validate_model import UsageError, dry_run, validate
 from validate_model.api.explain import explain
-
-BATCHES = ("first", "second", "third", "fourth")
 
 
 class Scored(NamedTuple):
     report: Report
-    # What really happens with the faulty repo, and with the sound one if there is one.
+    # What really happens with the faulty repo, and with the healthy one if there is one.
     outcomes: list
     said: str
     is_named: bool
@@ -25,12 +22,8 @@ class Scored(NamedTuple):
     alarm: str
 
 
-def reports_of(batch):
-    return importlib.import_module(f"fixtures.reports.{batch}").REPORTS
-
-
-def _labels(batch, name, root):
-    return list(labelled(next(r for r in reports_of(batch) if r.name == name), root))
+def _labels(name, root):
+    return list(labelled(report_named(name), root))
 
 
 def checked(report, folder):
@@ -70,20 +63,17 @@ def scored(report, labels):
     return Scored(report, [outcome for _, outcome, _ in labels], said, is_named, explanation, alarm)
 
 
-def score(batch, root):
-    reports = reports_of(batch)
-    labels = each_apart(_labels, [(batch, report.name, Path(root)) for report in reports], 300)
+def score(root):
+    reports = all_reports()
+    labels = each_apart(_labels, [(report.name, Path(root)) for report in reports], 300)
     results = list(map(scored, reports, labels))
     messages = [result.explanation for result in results if result.explanation is not None]
     missed = [result.report.name for result in results if not result.is_named]
     alarms = [result.report.name for result in results if result.alarm]
     named, explained = len(results) - len(missed), sum(map(bool, messages))
-    print(f"\nThe {batch} batch of reports\n  not named: {', '.join(missed)}")
+    print(f"\nPublic reports\n  not named: {', '.join(missed)}")
     return [
-        (f"{batch} batch: causes named {named} of {len(results)}", named >= 0.8 * len(results)),
-        (
-            f"{batch} batch: messages explained {explained} of {len(messages)}",
-            explained >= 0.8 * len(messages),
-        ),
-        (f"{batch} batch: false alarms {alarms}", not alarms),
+        (f"causes named: {named} of {len(results)}", named >= 0.8 * len(results)),
+        (f"messages explained: {explained} of {len(messages)}", explained >= 0.8 * len(messages)),
+        (f"false alarms: {alarms}", not alarms),
     ]

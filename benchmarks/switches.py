@@ -9,9 +9,9 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from benchmarks.reference_models import OTHER_VALUES
 from benchmarks.twins import divergence, was_compared
 from fixtures.architectures import shared_architectures, tiny_transformers_config
+from fixtures.reference_models import OTHER_VALUES
 from validate_model import validate_many
 from validate_model.analysis.repo.key_names import is_inert
 from validate_model.runtimes.registry import profiles

@@ -1,4 +1,4 @@
-"""``--reference``: twins of real configs, and ports with one slip each."""
+"""``--reference``: twins of real configs, and ports with one mistake each."""
 
 import json
 import os
@@ -18,7 +18,8 @@ from validate_model import validate_many
 # transformers gives MiMo's window one token more than mlx-lm does, as its source says. In the other
 # two, the indexer's `k_norm` has an epsilon of 1e-6 in transformers and of 1e-5 in mlx-lm.
 TRUE_DIVERGENCES = {"mimo_v2_flash", "deepseek_v32", "glm_moe_dsa"}
-# A slip is in the class that holds the line. These may also be in the module that the line calls.
+# A mistake is in the class that holds the line. These may also be in the module that the line
+# calls.
 CALLED = {"embedding-scale": "embed_tokens", "norms-swapped": "k_norm"}
 
 
@@ -58,22 +59,22 @@ def _slipped(root, model_type):
     """Each port that moves mlx-lm's logits, with the paths at which its fault may be placed."""
     sound = build(root / model_type, model_type, mx.float32)
     expected, _ = ports.real_run(sound)
-    for slip in ports.SLIPS:
-        if (port := ports.port(model_type, slip)) is None:
+    for mistake in ports.MISTAKES:
+        if (port := ports.port(model_type, mistake)) is None:
             continue
-        repo = port.install(sound.copy(root / f"{model_type}-{slip}"))
+        repo = port.install(sound.copy(root / f"{model_type}-{mistake}"))
         try:
             logits, classes = ports.real_run(repo)
-        except ValueError:  # the shapes no longer fit, which is no slip in the maths
+        except ValueError:  # the shapes no longer fit, which is no mistake in the maths
             continue
         if np.linalg.norm(logits - expected) > 1e-3 * np.linalg.norm(expected):
-            called = {path for path in classes if path.endswith(CALLED.get(slip, ()))}
+            called = {path for path in classes if path.endswith(CALLED.get(mistake, ()))}
             yield repo, called | {path for path, name in classes.items() if name in port.classes}
     ports.port(model_type).install(sound)
     yield sound, None
 
 
-def score_slips(root, kinds=ARCHITECTURES):
+def score_mistakes(root, kinds=ARCHITECTURES):
     cases = [(kind, *case) for kind in kinds for case in _slipped(root, kind)]
     options = {"depth": "config", "reference": True, "trust_remote_code": True}
     results = validate_many([repo for _, repo, _ in cases], **options)
@@ -91,11 +92,11 @@ def score_slips(root, kinds=ARCHITECTURES):
             misplaced.append(f"{repo.path.name} ({found.subject})")
     shutil.rmtree(root)
     count = len(cases) - len(kinds)
-    print(f"\n{count} slips in ports of {len(kinds)} architectures")
+    print(f"\n{count} mistakes in ports of {len(kinds)} architectures")
     print(f"  missed: {', '.join(missed)}\n  misplaced: {', '.join(misplaced)}")
     placed = 1 - (len(missed) + len(misplaced)) / count
     return [
-        (f"slips that are missed: {len(missed)}", not missed),
-        (f"slips placed in the right module {placed:.1%} (goal 95%)", placed >= 0.95),
+        (f"mistakes that are missed: {len(missed)}", not missed),
+        (f"mistakes placed in the right module {placed:.1%} (goal 95%)", placed >= 0.95),
         (f"faithful ports that diverge or go unchecked: {alarms}", not alarms),
     ]

@@ -37,7 +37,7 @@ if __name__ == "__main__":
     target = sys.argv[1]
     with tempfile.TemporaryDirectory() as corpus:
         (Path(corpus) / "seed").write_text(json.dumps(_SEEDS[target]))
-        atheris.Setup(
+        atheris.ServedModel(
             [sys.argv[0], corpus, *sys.argv[2:]], {"header": header, "config": config}[target]
         )
         atheris.Fuzz()

@@ -111,36 +111,68 @@ def corpus():
     return Path(os.environ["VALIDATE_MODEL_CORPUS"])
 
 
+# A test that takes one of these fixtures gets its marker.
+MARKERS_OF_FIXTURES = {"corpus": "corpus", "download": "network", "index": "releases"}
+RULES_FOUND = set()
+
+
+def pytest_addoption(parser):
+    about = "fail unless each rule is found by some test of this run"
+    parser.addoption("--every-rule", action="store_true", help=about)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "corpus" in getattr(item, "fixturenames", ()):
-            item.add_marker("corpus")
+        for fixture in MARKERS_OF_FIXTURES.keys() & set(getattr(item, "fixturenames", ())):
+            item.add_marker(MARKERS_OF_FIXTURES[fixture])
         if item.get_closest_marker("corpus") and not os.environ.get("VALIDATE_MODEL_CORPUS"):
             reason = "VALIDATE_MODEL_CORPUS does not name a folder of real configs"
             item.add_marker(pytest.mark.skip(reason=reason))
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    RULES_FOUND.update(getattr(node, "workeroutput", {}).get("rules", ()))
+
+
+def pytest_sessionfinish(session):
+    from validate_model.rules import RULES
+
+    if hasattr(session.config, "workeroutput"):  # one of xdist's processes
+        session.config.workeroutput["rules"] = sorted(RULES_FOUND)
+    elif session.config.getoption("every_rule") and (unfound := RULES.keys() - RULES_FOUND):
+        print(f"\nNo test finds these rules: {', '.join(sorted(unfound))}")
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
 @pytest.fixture(autouse=True, scope="session")
-def stages_yield_what_they_declare():
-    """Every check that the tests run in this process holds each stage to its ``@yields``."""
+def watch_stages_and_rules():
+    """Hold each stage to the facts that it declares, and note each rule that is found."""
     from validate_model.pipeline.session import Session
+    from validate_model.pipeline.stage import DECLARATIONS
+    from validate_model.rules import judging
     from validate_model.schema.errors import UnrunCode
     from validate_model.schema.evidence import About
     from validate_model.schema.results import Measurements, Stage
 
-    run = Session._facts
+    run, make_finding = Session._facts, judging._finding
 
-    def checked(session, plan, evidence):
-        allowed = (*plan.run.kinds_of_fact, Stage, Measurements, UnrunCode)
-        for entry in run(session, plan, evidence):
+    def declared_facts(session, function, evidence):
+        allowed = (*DECLARATIONS[function].yields, Stage, Measurements, UnrunCode)
+        for entry in run(session, function, evidence):
             fact = entry.fact if isinstance(entry, About) else entry
             if not isinstance(fact, allowed):
-                pytest.fail(f"{plan.run.__name__} yields an undeclared {type(fact).__name__}")
+                pytest.fail(f"{function.__name__} yields an undeclared {type(fact).__name__}")
             yield entry
 
+    def noted_finding(claim):
+        RULES_FOUND.add((finding := make_finding(claim)).rule)
+        return finding
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Session, "_facts", checked)
+        patch.setattr(Session, "_facts", declared_facts)
+        patch.setattr(judging, "_finding", noted_finding)
         yield
 
 

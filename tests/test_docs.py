@@ -39,6 +39,7 @@ def test_every_link_has_its_page_and_heading():
             assert anchor in ("", *(heading.lower().replace(" ", "-") for heading in headings))
 
 
+@pytest.mark.slow
 def test_every_example_in_the_guide_runs(hub, tiny, tmp_path):
     hub.host("org/original", tiny.write("README.md", "---\nlicense: apache-2.0\n---\n"))
     (work := tmp_path / "work").mkdir()

@@ -21,6 +21,7 @@ def test_one_test_per_target_and_runtime_with_no_test_file(pytester, tiny, broke
     )
 
 
+@pytest.mark.slow
 def test_the_ini_option_under_xdist_and_incomplete_is_no_pass(pytester, tiny):
     pytester.makeini(f"[pytest]\nvalidate_model =\n  {tiny.path}\n  ./absent")
     run = pytester.runpytest_subprocess("-n", "2")
@@ -63,6 +64,7 @@ def test_a_run_that_does_not_use_it_imports_nothing_heavy(pytester, monkeypatch)
     pytester.runpytest_subprocess("-p", "validate_model.pytest_plugin").assert_outcomes(passed=1)
 
 
+@pytest.mark.slow
 def test_settings_come_from_the_project_and_never_from_the_model(pytester, tiny):
     tiny.set(hidden_act="gelu")
     tiny.write("pyproject.toml", '[tool.validate-model]\nignore = ["key-ignored"]')

@@ -5,7 +5,7 @@ import re
 
 from benchmarks.twins import divergence, was_compared
 from fixtures.findings import notable
-from fixtures.modules import configs
+from fixtures.other_runtimes import configs
 from validate_model import validate
 from validate_model.runtimes.history import Fault
 from validate_model.runtimes.registry import profiles

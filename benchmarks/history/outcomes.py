@@ -1,16 +1,14 @@
 """What each release really does with each case, as runs of releases that do the same."""
 
 import itertools
-import json
 import re
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.reference_models import TOLERANCE
+from fixtures.real_runs import outcomes_in
+from fixtures.reference_models import TOLERANCE
 from validate_model.runtimes.environments import built_python
 
 _ABSENT = re.compile(r"Model type \S+ not supported|No module named|^SystemExit")
@@ -31,22 +29,8 @@ class Run(NamedTuple):
 
 
 def _really(runtime, release, folders):
-    """A release that dies on a folder is started again on the rest."""
-    command = [
-        built_python(runtime, release, lambda _: None),
-        "-I",
-        Path(__file__).with_name("really.py"),
-        runtime,
-    ]
-    results = []
-    while len(results) < len(folders):
-        done = subprocess.run(
-            [*command, *folders[len(results) :]], capture_output=True, text=True, check=False
-        )
-        results += (json.loads(line) for line in done.stdout.splitlines() if line.startswith("{"))
-        if done.returncode:
-            results.append({"error": f"exit code {done.returncode}"})
-    return results
+    how = "lm_steps" if runtime == "mlx-lm" else "vlm_steps"
+    return outcomes_in(built_python(runtime, release, lambda _: None), how, folders)
 
 
 def _distance(case, real, rows=2):

@@ -12,13 +12,13 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
-from benchmarks.history.really import TOKENS
-from benchmarks.reference_models import YARN
 from benchmarks.switches import AS_PUBLISHED
 from fixtures.architectures import shared_architectures, tiny_settings
 from fixtures.isolated import DIED, each_apart
-from fixtures.mendable import with_mlx_lms_names
-from fixtures.modules import configs, generators
+from fixtures.other_runtimes import configs, generators
+from fixtures.real_runs import TOKENS
+from fixtures.reference_models import YARN
+from fixtures.repairable import with_mlx_lms_names
 from fixtures.repos import Repo, build
 from fixtures.tokenizers import write_tokenizer
 from fixtures.vision import build_vision

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from validate_model.api.repairing import repair
     from validate_model.api.sweep import validate_many
     from validate_model.api.validation import validate
+    from validate_model.runtimes.pool import close
     from validate_model.schema.errors import PublishError, UsageError, ValidationFailed
     from validate_model.schema.results import Finding, Result
 
@@ -20,6 +21,7 @@ __all__ = [
     "Result",
     "UsageError",
     "ValidationFailed",
+    "close",
     "dry_run",
     "publish",
     "repair",
@@ -29,12 +31,13 @@ __all__ = [
 ]
 
 # Every pytest run imports this module through the plugin, so names load on first use.
-_HOMES = {
+_MODULE_OF = {
     "Finding": "schema.results",
     "PublishError": "schema.errors",
     "Result": "schema.results",
     "UsageError": "schema.errors",
     "ValidationFailed": "schema.errors",
+    "close": "runtimes.pool",
     "dry_run": "api.dry_running",
     "publish": "api.publishing",
     "repair": "api.repairing",
@@ -46,6 +49,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "schema":
         return importlib.import_module(f"{__name__}.schema")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in _MODULE_OF:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

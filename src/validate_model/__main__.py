@@ -7,13 +7,14 @@ import os
 import signal
 import sys
 
-from validate_model.cli.streams import WithoutSecrets, outlive_closed_streams
+from validate_model.cli.streams import WithoutSecrets, tolerate_closed_streams
 from validate_model.schema.errors import CannotCheck, UsageError
 
 _NO_LOCAL_CHECK = ("-h", "--help", "--version", "--explain", "--scheduler")
 
 
 def main() -> None:
+    """Run the command with this process's arguments."""
     # Start-up is mostly imports, which leave no garbage worth looking for.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
@@ -21,7 +22,7 @@ def main() -> None:
     for stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
             signal.signal(stop, signal.default_int_handler)
-    outlive_closed_streams()
+    tolerate_closed_streams()
     run_command(sys.argv[1:])
 
 
@@ -56,7 +57,8 @@ def _run(arguments: list[str]) -> None:
 def _warm_up(arguments: list[str]) -> None:
     """Start a worker before the options are parsed, since its imports are the longest wait."""
     if arguments and not any(argument.startswith(_NO_LOCAL_CHECK) for argument in arguments):
-        from validate_model.runtimes.process import OURS, likely_environment, warm_up
+        from validate_model.runtimes.pool import likely_environment, warm_up
+        from validate_model.runtimes.process import OURS
 
         names_runtime = any(argument.startswith("--runtime") for argument in arguments)
         warm_up(OURS if names_runtime else likely_environment(arguments[0]))

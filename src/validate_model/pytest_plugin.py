@@ -23,6 +23,7 @@ _WORDS = {
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Add our flags and ini options."""
     group = parser.getgroup("validate-model")
     about = "a model to check, as a test of its own (repeatable)"
     group.addoption("--validate-model", action="append", metavar="TARGET", help=about)
@@ -41,6 +42,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Register the marker."""
     about = "options for the validate_model fixture; given a target, check it before the test"
     config.addinivalue_line("markers", f"{_NAME}(target=None, **options): {about}")
 
@@ -67,9 +69,10 @@ def _checked(target: Any, options: dict[str, Any], one_of_all: bool = False) -> 
     from validate_model.reports import text
 
     result = validate(target, **options)
-    for finding in result.findings if one_of_all else ():
-        if (finding.rule, finding.subject) == ("unsupported-architecture", "task"):
-            pytest.skip(finding.message)
+    if one_of_all:
+        for finding in result.findings:
+            if (finding.rule, finding.subject) == ("unsupported-architecture", "task"):
+                pytest.skip(finding.message)
     if result.verdict in ("fail", "incomplete"):
         pytest.fail(text.render([result]), pytrace=False)
     if result.verdict == "warn":
@@ -78,6 +81,8 @@ def _checked(target: Any, options: dict[str, Any], one_of_all: bool = False) -> 
 
 
 class ModelTest(pytest.Item):
+    """A test that checks one model on one runtime."""
+
     def __init__(
         self, *, target: str, options: dict[str, Any], one_of_all: bool, **kwargs: Any
     ) -> None:
@@ -86,18 +91,23 @@ class ModelTest(pytest.Item):
         self.add_marker(_NAME)
 
     def runtest(self) -> None:
+        """Check the model, and fail unless it passes."""
         result = _checked(self.target, self.options, self.one_of_all)
         if result.measurements.oldest_release:
             self.user_properties.append(("oldest_release", result.measurements.oldest_release))
 
     def reportinfo(self) -> tuple[Any, int, str]:
+        """Name the test in pytest's report."""
         return self.path, 0, self.name
 
 
 class Models(pytest.Collector):
+    """The collector of the models that the flags or the ini file name."""
+
     def collect(self) -> Iterator[ModelTest]:
+        """Yield a test for each model and runtime."""
         from validate_model.api.option_values import make_options
-        from validate_model.runtimes.registry import expanded
+        from validate_model.runtimes.registry import expand_all
         from validate_model.schema.errors import UsageError
 
         try:
@@ -106,7 +116,7 @@ class Models(pytest.Collector):
         except UsageError as error:
             raise self.CollectError(f"validate-model: {error}") from None
         for name, target in _targets(self.config).items():
-            for runtime in expanded(named) or [""]:
+            for runtime in expand_all(named) or [""]:
                 label = f"{name}[{runtime}]" if runtime else name
                 yield ModelTest.from_parent(
                     self,
@@ -129,6 +139,7 @@ def _targets(config: pytest.Config) -> dict[str, str]:
 def pytest_make_collect_report(
     collector: pytest.Collector,
 ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    """Add the models' tests to those that the session collects."""
     report = yield
     if isinstance(collector, pytest.Session) and _targets(collector.config):
         report.result.append(
@@ -139,6 +150,7 @@ def pytest_make_collect_report(
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_call(item: pytest.Item) -> None:
+    """Check the models that a test's markers name, before the test runs."""
     for marker in item.iter_markers(_NAME):
         own = dict(marker.kwargs)
         for target in (*marker.args, *filter(None, [own.pop("target", None)])):
@@ -166,6 +178,7 @@ def validate_model(request: pytest.FixtureRequest) -> Callable[..., Result]:
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
+    """Print each model's oldest working release, where that was searched for."""
     for report in terminalreporter.stats.get("passed", ()):
         if version := dict(report.user_properties).get("oldest_release"):
             terminalreporter.write_line(f"{report.nodeid} works from release {version} on")

@@ -13,6 +13,7 @@ def statuses(result):
     return {use.name: use.status for use in result.uses}
 
 
+@pytest.mark.slow
 def test_each_way_ends_as_it_does_on_two_real_processes(tmp_path):
     def model(name, kind, **sizes):
         return build(tmp_path / name, kind, mx.float32, **sizes)

@@ -9,7 +9,8 @@ import pytest
 
 from fixtures.commands import SENTENCE, write_data
 from fixtures.findings import rules
-from fixtures.repos import build_adapter, real_error
+from fixtures.real_runs import real_error
+from fixtures.repos import build_adapter
 from fixtures.vision import build_vision
 from validate_model import UsageError, dry_run
 
@@ -21,6 +22,7 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "start",
     [
@@ -86,6 +88,7 @@ def test_a_yaml_file_is_read_and_its_stray_keys_are_named(tiny, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_no_dry_run_writes_uploads_listens_or_reports(hub, tiny, tmp_path):
     adapter, eyes = (
         build_adapter(tmp_path / "adapter", tiny),
@@ -150,6 +153,7 @@ def test_a_generation_config_that_stops_the_loader_fails_the_command(tiny):
     assert dry_run(["mlx_lm.generate", "--model", tiny]).verdict == "fail"
 
 
+@pytest.mark.slow
 def test_a_part_of_a_conversion_that_is_not_tried_is_no_pass(tmp_path):
     eyes = build_vision(tmp_path / "eyes", "qwen2_vl")
     result = dry_run(["mlx_vlm.convert", "--model", eyes, "-q", "--mtp", "--mtp-output", "mtp"])

@@ -12,7 +12,7 @@ import mlx_lm
 import pytest
 
 from fixtures.explained import assert_explained
-from fixtures.repos import real_error
+from fixtures.real_runs import real_error
 from validate_model import UsageError
 from validate_model.api.explain import explain
 from validate_model.cli.explaining import print_explanation
@@ -66,6 +66,7 @@ def test_each_known_error_has_advice_from_a_real_rule_or_its_own():
         assert set(error.rules) <= RULES.keys()
 
 
+@pytest.mark.slow
 def test_only_the_end_of_a_long_log_is_held(monkeypatch, capsys):
     chunks = itertools.chain([b"step\n" * 2**17] * 300, [b"Missing 3 parameters"])
     log = SimpleNamespace(read=lambda _: next(chunks, b""))

@@ -50,7 +50,7 @@ def test_what_an_upload_leaves_out_is_not_checked(ready):
     assert validate(ready, pre_publish=True).verdict == "pass"
 
 
-def test_a_sound_model_is_uploaded_and_verified_and_replaces_old_shards(hub, ready):
+def test_a_healthy_model_is_uploaded_and_verified_and_replaces_old_shards(hub, ready):
     result = publish(ready, "org/model")
     assert (result.verdict, result.revision) == ("pass", hub.repos["org/model"].commit)
     publish(ready.shard(2), "org/model")
@@ -108,6 +108,7 @@ def test_an_old_template_does_not_outlive_a_new_upload_but_other_files_do(hub, r
     assert {"chat_template.jinja", "notes.md"} & hub.repos["org/model"].files.keys() == {"notes.md"}
 
 
+@pytest.mark.slow
 def test_a_stalled_commit_is_given_up(hub, ready, monkeypatch):
     monkeypatch.setattr(upload, "_SILENCE_SECONDS", 1)
     hub.fault = lambda request: "/commit/" in request.path and hub.closing.wait(30)

@@ -11,7 +11,7 @@ import pytest
 from validate_model import validate_many
 from validate_model.api import sweep_cache
 from validate_model.loaders.targets import HubRepo
-from validate_model.schema.options import Options
+from validate_model.schema.request import Request
 
 
 @pytest.fixture
@@ -77,6 +77,7 @@ def test_incomplete_is_not_cached(hub, catalogue):
     assert verdicts(validate_many(["org/m0"], cache=True)) == ["pass"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make", [lambda: ThreadPoolExecutor(2), lambda: ProcessPoolExecutor(1, get_context("spawn"))]
 )
@@ -86,6 +87,7 @@ def test_any_executor_keeps_the_order(make, catalogue):
     assert ([result.target for result in results], verdicts(results)) == (catalogue, EXPECTED)
 
 
+@pytest.mark.slow
 def test_a_relative_path_counts_from_the_callers_folder(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tiny.path.parent)
     with ProcessPoolExecutor(1, get_context("spawn"), os.chdir, [tiny.path]) as executor:
@@ -93,6 +95,7 @@ def test_a_relative_path_counts_from_the_callers_folder(tiny, tmp_path, monkeypa
     assert (result.target, result.verdict) == ("tiny", "pass")
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_loses_nothing_when_a_worker_is_killed(hub, catalogue, command):
     distributed = pytest.importorskip("distributed", reason="the dask extra is not installed")
     settings = {
@@ -116,6 +119,7 @@ def test_a_dask_cluster_loses_nothing_when_a_worker_is_killed(hub, catalogue, co
     assert ([r["verdict"] for r in json.loads(done.stdout)["results"]], victims) == (EXPECTED, [])
 
 
+@pytest.mark.slow
 def test_a_sweep_waits_for_the_rate_limits_window_and_resolves_each_commit_once(hub, catalogue):
     refusals = iter([True])
     hub.fault = lambda r: (
@@ -127,6 +131,7 @@ def test_a_sweep_waits_for_the_rate_limits_window_and_resolves_each_commit_once(
     assert sum("/revision/" in path for _, path, _ in hub.requests) == 3
 
 
+@pytest.mark.slow
 def test_what_a_sweep_downloads_is_there_offline_and_when_the_hub_is_silent(
     hub, catalogue, monkeypatch
 ):
@@ -137,6 +142,7 @@ def test_what_a_sweep_downloads_is_there_offline_and_when_the_hub_is_silent(
     assert verdicts(validate_many(["org/m0"], cache=True)) == ["pass"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "verdict"), [("config.json", "pass"), ("model.safetensors", "incomplete")]
 )
@@ -172,7 +178,7 @@ def test_a_list_takes_paths_and_comments_as_people_type_them(tiny, tmp_path, cli
 
 @pytest.mark.parametrize("library", ["mlx-audio", "mlx-embeddings", "torch"])
 def test_the_cache_follows_each_librarys_version(library, monkeypatch):
-    entry = functools.partial(sweep_cache.entry_for, HubRepo("org/name"), "a" * 40, Options())
+    entry = functools.partial(sweep_cache.entry_for, HubRepo("org/name"), "a" * 40, Request())
     before, usual = entry(), sweep_cache.installed_version
     monkeypatch.setattr(
         sweep_cache, "installed_version", lambda n: "9" if n == library else usual(n)

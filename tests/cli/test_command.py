@@ -91,6 +91,7 @@ def test_misuse_exits_2_and_says_why(arguments, words, cli):
     assert (done.returncode, words in done.stdout + done.stderr) == (2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments", [["--help"], ["--explain", "rope-misread"], ["--explain", "Expected shape"]]
 )

@@ -3,7 +3,7 @@
 import pytest
 
 from validate_model import UsageError, dry_run, validate, validate_many
-from validate_model.schema.secrets import redacted
+from validate_model.schema.secrets import redact
 
 TOKEN = "hf_" + "Ab3" * 11
 URLS = [
@@ -53,4 +53,4 @@ def test_no_report_or_progress_quotes_a_urls_credentials(url, cli, hub, tiny):
     ],
 )
 def test_what_is_no_secret_is_left_alone(text):
-    assert redacted(text) == text
+    assert redact(text) == text

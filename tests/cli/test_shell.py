@@ -14,6 +14,7 @@ from validate_model import validate
 COMMAND = [sys.executable, "-m", "validate_model"]
 
 
+@pytest.mark.slow
 def test_nohup_protects_a_run(hub, tiny):
     hub.fault = lambda _: process.send_signal(signal.SIGHUP)
     command = ["nohup", *COMMAND, hub.host("org/tiny", tiny)]
@@ -21,6 +22,7 @@ def test_nohup_protects_a_run(hub, tiny):
     assert (process.communicate(timeout=120)[0][:4], process.returncode) == ("PASS", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("redirection", [">&- 2>&-", "<&- 2>&1 | true"])
 @pytest.mark.parametrize(("vocabulary", "code"), [(320, 0), (9, 1)])
 def test_a_closed_stream_changes_no_exit_code(redirection, vocabulary, code, tiny):

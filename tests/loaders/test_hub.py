@@ -76,6 +76,7 @@ def test_a_model_that_cannot_load_is_not_downloaded(hub, tiny):
     assert (rules(result), hub.bytes_sent < 30_000) == (["shape-mismatch"], True)
 
 
+@pytest.mark.slow
 def test_a_405b_model_is_judged_from_its_headers(hub, tmp_path):
     repo = Repo(build_sparse(tmp_path / "405b"))
     result = validate(hub.host("org/405b", repo))
@@ -129,6 +130,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_passing_fault_is_retried_and_a_lasting_one_is_not_the_models(
     name, hub, hosted, impatient
@@ -145,6 +147,7 @@ def test_a_long_retry_after_is_not_waited_for(hub, hosted):
     assert len(hub.requests) == 1
 
 
+@pytest.mark.slow
 def test_a_stalled_download_is_given_up(hub, hosted, impatient):
     hub.fault = on_weights(lambda r: r.command == "GET" and "Range" not in r.headers and stall(r))
     assert_not_blamed(validate(hosted, depth="weights"), "download stopped")
@@ -199,6 +202,7 @@ def test_an_expired_token_is_not_a_missing_repo(hub, hosted):
     assert "not found" not in result.obstacles[0]
 
 
+@pytest.mark.slow
 def test_a_slow_but_steady_download_is_no_stall(hub, tiny, impatient):
     def trickle(request):
         send = type(request)._send

@@ -68,6 +68,7 @@ def test_bad_input_gets_a_finding(name, tiny):
     assert (result.verdict, set(rules(result))) == ("fail", {rule})
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="macOS does not enforce RLIMIT_AS")
 def test_an_endless_template_within_6_gb_of_address_space(tiny, command):
     def limit():
@@ -81,6 +82,7 @@ def test_an_endless_template_within_6_gb_of_address_space(tiny, command):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "words"),
     [("os.abort()", "SIGABRT"), ("os.kill(os.getpid(), 9)", "killed"), ("os._exit(3)", "code 3")],
@@ -96,6 +98,7 @@ def test_a_worker_that_dies_is_not_the_models_fault(code, words, tiny):
     assert validate(tiny.unset("model_file")).verdict == "pass"
 
 
+@pytest.mark.slow
 def test_repo_code_runs_only_when_trusted_and_pickles_never(tiny, tmp_path, command):
     mark = tmp_path / "ran"
 
@@ -122,6 +125,7 @@ def test_repo_code_runs_only_when_trusted_and_pickles_never(tiny, tmp_path, comm
     assert (mark.exists(), (tmp_path / "unpickled").exists()) == (True, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("targets", [1, 3])
 @pytest.mark.parametrize("interrupt", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_no_process_and_no_file(interrupt, targets, tiny, tmp_path):

@@ -7,6 +7,7 @@ from validate_model.pipeline.stages import model
 RULES = ("tokenizer-broken", "template-broken", "stop-token", "json-dialect", "shape-mismatch")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", RULES)
 def test_a_second_worker_changes_no_result(rule, tmp_path, monkeypatch):
     repo = next(fixture for fixture in BROKEN if fixture.rule == rule).build(tmp_path / "model")

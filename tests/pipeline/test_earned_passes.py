@@ -7,14 +7,15 @@ import mlx.core as mx
 import pytest
 from mlx.utils import tree_flatten
 
+from fixtures import real_runs
 from fixtures.commands import SENTENCE, chat, write_data
 from fixtures.findings import notable, rules
-from fixtures.modules import really
-from fixtures.repos import Repo, build, build_adapter, real_error
+from fixtures.real_runs import real_error
+from fixtures.repos import Repo, build, build_adapter
 from fixtures.sparse import build_sparse
 from validate_model import ValidationFailed, dry_run, publish, validate
 from validate_model.analysis.repo.key_names import is_inert
-from validate_model.analysis.twin.shrinking import shrunk
+from validate_model.analysis.twin.shrinking import shrink_config
 from validate_model.worker.protocol import Job, Obstacle
 from validate_model.worker.protocol.towers import is_of_a_tower, is_of_a_vision_tower
 
@@ -154,7 +155,7 @@ def test_a_text_model_as_mlx_vlm_converts_it_passes(tiny, tmp_path):
     assert dry_run(["mlx_vlm.convert", "--model", tiny, "-q"]).verdict == "pass"
     convert(str(tiny.path), str(tmp_path / "out"), quantize=True)
     assert Repo(tmp_path / "out").read()["vision_config"] == {}
-    assert "error" not in really.outcome_of("vlm_generates", tmp_path / "out")
+    assert "error" not in real_runs.outcome_of("vlm_generates", tmp_path / "out")
     result = validate(tmp_path / "out")
     assert (result.runtimes[0].name, result.verdict) == ("mlx-vlm", "pass")
 
@@ -191,6 +192,7 @@ def test_a_gpu_that_runs_out_of_memory_is_never_blamed_on_the_model(error, tiny,
             probe()
 
 
+@pytest.mark.slow
 def test_more_shards_than_a_mac_may_open_are_read(command, tmp_path):
     repo = build(tmp_path / "model", num_hidden_layers=30).shard(270)
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -216,5 +218,5 @@ def test_a_tower_is_told_by_its_name(name, is_tower, sees):
 
 def test_a_twin_is_narrow_under_any_name_and_keeps_its_maths():
     config = {"n_embed": 4096, "n_head": 32, "output_multiplier": 0.2, "output_attentions": True}
-    assert shrunk(config, {})[0] == {"n_embed": 512, "n_head": 4, "output_multiplier": 0.2}
+    assert shrink_config(config, {})[0] == {"n_embed": 512, "n_head": 4, "output_multiplier": 0.2}
     assert (is_inert("output_multiplier"), is_inert("output_attentions")) == (False, True)

@@ -6,8 +6,9 @@ import pytest
 from fixtures.explained import assert_agrees
 from fixtures.faults import BROKEN
 from fixtures.findings import notable, rules, says_crash
-from fixtures.legal import SOUND
-from fixtures.repos import build, real_error, really_crashes, tiny_config
+from fixtures.healthy import HEALTHY
+from fixtures.real_runs import real_error, really_crashes
+from fixtures.repos import build, tiny_config
 from fixtures.tokenizers import CHAT_TEMPLATE
 from validate_model import validate
 
@@ -30,8 +31,8 @@ def test_one_cause_is_one_finding(fixture, tmp_path):
         assert says_crash(result) == bool(error)
 
 
-@pytest.mark.parametrize("fixture", SOUND, ids=lambda fixture: fixture.name)
-def test_a_sound_repo_passes_every_stage(fixture, tmp_path):
+@pytest.mark.parametrize("fixture", HEALTHY, ids=lambda fixture: fixture.name)
+def test_a_healthy_repo_passes_every_stage(fixture, tmp_path):
     repo = fixture.build(tmp_path / "model")
     result = validate(repo)
     assert (notable(result), result.obstacles, result.verdict) == ([], (), "pass")
@@ -72,7 +73,7 @@ def test_a_stop_id_matters_as_far_as_the_model_is_for_chat(name, verdict, tiny, 
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"), [("llama [4bit]", ["weights-missing"]), ("what? [", [])]
+    ("name", "expected"), [("llama [copy]", ["weights-missing"]), ("what? [", [])]
 )
 def test_a_folders_name_is_part_of_the_runtimes_glob(name, expected, tiny, tmp_path):
     repo = tiny.copy(tmp_path / name)
@@ -101,7 +102,7 @@ def test_transposed_experts_are_not_blamed_on_a_size(tmp_path):
 
 
 def test_a_fix_spells_a_nested_key_as_the_file_does(tmp_path):
-    repo = next(f for f in SOUND if f.name == "sparse-text-config").build(tmp_path / "model")
+    repo = next(f for f in HEALTHY if f.name == "sparse-text-config").build(tmp_path / "model")
     text = repo.read()["text_config"] | {"rope_parameters": {"full_attention": {"rope_theta": 5e4}}}
     (finding,) = notable(validate(repo.set(text_config=text)))
     assert '"rope_theta": 50000.0 in `text_config`' in finding.fix

@@ -60,6 +60,7 @@ def asking(home):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TARGETS)
 def test_an_option_acts_or_says_that_it_did_not(kind, home, monkeypatch):
     monkeypatch.setattr(environments, "releases_since", lambda name, _: [installed_version(name)])

@@ -43,6 +43,7 @@ def expected(tmp_path_factory):
     return {repo.path: validate(repo) for repo in repos}
 
 
+@pytest.mark.slow
 @settings(max_examples=4)
 @given(data=st.data())
 def test_any_order_any_jobs_and_a_restart_give_the_same_results(expected, data):
@@ -64,16 +65,15 @@ def test_deepseek_v4_gets_one_verdict(corpus, tmp_path):
     assert validate(path, runtimes="mlx-vlm") == validate(path, runtimes="mlx-vlm")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [RuntimeError, pytest.fail.Exception])
 def test_an_exception_during_a_call_leaves_no_answer_for_the_next_check(error, tiny):
     def interrupt(message):
         if ": forward pass" in message:
             raise error("from the callback")
 
-    try:
-        assert validate(tiny, progress=interrupt).verdict == "incomplete"
-    except pytest.fail.Exception:
-        assert error is pytest.fail.Exception
+    with pytest.raises(error):
+        validate(tiny, progress=interrupt)
     assert validate(tiny).verdict == "pass"
 
 

@@ -9,29 +9,30 @@ import pytest
 from benchmarks import reports
 from fixtures.findings import notable
 from fixtures.miniatures import miniature
-from fixtures.reports import labelled
+from fixtures.reports import labelled, report_named
 from validate_model import validate
 
 pytest.importorskip("mlx_vlm", reason="the vlm extra is not installed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("batch", "name"),
+    "name",
     [
-        ("first", "tower-outside-the-index"),
-        ("third", "stop-id-only-in-the-text-config"),
-        ("fourth", "mixed-bits-not-declared"),
-        ("fourth", "mask-cast-to-packed-integers"),
-        ("fourth", "siglip-sizes-read-from-the-path"),
+        "tower-outside-the-index",
+        "stop-id-only-in-the-text-config",
+        "mixed-bits-not-declared",
+        "mask-cast-to-packed-integers",
+        "siglip-sizes-read-from-the-path",
     ],
 )
-def test_the_cause_is_named_where_the_runtime_really_fails(batch, name, tmp_path):
-    report = next(report for report in reports.reports_of(batch) if report.name == name)
+def test_the_cause_is_named_where_the_runtime_really_fails(name, tmp_path):
+    report = report_named(name)
     report = replace(report, runtime=report.runtime.partition("@")[0])
     for folder, outcome, _ in labelled(report, tmp_path):
         said = " ".join(finding.message for finding in notable(reports.checked(report, folder)))
         assert bool(re.search(report.cause, said)) == (outcome != "fine"), said
-        assert (outcome == "fine") == (folder.parent.name == "sound")
+        assert (outcome == "fine") == (folder.parent.name == "healthy")
 
 
 def test_a_stop_id_of_zero_in_the_text_config_is_missed_like_any_other(tmp_path):

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fixtures.findings import notable, says_crash
-from fixtures.repos import build, really_crashes
+from fixtures.real_runs import really_crashes
+from fixtures.repos import build
 from validate_model import validate
 
 MODELS = ["llama", "qwen2", "gemma2", "phi3", "mixtral", "mamba", "gpt2", "quantized"]
@@ -50,6 +51,7 @@ def edit_files(draw, repo):
     return repo.rewrite(name, edit) if edit else repo.remove(name)
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(st.data())
 def test_we_report_a_crash_exactly_when_mlx_lm_raises(originals, data):

@@ -63,6 +63,7 @@ def mark(hub, tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_a_runtime_that_trusts_every_repo_runs_none_of_its_code(mark, hub, tmp_path, command):
     repo = naming(speech_model(tmp_path / "model"), "org/code--planted.Planted")
     done = command(repo, "--depth", "headers")
@@ -80,6 +81,7 @@ def test_code_beside_the_model_is_not_run_either(mark, tmp_path):
     assert (result.verdict, rules(result), mark.exists()) == ("incomplete", ["repo-code"], False)
 
 
+@pytest.mark.slow
 def test_trusted_code_in_another_repo_is_fetched_by_us_and_not_offline(mark, tiny, command):
     naming(tiny, "org/code--planted.Planted")
     offline = command(tiny, "--trust-remote-code", env=os.environ | {"HF_HUB_OFFLINE": "1"})
@@ -108,6 +110,7 @@ def with_python(repo, name, script):
     (repo / script).chmod(0o755)
 
 
+@pytest.mark.slow
 def test_a_script_that_came_with_the_model_is_run_only_if_the_user_names_it(clone, cli):
     with_python(clone, "setup.sh", "setup.sh")
     done = cli(".", cwd=clone / "4bit")

@@ -41,9 +41,10 @@ FAULTS = {
 
 @pytest.fixture(scope="module")
 def sound(tmp_path_factory):
-    return build(tmp_path_factory.mktemp("sound"))
+    return build(tmp_path_factory.mktemp("healthy"))
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.lists(st.sampled_from(sorted(FAULTS)), min_size=2, max_size=3, unique=True))
 @example(["overflow", "zero rows"])
@@ -60,6 +61,7 @@ def test_a_further_fault_never_improves_a_verdict_and_ignoring_hides_one_rule(so
             assert set(left) >= {finding for finding in result.findings if finding.rule != rule}
 
 
+@pytest.mark.slow
 def test_a_warning_does_not_hide_an_error_and_ignoring_the_cause_shows_the_symptom(tmp_path):
     def slight_hole(array):
         array[8:1100] = 0  # a megabyte, but a small share of the matrix
@@ -120,6 +122,7 @@ def test_embeddinggemma_sees_both_ways(corpus):
     assert "use_bidirectional_attention" not in {finding.subject for finding in result.findings}
 
 
+@pytest.mark.slow
 def test_mistral_with_layer_types_agrees_with_transformers(tmp_path):
     kinds = ["sliding_attention", "full_attention"] * 2
     sizes = {"sliding_window": 4096, "max_position_embeddings": 32768}

@@ -7,11 +7,12 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 
-from benchmarks.reference_models import real_outcome, save_reference, variants
-from fixtures import mendable
+from fixtures import repairable
 from fixtures.findings import notable, rules
-from fixtures.mendable import with_mlx_lms_names
-from fixtures.repos import Repo, build, really_crashes
+from fixtures.real_runs import really_crashes
+from fixtures.reference_models import real_outcome, save_reference, variants
+from fixtures.repairable import with_mlx_lms_names
+from fixtures.repos import Repo, build
 from fixtures.tokenizers import CHAT_TEMPLATE
 from validate_model import UsageError, repair, validate
 
@@ -20,34 +21,37 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("name", mendable.BREAKS)
+@pytest.mark.torch
+@pytest.mark.parametrize("name", repairable.BREAKS)
 def test_a_repaired_copy_gives_transformers_logits(name, tmp_path):
-    model_type, settings, damage = mendable.BREAKS[name]
-    repo, logits = mendable.saved(tmp_path / "model", model_type, **settings)
+    model_type, settings, damage = repairable.BREAKS[name]
+    repo, logits = repairable.saved(tmp_path / "model", model_type, **settings)
     before = contents(damage(repo).write("LICENSE", "ours"))
     result = repair(repo, into=tmp_path / "copy")
     assert (notable(result), result.verdict, bool(result.repairs)) == ([], "pass", True)
-    assert mendable.distance_in_mlx(tmp_path / "copy", logits) < 1e-3
+    assert repairable.distance_in_mlx(tmp_path / "copy", logits) < 1e-3
     assert (contents(repo), (tmp_path / "copy" / "LICENSE").read_text()) == (before, "ours")
 
 
+@pytest.mark.torch
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("name", mendable.ADAPTERS)
+@pytest.mark.parametrize("name", repairable.ADAPTERS)
 def test_a_converted_adapter_gives_pefts_logits(name, tmp_path):
-    _, adapter, model = mendable.trained_adapter(tmp_path, name)
+    _, adapter, model = repairable.trained_adapter(tmp_path, name)
     result = repair(adapter, into=tmp_path / "copy", depth="headers")
     assert (notable(result), result.verdict) == ([], "pass")
-    assert (tmp_path / "copy" / "config.json").exists() == mendable.ADAPTERS[name][-1]
-    assert mendable.distance_in_mlx(tmp_path / "copy", mendable.torch_logits(model)) < 1e-3
+    assert (tmp_path / "copy" / "config.json").exists() == repairable.ADAPTERS[name][-1]
+    assert repairable.distance_in_mlx(tmp_path / "copy", repairable.torch_logits(model)) < 1e-3
 
 
+@pytest.mark.torch
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_merge_keeps_its_own_template_and_is_verified(tmp_path):
-    base, adapter, model = mendable.trained_adapter(tmp_path, "added-token")
+    base, adapter, model = repairable.trained_adapter(tmp_path, "added-token")
     Path(adapter, "eval").mkdir()
     Path(adapter, "eval", "scores.json").write_text("[1]")
     repair(adapter, into=(ours := tmp_path / "ours"), depth="headers")
-    assert (ours / "chat_template.jinja").read_text() == mendable.OWN_TEMPLATE
+    assert (ours / "chat_template.jinja").read_text() == repairable.OWN_TEMPLATE
     assert (ours / "eval" / "scores.json").read_text() == "[1]"
     merged, bare = Repo(ours).copy(tmp_path / "merged"), Repo(ours).copy(tmp_path / "bare")
     for repo, weights in (
@@ -89,11 +93,12 @@ def test_more_heads_are_not_told_from_fewer_groups(tiny):
     assert (result.repairs, "`num_attention_heads` to 4" in finding.fix) == ((), True)
 
 
+@pytest.mark.torch
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_head_that_the_runtime_cannot_hold_is_refused(tmp_path, monkeypatch):
     options = {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}
-    monkeypatch.setitem(mendable.ADAPTERS, "gemma", ("gemma", {}, "Lora", options, True))
-    result = repair(mendable.trained_adapter(tmp_path, "gemma")[1], into=tmp_path / "copy")
+    monkeypatch.setitem(repairable.ADAPTERS, "gemma", ("gemma", {}, "Lora", options, True))
+    result = repair(repairable.trained_adapter(tmp_path, "gemma")[1], into=tmp_path / "copy")
     assert ("tied head" in result.obstacles[0], (tmp_path / "copy").exists()) == (True, False)
 
 
@@ -140,12 +145,12 @@ def test_a_place_where_something_could_be_lost_is_refused(tiny, tmp_path, monkey
         repair(tiny, into=tmp_path / "copy")
 
 
-def test_a_write_that_fails_leaves_nothing(tiny, tmp_path):
-    def fill_up(message):
-        if ": writing" in message:
-            raise OSError(errno.ENOSPC, "No space left on device")
+def test_a_write_that_fails_leaves_nothing(tiny, tmp_path, monkeypatch):
+    def fill_up(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
 
-    result = repair(tiny.respell("", "module."), into=tmp_path / "copy", progress=fill_up)
+    monkeypatch.setattr("validate_model.loaders.rewriting.write_file", fill_up)
+    result = repair(tiny.respell("", "module."), into=tmp_path / "copy")
     assert (result.verdict, "No space left" in result.obstacles[0]) == ("incomplete", True)
     assert list(tmp_path.iterdir()) == [tiny.path]
 
@@ -198,6 +203,7 @@ def test_a_small_model_needs_little_room(tiny, tmp_path, monkeypatch):
     assert repair(tiny, into=tmp_path / "copy", depth="headers").verdict == "pass"
 
 
+@pytest.mark.torch
 def test_olmo_hybrid_that_matches_transformers_is_left_alone(tmp_path):
     logits = save_reference(tmp_path / "model", "olmo_hybrid", variants("olmo_hybrid")["no-rope"])
     repo = with_mlx_lms_names(Repo(tmp_path / "model"))

@@ -6,18 +6,19 @@ import mlx.core as mx
 import pytest
 
 from fixtures.faults import BROKEN
-from fixtures.legal import flat_wrapper
-from fixtures.repos import INDEX, build, really_crashes
+from fixtures.healthy import flat_wrapper
+from fixtures.real_runs import really_crashes
+from fixtures.repos import INDEX, build
 from validate_model import repair, validate
 from validate_model.api import repairing
 from validate_model.schema.errors import CannotCheck
-from validate_model.schema.options import Options
+from validate_model.schema.request import Request
 
 FAULTS = {fixture.name: fixture for fixture in BROKEN}
 
 
 def plan(repo):
-    return repairing.propose(str(repo.path), None, Options(), lambda _: None).small_files
+    return repairing.propose(str(repo.path), None, Request(), lambda _: None).small_files
 
 
 def fix(repo):

@@ -74,3 +74,9 @@ def test_lines_that_are_alike_in_every_report_need_verbose(tiny):
     for line in ("  checked: ", "  not tried: "):
         assert line in long and line not in short
     assert "needs --depth weights" in short
+
+
+@pytest.mark.parametrize("kind", ["text", "markdown"])
+def test_a_note_that_targets_share_is_given_once(kind, tiny, cli):
+    done = cli(tiny / "config.json", tiny / "config.json", "--mac", "8GB", "--format", kind)
+    assert (done.stdout.count("predicted peak"), done.stdout.count("is a prediction")) == (2, 1)

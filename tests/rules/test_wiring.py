@@ -6,18 +6,34 @@ from typing import get_args
 
 import validate_model
 from validate_model.loaders.targets import Target
-from validate_model.pipeline.plans import PLANS
+from validate_model.pipeline.stage import DECLARATIONS
+from validate_model.pipeline.story import stages_for
 from validate_model.rules import RULES
 from validate_model.rules.rule import CHECKS, MISFITS
+from validate_model.schema.commands import Command, recognise_command
 from validate_model.schema.errors import UnrunCode
+from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
+from validate_model.schema.progress import STAGE_WORDS
+from validate_model.schema.snapshot import Snapshot
+from validate_model.schema.workload import Workload
 
 EVERY_CHECK = [(fact, check) for fact, checks in CHECKS.items() for check in checks]
-DECLARED_FACTS = {kind for plan in PLANS for kind in plan.run.kinds_of_fact}
+EVERY_OPTION = Options(
+    text="t", reference=True, pre_publish=True, adapter="a", against="s", oldest=True
+)
+TARGET = Target(Path(), Snapshot("model", {}), "weights")
+STORY = list(stages_for(Evidence().plus(EVERY_OPTION, TARGET, recognise_command("mlx_lm.chat"))))
+DECLARED_FACTS = {kind for function in STORY for kind in DECLARATIONS[function].yields}
+
+
+def test_the_story_has_every_declared_stage_once_and_a_report_can_name_it():
+    assert sorted(map(id, STORY)) == sorted(map(id, DECLARATIONS))
+    assert {declared.name for declared in DECLARATIONS.values()} <= STAGE_WORDS.keys()
 
 
 def test_every_fact_that_a_check_needs_is_yielded_by_a_stage():
-    supplied = DECLARED_FACTS | {Options, Target, UnrunCode}
+    supplied = DECLARED_FACTS | {Options, Workload, Command, Target, UnrunCode}
     lacking = {
         (check.test.__name__, kind.__name__)
         for fact, check in EVERY_CHECK
@@ -31,7 +47,7 @@ def test_every_declared_fact_is_made_somewhere():
     sources = (path.read_text() for path in Path(validate_model.__file__).parent.rglob("*.py"))
     nodes = (node for source in sources for node in ast.walk(ast.parse(source)))
     called = {getattr(node.func, "id", None) for node in nodes if isinstance(node, ast.Call)}
-    assert {kind.__name__ for kind in DECLARED_FACTS} - called == set()
+    assert {kind.__name__ for kind in DECLARED_FACTS} - called == {"Workload"}  # by `Workload.of`
 
 
 def test_a_check_supersedes_only_rules_that_exist():

@@ -13,7 +13,7 @@ import pytest
 from uv import find_uv_bin
 
 from fixtures.findings import notable, rules
-from fixtures.reports.second import mistral_tools
+from fixtures.reports.serving import mistral_tools
 from fixtures.repos import Repo
 from fixtures.variations import VARIATIONS
 from validate_model import validate

@@ -27,7 +27,7 @@ def mixed(repo):
 
 # What each does to one Llama: MLX Swift, mistral.rs, AirLLM.
 SAME_REPO = {
-    "sound": ({}, lambda r: r, "fine fine fine"),
+    "healthy": ({}, lambda r: r, "fine fine fine"),
     "base only in rope_parameters": (
         {},
         lambda r: r.unset("rope_theta").set(
@@ -111,6 +111,7 @@ def test_a_lone_config_shows_a_refused_quantization(runtime, block, tiny):
     assert outcome(validate(tiny.set(**block) / "config.json", runtimes=runtime)) == "crash"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "subject"),
     [
@@ -146,7 +147,7 @@ def test_all_gives_a_matrix(tiny, cli):
     done = cli(tiny.set(rope_theta=5e5), "--runtime", "all")
     rows = {line.split()[0]: line.split()[2:4] for line in done.stdout.splitlines()[1:7]}
     assert rows.keys() == profiles().keys() - {"mlx-embeddings", "mlx-audio"}
-    assert (rows["mlx-lm"], rows["airllm"]) == (["pass", "executed"], ["fail", "predicted"])
+    assert (rows["mlx-lm"], rows["airllm"]) == (["pass", "run"], ["fail", "predicted"])
     assert "mx.array(ids)" in done.stdout
 
 

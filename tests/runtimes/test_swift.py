@@ -17,7 +17,7 @@ MEASURED = f"mlx-swift@{swift.record()['version']}"
 MISSED = {"miniature/minicpm"}
 CASES = [case for case in OUTCOMES if case.startswith(("miniature/", "variation/"))]
 CASES += [
-    *("quantized/qwen3_moe", "sound/subfolder", "sound/tied-with-a-copy", "sound/sharded"),
+    *("quantized/qwen3_moe", "healthy/subfolder", "healthy/tied-with-a-copy", "healthy/sharded"),
     *("broken/another-type", "broken/fp8", "broken/only-model.gguf", "broken/scales-beside-floats"),
     *("saved/falcon_h1/defaults-v4", "saved/gemma4_text/scalars", "saved/gemma3_text/scalars"),
     *("saved/helium/yarn-v4", "saved/hunyuan_v1_dense/yarn-v4", "saved/deepseek_v2/yarn-v4"),

@@ -9,10 +9,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from validate_model.schema import ConfigError, ModelConfig, parse_config
-from validate_model.schema.config_layouts import ALIASES
 from validate_model.schema.config_reading import read_config
+from validate_model.schema.key_aliases import ALIASES
 
-KEYS = [*ModelConfig.model_fields, *(a for names in ALIASES.values() for a in names)]
+KEYS = [*ModelConfig.model_fields, *(a for names in ALIASES.values() for a in names.exact)]
 KEYS += (
     "rope_scaling rope_theta type rope_type factor long_factor __float__ bits quant_method".split()
 )
@@ -130,6 +130,7 @@ def test_a_repeated_key_matters_only_when_the_values_differ():
     assert problems(b'{"a": 1, "a": 1, "b": {"c": 1, "c": 2}}') == [("duplicate", "b.c")]
 
 
+@pytest.mark.slow
 @settings(max_examples=600)
 @given(st.dictionaries(st.sampled_from(KEYS), JSON, max_size=6) | JSON)
 @example({"rope_scaling": {"a": None, "b": {}}})
@@ -155,6 +156,7 @@ def test_every_real_config_parses_with_no_problem(corpus):
         validator.validate(parse_config(path).model_dump())
 
 
+@pytest.mark.slow
 def test_the_default_config_of_every_transformers_class_parses():
     from transformers import CONFIG_MAPPING
 

@@ -34,6 +34,7 @@ def damaged_files(draw):
     return draw(st.sampled_from([data, data, data + b"\0", data[:-1], data[:20], data[1:]]))
 
 
+@pytest.mark.slow
 @settings(max_examples=500)
 @given(damaged_files())
 def test_valid_means_what_the_safetensors_library_accepts(tmp_path, data):

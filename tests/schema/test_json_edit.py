@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from validate_model.schema.json_edit import key_lines, with_value, without_key
-from validate_model.schema.problems import changed
+from validate_model.schema.problems import with_changes
 
 KEYS = st.sampled_from(["a", "b", 'c"}', "é"])
 VALUES = st.recursive(
@@ -21,7 +21,7 @@ VALUES = st.recursive(
 )
 def test_an_edit_changes_one_value_and_keeps_the_order(document, path, value, indent):
     edited = json.loads(with_value(json.dumps(document, indent=indent), tuple(path), value))
-    assert json.dumps(edited) == json.dumps(changed(document, {tuple(path): value}))
+    assert json.dumps(edited) == json.dumps(with_changes(document, {tuple(path): value}))
 
 
 def test_indentation_line_ends_and_number_spellings_stay():

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import venv
 
 import typer
 
@@ -32,4 +33,5 @@ def test_the_released_settings_table_still_opens(tmp_path):
     table |= {"ignore": ["model-card"], "runtimes": ["mlx-lm"], "need": ["tools"], "python": "py"}
     lines = (f"{key} = {json.dumps(value)}" for key, value in table.items())
     (tmp_path / "pyproject.toml").write_text("\n".join(["[tool.validate-model]", *lines]))
-    assert with_settings(tmp_path) == table
+    venv.create(tmp_path / "py")
+    assert with_settings(tmp_path) == table | {"python": str(tmp_path / "py")}

@@ -174,6 +174,7 @@ print(sorted(transformers.__all__))
 """
 
 
+@pytest.mark.slow
 def test_the_quick_import_gives_the_same_transformers(tmp_path, monkeypatch):
     import transformers
 
@@ -200,8 +201,9 @@ def test_every_module_call_is_recorded_inside_its_parent(tiny):
     assert parents["model.layers.1.mlp.up_proj"] == "model.layers.1.mlp"
 
 
+@pytest.mark.torch
 def test_a_streamed_transformers_model_gives_the_logits_of_a_loaded_one(tmp_path):
-    torch = pytest.importorskip("torch", reason="the reference extra is not installed")
+    import torch
     from transformers import AutoModelForCausalLM
 
     from validate_model.worker.compat import torch_loading

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from validate_model.analysis.uses import UseOutcome
 from validate_model.schema.results import UseStatus
 from validate_model.worker.protocol.commands import SplitTrial
-from validate_model.worker.protocol.graphs import Share
+from validate_model.worker.protocol.graphs import RankShare
 
 # More Macs than this are seldom joined.
 _TRIED_RANKS = range(2, 9)
@@ -30,7 +30,7 @@ class Splits:
     pipeline: UseOutcome
 
 
-def split_outcome(share: Share, trial: Callable[[Share], SplitTrial]) -> UseOutcome:
+def split_outcome(share: RankShare, trial: Callable[[RankShare], SplitTrial]) -> UseOutcome:
     """Try one way of splitting, and then the other numbers of machines."""
     seen = trial(share)
     if not seen.offered:
@@ -43,8 +43,8 @@ def split_outcome(share: Share, trial: Callable[[Share], SplitTrial]) -> UseOutc
     if status == "works":
         own = share._replace(rank=seen.heaviest_rank)
         return UseOutcome("works", f"it works on {counts} ranks", share=own)
-    way_round = f"It works on {counts} ranks." if working else "It works on no number up to 8."
-    return UseOutcome(status, f"on {share.ranks} ranks, {reason}", way_round)
+    workaround = f"It works on {counts} ranks." if working else "It works on no number up to 8."
+    return UseOutcome(status, f"on {share.ranks} ranks, {reason}", workaround)
 
 
 def _judged(seen: SplitTrial) -> tuple[UseStatus, str]:

@@ -3,27 +3,32 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from validate_model.schema.errors import MissCode
 from validate_model.schema.results import UseStatus
-from validate_model.worker.protocol import Observation, Seen, UseName
-from validate_model.worker.protocol.graphs import Share
+from validate_model.worker.protocol import Observation, ObservationKind, UseName
+from validate_model.worker.protocol.graphs import RankShare
 
 
 class UseOutcome(NamedTuple):
-    """Whether a use works, why not, and the way round it."""
+    """Whether a use works, why not, and the workaround it."""
 
     status: UseStatus
     reason: str | None = None
-    way_round: str | None = None
+    workaround: str | None = None
     # For `kv-quant`: which of the model's caches were quantized.
     quantized: tuple[bool, ...] = ()
     # For `tools`: the token that should be a stop id.
     lacking_stop: int | None = None
     # For `shard` and `pipeline`: the machine that holds the most.
-    share: Share | None = None
+    share: RankShare | None = None
+    # Why one that is unchecked was missed.
+    code: MissCode | None = None
 
 
 @dataclass(frozen=True)
 class TriedUse:
+    """A use of a server, such as tools or batches, with how it went."""
+
     name: UseName
     outcome: UseOutcome
 
@@ -38,7 +43,7 @@ _RUNS_ON = "the turn that calls a tool ends in no stop id, so the model invents 
 _KEPT = "rejected tokens stay in the cache, and greedy output changes"
 
 # Each text is filled in from the observation's details.
-_OUTCOMES: dict[Seen, UseOutcome] = {
+_OUTCOMES: dict[ObservationKind, UseOutcome] = {
     "ran": UseOutcome("works"),
     "obstacle": UseOutcome("unchecked", "{reason}"),
     "not-offered": UseOutcome("absent", "{reason}"),
@@ -110,8 +115,10 @@ _OUTCOMES: dict[Seen, UseOutcome] = {
 }
 
 
-def judged(observed: Observation, *, window: int | None = None, start: int = 0) -> UseOutcome:
-    """Turn an observation into a status, a reason and a way round.
+def judge_observation(
+    observed: Observation, *, window: int | None = None, start: int = 0
+) -> UseOutcome:
+    """Turn an observation into a status, a reason and a workaround.
 
     ``window`` is the real model's, and ``start`` the token from which the cache is quantized.
     """
@@ -120,10 +127,10 @@ def judged(observed: Observation, *, window: int | None = None, start: int = 0) 
         "when": f"at token {start:,}" if start else "from the first token",
     }
     status, *texts = _OUTCOMES[observed.seen][:3]
-    reason, way_round = (text and text.format_map(details) for text in texts)
+    reason, workaround = (text and text.format_map(details) for text in texts)
     if details.get("has_window"):
         reason = f"{reason}; the model has a sliding window"
     if group := details.get("working_group"):
-        way_round = f"Pass `--kv-group-size {group}`: groups of {group} fit this head width."
+        workaround = f"Pass `--kv-group-size {group}`: groups of {group} fit this head width."
     quantized = tuple(details.get("quantized", ()))
-    return UseOutcome(status, reason, way_round, quantized, details.get("stop"))
+    return UseOutcome(status, reason, workaround, quantized, details.get("stop"))

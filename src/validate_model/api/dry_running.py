@@ -2,16 +2,19 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 from validate_model.api.option_values import make_options
-from validate_model.api.validation import guarded
-from validate_model.pipeline.rehearsal import parsed_command, rehearsed
+from validate_model.api.validation import incomplete_on_error
+from validate_model.pipeline.command_check import check_parsed_command, parsed_command
 from validate_model.runtimes.registry import resolve
-from validate_model.schema.commands import Command, recognised
+from validate_model.schema.commands import Command, recognise_command
 from validate_model.schema.errors import UsageError
-from validate_model.schema.options import Options, Progress
+from validate_model.schema.options import Progress
+from validate_model.schema.progress import cancellable
+from validate_model.schema.request import (
+    Request,
+)
 from validate_model.schema.results import Result
 
 
@@ -26,12 +29,14 @@ def dry_run(
     ``options`` are those of ``validate``. A command that is unknown, that its own parser refuses
     or that names no model raises ``UsageError``.
     """
-    return check_command(recognised(command), make_options(**options), progress or (lambda _: None))
+    parsed, request = recognise_command(command), Request(make_options(**options))
+    with cancellable(progress) as report_progress:
+        return check_command(parsed, request, report_progress)
 
 
 def check_command(
     command: Command,
-    options: Options,
+    request: Request,
     progress: Progress,
     on_parsed: Callable[[Command], None] = lambda _: None,
 ) -> Result:
@@ -39,18 +44,18 @@ def check_command(
 
     ``on_parsed`` is shown the command with its settings, and may refuse it with ``UsageError``.
     """
+    options = request.options
     for spec in options.runtimes:
         if spec == "all" or resolve(spec).name != command.runtime:
             raise UsageError(f"{command.name} runs on {command.runtime}, and not on {spec}")
-    options = replace(
-        options,
+    request = request.with_options(
         runtimes=options.runtimes or (command.runtime,),
         python=options.python or command.python,
     )
 
     def parse_and_check() -> Result:
-        parsed = parsed_command(command, options, progress)
+        parsed = parsed_command(command, request, progress)
         on_parsed(parsed)
-        return rehearsed(parsed, options, progress)
+        return check_parsed_command(parsed, request, progress)
 
-    return guarded(command.name, parse_and_check)
+    return incomplete_on_error(command.name, parse_and_check)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from validate_model.rules import RULES
 from validate_model.rules.rule import Rule
-from validate_model.rules.serving import USE_FAILS, WAYS_ROUND
+from validate_model.rules.serving import USE_FAILS, WORKAROUNDS
 from validate_model.runtimes.history import faults_of
 from validate_model.runtimes.known_errors import (
     KnownError,
@@ -20,7 +20,7 @@ from validate_model.runtimes.known_errors import (
 from validate_model.runtimes.profile import Issue
 from validate_model.runtimes.registry import profiles
 from validate_model.schema.errors import UsageError
-from validate_model.schema.phrasing import listed
+from validate_model.schema.phrasing import quote_names
 
 LONGEST_TEXT = 2**20
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -36,7 +36,7 @@ _ANY_FRAME = re.compile(r'File "([^"\n]{1,300})", line \d+, in (\w+)')
 _DOING = {
     r"jinja2/|:apply_chat_template": "as the chat template was rendered",
     r"tokeniz\w*\.py": "in the tokenizer, so look at its files and `tokenizer_config.json`",
-    r"processing_\w+\.py|:prepare_inputs": "as the processor prepared an image or a sound",
+    r"processing_\w+\.py|:prepare_inputs": "as the processor prepared an image or audio",
     r"transformers/.*configuration_": "as transformers read `config.json`",
     r"mlx_\w+/.*:(from_dict|__post_init__)": "as the runtime read `config.json`",
     r"mlx_\w+/.*:sanitize": "as stored tensors were renamed, so they are in another layout",
@@ -53,6 +53,7 @@ _DOING = {
 
 
 def explain(text: str) -> str:
+    """Explain a rule's name or a pasted error. Raises ``UsageError`` if it is unknown."""
     name = text.strip().strip("`'\"").lower().replace("_", "-")
     if rule := RULES.get(name):
         effect = "" if rule.effect == "none" else f", {rule.effect}"
@@ -97,7 +98,7 @@ def _with_short_words(text: str) -> str:
 
 
 def _of_past_faults(pasted: str) -> Iterator[str]:
-    """Name the releases that raised this very error on a sound model, and the one that does not."""
+    """Name the releases that raised this error on a healthy model, and the one that does not."""
     for runtime in profiles():
         met = [f for f in faults_of(runtime) if f.error and re.search(f.error, pasted)]
         # Any program may stumble over a None, so there the traceback has to name the model.
@@ -105,9 +106,9 @@ def _of_past_faults(pasted: str) -> Iterator[str]:
         for (since, last, mended_in), alike in itertools.groupby(
             met[:8], lambda f: (f.since, f.last, f.mended_in)
         ):
-            kinds = listed(list(dict.fromkeys(fault.architecture for fault in alike)))
-            fix = f"upgrade to {runtime} {mended_in}" if mended_in else "no release mends it yet"
-            cause = f"{runtime} {since} to {last} raise this on a sound {kinds} model too"
+            kinds = quote_names(list(dict.fromkeys(fault.architecture for fault in alike)))
+            fix = f"upgrade to {runtime} {mended_in}" if mended_in else "no release fixes it yet"
+            cause = f"{runtime} {since} to {last} raise this on a healthy {kinds} model too"
             yield f"{cause}\n  fix: {fix}\n"
 
 
@@ -140,7 +141,7 @@ def _command(text: str, runtime: str | None) -> str:
 def _of_error(known: KnownError, command: str) -> str:
     lines = [f"cause: {known.cause}"]
     if known.use:
-        lines += _of_rule(USE_FAILS, f"`{known.use}` does not work.", WAYS_ROUND[known.use])
+        lines += _of_rule(USE_FAILS, f"`{known.use}` does not work.", WORKAROUNDS[known.use])
         command += f" --need {known.use}"
     if known.fix:
         lines.append(f"fix: {known.fix}")

@@ -8,7 +8,7 @@ from typing import Any, get_args
 from validate_model.analysis.memory.macs import ram_in
 from validate_model.loaders.passage import read_passage, read_rows
 from validate_model.rules.rule import RULES
-from validate_model.runtimes.registry import expanded, resolve
+from validate_model.runtimes.registry import expand_all, resolve
 from validate_model.schema.errors import UsageError
 from validate_model.schema.options import DECLARED, USES, Depth, Options, flag_of
 from validate_model.schema.sizes import bytes_in
@@ -61,7 +61,7 @@ def _check_names(options: Options) -> None:
         raise UsageError(f"unknown use {unknown[0]!r}; choose from {', '.join(USES)}")
     if options.text and options.data:
         raise UsageError("--text and --data both give the text to score; choose one")
-    for spec in expanded(options.runtimes):
+    for spec in expand_all(options.runtimes):
         resolve(spec)
 
 

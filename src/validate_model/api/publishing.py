@@ -17,13 +17,17 @@ from validate_model.schema.options import (
     Access,
     Judging,
     Memory,
-    Options,
     Progress,
     Running,
     Serving,
 )
-from validate_model.schema.phrasing import listed
-from validate_model.schema.results import Result, unchecked
+from validate_model.schema.phrasing import quote_names
+from validate_model.schema.progress import cancellable
+from validate_model.schema.request import (
+    PublishedAs,
+    Request,
+)
+from validate_model.schema.results import Result, incomplete_result
 from validate_model.worker.protocol import one_line
 
 
@@ -43,16 +47,17 @@ def publish(
     Raises ``ValidationFailed``, having written nothing to the Hub, unless the folder passes; and
     ``PublishError`` if the upload fails or the new commit is not what was sent.
     """
-    told = progress or (lambda _: None)
-    return check_and_upload(
-        os.fspath(folder), repo_id, make_options(**options), private, commit_message, told
-    )
+    request = Request(make_options(**options))
+    with cancellable(progress) as report_progress:
+        return check_and_upload(
+            os.fspath(folder), repo_id, request, private, commit_message, report_progress
+        )
 
 
 def check_and_upload(
     folder: str,
     repo_id: str,
-    options: Options,
+    request: Request,
     private: bool | None,
     message: str | None,
     progress: Progress,
@@ -65,20 +70,22 @@ def check_and_upload(
         raise UsageError(f"{folder} is not a local folder, so it cannot be published")
     if not names_repo(repo_id):
         raise UsageError(f"{repo_id!r} is not a Hub id like org/name")
-    if options.depth == "config":
+    if request.options.depth == "config":
         raise UsageError("publishing needs --depth headers or weights")
     try:
         names = upload.sent_files(path, sorted(list_files(path)))
     except (CannotCheck, OSError) as obstacle:
-        raise ValidationFailed(unchecked(folder, str(obstacle))) from None
+        raise ValidationFailed(incomplete_result(folder, CannotCheck(str(obstacle)))) from None
     checked = _stamps(path, names)
-    local = check(folder, replace(options, pre_publish=True, published_as=repo_id), progress)
+    local = check(
+        folder, request.with_options(pre_publish=True).plus(PublishedAs(repo_id)), progress
+    )
     local.raise_for_errors()
     if _stamps(path, names) != checked:
         raise PublishError("the folder changed while it was checked; nothing was uploaded", local)
     progress(f"uploading {len(names)} files to {repo_id}")
     repo_id, commit = _upload(path, names, repo_id, private, message, local, progress)
-    return _verified(path, names, repo_id, commit, options, local, progress)
+    return _verified(path, names, repo_id, commit, request, local, progress)
 
 
 def _upload(
@@ -118,7 +125,7 @@ def _verified(
     names: list[str],
     repo_id: str,
     commit: str,
-    options: Options,
+    request: Request,
     local: Result,
     progress: Progress,
 ) -> Result:
@@ -129,11 +136,12 @@ def _verified(
     try:
         if differing := upload.differing_files(path, names, repo_id, commit):
             raise PublishError(
-                f"{done} does not hold {listed(differing)} as sent; upload again", local
+                f"{done} does not hold {quote_names(differing)} as sent; upload again", local
             )
     except (CannotCheck, OSError) as obstacle:
         raise PublishError(f"{done} could not be verified: {obstacle}", local) from None
-    again = replace(options.only(Running, Access, Judging, Memory, Serving), depth="headers")
+    inherited = request.options.only(Running, Access, Judging, Memory, Serving)
+    again = replace(request, options=replace(inherited, depth="headers"))
     remote = check(f"{repo_id}@{commit}", again, progress)
     if remote.verdict not in ("pass", "warn"):
         raise PublishError(f"{done} its verdict on the Hub is {remote.verdict}", remote)

@@ -1,7 +1,6 @@
 """Results of a sweep, kept by commit, options and versions. Each entry is a JSON report."""
 
 import contextlib
-import dataclasses
 import hashlib
 import json
 import os
@@ -16,21 +15,25 @@ from validate_model.loaders.hub_http import cache_folder, endpoint
 from validate_model.loaders.targets import HubRepo
 from validate_model.runtimes.own_cache import own_code
 from validate_model.runtimes.registry import installed_version, profiles
-from validate_model.schema.options import Options
+from validate_model.schema.request import (
+    Request,
+)
 from validate_model.schema.results import Report, Result
 
 # Beside the runtimes themselves.
 _LIBRARIES = ("mlx", "transformers", "tokenizers", "torch", "sentence-transformers", "minijinja")
 
 
-def entry_for(repo: HubRepo, commit: str, options: Options) -> Path:
+def entry_for(repo: HubRepo, commit: str, request: Request) -> Path:
+    """The file for a result, named by all that could change that result."""
+    options = request.options
     # The default depth goes further once the weights are on disk.
     on_disk = options.depth is None and sorted(
         p.name for p in cached_snapshot(repo, commit).glob("*.safetensors")
     )
     runtimes = [profile.distribution for profile in profiles().values() if profile.execution]
     versions = [__version__, own_code(), *map(installed_version, (*runtimes, *_LIBRARIES))]
-    key = json.dumps([endpoint(), repo.id, commit, dataclasses.asdict(options), on_disk, versions])
+    key = json.dumps([endpoint(), repo.id, commit, repr(request), on_disk, versions])
     folder = (
         os.environ.get("VALIDATE_MODEL_CACHE") or Path(cache_folder()).parent / "validate-model"
     )
@@ -62,9 +65,9 @@ def write(entry: Path, result: Result) -> None:
     with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
         entry.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=entry.parent) as scratch:
-            draft = Path(scratch) / entry.name
-            draft.write_text(json.dumps(stored | {"checksum": _checksum(stored["results"])}))
-            draft.replace(entry)
+            unfinished = Path(scratch) / entry.name
+            unfinished.write_text(json.dumps(stored | {"checksum": _checksum(stored["results"])}))
+            unfinished.replace(entry)
 
 
 def _checksum(results: object) -> str:

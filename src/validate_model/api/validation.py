@@ -3,15 +3,19 @@
 import os
 import traceback
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 from validate_model.api.option_values import make_options
 from validate_model.loaders.opening import model_name
 from validate_model.loaders.targets import HubRepo, locate
-from validate_model.pipeline.run import checked
+from validate_model.pipeline.run import run_check
 from validate_model.schema.errors import CannotCheck, UsageError
-from validate_model.schema.options import Depth, Options
-from validate_model.schema.results import Result, unchecked
+from validate_model.schema.options import Depth, Progress
+from validate_model.schema.progress import cancellable, ignore_progress
+from validate_model.schema.request import (
+    CopiedFrom,
+    Request,
+)
+from validate_model.schema.results import Result, incomplete_result
 
 Name = str | os.PathLike[str]
 
@@ -49,40 +53,78 @@ def validate(
 ) -> Result:
     """Check a model folder, a lone config, a Hub id or a huggingface.co URL.
 
-    The arguments mirror the command's options. Whatever is wrong with the model, or keeps it from
-    being checked, is in the result; only a bad argument raises, as ``UsageError``.
+    Whatever is wrong with the model, or keeps it from being checked, is in the result. Only a bad
+    argument raises, as ``UsageError``, and whatever ``progress`` raises.
+
+    Args:
+        depth: "config", "headers" or "weights". By default, the weights are run if they are on
+            disk, and otherwise only their headers are read.
+        runtimes: Names such as "mlx-lm", "mlx-lm@0.31" or "all". By default, the one that suits
+            the model.
+        strict: Whether a warning fails too.
+        ignore: The names of rules to leave out.
+        trust_remote_code: Whether Python code from the repo may run.
+        against: The model that this one was converted or fused from, to compare it with.
+        adapter: With ``against``, the adapter that was fused in. Alone, one to try on the target.
+        base: The base model of an adapter, in place of the one that it names.
+        max_memory: Fail if the predicted peak is more than this, in bytes or as in "12GB".
+        context_length: The tokens of the prompt that memory is predicted for; 4,096 if unset.
+        pre_publish: Whether to check what an upload would send, with the publishing rules.
+        timeout: The seconds that each step in the runtime may take.
+        python: An interpreter or a virtual environment, whose runtime is run in place of ours.
+        oldest: Whether to find the oldest release of the runtime from which the repo works.
+        reference: Whether to compare the model's outputs with transformers', module by module.
+        serving: Whether to try every use of a server, such as tools and batches.
+        need: The uses that must work.
+        kv_bits: The bits that the KV cache is quantized to.
+        kv_group_size: The group size of that quantization; 64 if unset.
+        draft_model: The draft model that it is served with.
+        text: A file of plain text on which to measure the loss.
+        mac: Fail unless it fits a Mac with this memory, as in "32GB"; or "this".
+        prefill_step_size: The tokens of the prompt that are read at a time.
+        fit: Whether to find the longest context for each size of Mac and number of bits.
+        ranks: The number of Macs that it is split among.
+        data: A trainer's JSONL file on whose rows to measure the loss.
+        progress: Called with a line of text as each step starts. If it raises, the check stops,
+            its workers end, and the exception reaches the caller.
     """
     given = {name: value for name, value in locals().items() if name not in ("target", "progress")}
-    options = make_options(**given)
-    return check(os.fspath(target), options, progress)
+    request = Request(make_options(**given))
+    with cancellable(progress) as report_progress:
+        return check(os.fspath(target), request, report_progress)
 
 
 def check(
     target: str,
-    options: Options,
-    progress: Callable[[str], None] | None = None,
+    request: Request,
+    progress: Progress = ignore_progress,
     pinned: HubRepo | None = None,
 ) -> Result:
-    return guarded(target, lambda: checked(target, options, progress or (lambda _: None), pinned))
+    """Check one target. Whatever stops the check makes its result ``incomplete``."""
+    return incomplete_on_error(target, lambda: run_check(target, request, progress, pinned))
 
 
-def guarded(target: str, run: Callable[[], Result]) -> Result:
+def incomplete_on_error(target: str, run: Callable[[], Result]) -> Result:
     """Run a check, and turn whatever stops it into a result that is ``incomplete``."""
     try:
         return run()
     except UsageError:
         raise
     except CannotCheck as obstacle:
-        return unchecked(target, str(obstacle))
+        return incomplete_result(target, obstacle)
     except OSError as error:
-        return unchecked(target, f"this machine refused an operation: {error}")
+        reason = f"this machine refused an operation: {error}"
+        return incomplete_result(target, CannotCheck(reason, "machine"))
     except Exception as error:
         if os.environ.get("VALIDATE_MODEL_DEBUG"):
             traceback.print_exc()
-        advice = "VALIDATE_MODEL_DEBUG=1 shows where"
-        return unchecked(target, f"a bug in validate-model, not in the model: {error!r}; {advice}")
+        reason = (
+            f"a bug in validate-model, not in the model: {error!r}; VALIDATE_MODEL_DEBUG=1 shows "
+            "where"
+        )
+        return incomplete_result(target, CannotCheck(reason, "our-bug"))
 
 
-def for_a_copy_of(source: str, options: Options) -> Options:
-    """The options with which a repaired copy is checked: it goes by its source's name."""
-    return replace(options, copied_from=model_name(locate(source)))
+def for_a_copy_of(source: str, request: Request) -> Request:
+    """The request with which a repaired copy is checked: it goes by its source's name."""
+    return request.plus(CopiedFrom(model_name(locate(source))))

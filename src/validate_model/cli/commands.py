@@ -19,14 +19,21 @@ from validate_model.cli.output_file import require_harmless
 from validate_model.loaders.targets import HubName
 from validate_model.reports.progress import showing_progress
 from validate_model.reports.wording import printable
-from validate_model.schema.commands import Command, recognised
+from validate_model.schema.commands import Command, recognise_command
 from validate_model.schema.errors import CannotCheck, PublishError, UsageError, ValidationFailed
 from validate_model.schema.options import DECLARED, Options, Progress
-from validate_model.schema.results import Mended, Result
+from validate_model.schema.request import (
+    Offline,
+    PlotsMemory,
+    Request,
+)
+from validate_model.schema.results import AppliedRepair, Result
 
 
 @dataclass(frozen=True)
 class Targets:
+    """The options that say which models to check, and how many at a time."""
+
     targets: list[str]
     cached: bool
     author: str | None
@@ -39,6 +46,8 @@ class Targets:
 
 @dataclass(frozen=True)
 class Actions:
+    """The options that repair or publish."""
+
     diff: bool
     fix: bool
     into: str | None
@@ -48,6 +57,8 @@ class Actions:
 
 @dataclass(frozen=True)
 class Output:
+    """The options that say how and where to write the report."""
+
     format: str
     file: Path | None
     verbose: bool
@@ -57,10 +68,9 @@ def run(selection: Targets, given: dict[str, Any], actions: Actions, output: Out
     """Carry out the command, and return its exit code. ``given`` has the options as typed."""
     options = make_options(**settings.with_settings(Path.cwd(), **given))
     _check_combination(selection, actions)
-    targets, options = (
-        _targets(selection),
-        replace(options, offline=selection.cached, with_curve=output.format == "html"),
-    )
+    targets, request = _targets(selection), _request(options, output)
+    if selection.cached:
+        request = request.plus(Offline())
     if output.file:
         require_harmless(output.file, [*targets, *_inputs(given), selection.from_file])
     if actions.publish and len(targets) != 1:
@@ -68,9 +78,9 @@ def run(selection: Targets, given: dict[str, Any], actions: Actions, output: Out
     if actions.into and (len(targets) != 1 or not (actions.fix or actions.diff)):
         raise UsageError("--into goes with --fix or --diff, and takes exactly one target")
 
-    repairs: list[tuple[Mended, ...] | None] = [()] * len(targets)
+    repairs: list[tuple[AppliedRepair, ...] | None] = [()] * len(targets)
     if actions.diff or actions.fix:
-        repairs = [_repair(target, options, actions, output) for target in targets]
+        repairs = [_repair(target, request, actions, output) for target in targets]
     complete = None not in repairs
     if not complete and actions.publish:
         _say("not published: nothing was written to the Hub")
@@ -78,20 +88,20 @@ def run(selection: Targets, given: dict[str, Any], actions: Actions, output: Out
     if actions.into and actions.fix:
         if not complete:
             return 2  # there is no copy to report on
-        targets, options = [actions.into], for_a_copy_of(targets[0], options)
+        targets, request = [actions.into], for_a_copy_of(targets[0], request)
 
     with showing_progress() as progress:
         if actions.publish:
-            result, complete = _publish(targets[0], actions, options, progress)
+            result, complete = _publish(targets[0], actions, request, progress)
             results = [result]
         else:
-            results = _check_all(targets, selection, options, progress)
+            results = _check_all(targets, selection, request, progress)
     pairs = zip(results, repairs, strict=True)
     _write([result.model_copy(update={"repairs": done or ()}) for result, done in pairs], output)
     return _exit_code(results, complete=complete)
 
 
-def rehearse(
+def dry_run_command(
     words: list[str], selection: Targets, given: dict[str, Any], actions: Actions, output: Output
 ) -> int:
     """Dry-run the command in ``words``, and return our exit code."""
@@ -102,7 +112,7 @@ def rehearse(
             "--dry-run checks the one model that its command names; it takes no target, and does "
             "not sweep, repair or publish"
         )
-    command = recognised(words)
+    command = recognise_command(words)
     # The command says which runtime it is for, and where; the settings table does not overrule it.
     given = given | {
         "runtimes": given["runtimes"] or [],
@@ -116,10 +126,13 @@ def rehearse(
 
     before_checking(command)  # its settings stay unknown if the runtime cannot be started
     with showing_progress() as progress:
-        options = replace(options, with_curve=output.format == "html")
-        result = check_command(command, options, progress, before_checking)
+        result = check_command(command, _request(options, output), progress, before_checking)
     _write([result], output)
     return _exit_code([result])
+
+
+def _request(options: Options, output: Output) -> Request:
+    return Request(options, (PlotsMemory(),) if output.format == "html" else ())
 
 
 def _inputs(given: dict[str, Any]) -> list[object]:
@@ -148,12 +161,12 @@ def _check_combination(selection: Targets, actions: Actions) -> None:
 
 
 def _check_all(
-    targets: list[str], selection: Targets, options: Options, progress: Progress
+    targets: list[str], selection: Targets, request: Request, progress: Progress
 ) -> list[Result]:
     is_sweep = bool(selection.author or selection.from_file or selection.scheduler)
     cache = selection.cache and is_sweep and not selection.cached
     with sweep.cluster(selection.scheduler) as executor:
-        results = sweep.check_many(targets, options, executor, selection.jobs, cache, progress)
+        results = sweep.check_many(targets, request, executor, selection.jobs, cache, progress)
     # A cached repo that is listed by its commit has that in the result's revision.
     return [
         result.model_copy(update={"target": result.target.partition("@")[0]})
@@ -217,14 +230,14 @@ def _target_in(line: str) -> str:
 
 
 def _repair(
-    target: str, options: Options, actions: Actions, output: Output
-) -> tuple[Mended, ...] | None:
+    target: str, request: Request, actions: Actions, output: Output
+) -> tuple[AppliedRepair, ...] | None:
     """Show or apply a target's repairs. Returns those made, or None if it was not possible."""
     from validate_model.api import repairing
 
     try:
         with showing_progress() as progress:
-            proposal = repairing.propose(target, actions.into, options, progress)
+            proposal = repairing.propose(target, actions.into, request, progress)
         if actions.diff:
             # A report for machines keeps stdout to itself.
             stream = sys.stdout if output.format == "text" or output.file else sys.stderr
@@ -242,13 +255,13 @@ def _repair(
 
 
 def _publish(
-    folder: str, actions: Actions, options: Options, progress: Progress
+    folder: str, actions: Actions, request: Request, progress: Progress
 ) -> tuple[Result, bool]:
     from validate_model.api.publishing import check_and_upload
 
     try:
         result = check_and_upload(
-            folder, str(actions.publish), options, actions.private or None, None, progress
+            folder, str(actions.publish), request, actions.private or None, None, progress
         )
     except ValidationFailed as refusal:
         _say("not published: nothing was written to the Hub")

@@ -39,7 +39,10 @@ PANELS = (
 
 
 class PlainHelp(TyperCommand):
+    """A Typer command whose help lists the options by panel, in plain text."""
+
     def get_help(self, ctx: Any) -> str:
+        """Write the page that ``--help`` prints."""
         wrapper = textwrap.TextWrapper(
             min(max(shutil.get_terminal_size().columns, 60), 100),
             subsequent_indent=" " * _COLUMN,

@@ -32,6 +32,8 @@ app = typer.Typer(
 
 
 class Format(StrEnum):
+    """The formats of a report."""
+
     text = "text"
     json = "json"
     markdown = "markdown"
@@ -138,6 +140,7 @@ def command(
     version: Annotated[bool, _option(ABOUT, "--version", "Print the version.")] = False,
     **given: Any,
 ) -> None:
+    """Check models, or dry-run a command, and exit with the verdict's code."""
     if version:
         print(f"validate-model {__version__}")
         return
@@ -158,5 +161,5 @@ def command(
     actions = commands.Actions(diff, fix, into, publish, private)
     report = commands.Output(report_format.value, output, verbose)
     if dry_run:
-        raise typer.Exit(commands.rehearse(context.obj, selection, given, actions, report))
+        raise typer.Exit(commands.dry_run_command(context.obj, selection, given, actions, report))
     raise typer.Exit(commands.run(selection, given, actions, report))

@@ -6,10 +6,10 @@ import os
 import sys
 from typing import Any, TextIO
 
-from validate_model.schema.secrets import redacted
+from validate_model.schema.secrets import redact
 
 
-class _Forgiving(io.FileIO):
+class _IgnoringClosedPipe(io.FileIO):
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
@@ -19,13 +19,14 @@ class _Forgiving(io.FileIO):
             return len(data)
 
 
-def outlive_closed_streams() -> None:
+def tolerate_closed_streams() -> None:
+    """Replace stdout and stderr with streams that ignore a reader who has gone."""
     # A closed descriptor would be given to the next file or socket that is opened.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(spare)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
-        raw = io.BufferedWriter(_Forgiving(descriptor, "w", closefd=False))
+        raw = io.BufferedWriter(_IgnoringClosedPipe(descriptor, "w", closefd=False))
         encoding = getattr(getattr(sys, name), "encoding", None)
         setattr(sys, name, io.TextIOWrapper(raw, encoding, "backslashreplace", line_buffering=True))
 
@@ -37,7 +38,8 @@ class WithoutSecrets:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        self._stream.write(redacted(text) if text else text)
+        """Write text, with its secrets hidden."""
+        self._stream.write(redact(text) if text else text)
         return len(text)
 
     def __getattr__(self, name: str) -> Any:

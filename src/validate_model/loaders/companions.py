@@ -10,13 +10,13 @@ from validate_model.loaders.hub_http import Unreachable
 from validate_model.loaders.targets import HubRepo
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.snapshot import OTHER_FORMATS, Snapshot
-from validate_model.worker.protocol import Wanted
+from validate_model.worker.protocol import FileRequest
 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
 def fetch_companion(
-    wanted: Wanted, download: hub_cache.Download, *, offline: bool, with_weights: bool
+    wanted: FileRequest, download: hub_cache.Download, *, offline: bool, with_weights: bool
 ) -> Path:
     """The cache's folder with the wanted files. Raises ``CannotCheck`` if they are out of reach."""
     repo, need = HubRepo(wanted.repo, wanted.revision), f"the runtime also needs {wanted.repo}"
@@ -39,17 +39,17 @@ def fetch_companion(
     if folder := hub_cache.cached_folder(repo, snapshot, names):
         return folder
     if not with_weights and any(name.endswith((".safetensors", *OTHER_FORMATS)) for name in names):
-        raise CannotCheck(f"{need}, whose weights are downloaded only at --depth weights")
+        raise CannotCheck(f"{need}, whose weights are downloaded only at --depth weights", "depth")
     return hub_cache.download(repo, snapshot, names, download)
 
 
-def _has_none(folder: Path, wanted: Wanted) -> bool:
+def _has_none(folder: Path, wanted: FileRequest) -> bool:
     """Whether all that is wanted is known not to exist, as with a tokenizer's optional files."""
     absent = [hub_cache.is_known_absent(folder, name) for name in wanted.patterns]
     return bool(absent) and all(absent)
 
 
-def _chosen(wanted: Wanted, names: list[str]) -> list[str]:
+def _chosen(wanted: FileRequest, names: list[str]) -> list[str]:
     chosen = filter_repo_objects(
         names, allow_patterns=list(wanted.patterns) or None, ignore_patterns=list(wanted.left_out)
     )

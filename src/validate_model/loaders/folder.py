@@ -29,6 +29,7 @@ def read_folder(
     with_headers: bool = True,
     select: Callable[[list[str]], list[str]] = list,
 ) -> Snapshot:
+    """Read a folder's file list, small files and safetensors headers."""
     snapshot = Snapshot(name, {}, folder.name if is_cached(folder) else None, folder)
     try:
         for file in select(sorted(list_files(folder))):
@@ -42,7 +43,8 @@ def read_folder(
         repo = folder.parents[1].name.removeprefix("models--").replace("--", "/")
         raise CannotCheck(
             f"the cached copy of {repo} is damaged: the content of `{lost[0]}` is gone; run "
-            f"`hf cache rm model/{repo}`"
+            f"`hf cache rm model/{repo}`",
+            "damaged",
         )
     return snapshot
 
@@ -92,6 +94,7 @@ def _loops(path: Path, top: Path) -> bool:
 
 
 def read_header(path: Path, size: int) -> Header:
+    """Read and parse the header of a safetensors file of this size."""
     with path.open("rb") as file:
         length = header_length(file.read(PREFIX_BYTES), size)
         if isinstance(length, Defect):
@@ -136,4 +139,5 @@ def _add(snapshot: Snapshot, name: str, path: Path, with_code: bool, with_header
 
 
 def too_large(name: str) -> str:
+    """Say that a small file is past its size limit."""
     return f"is larger than {size_limit(name) // 2**20} MiB, which no real one comes near"

@@ -36,15 +36,19 @@ _LISTING_BYTES = 64 * 2**20
 
 
 def resolve_commit(repo: HubRepo) -> str:
+    """Ask the Hub which commit a branch or a tag points to."""
     url = f"{endpoint()}/api/models/{repo.id}/revision/{quote(repo.revision, safe='')}"
     info = _json(HubClient(repo.id).get(url, _LISTING_BYTES, expand="sha").body)
     commit = info.get("sha") if isinstance(info, dict) else None
     if not isinstance(commit, str) or not re.fullmatch(r"[0-9a-f]{40}", commit):
-        raise CannotCheck(f"{endpoint()} named no commit for {repo.id}; check HF_ENDPOINT")
+        raise CannotCheck(
+            f"{endpoint()} named no commit for {repo.id}; check HF_ENDPOINT", "hub-error"
+        )
     return commit
 
 
 def list_tree(repo_id: str, commit: str) -> Iterator[dict[str, Any]]:
+    """Yield the Hub's entry for each file of a repo at a commit."""
     url = f"{endpoint()}/api/models/{repo_id}/tree/{commit}"
     for entry in _pages(HubClient(repo_id), url, recursive="true"):
         if entry.get("type") == "file":
@@ -54,6 +58,7 @@ def list_tree(repo_id: str, commit: str) -> Iterator[dict[str, Any]]:
 
 
 def list_models(author: str) -> Iterator[str]:
+    """Yield the id of each model of a user or an organisation."""
     for entry in _pages(HubClient(author), f"{endpoint()}/api/models", author=author):
         yield str(entry.get("id") or entry.get("modelId"))
 
@@ -61,6 +66,7 @@ def list_models(author: str) -> Iterator[str]:
 def read_repo(
     name: str, repo: HubRepo, *, with_code: bool, with_headers: bool, progress: Progress
 ) -> Snapshot:
+    """Read a Hub repo's file list, small files and headers; from the cache if need be."""
     try:
         if repo.unreachable:
             raise Unreachable(repo.unreachable)
@@ -142,7 +148,7 @@ class _Reader:
 
 
 def _cut_short(name: str) -> CannotCheck:
-    return CannotCheck(f"the Hub did not send {name} whole; try again later")
+    return CannotCheck(f"the Hub did not send {name} whole; try again later", "hub-error")
 
 
 def _size(entry: dict[str, Any]) -> int | None:
@@ -154,18 +160,22 @@ def _json(body: bytes) -> Any:
     try:
         return json.loads(body)
     except (ValueError, RecursionError):
-        raise CannotCheck(f"{endpoint()} does not answer like a Hub; check HF_ENDPOINT") from None
+        raise CannotCheck(
+            f"{endpoint()} does not answer like a Hub; check HF_ENDPOINT", "hub-error"
+        ) from None
 
 
 def _pages(client: HubClient, url: str | None, **params: str) -> Iterator[dict[str, Any]]:
     visited, count = set(), 0
     while url:
         if url in visited or count > limits.FILES:
-            raise CannotCheck(f"the listing of {client.subject} does not end")
+            raise CannotCheck(f"the listing of {client.subject} does not end", "hub-error")
         visited.add(url)
         reply = client.get(url, _LISTING_BYTES, None, **params)
         entries = _json(reply.body)
         if not isinstance(entries, list) or not all(isinstance(e, dict) for e in entries):
-            raise CannotCheck(f"{endpoint()} sent a listing in an unknown form; check HF_ENDPOINT")
+            raise CannotCheck(
+                f"{endpoint()} sent a listing in an unknown form; check HF_ENDPOINT", "hub-error"
+            )
         yield from entries
         url, params, count = reply.next_page, {}, count + max(len(entries), 100)

@@ -30,6 +30,7 @@ Download = Callable[[str, list[str], dict[str, Any], float], None]
 
 
 def cached_snapshot(repo: HubRepo, commit: str) -> Path:
+    """The cache's folder for a commit, whether or not it exists."""
     return _repo_cache(repo) / "snapshots" / commit
 
 
@@ -45,6 +46,7 @@ def download(
     names: list[str],
     fetch: Download,
 ) -> Path:
+    """Download files of a commit into the Hub cache, and return their folder."""
     settings = {
         "revision": snapshot.revision,
         "endpoint": endpoint(),
@@ -63,8 +65,9 @@ def download(
 
 
 def damaged_copy(repo: HubRepo) -> CannotCheck:
+    """Make the error for a cached repo whose files no longer match their hashes."""
     return CannotCheck(
-        f"the cached copy of {repo.id} is damaged; run `hf cache rm model/{repo.id}`"
+        f"the cached copy of {repo.id} is damaged; run `hf cache rm model/{repo.id}`", "damaged"
     )
 
 
@@ -77,12 +80,14 @@ def is_damaged(path: Path) -> bool:
 
 
 def content_hash(path: Path, *, large: bool) -> str:
+    """Hash a file as the Hub does: with SHA-256 if it is in LFS, else as a git blob."""
     digest = hashlib.sha256() if large else hashlib.sha1(b"blob %d\0" % path.stat().st_size)
     with path.open("rb") as file:
         return hashlib.file_digest(file, lambda: digest).hexdigest()
 
 
 def is_whole(path: Path, size: int | None) -> bool:
+    """Whether a file exists, and has the size that the Hub lists, if it lists one."""
     return path.is_file() and size in (None, path.stat().st_size)
 
 
@@ -136,12 +141,12 @@ def read_cached(
     A file that the cache lacks may well be in the repo: that is no fault.
     """
     if (folder := cached_revision(repo)) is None:
-        raise CannotCheck(f"{repo.id} is not a local path and is not cached, and {why}")
+        raise CannotCheck(f"{repo.id} is not a local path and is not cached, and {why}", "offline")
     snapshot = read_folder(name, folder, with_code=with_code, with_headers=with_headers)
     described = not snapshot.contents.keys().isdisjoint((CONFIG, ADAPTER_CONFIG))
     whole = described and (not with_headers or _has_all(repo, folder.name, snapshot))
     if not (whole or gguf_files(snapshot.sizes)):
-        raise CannotCheck(f"only part of {repo.id} is cached, and {why}")
+        raise CannotCheck(f"only part of {repo.id} is cached, and {why}", "offline")
     suspect = [*snapshot.contents, *(n for n, header in snapshot.headers.items() if header.defect)]
     if any(is_damaged(folder / file) for file in suspect):
         raise damaged_copy(repo)

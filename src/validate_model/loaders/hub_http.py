@@ -16,7 +16,7 @@ from huggingface_hub import constants, get_session
 from huggingface_hub.utils import get_token_to_send, parse_ratelimit_headers
 
 from validate_model import __version__
-from validate_model.schema.errors import CannotCheck
+from validate_model.schema.errors import CannotCheck, MissCode
 from validate_model.worker.protocol import one_line
 
 SILENCE_SECONDS = 10.0
@@ -31,9 +31,13 @@ _SLOWEST_BYTES_PER_SECOND = 20_000
 class Unreachable(CannotCheck):
     """No answer came from the Hub, so a cached copy may stand in."""
 
+    _code = "offline"
+
 
 class NotFound(CannotCheck):
-    pass
+    """The Hub has no such repo, or shows it only to those with a token."""
+
+    _code = "not-found"
 
 
 @dataclass(frozen=True)
@@ -72,16 +76,19 @@ def waiting_out_rate_limits(progress: Callable[[str], None]) -> Iterator[None]:
 
 
 def endpoint() -> str:
+    """The Hub's address."""
     # The library reads its variables once, on import; a caller may have set them since.
     return (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
 
 
 def is_offline() -> bool:
+    """Whether ``HF_HUB_OFFLINE`` forbids requests."""
     stated = os.environ.get("HF_HUB_OFFLINE", "").upper() in constants.ENV_VARS_TRUE_VALUES
     return stated or constants.is_offline_mode()
 
 
 def cache_folder() -> str:
+    """The folder of the Hub cache."""
     home = os.environ.get("HF_HOME")
     stated = os.environ.get("HF_HUB_CACHE") or (home and f"{home}/hub")
     return os.path.expanduser(stated or constants.HF_HUB_CACHE)  # noqa: PTH111
@@ -101,6 +108,7 @@ class HubClient:
         _clients.add(self)
 
     def give_up(self) -> None:
+        """Stop this client's requests and retries, from any thread."""
         self._given_up.set()
 
     def get(self, url: str, limit: int, start: int | None = None, **params: Any) -> Reply:
@@ -111,14 +119,16 @@ class HubClient:
         if is_offline():
             raise Unreachable("HF_HUB_OFFLINE is set; unset it to reach the Hub")
         deadline = time.monotonic() + PATIENCE_SECONDS
-        reason, answered = "the check was interrupted", False
+        reason = "the check was interrupted"
+        answered: MissCode | None = None
         for attempt in range(_ATTEMPTS):
             if self._given_up.is_set():
                 break
             try:
-                return self._in_a_window(url, limit, start, params)
+                return self._request_within_rate_limit(url, limit, start, params)
             except _Transient as error:
-                reason, answered, wait = str(error), True, error.wait
+                reason, wait = str(error), error.wait
+                answered = "rate-limited" if isinstance(error, _RateLimited) else "hub-error"
             except httpx2.HTTPError as error:
                 reason, wait = f"{endpoint()} did not answer in full ({type(error).__name__})", None
             pause = 0.25 * 3**attempt if wait is None else wait
@@ -126,10 +136,10 @@ class HubClient:
                 break
             self._given_up.wait(pause)
         if answered:
-            raise CannotCheck(f"{reason}; try again later")
+            raise CannotCheck(f"{reason}; try again later", answered)
         raise Unreachable(f"{reason}; check the network and HF_ENDPOINT, then try again")
 
-    def _in_a_window(self, *request: Any) -> Reply:
+    def _request_within_rate_limit(self, *request: Any) -> Reply:
         for _ in range(_MOST_WINDOWS if self._announce else 0):
             try:
                 return self._once(*request)
@@ -208,22 +218,26 @@ class HubClient:
             raise CannotCheck(
                 f"{self.subject} is gated ({said}): accept its terms at "
                 f"{endpoint()}/{self.subject}, then "
-                "set HF_TOKEN or run `hf auth login`"
+                "set HF_TOKEN or run `hf auth login`",
+                "gated",
             )
         if code == "RevisionNotFound":
             raise CannotCheck(
-                f"{self.subject} has no such revision; check the branch, tag or commit"
+                f"{self.subject} has no such revision; check the branch, tag or commit", "not-found"
             )
         if code == "EntryNotFound":
             name = response.url.path.rpartition("/")[2]
-            raise CannotCheck(f"the Hub lists {name} in {self.subject}, but does not serve it")
+            raise CannotCheck(
+                f"the Hub lists {name} in {self.subject}, but does not serve it", "hub-error"
+            )
         if re.search("token|credential|expired|permission", explanation, re.IGNORECASE):
             raise CannotCheck(
                 f"the Hub refuses the token for {self.subject} ({said}); set another HF_TOKEN, or "
-                "run `hf auth login`"
+                "run `hf auth login`",
+                "unauthorized",
             )
         if status == 403 and explanation and code != "RepoNotFound":
-            raise CannotCheck(f"the Hub refuses access to {self.subject} ({said})")
+            raise CannotCheck(f"the Hub refuses access to {self.subject} ({said})", "unauthorized")
         raise NotFound(
             f"{self.subject} is not a local path, and was not found on the Hub ({said}): "
             "check the name, or set HF_TOKEN if the repo is private"

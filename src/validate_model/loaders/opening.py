@@ -8,6 +8,12 @@ from validate_model.loaders.folder import is_cached, read_folder, read_lone_conf
 from validate_model.loaders.targets import HubRepo, Target, locate
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.options import Options, Progress
+from validate_model.schema.request import (
+    CopiedFrom,
+    Offline,
+    PublishedAs,
+    Request,
+)
 from validate_model.schema.snapshot import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -21,16 +27,17 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".npz", ".pt", ".pth")
 
 
 def open_target(
-    target: str, options: Options, progress: Progress, pinned: HubRepo | None = None
+    target: str, request: Request, progress: Progress, pinned: HubRepo | None = None
 ) -> Target:
-    location = pinned or locate(target)
-    if isinstance(location, HubRepo) and options.offline:
+    """Read a target's snapshot. ``pinned`` is its Hub repo, if a sweep has resolved that."""
+    location, options = pinned or locate(target), request.options
+    if isinstance(location, HubRepo) and request.get(Offline) is not None:
         location = replace(location, unreachable="--cached asks nothing of the Hub")
     elif isinstance(location, Path) and location.is_dir() and not (location / CONFIG).exists():
         _refuse_a_cache(target, location)
     if isinstance(location, Path) and not location.is_dir():
         if location.name == ADAPTER_CONFIG:
-            return open_target(str(location.parent), options, progress)
+            return open_target(str(location.parent), request, progress)
         if gguf_files([location.name]):
             return Target(location, Snapshot(target, {location.name: None}), "config")
         if location.suffix in _WEIGHT_SUFFIXES:
@@ -49,8 +56,9 @@ def open_target(
     else:
         snapshot = read_folder(target, location, select=_selector(location, options), **reading)
     depth = options.depth or ("weights" if snapshot.folder or options.against else "headers")
-    name = options.published_as or model_name(location)
-    source_name = "" if options.published_as else options.copied_from or ""
+    published, copied = request.get(PublishedAs), request.get(CopiedFrom)
+    name = published.name if published else model_name(location)
+    source_name = copied.name if copied and not published else ""
     return Target(location, snapshot, depth, name, holds_adapter(snapshot.sizes), source_name)
 
 

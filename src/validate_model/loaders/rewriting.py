@@ -1,6 +1,5 @@
 """Write safetensors files from stored tensors, with a few megabytes of each in memory at a time."""
 
-import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,14 +9,14 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from validate_model.schema.errors import CannotCheck
-from validate_model.schema.header import DTYPE_BITS
-from validate_model.schema.recipes import Recipe, made_with
+from validate_model.schema.header import DTYPE_BITS, byte_size, encode_header
+from validate_model.schema.recipes import Recipe, tensors_after
 from validate_model.worker.protocol import Shape, Tensor
 
 _CHUNK_BYTES = 2**22
 
 
-class Source(NamedTuple):
+class TensorSource(NamedTuple):
     """A tensor to be written, whose bytes are read or computed only then.
 
     ``chunks`` gives its bytes in order.
@@ -28,10 +27,12 @@ class Source(NamedTuple):
 
     @property
     def size(self) -> int:
-        return math.prod(self.tensor.shape) * DTYPE_BITS[self.tensor.dtype] // 8
+        return byte_size(self.tensor)
 
 
-def stored(path: Path, tensor: Tensor) -> Source:
+def stored(path: Path, tensor: Tensor) -> TensorSource:
+    """A tensor whose bytes are read from a safetensors file."""
+
     def chunks() -> Iterator[bytes]:
         with path.open("rb") as file:
             file.seek(tensor.start)
@@ -43,20 +44,23 @@ def stored(path: Path, tensor: Tensor) -> Source:
                     raise CannotCheck(f"{path} became shorter while it was read")
                 yield chunk
 
-    return Source(tensor, chunks)
+    return TensorSource(tensor, chunks)
 
 
-def remade(sources: Mapping[str, Source], recipes: Mapping[str, Recipe]) -> dict[str, Source]:
-    tensors = made_with(recipes, {name: source.tensor for name, source in sources.items()})
+def apply_recipes(
+    sources: Mapping[str, TensorSource], recipes: Mapping[str, Recipe]
+) -> dict[str, TensorSource]:
+    """Return the tensors after the recipes have renamed, stacked, split or cast them."""
+    tensors = tensors_after(recipes, {name: source.tensor for name, source in sources.items()})
     return {
-        name: _cooked(recipes[name], [sources[old] for old in recipes[name].sources], tensor)
+        name: _apply_recipe(recipes[name], [sources[old] for old in recipes[name].sources], tensor)
         if name in recipes
         else sources[name]
         for name, tensor in tensors.items()
     }
 
 
-def _cooked(recipe: Recipe, parts: Sequence[Source], tensor: Tensor) -> Source:
+def _apply_recipe(recipe: Recipe, parts: Sequence[TensorSource], tensor: Tensor) -> TensorSource:
     if recipe == Recipe(recipe.sources):
         return parts[0]
     old = parts[0].tensor
@@ -67,10 +71,10 @@ def _cooked(recipe: Recipe, parts: Sequence[Source], tensor: Tensor) -> Source:
             for chunk in _matrices(part, recipe) if reshaped else part.chunks():
                 yield _cast(chunk, old.dtype) if tensor.dtype != old.dtype else chunk
 
-    return Source(tensor, chunks)
+    return TensorSource(tensor, chunks)
 
 
-def _matrices(source: Source, recipe: Recipe) -> Iterator[bytes]:
+def _matrices(source: TensorSource, recipe: Recipe) -> Iterator[bytes]:
     """Yield a tensor's matrices one at a time, transposed or halved as the recipe says."""
     width, shape = DTYPE_BITS[source.tensor.dtype] // 8, source.tensor.shape[-2:]
     size, pending = math.prod(shape) * width, bytearray()
@@ -99,7 +103,7 @@ def _cast(data: bytes | memoryview, dtype: str) -> bytes:
     return bytes(in_bfloat16[np.frombuffer(data, np.uint8)].tobytes())
 
 
-def values(source: Source) -> np.ndarray:
+def values(source: TensorSource) -> np.ndarray:
     """Read a whole tensor as a float32 array."""
     dtype, data = source.tensor.dtype, b"".join(source.chunks())
     if dtype == "BF16":
@@ -109,7 +113,9 @@ def values(source: Source) -> np.ndarray:
     return np.reshape(flat, source.tensor.shape)
 
 
-def computed(dtype: str, shape: Shape, compute: Callable[[], np.ndarray]) -> Source:
+def computed(dtype: str, shape: Shape, compute: Callable[[], np.ndarray]) -> TensorSource:
+    """A tensor whose values are computed, and cast to ``dtype``, as it is written."""
+
     def chunks() -> Iterator[bytes]:
         exact = np.ascontiguousarray(compute(), "<f4").reshape(-1)
         for start in range(0, exact.size, _CHUNK_BYTES):
@@ -120,29 +126,19 @@ def computed(dtype: str, shape: Shape, compute: Callable[[], np.ndarray]) -> Sou
             else:
                 yield part.astype(f"<f{DTYPE_BITS[dtype] // 8}").tobytes()
 
-    return Source(Tensor(dtype, shape), chunks)
+    return TensorSource(Tensor(dtype, shape), chunks)
 
 
 def write_file(
     file: BinaryIO,
-    sources: Mapping[str, Source],
+    sources: Mapping[str, TensorSource],
     metadata: Mapping[str, str],
     tick: Callable[[int], None] = lambda _: None,
 ) -> None:
+    """Write a safetensors file, and call ``tick`` with the size of each chunk."""
     # Wider types first, as the safetensors library writes them, so that each tensor is aligned.
     ordered = sorted(sources.items(), key=lambda item: -DTYPE_BITS[item[1].tensor.dtype])
-    header: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
-    end = 0
-    for name, source in ordered:
-        offsets = [end, end := end + source.size]
-        header[name] = {
-            "dtype": source.tensor.dtype,
-            "shape": source.tensor.shape,
-            "data_offsets": offsets,
-        }
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    file.write(len(text).to_bytes(8, "little") + text)
+    file.write(encode_header({name: source.tensor for name, source in ordered}, metadata))
     chunks = (chunk for _, source in ordered for chunk in source.chunks())
     with ThreadPoolExecutor(1) as reader:  # reads the next chunk while this one is written
         ahead = reader.submit(next, chunks, None)

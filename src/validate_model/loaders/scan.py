@@ -40,6 +40,7 @@ def scan(folder: Path, headers: dict[str, Header], progress: Progress) -> list[T
 
 
 def digest(path: Path, tensor: Tensor) -> bytes:
+    """Hash a stored tensor's bytes."""
     total = hashlib.sha256()
     with path.open("rb") as file:
         for chunk in _chunks(file, tensor, np.empty(_CHUNK_BYTES, np.uint8)):

@@ -20,6 +20,8 @@ class HubName(str):
 
 @dataclass(frozen=True)
 class HubRepo:
+    """A model on the Hub, at a branch, a tag or a commit."""
+
     id: str
     revision: str = "main"
     # What a sweep has learnt already: the revision's commit, or why the Hub did not answer.
@@ -43,7 +45,7 @@ class Target:
     source_name: str = ""
 
     @property
-    def telling_name(self) -> str:
+    def original_name(self) -> str:
         """The name by which to judge whether the model is tuned for chat."""
         return self.source_name or self.model_name
 
@@ -62,11 +64,14 @@ def locate(target: str) -> Path | HubRepo:
         repo_id, _, revision = target.partition("@")
         repo = HubRepo(repo_id, revision or "main")
     if not names_repo(repo.id) or repo.id.endswith(".json") or ".." in repo.revision:
-        raise CannotCheck(f"no such file or folder, and not a Hub id like org/name: {target!r}")
+        raise CannotCheck(
+            f"no such file or folder, and not a Hub id like org/name: {target!r}", "not-found"
+        )
     return repo
 
 
 def names_repo(text: str) -> bool:
+    """Whether a text has the form of a Hub id."""
     return bool(_REPO_ID.fullmatch(text))
 
 

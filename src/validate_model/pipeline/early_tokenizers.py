@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from validate_model.analysis.repo.tokenizer_files import is_empty
-from validate_model.loaders.staging import staged
+from validate_model.loaders.temporary_folders import temporary_folder
 from validate_model.runtimes.client import Worker
-from validate_model.runtimes.process import Environment, borrowed
+from validate_model.runtimes.pool import borrow_worker
+from validate_model.runtimes.process import Environment
 from validate_model.worker.protocol import Job, TokenizerFacts
 
 MANY_TENSORS = 60_000  # with fewer, a second worker's imports cost more than it saves
@@ -16,11 +17,13 @@ MANY_TENSORS = 60_000  # with fewer, a second worker's imports cost more than it
 
 @dataclass(frozen=True)
 class EarlyTokenizer:
+    """A tokenizer that a second worker is loading."""
+
     worker: Worker
     job: Job
     loading: Future[TokenizerFacts]
 
-    def sound_facts(self, job: Job) -> TokenizerFacts | None:
+    def usable_facts(self, job: Job) -> TokenizerFacts | None:
         """Return the early tokenizer's facts, unless the config has changed or it failed."""
         if job.config != self.job.config or self.loading.exception():
             return None
@@ -32,10 +35,11 @@ class EarlyTokenizer:
 def loading_early(
     job: Job, contents: Mapping[str, bytes], environment: Environment, timeout: float | None
 ) -> Iterator[EarlyTokenizer]:
+    """Start loading a job's tokenizer in a second worker, which ends with the block."""
     # A folder of its own, since each worker writes its job's config there.
     with (
-        staged(contents) as folder,
-        borrowed(environment) as process,
+        temporary_folder(contents) as folder,
+        borrow_worker(environment) as process,
         ThreadPoolExecutor(1) as pool,
     ):
         worker, own = Worker(process, lambda _: None, timeout), replace(job, folder=str(folder))

@@ -1,4 +1,4 @@
-"""Give an executed runtime its environment, which first proves itself on a sound model."""
+"""Give an executed runtime its environment, which first proves itself on a healthy model."""
 
 import contextlib
 import hashlib
@@ -10,7 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 from validate_model.analysis.meaning.past_faults import PastFault
 from validate_model.loaders.opening import open_target
-from validate_model.loaders.staging import staged
+from validate_model.loaders.temporary_folders import temporary_folder
 from validate_model.pipeline.session import Session
 from validate_model.rules.judging import judge
 from validate_model.runtimes import environments, registry
@@ -18,34 +18,41 @@ from validate_model.runtimes.client import Worker
 from validate_model.runtimes.environments import UnsupportedRelease
 from validate_model.runtimes.own_cache import own_cache, own_code
 from validate_model.runtimes.process import CannotStart, Environment
-from validate_model.runtimes.registry import Runtime, Selection
+from validate_model.runtimes.registry import Runtime
 from validate_model.runtimes.tasks import tasks
-from validate_model.schema.errors import CannotCheck, installing
-from validate_model.schema.options import Access, Options
+from validate_model.schema.errors import CannotCheck, install_advice
+from validate_model.schema.options import Access
+from validate_model.schema.request import (
+    Request,
+)
 from validate_model.schema.results import Stage
 from validate_model.schema.snapshot import CONFIG
-from validate_model.worker.protocol import Greeting, Habits, Job
+from validate_model.worker.protocol import EnvironmentInfo, Job, LoaderBehaviour
 
 
-def prepared(session: Session, runtime: Runtime, python: str | None = None) -> Runtime:
+def prepare_runtime(session: Session, runtime: Runtime, python: str | None = None) -> Runtime:
     """Give a runtime a proven environment, or else the ``obstacle`` that stands in the way."""
     if runtime.profile.prediction:
         return runtime
     library = runtime.profile.distribution
     try:
         runtime = _located(session, runtime, python)
-        greeting = session.process(runtime.environment).greeting()
+        environment_info = session.process(runtime.environment).environment_info()
         if runtime.environment.kind != "ours":
-            if (version := greeting.versions.get(library)) is None:
-                raise CannotCheck(f"{library} is not installed for {runtime.environment.python}")
+            if (version := environment_info.versions.get(library)) is None:
+                raise CannotCheck(
+                    f"{library} is not installed for {runtime.environment.python}", "extra-missing"
+                )
             runtime = replace(runtime, version=runtime.version or version)
-        return replace(runtime, habits=_proven(session, runtime, greeting))
-    except OSError as error:
-        return replace(runtime, obstacle=f"no environment for {runtime.name}: {error}")
-    except CannotCheck as obstacle:
         return replace(
-            runtime, obstacle=str(obstacle), unsupported=isinstance(obstacle, UnsupportedRelease)
+            runtime, loader_behaviour=_self_test_once(session, runtime, environment_info)
         )
+    except OSError as error:
+        return replace(
+            runtime, obstacle=CannotCheck(f"no environment for {runtime.name}: {error}", "machine")
+        )
+    except CannotCheck as obstacle:
+        return replace(runtime, obstacle=obstacle)
 
 
 def _located(session: Session, runtime: Runtime, users: str | None) -> Runtime:
@@ -70,49 +77,55 @@ def _located(session: Session, runtime: Runtime, users: str | None) -> Runtime:
         python = environments.users_python(users)
         return replace(runtime, environment=Environment(python, name, backend, "users"))
     if version is None:
-        raise CannotCheck(f"{name} is not installed: {installing(runtime.execution.extra)}")
+        raise CannotCheck(
+            f"{name} is not installed: {install_advice(runtime.execution.extra)}", "extra-missing"
+        )
 
     return replace(
         runtime, version=version, environment=Environment(distribution=name, backend=backend)
     )
 
 
-_habits: dict[str, Habits] = {}
+_loader_behaviours: dict[str, LoaderBehaviour] = {}
 
 
-def _proven(session: Session, runtime: Runtime, greeting: Greeting) -> Habits:
+def _self_test_once(
+    session: Session, runtime: Runtime, environment_info: EnvironmentInfo
+) -> LoaderBehaviour:
     runtime = replace(runtime, task=tasks()[runtime.task.proven_as or runtime.task.name])
-    state = [runtime.environment, runtime.task.name, asdict(greeting), own_code()]
+    state = [runtime.environment, runtime.task.name, asdict(environment_info), own_code()]
     key = hashlib.sha256(json.dumps(state).encode()).hexdigest()[:32]
     record = own_cache() / "proofs" / key
-    if key not in _habits:
+    if key not in _loader_behaviours:
         try:
-            _habits[key] = Habits(**json.loads(record.read_bytes()))
+            _loader_behaviours[key] = LoaderBehaviour(**json.loads(record.read_bytes()))
         except (OSError, ValueError, TypeError):
-            _habits[key] = _prove(session, runtime)
+            _loader_behaviours[key] = _self_test(session, runtime)
             with contextlib.suppress(OSError):  # it is then proven again next time
                 record.parent.mkdir(parents=True, exist_ok=True)
-                record.write_text(json.dumps(asdict(_habits[key])))
-    return _habits[key]
+                record.write_text(json.dumps(asdict(_loader_behaviours[key])))
+    return _loader_behaviours[key]
 
 
-def _prove(session: Session, runtime: Runtime) -> Habits:
+def _self_test(session: Session, runtime: Runtime) -> LoaderBehaviour:
     session.progress(
-        f"trying {runtime.name} {runtime.version} on a model that is known to be sound"
+        f"trying {runtime.name} {runtime.version} on a model that is known to be healthy"
     )
     sample = registry.DATA / "samples" / f"{runtime.task.runtimes[runtime.name].sample}.toml"
-    files, options = tomllib.loads(sample.read_text("utf-8")), Options()
+    files = tomllib.loads(sample.read_text("utf-8"))
     quiet = replace(session, access=Access(), progress=lambda _: None)
     folder = session.cleanup.enter_context(
-        staged({n: json.dumps(c).encode() for n, c in files.items()})
+        temporary_folder({n: json.dumps(c).encode() for n, c in files.items()})
     )
     worker = Worker(session.process(runtime.environment), quiet.progress)
     try:
-        habits = worker.write_sample(
+        loader_behaviour = worker.write_sample(
             Job(str(folder), runtime.backend, files[CONFIG], None, task=runtime.task.name)
         )
-        target = open_target(str(folder), options, quiet.progress)
-        evidence = quiet.examine(target, options, Selection((replace(runtime, habits=habits),)))
+        target = open_target(str(folder), Request(), quiet.progress)
+        evidence = quiet.examine_related(
+            target, [replace(runtime, loader_behaviour=loader_behaviour)]
+        )
         # A release's own faults are no sign that we misjudge it.
         own = {"known-issue", *(met.fault.rule for met in evidence.of_any_runtime(PastFault))}
         findings = (finding for finding, _ in judge(evidence) if finding.rule not in own)
@@ -125,6 +138,6 @@ def _prove(session: Session, runtime: Runtime) -> Habits:
     if reasons:
         raise UnsupportedRelease(
             f"validate-model does not support {runtime.name} {runtime.version} as it is installed "
-            f"there: a model that is known to be sound does not pass on it ({reasons[0]})"
+            f"there: a model that is known to be healthy does not pass on it ({reasons[0]})"
         )
-    return habits
+    return loader_behaviour

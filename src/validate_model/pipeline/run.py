@@ -9,18 +9,19 @@ from typing import Any
 
 from validate_model.analysis.commands.training_data import TrainingData, summaries
 from validate_model.analysis.memory.fitting import FitTable
-from validate_model.analysis.repo.adapter_layouts import BaseModel
+from validate_model.analysis.repo.adapter_layouts import AdapterBase
 from validate_model.analysis.repo.stored_weights import OnDisk
 from validate_model.analysis.uses import TriedUse
 from validate_model.loaders.opening import open_target
 from validate_model.loaders.targets import HubRepo, Target
-from validate_model.pipeline.plans import PLANS
 from validate_model.pipeline.scans import Scans
 from validate_model.pipeline.session import Session
-from validate_model.rules.commands import weighed_for_command
+from validate_model.pipeline.story import stages_for
+from validate_model.rules.commands import with_severity_for_command
 from validate_model.rules.judging import judge
 from validate_model.runtimes.client import Worker
-from validate_model.runtimes.process import OURS, REFERENCE, likely_environment
+from validate_model.runtimes.pool import likely_environment
+from validate_model.runtimes.process import OURS, REFERENCE
 from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
@@ -28,7 +29,11 @@ from validate_model.schema.json_edit import key_lines
 from validate_model.schema.json_text import read_object
 from validate_model.schema.options import Access, Options, Progress
 from validate_model.schema.problems import KeyPath
-from validate_model.schema.progress import named
+from validate_model.schema.progress import STAGE_WORDS, with_model_name
+from validate_model.schema.request import (
+    Offline,
+    Request,
+)
 from validate_model.schema.results import (
     Finding,
     Measurements,
@@ -38,7 +43,7 @@ from validate_model.schema.results import (
     Use,
     verdict_of,
 )
-from validate_model.schema.secrets import redacted, reportable
+from validate_model.schema.secrets import redact, safe_to_report
 from validate_model.schema.snapshot import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -50,41 +55,40 @@ from validate_model.schema.snapshot import (
 )
 
 _SEVERITIES = ("error", "warning", "info")
-# Entries of the report that are no stage of their own.
-_PART_OF = {"divergence": "against", "data": "command", "output": "command"}
 _SETTINGS_FILES = (CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, ADAPTER_CONFIG)
 
 
 @contextmanager
-def new_session(options: Options, progress: Progress) -> Iterator[Session]:
+def new_session(request: Request, progress: Progress) -> Iterator[Session]:
+    """Open a session, whose workers and temporary folders go at the end of the block."""
+    access = Access(request.options.trust_remote_code, request.options.timeout)
     with ExitStack() as cleanup:
-        access = Access(options.trust_remote_code, options.timeout, options.offline)
-        session = Session(PLANS, access, progress, cleanup, cleanup.enter_context(Scans(progress)))
-
-        yield session
+        scans = cleanup.enter_context(Scans(progress))
+        yield Session(stages_for, access, progress, cleanup, scans, bool(request.get(Offline)))
 
 
-def checked(
-    target: str | Target, options: Options, progress: Progress, pinned: HubRepo | None = None
+def run_check(
+    target: str | Target, request: Request, progress: Progress, pinned: HubRepo | None = None
 ) -> Result:
     """Open a target, take it through the stages, and judge the evidence."""
     name = target if isinstance(target, str) else target.snapshot.name
-    with new_session(options, progress := named(progress, name)) as session:
+    options = request.options
+    with new_session(request, progress := with_model_name(progress, name)) as session:
         # The workers' imports overlap with the reading of the target.
         session.process(OURS if options.runtimes else likely_environment(name))
         if options.reference and find_spec("torch"):
             session.process(REFERENCE)
         if isinstance(target, str):
-            target = open_target(target, options, progress, pinned)
-        result = result_of(evidence := session.examine(target, options))
+            target = open_target(target, request, progress, pinned)
+        result = result_of(evidence := session.examine(target, request))
         notable = [finding for finding in result.findings if finding.severity != "info"]
-        _blame_no_damaged_copy(evidence, notable)
+        _raise_if_cache_is_damaged(evidence, notable)
         if notable:
-            _blame_no_damaged_environment(session)
+            _raise_if_environment_is_damaged(session)
         return result
 
 
-def _blame_no_damaged_copy(evidence: Evidence, notable: list[Finding]) -> None:
+def _raise_if_cache_is_damaged(evidence: Evidence, notable: list[Finding]) -> None:
     """If the weights look faulty, hash the cached copy, and refuse a damaged one."""
     target, on_disk = evidence[Target], evidence.of_any_runtime(OnDisk)
     folder = on_disk[0].folder if on_disk else target.snapshot.folder
@@ -99,8 +103,8 @@ def _blame_no_damaged_copy(evidence: Evidence, notable: list[Finding]) -> None:
         raise damaged_copy(target.location)
 
 
-def _blame_no_damaged_environment(session: Session) -> None:
-    """Refuse an environment that has lost a file, since sound models then fail in it."""
+def _raise_if_environment_is_damaged(session: Session) -> None:
+    """Refuse an environment that has lost a file, since healthy models then fail in it."""
     for process in session.running_workers():
         if lost := Worker(process, session.progress).lost_file():
             python, built = Path(process.environment.python), process.environment.kind == "built"
@@ -109,13 +113,13 @@ def _blame_no_damaged_environment(session: Session) -> None:
                 if built
                 else "reinstall it"
             )
-            raise CannotCheck(f"the runtime's environment has lost {lost}; {cure}")
+            raise CannotCheck(f"the runtime's environment has lost {lost}; {cure}", "damaged")
 
 
 def result_of(evidence: Evidence) -> Result:
     """Judge the evidence, and build the result that is reported."""
     target, options = evidence[Target], evidence[Options]
-    kept = dict.fromkeys(weighed_for_command(f, evidence) for f, _ in judge(evidence))
+    kept = dict.fromkeys(with_severity_for_command(f, evidence) for f, _ in judge(evidence))
     located = _located(_in_their_folders(kept, options), target.snapshot)
     findings = sorted(located, key=lambda f: _SEVERITIES.index(f.severity))
     stages = _stages(evidence)
@@ -126,7 +130,7 @@ def result_of(evidence: Evidence) -> Result:
     for figures in sorted(found, key=lambda m: m.tokens is None and m.output_bytes is None):
         measured = {name: getattr(figures, name) for name in figures.model_fields_set} | measured
     return Result(
-        target=reportable(target.snapshot.name),
+        target=safe_to_report(target.snapshot.name),
         revision=target.snapshot.revision,
         verdict=verdict_of(findings, stages, strict=options.strict),
         depth=target.depth,
@@ -146,22 +150,22 @@ def result_of(evidence: Evidence) -> Result:
 
 def _uses(evidence: Evidence) -> Iterator[Use]:
     for runtime, fact in evidence.entries:
-        if isinstance(fact, BaseModel):
+        if isinstance(fact, AdapterBase):
             yield from _uses(fact.evidence)
         elif isinstance(fact, TriedUse):
-            status, reason, way_round = fact.outcome[:3]
-            reason = f"{reason}. {way_round}" if way_round else reason
-            reason = reason and reportable(reason)
+            status, reason, workaround = fact.outcome[:3]
+            reason = f"{reason}. {workaround}" if workaround else reason
+            reason = reason and safe_to_report(reason)
             yield Use(name=fact.name, runtime=str(runtime), status=status, reason=reason)
 
 
 def _stages(evidence: Evidence) -> list[Stage]:
-    names = [plan.name for plan in PLANS]
+    names = list(STAGE_WORDS)
     stages = dict.fromkeys(
-        stage.model_copy(update={"reason": stage.reason and redacted(stage.reason)})
+        stage.model_copy(update={"reason": stage.reason and redact(stage.reason)})
         for stage in evidence.of_any_runtime(Stage)
     )
-    return sorted(stages, key=lambda stage: names.index(_PART_OF.get(stage.name, stage.name)))
+    return sorted(stages, key=lambda stage: names.index(stage.name))
 
 
 def _in_their_folders(findings: Iterable[Finding], options: Options) -> Iterator[Finding]:
@@ -172,7 +176,7 @@ def _in_their_folders(findings: Iterable[Finding], options: Options) -> Iterator
             MLX_ADAPTER,
             PEFT_ADAPTER,
         )
-        folder = reportable(str(options.adapter)) if is_adapters else finding.folder
+        folder = safe_to_report(str(options.adapter)) if is_adapters else finding.folder
         yield finding.model_copy(update={"folder": folder})
 
 

@@ -10,12 +10,15 @@ from validate_model.schema.options import Progress
 
 
 class Scans(ThreadPoolExecutor):
+    """A thread that scans weight files for NaN, infinity and zeros."""
+
     def __init__(self, progress: Progress) -> None:
         super().__init__(1)
         self._progress, self._awaited, self._abandoned = progress, False, threading.Event()
         self._started: dict[tuple[Path, ...], Future[list[TensorFault]]] = {}
 
     def start(self, folder: Path, headers: dict[str, Header]) -> Future[list[TensorFault]]:
+        """Start scanning these files, unless that has begun already."""
         from validate_model.loaders.scan import scan
 
         if (key := tuple(folder / name for name in headers)) not in self._started:
@@ -23,6 +26,7 @@ class Scans(ThreadPoolExecutor):
         return self._started[key]
 
     def faults(self, folder: Path, headers: dict[str, Header]) -> tuple[TensorFault, ...]:
+        """Wait for the scan of these files, and return what it found."""
         self._awaited = True
         return tuple(self.start(folder, headers).result())
 

@@ -1,98 +1,50 @@
 """Take a target through the stages, and account for each one that does not run."""
 
-import importlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
-from validate_model.analysis.trials import Trials
+from validate_model.analysis.workers import Workers
 from validate_model.loaders.opening import open_target
 from validate_model.loaders.targets import HubRepo, Target
 from validate_model.pipeline.early_tokenizers import EarlyTokenizer
 from validate_model.pipeline.scans import Scans
+from validate_model.pipeline.stage import DECLARATIONS, Note, StageFunction, skip, stage
 from validate_model.runtimes.client import Client, Downloader, Reference, Transformers, Worker
 from validate_model.runtimes.metal import fusion_of, tracing_environment
-from validate_model.runtimes.process import (
-    DOWNLOADER,
-    OURS,
-    REFERENCE,
-    Environment,
-    Process,
-    borrowed,
-)
+from validate_model.runtimes.pool import borrow_worker
+from validate_model.runtimes.process import DOWNLOADER, OURS, REFERENCE, Environment, Process
 from validate_model.runtimes.registry import Runtime, Selection
-from validate_model.schema.errors import CannotCheck, UnrunCode, installing
+from validate_model.schema.errors import CannotCheck, UnrunCode, install_advice
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Access, Depth, Options, Progress
-from validate_model.schema.progress import named, stage_in_words
+from validate_model.schema.progress import stage_in_words, with_model_name
+from validate_model.schema.request import Offline, Request
 from validate_model.schema.results import Stage
-from validate_model.schema.secrets import reportable
-from validate_model.worker.protocol import Wanted
-from validate_model.worker.protocol.graphs import Fusion
+from validate_model.schema.workload import Workload
+from validate_model.worker.protocol import FileRequest
+from validate_model.worker.protocol.graphs import FusedAttention
 
 _DEPTHS = get_args(Depth)
 C = TypeVar("C", bound=Client)
-F = TypeVar("F", bound=Callable[["Session", Evidence], Iterator[object]])
-
-
-class Note(NamedTuple):
-    """A remark on a stage that ran."""
-
-    text: str
-
-
-def yields(*kinds: type) -> Callable[[F], F]:
-    """Declare the kinds of fact that a stage may yield. Tests hold stages and checks to it."""
-
-    def declare(stage: F) -> F:
-        vars(stage)["kinds_of_fact"] = kinds
-        return stage
-
-    return declare
-
-
-def _always(_: Evidence) -> bool:
-    return True
-
-
-@dataclass(frozen=True)
-class Plan:
-    """One stage. Where it ``applies`` but lacks what it ``needs``, it is reported as missed."""
-
-    name: str
-    # Its function, by its place under `stages`. Most checks need few, so each is imported late.
-    place: str
-    # `files` runs for each runtime too, but is reported once.
-    scope: Literal["target", "files", "runtime"]
-    depth: Depth = "config"
-    needs: Callable[[Evidence], object] = _always
-    applies: Callable[[Evidence], object] = _always
-    # Stages that are reported later, but run first.
-    after: tuple[str, ...] = ()
-    # False for one that only adds to the others, and has no entry of its own in the report.
-    reported: bool = True
-    blocked: str = "blocked by an error in the model"
-
-    @property
-    def run(self) -> Callable[["Session", Evidence], Iterator[object]]:
-        module, _, name = self.place.rpartition(".")
-        return getattr(importlib.import_module(f"{__package__}.stages.{module}"), name)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
 class Session:
     """What the stages work with, for the length of one check."""
 
-    plans: Sequence[Plan]
+    story: Callable[[Evidence], Iterable[StageFunction]]
     access: Access
     progress: Progress
     cleanup: ExitStack
     scans: Scans
+    # Hub repos are read from the cache alone.
+    offline: bool = False
     # By the folder of the job that each is for.
     early_tokenizers: dict[str, EarlyTokenizer] = field(default_factory=dict)
 
@@ -106,14 +58,16 @@ class Session:
 
     def about(self, model: str) -> "Session":
         """Return this session, with progress messages that name another model."""
-        return replace(self, progress=named(self.progress, model))
+        return replace(self, progress=with_model_name(self.progress, model))
 
     def process(self, environment: Environment) -> Process:
+        """The worker process for an environment, which is borrowed on first use."""
         if environment not in self._processes:
-            self._processes[environment] = self.cleanup.enter_context(borrowed(environment))
+            self._processes[environment] = self.cleanup.enter_context(borrow_worker(environment))
         return self._processes[environment]
 
     def running_workers(self) -> list[Process]:
+        """The session's workers that have imported their runtime, and are alive."""
         return [process for process in self._processes.values() if process.is_ready]
 
     @property
@@ -126,20 +80,24 @@ class Session:
         )
         return Transformers(self.process(next(running, OURS)), self.progress, self.access.timeout)
 
-    def trials(self, evidence: Evidence) -> Trials:
+    def workers(self, evidence: Evidence) -> Workers:
+        """The clients for the runtime that the evidence is about, and for transformers."""
         process = self.process(evidence[Runtime].environment)
-        return Trials(self._client(Worker, process, evidence[Target]), self.transformers)
+        return Workers(self._client(Worker, process, evidence[Target]), self.transformers)
 
-    def tracing_worker(self, evidence: Evidence) -> tuple[Worker, Fusion]:
+    def tracing_worker(self, evidence: Evidence) -> tuple[Worker, FusedAttention]:
         """A worker in which the runtime builds Metal's graphs, and what its MLX fuses there."""
         environment = evidence[Runtime].environment
-        greeting = self.process(environment).greeting()
-        process = self.process(tracing_environment(environment, greeting))
-        return self._client(Worker, process, evidence[Target]), fusion_of(greeting)
+        environment_info = self.process(environment).environment_info()
+        process = self.process(tracing_environment(environment, environment_info))
+        return self._client(Worker, process, evidence[Target]), fusion_of(environment_info)
 
     def reference(self, target: Target) -> Reference:
+        """The client that runs a model in transformers, on torch."""
         if find_spec("torch") is None:
-            raise CannotCheck(f"--reference needs torch: {installing('reference')}")
+            raise CannotCheck(
+                f"--reference needs torch: {install_advice('reference')}", "extra-missing"
+            )
         return self._client(Reference, self.process(REFERENCE), target)
 
     def _client(self, kind: type[C], process: Process, target: Target) -> C:
@@ -149,11 +107,12 @@ class Session:
         fetch = partial(own._companion, with_weights=target.depth == "weights")
         return kind(process, own.progress, self.access.timeout, fetch)
 
-    def _companion(self, wanted: Wanted, *, with_weights: bool) -> Path:
+    def _companion(self, wanted: FileRequest, *, with_weights: bool) -> Path:
         from validate_model.loaders.companions import fetch_companion
 
-        offline = self.access.offline
-        return fetch_companion(wanted, self._download, offline=offline, with_weights=with_weights)
+        return fetch_companion(
+            wanted, self._download, offline=self.offline, with_weights=with_weights
+        )
 
     def _download(self, *request: Any) -> None:
         Downloader(self.process(DOWNLOADER), self.progress).download(*request)
@@ -175,61 +134,68 @@ class Session:
     def open_related(self, name: str, role: str, depth: Depth | None) -> Target:
         """Open a second repo, such as a base or a source; ``role`` names it in errors."""
         options = Options(depth=depth, **asdict(self.access))
+        request = Request(options, (Offline(),) if self.offline else ())
         try:
-            return open_target(name, options, self.about(name).progress)
+            return open_target(name, request, self.about(name).progress)
         except CannotCheck as obstacle:
             raise CannotCheck(f"{role}: {obstacle}") from None
 
-    def examine(
-        self, target: Target, options: Options, selection: Selection | None = None
-    ) -> Evidence:
-        """Take a target through every stage, and return the evidence.
-
-        ``selection`` holds runtimes that are prepared already.
-        """
-        evidence = Evidence().plus(options, target, *filter(None, [selection]))
+    def examine(self, target: Target, request: Request) -> Evidence:
+        """Take a target through every stage, and return the evidence."""
+        evidence = first_evidence(target, request)
         run = self.about(target.snapshot.name)._run
-        for scope, group in itertools.groupby(self.plans, lambda plan: plan.scope):
-            plans = list(group)
+        by_scope = itertools.groupby(self.story(evidence), lambda f: DECLARATIONS[f].scope)
+        for scope, group in by_scope:
+            functions = list(group)
             if scope == "target":
-                evidence = run(plans, evidence.about(None))
+                evidence = run(functions, evidence.about(None))
                 continue
             runtimes = evidence[Selection].runtimes
-            # Predictions build on the executed runs, so those come first.
-            for runtime in sorted(runtimes, key=lambda r: scope == "runtime" and r.profile.basis):
-                evidence = run(plans, evidence.about(runtime.label).plus(runtime))
+            if scope == "runtime":  # predictions build on the real runs, so those come first
+                runtimes = tuple(sorted(runtimes, key=lambda runtime: not runtime.is_executed))
+            for runtime in runtimes:
+                evidence = run(functions, evidence.about(runtime.label).plus(runtime))
         return evidence.about(None)
+
+    def examine_related(
+        self, model: Target, runtimes: Sequence[Runtime], request: Request | None = None
+    ) -> Evidence:
+        """Examine a base, a source or a draft, on runtimes that are prepared already."""
+        request = (request or Request()).plus(Selection(tuple(runtimes)))
+        return self.examine(replace(model, is_adapter=False), request)
 
     def execute(self, evidence: Evidence) -> Evidence:
         """Run only the stages of the one runtime that the evidence is about."""
-        return self._run([plan for plan in self.plans if plan.scope == "runtime"], evidence)
+        story = self.story(evidence)
+        return self._run([f for f in story if DECLARATIONS[f].scope == "runtime"], evidence)
 
-    def _run(self, plans: list[Plan], evidence: Evidence) -> Evidence:
+    def keeping_to(self, names: Collection[str]) -> "Session":
+        """Return this session, with only the stages of these names."""
+
+        def story(evidence: Evidence) -> list[StageFunction]:
+            return [f for f in self.story(evidence) if DECLARATIONS[f].name in names]
+
+        return replace(self, story=story)
+
+    def _run(self, functions: list[StageFunction], evidence: Evidence) -> Evidence:
         skipped = []
-        for plan in _in_running_order(plans):
-            if not plan.applies(evidence):
+        for function in functions:
+            declared = DECLARATIONS[function]
+            if not declared.applies(evidence):
                 continue
-            if _is_wanted(plan, evidence) and plan.needs(evidence):
-                evidence = evidence.plus(*self._facts(plan, evidence))
-            elif plan.reported:
-                skipped.append(plan)
-        runtime = evidence.get(Runtime)
-        missed = (s.reason for s in evidence.all(Stage) if s.missed and s.runtime and not s.blocked)
-        obstacle = (runtime and runtime.obstacle) or next(missed, None)
-        for plan in sorted(skipped, key=plans.index):
-            wanted = _is_wanted(plan, evidence)
-            reason = obstacle or plan.blocked if wanted else f"needs --depth {plan.depth}"
-            owner = evidence.runtime if plan.scope == "runtime" else None
-            entry = skip(plan.name, reason, owner, missed=wanted, blocked=obstacle is None)
-            evidence = evidence.plus(entry)
-        return evidence
+            if _is_deep_enough(declared, evidence) and declared.needs(evidence):
+                evidence = evidence.plus(*self._facts(function, evidence))
+            elif declared.reported:
+                skipped.append(declared)
+        return evidence.plus(*(_why_skipped(declared, evidence) for declared in skipped))
 
-    def _facts(self, plan: Plan, evidence: Evidence) -> Iterator[object]:
-        owner, note = evidence.runtime if plan.scope == "runtime" else None, None
-        if plan.reported:
-            self.progress(f"checking {stage_in_words(plan.name)}")
+    def _facts(self, function: StageFunction, evidence: Evidence) -> Iterator[object]:
+        declared, note = DECLARATIONS[function], None
+        owner = evidence.runtime if declared.scope == "runtime" else None
+        if declared.reported:
+            self.progress(f"checking {stage_in_words(declared.name)}")
         try:
-            for fact in plan.run(self, evidence):
+            for fact in function(self, evidence):
                 if isinstance(fact, Note):
                     note = fact.text
                 else:
@@ -237,39 +203,29 @@ class Session:
         except CannotCheck as obstacle:
             if isinstance(obstacle, UnrunCode):
                 yield obstacle
-            yield skip(plan.name, str(obstacle), owner)
+            yield skip(declared.name, obstacle, owner)
         else:
-            if plan.reported:
-                yield Stage(name=plan.name, status="ran", reason=note, runtime=owner)
+            if declared.reported:
+                yield Stage(name=declared.name, status="ran", reason=note, runtime=owner)
 
 
-def skip(
-    name: str,
-    reason: str,
-    runtime: str | None = None,
-    *,
-    missed: bool = True,
-    blocked: bool = False,
-) -> Stage:
-    return Stage(
-        name=name,
-        status="skipped",
-        reason=reportable(reason),
-        runtime=runtime,
-        missed=missed,
-        blocked=missed and blocked,
-    )
+def first_evidence(target: Target, request: Request) -> Evidence:
+    """The evidence that a check starts from. A workload among the facts overrules the options'."""
+    return Evidence().plus(request.options, Workload.of(request.options), target, *request.facts)
 
 
-def _is_wanted(plan: Plan, evidence: Evidence) -> bool:
-    return _DEPTHS.index(plan.depth) <= _DEPTHS.index(evidence[Target].depth)
+def _is_deep_enough(declared: stage, evidence: Evidence) -> bool:
+    return _DEPTHS.index(declared.depth) <= _DEPTHS.index(evidence[Target].depth)
 
 
-def _in_running_order(plans: list[Plan]) -> list[Plan]:
-    def with_earlier(plan: Plan) -> list[Plan]:
-        return [
-            *(p for first in plans if first.name in plan.after for p in with_earlier(first)),
-            plan,
-        ]
-
-    return list(dict.fromkeys(p for plan in plans for p in with_earlier(plan)))
+def _why_skipped(declared: stage, evidence: Evidence) -> Stage:
+    """Account for a stage: it lies too deep, met an earlier obstacle, or a finding blocks it."""
+    name, owner = declared.name, evidence.runtime if declared.scope == "runtime" else None
+    if not _is_deep_enough(declared, evidence):
+        return skip(name, f"needs --depth {declared.depth}", owner, missed=False)
+    if (runtime := evidence.get(Runtime)) and runtime.obstacle:
+        return skip(name, runtime.obstacle, owner)
+    for earlier in evidence.all(Stage):
+        if earlier.missed and earlier.runtime and not earlier.blocked:
+            return earlier.model_copy(update={"name": name, "runtime": owner})
+    return skip(name, declared.when_blocked, owner, blocked=True)

@@ -1,4 +1,4 @@
-"""Write a draft to a new folder, which appears whole or not at all."""
+"""Write a pending repo to a new folder, which appears whole or not at all."""
 
 import contextlib
 import shutil
@@ -9,7 +9,7 @@ from secrets import token_hex
 from validate_model.loaders import rewriting
 from validate_model.loaders.paths import is_in_hub_cache, lies_in, nearest_existing
 from validate_model.loaders.targets import HubRepo
-from validate_model.repairs.draft import Draft
+from validate_model.repairs.pending_repo import PendingRepo
 from validate_model.schema.errors import CannotCheck, UsageError
 from validate_model.schema.options import Progress
 from validate_model.schema.sizes import size_in_words
@@ -40,12 +40,12 @@ def _is_empty(folder: Path) -> bool:
     return all(is_litter(path.name) for path in folder.iterdir())
 
 
-def require_room(draft: Draft, folder: Path) -> None:
+def require_room(pending: PendingRepo, folder: Path) -> None:
     """Raise ``UsageError`` unless the disks have room for the copy and its downloads."""
-    wanted = [(folder, sum(size or 0 for size in draft.snapshot.sizes.values()))]
+    wanted = [(folder, sum(size or 0 for size in pending.snapshot.sizes.values()))]
     wanted += (
         (file.path, file.target.snapshot.sizes[file.name] or 0)
-        for file in draft.read
+        for file in pending.read
         if not file.path.exists()
     )
     disks = [(nearest_existing(path), size) for path, size in wanted]
@@ -59,8 +59,9 @@ def require_room(draft: Draft, folder: Path) -> None:
             )
 
 
-def write(draft: Draft, folder: Path, progress: Progress) -> None:
-    sizes, done = draft.snapshot.sizes, 0
+def write(pending: PendingRepo, folder: Path, progress: Progress) -> None:
+    """Write a repaired repo to a hidden folder, and then move that into place."""
+    sizes, done = pending.snapshot.sizes, 0
     total = sum(size or 0 for size in sizes.values()) or 1
 
     def tick(size: int) -> None:
@@ -74,11 +75,11 @@ def write(draft: Draft, folder: Path, progress: Progress) -> None:
     partial = (folder.parent if is_new else folder) / f".{folder.name}.{token_hex(4)}.partial"
     try:
         partial.mkdir(parents=True)
-        _keep_mode(_original(draft, "."), partial)
+        _keep_mode(_original(pending, "."), partial)
         for name in sorted(sizes, key=_is_config):
-            _create(draft, partial, name)
-            _fill(draft, name, partial / name, tick)
-            _keep_mode(_original(draft, name), partial / name, writable=False)
+            _create(pending, partial, name)
+            _fill(pending, name, partial / name, tick)
+            _keep_mode(_original(pending, name), partial / name, writable=False)
         if is_new:
             partial.replace(folder)
         else:
@@ -97,12 +98,12 @@ def _is_config(name: str) -> bool:
     return name in (CONFIG, ADAPTER_CONFIG)
 
 
-def _original(draft: Draft, name: str) -> Path | None:
+def _original(pending: PendingRepo, name: str) -> Path | None:
     """The local file or folder whose permissions one in the copy takes, if there is one."""
-    local = [file for file in draft.read if isinstance(file.target.location, Path)]
+    local = [file for file in pending.read if isinstance(file.target.location, Path)]
     places = [Path(str(file.target.location)) / name for file in reversed(local)]
-    if name in draft.copied and draft.copied[name] in local:
-        places.insert(0, draft.copied[name].path)
+    if name in pending.copied and pending.copied[name] in local:
+        places.insert(0, pending.copied[name].path)
     if name.endswith(".safetensors"):  # it may have a new name
         places += (file.path for file in local if file.name.endswith(".safetensors"))
     return next(filter(Path.exists, places), None)
@@ -115,26 +116,26 @@ def _keep_mode(original: Path | None, copy: Path, *, writable: bool = True) -> N
             copy.chmod(original.stat().st_mode & 0o777 | owners)
 
 
-def _create(draft: Draft, partial: Path, name: str) -> None:
+def _create(pending: PendingRepo, partial: Path, name: str) -> None:
     """Make an empty file and its folders, no more open than the originals, before any content."""
     for parent in reversed(Path(name).parents[:-1]):
         if not (partial / parent).exists():
             (partial / parent).mkdir()
-            _keep_mode(_original(draft, str(parent)), partial / parent)
+            _keep_mode(_original(pending, str(parent)), partial / parent)
     (partial / name).touch()
-    _keep_mode(_original(draft, name), partial / name)
+    _keep_mode(_original(pending, name), partial / name)
 
 
-def _fill(draft: Draft, name: str, path: Path, tick: Callable[[int], None]) -> None:
-    if name in draft.rewritten:
+def _fill(pending: PendingRepo, name: str, path: Path, tick: Callable[[int], None]) -> None:
+    if name in pending.rewritten:
         with path.open("wb") as file:
-            metadata = draft.snapshot.headers[name].metadata
-            rewriting.write_file(file, draft.rewritten[name], metadata, tick)
-    elif name in draft.copied:
-        shutil.copyfile(draft.copied[name].path, path)
-        tick(draft.snapshot.sizes[name] or 0)
+            metadata = pending.snapshot.headers[name].metadata
+            rewriting.write_file(file, pending.rewritten[name], metadata, tick)
+    elif name in pending.copied:
+        shutil.copyfile(pending.copied[name].path, path)
+        tick(pending.snapshot.sizes[name] or 0)
     else:
-        path.write_bytes(draft.snapshot.contents[name])
+        path.write_bytes(pending.snapshot.contents[name])
 
 
 def _move_up(partial: Path) -> None:

@@ -11,21 +11,23 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from validate_model.analysis.repo.peft_layout import PeftAdapter, refusal
-from validate_model.loaders.rewriting import Source, computed, values
+from validate_model.loaders.rewriting import TensorSource, computed, values
 
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 def is_stack(module: str) -> bool:
+    """Whether an adapted module is a stack of experts."""
     return module.removesuffix(".base_layer").endswith(".experts")
 
 
 def merged_experts(
     peft: PeftAdapter,
-    stored: dict[str, Source],
-    old: dict[str, Source],
+    stored: dict[str, TensorSource],
+    old: dict[str, TensorSource],
     find: Callable[[str], str | None],
-) -> Iterator[tuple[str, Source]]:
+) -> Iterator[tuple[str, TensorSource]]:
+    """Add an adapter's updates for stacked experts to the base's stored tensors."""
     factor = functools.lru_cache(4)(values)  # a layer's experts are written one after another
 
     def adapted(

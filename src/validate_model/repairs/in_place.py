@@ -15,6 +15,8 @@ from validate_model.schema.snapshot import CONFIG
 
 @dataclass(frozen=True)
 class Repair:
+    """A small file's content before and after a repair."""
+
     path: Path
     before: bytes | None
     after: bytes
@@ -46,10 +48,10 @@ class Repair:
             raise CannotCheck(f"cannot write {self.path}: {error.strerror}") from None
 
 
-def _copy_attributes(source: Path, draft: str) -> None:
+def _copy_attributes(source: Path, pending: str) -> None:
     if sys.platform == "darwin":  # Python has no call there for extended attributes and ACLs
-        subprocess.run(["/bin/cp", "-p", source, draft], check=False, capture_output=True)
-    owner, held = source.lstat(), Path(draft).stat()
+        subprocess.run(["/bin/cp", "-p", source, pending], check=False, capture_output=True)
+    owner, held = source.lstat(), Path(pending).stat()
     if (owner.st_uid, owner.st_gid) != (held.st_uid, held.st_gid):
-        os.chown(draft, owner.st_uid, owner.st_gid)
-    shutil.copystat(source, draft)
+        os.chown(pending, owner.st_uid, owner.st_gid)
+    shutil.copystat(source, pending)

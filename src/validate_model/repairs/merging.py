@@ -10,10 +10,10 @@ import numpy as np
 
 from validate_model.analysis.repo.key_names import text_section
 from validate_model.analysis.repo.peft_layout import PeftAdapter, counterparts, read_peft
-from validate_model.loaders.rewriting import Source, computed, values
-from validate_model.repairs.draft import Draft
+from validate_model.loaders.rewriting import TensorSource, computed, values
 from validate_model.repairs.expert_merging import is_stack, merged_experts
-from validate_model.schema.config_reading import parsed
+from validate_model.repairs.pending_repo import PendingRepo
+from validate_model.schema.config_reading import parse_values
 from validate_model.schema.edits import AddFile, SetKeys
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.header import FLOAT_DTYPES
@@ -30,8 +30,8 @@ _VOCABULARY = ("tokenizer.*", "vocab*", "merges.txt", "added_tokens.json", "*.mo
 _HEAD = "lm_head.weight"
 
 
-def merged(base: Draft, shards: Sequence[str], adapter: Draft) -> Draft:
-    """Merge a PEFT adapter into its base, as a draft."""
+def merged(base: PendingRepo, shards: Sequence[str], adapter: PendingRepo) -> PendingRepo:
+    """Merge a PEFT adapter into its base, as a pending repo."""
     stored = adapter.tensors(PEFT_ADAPTER)
     peft = read_peft(
         adapter.snapshot.json(ADAPTER_CONFIG), {n: s.tensor for n, s in stored.items()}
@@ -46,7 +46,7 @@ def merged(base: Draft, shards: Sequence[str], adapter: Draft) -> Draft:
     homes = {name: file for file, tensors in held.items() for name in tensors}
     old = {name: source for tensors in held.values() for name, source in tensors.items()}
     section = text_section(config)
-    embedding = _embedding(old, parsed(config).text.vocab_size)
+    embedding = _embedding(old, parse_values(config).text.vocab_size)
     tied = embedding is not None and not any(name.endswith(_HEAD) for name in old)
     if tied:
         old[_HEAD], homes[_HEAD] = old[str(embedding)], homes[str(embedding)]
@@ -58,11 +58,11 @@ def merged(base: Draft, shards: Sequence[str], adapter: Draft) -> Draft:
     files = {file: dict(held[file]) for file in {homes[name] for name in new}}
     for name, source in new.items():
         files[homes[name]][name] = source
-    draft = base.with_weights(files).with_index(shards).edited(SetKeys(changes), shards)
-    return _with_own_files(draft, adapter)
+    pending = base.with_weights(files).with_index(shards).edited(SetKeys(changes), shards)
+    return _with_own_files(pending, adapter)
 
 
-def _embedding(tensors: dict[str, Source], rows: Any) -> str | None:
+def _embedding(tensors: dict[str, TensorSource], rows: Any) -> str | None:
     named = (
         n for n in tensors if re.search(r"(embed_tokens|wte|embed_in|embeddings?)\.weight$", n)
     )
@@ -70,8 +70,11 @@ def _embedding(tensors: dict[str, Source], rows: Any) -> str | None:
 
 
 def _changed_tensors(
-    peft: PeftAdapter, stored: dict[str, Source], old: dict[str, Source], tied_to: str | None
-) -> dict[str, Source]:
+    peft: PeftAdapter,
+    stored: dict[str, TensorSource],
+    old: dict[str, TensorSource],
+    tied_to: str | None,
+) -> dict[str, TensorSource]:
     """Compute, lazily, each tensor of the base that the adapter changes.
 
     A tied head is among them only where it comes to differ from the embedding.
@@ -83,7 +86,7 @@ def _changed_tensors(
             raise CannotCheck(f"the base has no one tensor of floats for the adapter's `{name}`")
         return found
 
-    new: dict[str, Source] = {}
+    new: dict[str, TensorSource] = {}
     apart = set()
     for name, key in peft.whole.items():
         dtype, shape = old[home(name)].tensor.dtype, stored[key].tensor.shape
@@ -112,13 +115,15 @@ def _changed_tensors(
     return new
 
 
-def _adapted_bias(scale: float, base: Source, parts: dict[str, Source]) -> np.ndarray:
+def _adapted_bias(scale: float, base: TensorSource, parts: dict[str, TensorSource]) -> np.ndarray:
     if "bias" in parts:
         return np.asarray(values(base) + scale * values(parts["bias"]))
     return np.asarray(values(base) * values(parts["ia3_l"])[:, 0])
 
 
-def _adapted(peft: PeftAdapter, module: str, base: Source, parts: dict[str, Source]) -> np.ndarray:
+def _adapted(
+    peft: PeftAdapter, module: str, base: TensorSource, parts: dict[str, TensorSource]
+) -> np.ndarray:
     weight, part = values(base), {role: values(source) for role, source in parts.items()}
     # GPT-2 stores its projections transposed, as PEFT takes every embedding to be.
     turned = "lora_embedding_A" in part or (
@@ -151,7 +156,7 @@ def _adapted(peft: PeftAdapter, module: str, base: Source, parts: dict[str, Sour
     return weight.T if turned else weight
 
 
-def _with_own_files(model: Draft, adapter: Draft) -> Draft:
+def _with_own_files(model: PendingRepo, adapter: PendingRepo) -> PendingRepo:
     """Add the adapter's own files, taking a vocabulary or a template whole from one side."""
     # Some runtimes would load any weight file beside the config as part of the model.
     weights = (name for name in adapter.snapshot.headers if "/" not in name)
@@ -175,4 +180,4 @@ def _with_own_files(model: Draft, adapter: Draft) -> Draft:
         headers=model.snapshot.headers | own.snapshot.headers,
     )
     read = (*model.read, *own.copied.values(), adapter.copied[PEFT_ADAPTER])
-    return Draft(snapshot, model.copied | own.copied, read, model.rewritten)
+    return PendingRepo(snapshot, model.copied | own.copied, read, model.rewritten)

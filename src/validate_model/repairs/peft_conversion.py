@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.causes import LoadResult
 from validate_model.analysis.repo.peft_layout import PeftAdapter, counterparts, read_peft
 from validate_model.analysis.repo.weight_files import WeightFiles
-from validate_model.loaders.rewriting import Source, computed, values
+from validate_model.loaders.rewriting import TensorSource, computed, values
 from validate_model.loaders.targets import Target
-from validate_model.repairs.draft import Draft
 from validate_model.repairs.expert_merging import is_stack
 from validate_model.repairs.merging import merged
+from validate_model.repairs.pending_repo import PendingRepo
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.evidence import Evidence
-from validate_model.schema.phrasing import listed
+from validate_model.schema.phrasing import quote_names
 from validate_model.schema.snapshot import (
     ADAPTER_CONFIG,
     CHAT_TEMPLATE,
@@ -33,7 +33,9 @@ from validate_model.schema.snapshot import (
 _ROLES = {"lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector"}
 
 
-def converted(adapter: Draft, base: Evidence, modules: Collection[str]) -> tuple[Draft, str]:
+def converted(
+    adapter: PendingRepo, base: Evidence, modules: Collection[str]
+) -> tuple[PendingRepo, str]:
     """Convert a PEFT adapter for the runtime, or merge it, and say in words which was done.
 
     And what was done. ``modules`` are the paths of those that the runtime's base has.
@@ -43,8 +45,8 @@ def converted(adapter: Draft, base: Evidence, modules: Collection[str]) -> tuple
     paths = dict(zip(peft.parts, map(counterparts(modules), peft.parts), strict=True))
     if reason := _why_merged(peft, paths, adapter.snapshot, base):
         files = base.get(WeightFiles) or WeightFiles()
-        draft = merged(Draft.of(target).without(files.leftovers), files.names, adapter)
-        return draft, f"merge it into {target.snapshot.name}, since {reason}"
+        pending = merged(PendingRepo.of(target).without(files.leftovers), files.names, adapter)
+        return pending, f"merge it into {target.snapshot.name}, since {reason}"
     name = str(target.location) if isinstance(target.location, Path) else target.snapshot.name
     done = f"convert it to an adapter of {len(paths):,} modules for {base[Runtime].name}"
     if any(name in adapter.snapshot.sizes for name in (CHAT_TEMPLATE, TOKENIZER_CONFIG)):
@@ -55,11 +57,11 @@ def converted(adapter: Draft, base: Evidence, modules: Collection[str]) -> tuple
 def _why_merged(
     peft: PeftAdapter, paths: dict[str, str | None], snapshot: Snapshot, base: Evidence
 ) -> str | None:
-    load, roles = base.get(Load), {role for parts in peft.parts.values() for role in parts}
+    load, roles = base.get(LoadResult), {role for parts in peft.parts.values() for role in parts}
     if peft.whole:
-        return f"it replaces {listed(peft.whole, 2)}"
+        return f"it replaces {quote_names(peft.whole, 2)}"
     if added := _added_tokens(snapshot) - _added_tokens(base[Target].snapshot):
-        return f"it adds {listed(sorted(added), 2)} to the vocabulary"
+        return f"it adds {quote_names(sorted(added), 2)} to the vocabulary"
     if any(map(is_stack, peft.parts)):
         return "the runtime cannot adapt a stack of experts as PEFT does"
     # A quantized base cannot take a merge, and the adapter is worth more than nothing.
@@ -94,7 +96,9 @@ def _added_tokens(snapshot: Snapshot) -> set[str]:
     return {str(entry.get("content")) for entry in entries if isinstance(entry, dict)}
 
 
-def _as_adapter(adapter: Draft, peft: PeftAdapter, paths: dict[str, Any], base: str) -> Draft:
+def _as_adapter(
+    adapter: PendingRepo, peft: PeftAdapter, paths: dict[str, Any], base: str
+) -> PendingRepo:
     """Rewrite a PEFT adapter's tensors and config in mlx-lm's layout.
 
     mlx-lm has one rank and one scale: lower ranks get zeros, and ``lora_b`` the difference.
@@ -104,7 +108,7 @@ def _as_adapter(adapter: Draft, peft: PeftAdapter, paths: dict[str, Any], base: 
     rank = max(down.tensor.shape[0] for down in downs.values())
     scale = max(map(peft.scale, peft.parts))
 
-    def padded(source: Source, axis: int, factor: float) -> Source:
+    def padded(source: TensorSource, axis: int, factor: float) -> TensorSource:
         shape = list(source.tensor.shape[::-1])
         widths = [(0, (rank - size) * (n == axis)) for n, size in enumerate(shape)]
         shape[axis] = rank
@@ -131,5 +135,5 @@ def _as_adapter(adapter: Draft, peft: PeftAdapter, paths: dict[str, Any], base: 
             "keys": sorted(paths.values()),
         },
     }
-    draft = adapter.without([PEFT_ADAPTER]).with_weights({MLX_ADAPTER: tensors})
-    return draft.with_contents({ADAPTER_CONFIG: json.dumps(settings, indent=2).encode() + b"\n"})
+    pending = adapter.without([PEFT_ADAPTER]).with_weights({MLX_ADAPTER: tensors})
+    return pending.with_contents({ADAPTER_CONFIG: json.dumps(settings, indent=2).encode() + b"\n"})

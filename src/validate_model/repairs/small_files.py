@@ -8,7 +8,7 @@ from typing import Any
 from validate_model.schema.edits import AddFile, RebuildIndex, SmallEdit, StripByteOrderMark
 from validate_model.schema.json_edit import with_value, without_key
 from validate_model.schema.json_text import read_object, untagged
-from validate_model.schema.problems import REMOVE, KeyPath, changed
+from validate_model.schema.problems import REMOVE, KeyPath, with_changes
 from validate_model.schema.snapshot import Snapshot
 
 
@@ -26,7 +26,9 @@ def edited_files(snapshot: Snapshot, edits: Sequence[SmallEdit]) -> dict[str, by
         elif isinstance(edit, StripByteOrderMark):
             contents[edit.file] = (data or b"").removeprefix(codecs.BOM_UTF8)
         elif data is None or data.split() == [b"{}"]:
-            contents[edit.file] = json.dumps(changed({}, edit.changes), indent=2).encode() + b"\n"
+            contents[edit.file] = (
+                json.dumps(with_changes({}, edit.changes), indent=2).encode() + b"\n"
+            )
         else:
             contents[edit.file] = _with_keys(data, edit.changes) or data
     return {name: data for name, data in contents.items() if data != snapshot.contents.get(name)}
@@ -57,7 +59,7 @@ def _tagged(value: object) -> object:
 def _rebuilt_index(snapshot: Snapshot, shards: Sequence[str], data: bytes) -> bytes:
     headers, index = snapshot.headers, read_object(data).value or {}
     stated = index["weight_map"] if isinstance(index.get("weight_map"), dict) else {}
-    # The index may also list files that this runtime does not open, such as a draft head.
+    # The index may also list files that this runtime does not open, such as a pending repo head.
     homes = {
         k: n
         for k, n in stated.items()
@@ -69,5 +71,6 @@ def _rebuilt_index(snapshot: Snapshot, shards: Sequence[str], data: bytes) -> by
     size = sum(tensor.end - tensor.start for tensor in tensors)
     changes = {("metadata", "total_size"): size, ("weight_map",): weight_map}
     return (
-        _with_keys(data, changes) or json.dumps(changed(index, changes), indent=2).encode() + b"\n"
+        _with_keys(data, changes)
+        or json.dumps(with_changes(index, changes), indent=2).encode() + b"\n"
     )

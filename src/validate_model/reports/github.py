@@ -11,6 +11,7 @@ _LEVELS = {"error": "error", "warning": "warning", "info": "notice"}
 
 
 def render(results: Sequence[Result], *, verbose: bool = False) -> str:
+    """Write the findings as workflow commands."""
     lines = [line for result in results for line in _annotations(result, verbose)]
     return "\n".join([*lines, f"validate-model: {tally(results)}"]) + "\n"
 
@@ -50,5 +51,8 @@ def _annotations(result: Result, verbose: bool) -> Iterator[str]:
         message = _data(f"{result.target}: {finding.message}") + "%0AFix: " + _data(finding.fix)
         properties = {"file": file, "line": file and finding.line, "title": title}
         yield _command(_LEVELS[finding.severity], properties, message)  # type: ignore[arg-type]
-    for reason in result.obstacles if result.verdict == "incomplete" else ():
-        yield _command("error", {"title": "could not check"}, _data(f"{result.target}: {reason}"))
+    if result.verdict == "incomplete":
+        for reason in result.obstacles:
+            yield _command(
+                "error", {"title": "could not check"}, _data(f"{result.target}: {reason}")
+            )

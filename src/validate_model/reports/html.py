@@ -22,6 +22,7 @@ _MEMORY_RIGHT, _LABEL_HEIGHT = 640, 11
 
 
 def render(results: Sequence[Result], *, verbose: bool = False) -> str:
+    """Write the results as an HTML page."""
     environment = Environment(
         loader=FileSystemLoader(_TEMPLATES),
         autoescape=True,

@@ -10,6 +10,7 @@ _OUTCOMES = {"fail": "failure", "incomplete": "error"}
 
 
 def render(results: Sequence[Result], *, verbose: bool = False) -> str:
+    """Write the results as a JUnit test suite."""
     root = Element("testsuites")
     suite = SubElement(root, "testsuite", name="validate-model")
     for result in results:

@@ -4,12 +4,14 @@ import re
 from collections.abc import Iterator, Sequence
 
 from validate_model.reports.wording import (
+    basis,
     by_rule,
     closing_lines,
     comparison_table,
     fit_table,
     place,
     printable,
+    shared_notes,
     tally,
     use_matrix,
     visible,
@@ -38,6 +40,7 @@ def _entity(match: re.Match[str]) -> str:
 
 
 def render(results: Sequence[Result], *, verbose: bool = False) -> str:
+    """Write the results as Markdown."""
     lines = []
     if len(results) > 1:
         lines += [f"**{tally(results)}**", ""]
@@ -45,8 +48,11 @@ def render(results: Sequence[Result], *, verbose: bool = False) -> str:
             ("Rule", "Targets"), [(f"`{rule}`", str(n)) for rule, n in by_rule(results)]
         )
         lines += _table(*use_matrix(results))
+    notes = [f"- {escaped(note)}" for note in shared_notes(results)]
     for result in results:
-        lines += _section(result, verbose)
+        lines += (line for line in _section(result, verbose) if line not in notes)
+    if notes:
+        lines += [*notes, ""]
     return "\n".join([*lines, *_table(*comparison_table(results))])
 
 
@@ -60,7 +66,9 @@ def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
 def _section(result: Result, verbose: bool) -> Iterator[str]:
     revision = f" at `{result.revision[:8]}`" if result.revision else ""
     yield from (f"### {result.verdict.upper()}: {escaped(result.target + revision)}", "")
-    runtimes = [(r.name, r.version or "not installed", r.verdict, r.basis) for r in result.runtimes]
+    runtimes = [
+        (r.name, r.version or "not installed", r.verdict, basis(r)) for r in result.runtimes
+    ]
     yield from _table(("Runtime", "Version", "Verdict", "Basis"), runtimes)
     findings = [
         (f.severity, f"`{f.rule}`", f.runtime or "all", place(f), f.message, f.fix)

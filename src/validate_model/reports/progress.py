@@ -13,6 +13,7 @@ _LOG_EVERY_SECONDS = 10.0
 
 @contextmanager
 def showing_progress() -> Iterator[Callable[[str], None]]:
+    """Yield a progress callback that writes to stderr, for the length of a block."""
     if not sys.stderr.isatty():
         yield _logger()
         return

@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 from validate_model.reports.wording import (
+    basis,
     by_rule,
     closing_lines,
     comparison_table,
     fit_table,
     place,
     printable,
+    shared_notes,
     tally,
     visible,
 )
@@ -26,10 +28,15 @@ _COLOURS = {
 
 
 def render(results: Sequence[Result], *, verbose: bool = False, colour: bool = False) -> str:
-    blocks = ["\n".join(_lines(result, verbose, colour)) for result in results]
+    """Write the results for a terminal."""
+    notes = [f"  {printable(note)}" for note in shared_notes(results)]
+    blocks = [
+        "\n".join(line for line in _lines(result, verbose, colour) if line not in notes)
+        for result in results
+    ]
     if len(results) > 1:
         counts = [f"  {count:>5,}  {rule}" for rule, count in by_rule(results)]
-        blocks.append("\n".join([tally(results), *counts]))
+        blocks.append("\n".join([tally(results), *counts, *notes]))
     blocks.append("\n".join(_table(*comparison_table(results))))
     return "\n\n".join(filter(None, blocks)) + "\n"
 
@@ -41,15 +48,18 @@ def _lines(result: Result, verbose: bool, colour: bool) -> Iterator[str]:
     about = [f"at {result.revision[:8]}"] if result.revision else []
     if len(result.runtimes) == 1:
         only = result.runtimes[0]
-        state = f" {only.version}, {only.basis}" if only.version else ", not installed"
+        state = f" {only.version}, {basis(only)}" if only.version else ", not installed"
         about.append(only.name + state)
     suffix = f"  ({'; '.join(about)})" if about else ""
     yield f"{painted(result.verdict, result.verdict.upper())}  {printable(result.target + suffix)}"
-    for runtime in result.runtimes if len(result.runtimes) > 1 else ():
-        why = printable(runtime.reason or "")
-        verdict = painted(runtime.verdict, f"{runtime.verdict:<10}")
-        row = f"  {runtime.name:<10}  {runtime.version or '-':<7}  {verdict}  {runtime.basis:<9}"
-        yield f"{row}  {why if len(why) < 70 else why[:67] + '...'}".rstrip()
+    if len(result.runtimes) > 1:
+        for runtime in result.runtimes:
+            why = printable(runtime.reason or "")
+            verdict = painted(runtime.verdict, f"{runtime.verdict:<10}")
+            row = (
+                f"  {runtime.name:<10}  {runtime.version or '-':<7}  {verdict}  {basis(runtime):<9}"
+            )
+            yield f"{row}  {why if len(why) < 70 else why[:67] + '...'}".rstrip()
     for finding in visible(result, verbose=verbose):
         owner = finding.runtime if len(result.runtimes) > 1 else None
         details = ", ".join(
@@ -69,6 +79,7 @@ def _lines(result: Result, verbose: bool, colour: bool) -> Iterator[str]:
 def _table(headings: list[str], rows: list[list[str]]) -> Iterator[str]:
     """Align a table's columns, the first to the left and the others to the right."""
     widths = [max(map(len, column)) for column in zip(headings, *rows, strict=False)]
-    for first, *others in (headings, *rows) if rows else ():
-        cells = map(str.rjust, others, widths[1:])
-        yield printable("  ".join(["", first.ljust(widths[0]), *cells]).rstrip())
+    if rows:
+        for first, *others in (headings, *rows):
+            cells = map(str.rjust, others, widths[1:])
+            yield printable("  ".join(["", first.ljust(widths[0]), *cells]).rstrip())

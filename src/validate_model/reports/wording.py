@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from validate_model.schema.options import USES
-from validate_model.schema.problems import shown
+from validate_model.schema.problems import show_value
 from validate_model.schema.progress import stage_in_words
-from validate_model.schema.results import Finding, Measurements, Result
+from validate_model.schema.results import Finding, Measurements, Result, RuntimeVerdict
 from validate_model.schema.sizes import size_in_words
 
 _BEYOND_ASCII = re.compile(r"[^ -~]")
@@ -25,11 +25,37 @@ def printable(text: str) -> str:
 
 
 def visible(result: Result, *, verbose: bool) -> list[Finding]:
+    """The findings to show; those of severity ``info`` only if ``verbose``."""
     return [finding for finding in result.findings if verbose or finding.severity != "info"]
 
 
 def place(finding: Finding) -> str:
+    """A finding's file and line, as in ``config.json:18``."""
     return (finding.file or "") + (f":{finding.line}" if finding.file and finding.line else "")
+
+
+def basis(runtime: RuntimeVerdict) -> str:
+    """How a runtime's verdict was reached, in words."""
+    return "run here" if runtime.basis == "executed" else "predicted"
+
+
+def shared_notes(results: Sequence[Result]) -> list[str]:
+    """The notes that several targets have, which a report gives once, at its end."""
+    counts = Counter(note for result in results for note in _notes(result))
+    return [note for note, count in counts.items() if count > 1]
+
+
+def _notes(result: Result) -> list[str]:
+    """The remarks on stages that ran. One that several runtimes share names them all."""
+    owners: dict[str, list[str]] = {}
+    for stage in result.stages:
+        if stage.status == "ran" and stage.reason:
+            owners.setdefault(stage.reason, []).extend(filter(None, [stage.runtime]))
+    several = len(result.runtimes) > 1
+    return [
+        f"{', '.join(dict.fromkeys(names)) if several and names else 'note'}: {reason}"
+        for reason, names in owners.items()
+    ]
 
 
 def stage_lines(result: Result, *, verbose: bool = True) -> list[str]:
@@ -37,11 +63,7 @@ def stage_lines(result: Result, *, verbose: bool = True) -> list[str]:
     several = len(result.runtimes) > 1
     ran = [stage.name for stage in result.stages if stage.status == "ran"]
     lines = [f"checked: {_in_words(ran)}"] if ran and verbose else []
-    lines += (
-        f"{s.runtime or 'note'}: {s.reason}"
-        for s in result.stages
-        if s.status == "ran" and s.reason
-    )
+    lines += _notes(result)
     skipped: dict[tuple[bool, str], list[str]] = {}
     for stage in result.stages:
         if stage.status == "skipped":
@@ -62,10 +84,10 @@ def _in_words(stages: list[str]) -> str:
 
 def closing_lines(result: Result, *, verbose: bool = True) -> list[str]:
     """The lines below the findings. Those that are alike in every report need ``verbose``."""
-    mended = [f"fixed {repair.rule}: {repair.change}" for repair in result.repairs]
+    fixed = [f"fixed {repair.rule}: {repair.change}" for repair in result.repairs]
     stages, hint = stage_lines(result, verbose=verbose), untried(result) if verbose else ""
     data = data_lines(result) if verbose else []
-    return list(filter(None, (*mended, *stages, hint, *data, figures(result), peak(result))))
+    return list(filter(None, (*fixed, *stages, hint, *data, figures(result), peak(result))))
 
 
 def data_lines(result: Result) -> list[str]:
@@ -78,13 +100,14 @@ def data_lines(result: Result) -> list[str]:
             f"{data.longest_tokens:,} tokens (median {data.median_tokens:,}){epochs}"
         )
         if data is result.data[0] and data.first_row_learnt is not None:
-            masked = shown(data.first_row_masked, 500) if data.first_row_masked else "nothing"
+            masked = show_value(data.first_row_masked, 500) if data.first_row_masked else "nothing"
             lines.append(f"its first row, masked: {masked}")
-            lines.append(f"its first row, learnt: {shown(data.first_row_learnt, 500)}")
+            lines.append(f"its first row, learnt: {show_value(data.first_row_learnt, 500)}")
     return lines
 
 
 def figures(result: Result) -> str:
+    """The line with the sizes, the loss and the comparisons that were measured."""
     measured, parts = result.measurements, []
     if measured.weight_bytes is not None:
         parts.append(f"weights {size_in_words(measured.weight_bytes)}")
@@ -108,7 +131,10 @@ def _comparisons(measured: Measurements) -> list[str]:
             f"KL {measured.kl_divergence:.3g}, top-1 agreement {measured.top1_agreement:.0%}"
         )
     if measured.reference_error is not None:
-        parts.append(f"twin {measured.reference_error:.0e} from transformers")
+        error = f"{measured.reference_error:.0e}"
+        parts.append(
+            f"a tiny copy with random weights is {error} from transformers (relative error)"
+        )
     if measured.reference_cosine is not None:
         parts.append(f"cosine {measured.reference_cosine:.4f} to sentence-transformers")
     if measured.adapter_retained is not None:
@@ -159,10 +185,14 @@ def fit_table(result: Result) -> tuple[list[str], list[list[str]]]:
 
 def _loss(measured: Measurements) -> str:
     if measured.tokens is None:
-        return f"loss {measured.loss:.2f} (chance {measured.chance_loss:.1f})"
+        return f"loss {measured.loss:.2f} (random guessing scores {measured.chance_loss:.1f})"
     source = measured.source_loss
     other = "without the adapter" if measured.kl_divergence is None else "source"
-    beside = f"chance {measured.chance_loss:.1f}" if source is None else f"{other} {source:.3f}"
+    beside = (
+        f"random guessing scores {measured.chance_loss:.1f}"
+        if source is None
+        else f"{other} {source:.3f}"
+    )
     return f"loss {measured.loss:.3f} ({beside}) on {measured.tokens:,} tokens"
 
 
@@ -187,6 +217,7 @@ def comparison_table(results: Sequence[Result]) -> tuple[list[str], list[list[st
 
 
 def tally(results: Sequence[Result]) -> str:
+    """Count the targets by verdict."""
     counts = Counter(result.verdict for result in results)
     parts = [f"{counts[v]:,} {v}" for v in ("pass", "warn", "fail", "incomplete") if counts[v]]
     return f"{len(results):,} target{'s' if len(results) != 1 else ''}: {', '.join(parts)}"
@@ -210,6 +241,7 @@ def use_matrix(results: Sequence[Result]) -> tuple[list[str], list[list[str]]]:
 
 
 def untried(result: Result) -> str:
+    """The hint that ``--serving`` tries more, for a text model that passes without it."""
     generates = any(stage.name == "generation" for stage in result.stages)
     is_command = any(stage.name == "command" for stage in result.stages)
     if result.verdict != "pass" or result.uses or is_command or not generates:

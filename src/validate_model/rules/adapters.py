@@ -16,7 +16,7 @@ from validate_model.analysis.repo.stored_weights import Scan
 from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.edits import ConvertPeft
-from validate_model.schema.phrasing import listed, tensors_named
+from validate_model.schema.phrasing import quote_names, tensors_named
 from validate_model.schema.problems import dotted, value_at
 from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG, MLX_ADAPTER, PEFT_ADAPTER
 from validate_model.worker.protocol import Shape
@@ -134,7 +134,7 @@ def adapter_keys_or_tensors_match_nothing(trial: AdapterTrial) -> Iterator[Claim
     empty = [name for name in adapted if name not in trial.tensors]
     if idle := idle_keys(trial):
         message = (
-            f"`lora_parameters.keys` has {listed(idle)}, which match no module of {trial.base}"
+            f"`lora_parameters.keys` has {quote_names(idle)}, which match no module of {trial.base}"
         )
         yield Claim(
             message,

@@ -3,29 +3,29 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from validate_model.analysis.diagnosis.causes import Staged
+from validate_model.analysis.diagnosis.causes import PreparedJob
 from validate_model.analysis.diagnosis.images import ImageTrace
 from validate_model.analysis.diagnosis.loading import (
-    Built,
+    LoadedModel,
     ModelFile,
-    Unexplained,
-    Unsupported,
+    UnexplainedFailure,
+    UnsupportedModel,
     WrongType,
 )
-from validate_model.analysis.meaning.known_issues import MetIssue
+from validate_model.analysis.meaning.known_issues import MatchedIssue
 from validate_model.analysis.meaning.past_faults import PastFault
 from validate_model.analysis.prediction.predicted_files import NoArchitecture, NotInTables
 from validate_model.analysis.repo.tasks import OtherTask
 from validate_model.analysis.repo.tokenizer_files import Tokenizer, TokenizerFailure
 from validate_model.analysis.twin.divergences import TwinCompared
 from validate_model.rules.common import issue_claims, own_bug_claim
-from validate_model.rules.rule import Claim, Rule, offered
+from validate_model.rules.rule import Claim, Rule, with_fix_hint
 from validate_model.runtimes.registry import Runtime, not_installed
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.edits import SetKeys
 from validate_model.schema.errors import UnrunCode
-from validate_model.schema.phrasing import listed
-from validate_model.schema.problems import shown
+from validate_model.schema.phrasing import quote_names
+from validate_model.schema.problems import show_value
 from validate_model.schema.snapshot import CONFIG, TOKENIZER_CONFIG
 
 MODEL_TYPE_MISSING = Rule(
@@ -38,7 +38,7 @@ MODEL_TYPE_MISSING = Rule(
 
 
 @MODEL_TYPE_MISSING.check
-def runtime_finds_no_model_type(unsupported: Unsupported, runtime: Runtime) -> Iterator[Claim]:
+def runtime_finds_no_model_type(unsupported: UnsupportedModel, runtime: Runtime) -> Iterator[Claim]:
     if unsupported.job.config.get("model_type") is None:
         message = f"the config has no `model_type`, by which {runtime.name} chooses the model"
         yield Claim(message, None, CONFIG, "model_type")
@@ -68,13 +68,15 @@ MODEL_TYPE_MISMATCH = Rule(
 def model_type_is_wrong(wrong: WrongType) -> Iterator[Claim]:
     outcome = "computes otherwise" if wrong.loads else "does not load"
     shown_by = f", not that of {wrong.class_name} (`architectures`)" if wrong.class_name else ""
-    message = f"`model_type` is {shown(wrong.stated)}{shown_by}; as such the model {outcome}"
-    claim = Claim(message, f"Set `model_type` to {shown(wrong.right)}.", CONFIG, "model_type")
+    message = f"`model_type` is {show_value(wrong.stated)}{shown_by}; as such the model {outcome}"
+    claim = Claim(message, f"Set `model_type` to {show_value(wrong.right)}.", CONFIG, "model_type")
     if wrong.loads:
         yield replace(claim, severity="warning", effect="wrong-output")
     else:
         edit = SetKeys({("model_type",): wrong.right})
-        yield replace(claim, fix=offered(str(claim.fix), certain=True), edits=(edit,), shared=True)
+        yield replace(
+            claim, fix=with_fix_hint(str(claim.fix), certain=True), edits=(edit,), shared=True
+        )
 
 
 UNSUPPORTED_ARCHITECTURE = Rule(
@@ -87,17 +89,19 @@ UNSUPPORTED_ARCHITECTURE = Rule(
 
 
 @UNSUPPORTED_ARCHITECTURE.check
-def runtime_lacks_architecture(unsupported: Unsupported, runtime: Runtime) -> Iterator[Claim]:
+def runtime_lacks_architecture(unsupported: UnsupportedModel, runtime: Runtime) -> Iterator[Claim]:
     config, failure, name = unsupported.job.config, unsupported.failure, runtime.name
     if config.get("model_type") is None:
         return
-    kind = shown(config["model_type"])
+    kind = show_value(config["model_type"])
     if failure.phase == "dependency":
         message = f"{name} cannot load `model_type` {kind} as installed: {failure.message}"
         fix = f"Install the package that {name} asks for when it loads this model."
     elif whole := unsupported.whole_type:
-        message = f"{name} has no `model_type` {kind}, but loads this very model as {shown(whole)}"
-        fix = offered(f"Set `model_type` to {shown(whole)}.", certain=True)
+        message = (
+            f"{name} has no `model_type` {kind}, but loads this very model as {show_value(whole)}"
+        )
+        fix = with_fix_hint(f"Set `model_type` to {show_value(whole)}.", certain=True)
         yield Claim(message, fix, CONFIG, "model_type", edits=(SetKeys({("model_type",): whole}),))
         return
     elif failure.lacks_task:
@@ -120,10 +124,10 @@ def runtime_lacks_architecture(unsupported: Unsupported, runtime: Runtime) -> It
 
 @UNSUPPORTED_ARCHITECTURE.check
 def runtime_cannot_run_what_it_builds(
-    built: Built, parsed: ParsedConfig, runtime: Runtime
+    built: LoadedModel, parsed: ParsedConfig, runtime: Runtime
 ) -> Iterator[Claim]:
     if built.attempt.has_no_front_end:
-        kind = shown((parsed.raw or {}).get("model_type"))
+        kind = show_value((parsed.raw or {}).get("model_type"))
         message = (
             f"{runtime.name} {runtime.version} loads the architecture {kind} (`model_type`), but "
             "has no code that transcribes with it, so its command and its server fail; the repo "
@@ -144,7 +148,7 @@ def runtime_lacks_task(other: OtherTask, runtime: Runtime) -> Iterator[Claim]:
 def predicted_runtime_lacks_architecture(absent: NotInTables, runtime: Runtime) -> Iterator[Claim]:
     message = (
         f"{runtime.name} {absent.version} does not support the architecture "
-        f"{shown(absent.architecture)}"
+        f"{show_value(absent.architecture)}"
     )
     yield Claim(message, None, CONFIG, absent.key)
 
@@ -161,20 +165,23 @@ REPO_CODE = Rule(
 
 @REPO_CODE.check
 def model_is_repo_code(code: ModelFile, runtime: Runtime) -> Iterator[Claim]:
-    if code.exists and runtime.habits.model_file == "run":
+    if code.exists and runtime.loader_behaviour.model_file == "run":
         message = (
-            f"the model is code in the repo (`model_file` is {shown(code.name)}), which "
+            f"the model is code in the repo (`model_file` is {show_value(code.name)}), which "
             f"{runtime.name} {runtime.version} runs without asking; it was not run here"
         )
         fix = "Read the code; if you trust it, pass `--trust-remote-code`."
         yield Claim(message, fix, CONFIG, "model_file", severity="warning", effect="none")
     elif code.exists:
         message = (
-            f"the model is code in the repo (`model_file` is {shown(code.name)}), which was not run"
+            f"the model is code in the repo (`model_file` is {show_value(code.name)}), which was "
+            "not run"
         )
         yield Claim(message, None, CONFIG, "model_file")
     else:
-        message = f"`model_file` is {shown(code.name)}, which is no Python file beside the config"
+        message = (
+            f"`model_file` is {show_value(code.name)}, which is no Python file beside the config"
+        )
         yield Claim(message, "Add the file, or remove the key.", CONFIG, "model_file")
 
 
@@ -189,9 +196,9 @@ def runtime_would_run_repo_code(code: UnrunCode, runtime: Runtime) -> Iterator[C
 
 
 @REPO_CODE.check
-def tokenizer_is_repo_code(failed: TokenizerFailure, staged: Staged) -> Iterator[Claim]:
+def tokenizer_is_repo_code(failed: TokenizerFailure, staged: PreparedJob) -> Iterator[Claim]:
     if failed.kind == "config-code":
-        kind = shown(staged.job.config.get("model_type"))
+        kind = show_value(staged.job.config.get("model_type"))
         message = (
             f"transformers lacks the type {kind}, so the tokenizer loads only with the config "
             "class in the repo (`auto_map`), which was not run"
@@ -219,7 +226,9 @@ RUNTIME_FAILURE = Rule(
 
 
 @RUNTIME_FAILURE.check
-def runtime_fails_for_no_known_cause(unexplained: Unexplained, runtime: Runtime) -> Iterator[Claim]:
+def runtime_fails_for_no_known_cause(
+    unexplained: UnexplainedFailure, runtime: Runtime
+) -> Iterator[Claim]:
     config, failure = unexplained.job.config, unexplained.failure
     if failure.required_keys or failure.lost_tensor:
         return
@@ -230,7 +239,7 @@ def runtime_fails_for_no_known_cause(unexplained: Unexplained, runtime: Runtime)
     keys = [word for word in failure.words if isinstance(section, dict) and word in section]
     when = "at the first token" if failure.phase == "trace" else "to load"
     place = f", in `{failure.module}`" if failure.module else ""
-    hint = f". The failing code reads {listed(keys)}" if keys else ""
+    hint = f". The failing code reads {quote_names(keys)}" if keys else ""
     message = f"{runtime.name} fails {when}{place}: {failure}{hint}"
     yield Claim(message, None, CONFIG if keys else None, keys[0] if keys else failure.module)
 
@@ -246,7 +255,7 @@ KNOWN_ISSUE = Rule(
 
 @KNOWN_ISSUE.check
 def release_has_known_fault(
-    met: MetIssue, runtime: Runtime, twin: TwinCompared | None
+    met: MatchedIssue, runtime: Runtime, twin: TwinCompared | None
 ) -> Iterator[Claim]:
     if twin is None or met.issue.shown_by is None:  # a twin of this very model knows better
         yield from issue_claims(met, runtime, KNOWN_ISSUE)
@@ -276,7 +285,7 @@ def sweep_found_a_fault_of_this_release(
     )
     fix = "Use transformers for this model. `--reference` measures the difference."
     if fault.mended_in:
-        fix = f"Upgrade: {runtime.name} {fault.mended_in} mends this."
+        fix = f"Upgrade: {runtime.name} {fault.mended_in} fixes this."
     subject = "rope_scaling" if fault.variation in ("yarn", "linear") else "model_type"
     yield Claim(message, fix, CONFIG, subject, severity="warning", effect="wrong-output")
 
@@ -302,5 +311,5 @@ RUNTIME_USAGE = Rule(
 
 
 @RUNTIME_USAGE.check
-def runtime_needs_unusual_call(met: MetIssue, runtime: Runtime) -> Iterator[Claim]:
+def runtime_needs_unusual_call(met: MatchedIssue, runtime: Runtime) -> Iterator[Claim]:
     return issue_claims(met, runtime, RUNTIME_USAGE)

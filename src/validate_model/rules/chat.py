@@ -5,15 +5,15 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from validate_model.analysis.diagnosis.causes import Staged
+from validate_model.analysis.diagnosis.causes import PreparedJob
 from validate_model.analysis.repo.key_names import text_section
 from validate_model.analysis.repo.tokenizer_files import Tokenizer, UnusableTemplate
 from validate_model.loaders.targets import Target
 from validate_model.rules.common import token_ids
-from validate_model.rules.rule import Claim, Rule, offered
+from validate_model.rules.rule import Claim, Rule, with_fix_hint
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.edits import AddFile, SetKeys, StripByteOrderMark
-from validate_model.schema.problems import dotted, shown, value_at
+from validate_model.schema.problems import dotted, show_value, value_at
 from validate_model.schema.results import Severity
 from validate_model.schema.snapshot import (
     CHAT_TEMPLATE,
@@ -44,7 +44,7 @@ TEMPLATE_BROKEN = Rule(
     "error",
     "crash",
     "The chat template fails to render, never ends, or holds a byte order mark.",
-    "Mend the template, or copy it from the original model.",
+    "Fix the template, or copy it from the original model.",
     in_chat=True,
     repaired_by="--fix",
 )
@@ -128,8 +128,8 @@ TEMPLATE_DIFFERS = Rule(
 def other_engine_renders_otherwise(found: EngineDifference, target: Target) -> Iterator[Claim]:
     if not found.error:
         message = (
-            f"for {_CHATS[found.chat]}, {found.engine} writes {shown(found.written)} where "
-            f"Jinja2 writes {shown(found.meant)}"
+            f"for {_CHATS[found.chat]}, {found.engine} writes {show_value(found.written)} where "
+            f"Jinja2 writes {show_value(found.meant)}"
         )
         fix = None
         if found.engine == "swift-jinja":
@@ -211,17 +211,17 @@ TEMPLATE_MISSING = Rule(
 
 @TEMPLATE_MISSING.check
 def chat_model_lacks_template(
-    template: UnusableTemplate, target: Target, staged: Staged, runtime: Runtime
+    template: UnusableTemplate, target: Target, staged: PreparedJob, runtime: Runtime
 ) -> Iterator[Claim]:
     if template.kind != "absent":
         return
-    names = map(_last_part, (target.telling_name, str(staged.job.config.get("_name_or_path", ""))))
+    names = map(_last_part, (target.original_name, str(staged.job.config.get("_name_or_path", ""))))
     tuned = [name for name in names if _TUNED.search(name.lower()) and "base" not in name.lower()]
     if (file := "chat_template.json") in target.snapshot.sizes:
         message = f"the chat template is only in `{file}`, which {runtime.name} does not read"
         claim = Claim(message, None, file, _SUBJECT)
         if isinstance(text := target.snapshot.json(file).get("chat_template"), str):
-            fix = offered(TEMPLATE_MISSING.fix, certain=True)
+            fix = with_fix_hint(TEMPLATE_MISSING.fix, certain=True)
             claim = replace(claim, fix=fix, edits=(AddFile(CHAT_TEMPLATE, text),))
         yield claim
     elif tuned:
@@ -248,7 +248,7 @@ def turn_ends_in_no_stop_id(
         return
     claim = _runs_on(chat, tokenizer.facts, target.snapshot, runtime)
     # Base models often ship the template of their tuned sibling, but not its stop ids.
-    name = _last_part(target.telling_name).lower()
+    name = _last_part(target.original_name).lower()
     if _TUNED.search(name):
         yield claim
     elif re.search(r"[-_](base|pt|pretrain)\b", name):
@@ -278,7 +278,7 @@ def text_sections_stop_id_is_not_read(
             "does not look there, so a reply that ends with it runs on"
         )
         edit = adding_stop(token, facts, snapshot, runtime)
-        fix = offered(f"Add {token} to `eos_token_id` in `{edit.file}`.", certain=True)
+        fix = with_fix_hint(f"Add {token} to `eos_token_id` in `{edit.file}`.", certain=True)
         yield Claim(message, fix, CONFIG, dotted(key), severity="warning", edits=(edit,))
 
 
@@ -292,7 +292,8 @@ def _runs_on(chat: ChatFacts, facts: TokenizerFacts, snapshot: Snapshot, runtime
         return Claim(message, fix, file, _SUBJECT, severity="warning" if end is None else "error")
     if end is None:
         message = (
-            f"the chat template ends a turn with {shown(chat.turn_end_text)}, which holds no stop "
+            f"the chat template ends a turn with {show_value(chat.turn_end_text)}, which holds no "
+            "stop "
             f"token; {stops}"
         )
         return Claim(
@@ -303,12 +304,13 @@ def _runs_on(chat: ChatFacts, facts: TokenizerFacts, snapshot: Snapshot, runtime
         "generation runs on past the answer"
     )
     edit = adding_stop(end, facts, snapshot, runtime)
-    fix = offered(f"Add {end} to `eos_token_id` in `{edit.file}`.", certain=True)
+    fix = with_fix_hint(f"Add {end} to `eos_token_id` in `{edit.file}`.", certain=True)
     return Claim(message, fix, edit.file, "eos_token_id", edits=(edit,))
 
 
 def adding_stop(token: int, facts: TokenizerFacts, snapshot: Snapshot, runtime: Runtime) -> SetKeys:
-    file = GENERATION_CONFIG if runtime.habits.reads_generation_config else CONFIG
+    """The edit that adds a token to the stop ids, in the file where the runtime reads them."""
+    file = GENERATION_CONFIG if runtime.loader_behaviour.reads_generation_config else CONFIG
     # The one file's ids take the place of the other's, so those are written along.
     stated = snapshot.json(file).get("eos_token_id", snapshot.json(CONFIG).get("eos_token_id"))
     kept = token_ids(stated) or sorted(facts.stop_ids)
@@ -327,7 +329,7 @@ GENERATION_SETTING = Rule(
 @GENERATION_SETTING.check
 def setting_breaks_sampler(fault: SamplingFault, target: Target) -> Iterator[Claim]:
     settings = target.snapshot.json(GENERATION_CONFIG)
-    value = f" = {shown(settings[fault.setting])}" if fault.setting in settings else ""
+    value = f" = {show_value(settings[fault.setting])}" if fault.setting in settings else ""
     outcome = {
         "raised": f"raises {fault.error}",
         "all-masked": "masks every token",

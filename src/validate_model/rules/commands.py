@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator
 from pathlib import Path
 
-from validate_model.analysis.commands.outcomes import CommandRaised, Generated, Rehearsed
+from validate_model.analysis.commands.outcomes import CommandChecked, CommandRaised, Generated
 from validate_model.analysis.commands.outputs import Destination, Written
 from validate_model.analysis.commands.training_data import AbsentData
 from validate_model.analysis.repo.adapter_layouts import AdapterTrial, NoAdapterWeights, PeftLayout
@@ -12,9 +12,10 @@ from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.rules.rule import RULES, Claim, Rule
 from validate_model.runtimes.known_errors import command_errors, first_known
 from validate_model.runtimes.registry import Runtime
+from validate_model.schema.commands import Command
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options, flag_of
-from validate_model.schema.phrasing import listed
+from validate_model.schema.phrasing import quote_names
 from validate_model.schema.results import Finding
 from validate_model.schema.sizes import size_in_words
 
@@ -47,7 +48,9 @@ def command_raises(
 
 
 @COMMAND_FAILS.check
-def command_lacks_what_it_reads(seen: Rehearsed, tokenizer: Tokenizer | None) -> Iterator[Claim]:
+def command_lacks_what_it_reads(
+    seen: CommandChecked, tokenizer: Tokenizer | None
+) -> Iterator[Claim]:
     command = seen.command
     if command.job in ("chat", "server") or command.runtime == "mlx-vlm":  # their code is not run
         if command.adapter and not command.adapter.is_dir():
@@ -61,7 +64,7 @@ def command_lacks_what_it_reads(seen: Rehearsed, tokenizer: Tokenizer | None) ->
 
 
 @COMMAND_FAILS.check
-def value_is_out_of_range(seen: Rehearsed) -> Iterator[Claim]:
+def value_is_out_of_range(seen: CommandChecked) -> Iterator[Claim]:
     """Only for the commands whose own code is not run."""
     command, settings = seen.command, seen.command.settings
     if command.name == "mlx_lm.generate":
@@ -69,23 +72,27 @@ def value_is_out_of_range(seen: Rehearsed) -> Iterator[Claim]:
     counts = ("prefill_step_size", "decode_concurrency", "prompt_concurrency")
     wrong = [key for key in counts if settings.get(key) is not None and settings[key] < 1]
     wrong += ["port"] if not 0 <= settings.get("port", 0) < 2**16 else []
-    for key in wrong if command.runtime == "mlx-lm" else ():
-        flag = flag_of(key)
-        yield Claim(f"`{flag}` cannot be {settings[key]}", "Leave it out.", subject=flag)
+    if command.runtime == "mlx-lm":
+        for key in wrong:
+            flag = flag_of(key)
+            yield Claim(f"`{flag}` cannot be {settings[key]}", "Leave it out.", subject=flag)
     for image in settings.get("image") or ():
         if ":" not in image and not Path(command.invocation.folder, image).exists():
             yield Claim(f"`--image` names {image}, which is no file", subject="--image")
 
 
 @COMMAND_FAILS.check
-def split_model_takes_no_adapter_or_draft(seen: Rehearsed, options: Options) -> Iterator[Claim]:
+def split_model_takes_no_adapter_or_draft(
+    seen: CommandChecked, options: Options
+) -> Iterator[Claim]:
     settings = seen.command.settings
     # Only the commands that have `--pipeline` split a model.
-    for key in ("adapter_path", "draft_model") if options.ranks and "pipeline" in settings else ():
-        if settings.get(key):
-            flag = flag_of(key)
-            message = f"{seen.command.name} refuses `{flag}` on several machines"
-            yield Claim(message, "Leave it out; an adapter can be fused first.", subject=flag)
+    if options.ranks and "pipeline" in settings:
+        for key in ("adapter_path", "draft_model"):
+            if settings.get(key):
+                flag = flag_of(key)
+                message = f"{seen.command.name} refuses `{flag}` on several machines"
+                yield Claim(message, "Leave it out; an adapter can be fused first.", subject=flag)
 
 
 @COMMAND_FAILS.check
@@ -130,7 +137,7 @@ def quantization_flags_do_nothing(written: Written) -> Iterator[Claim]:
         if any(word.startswith(flag) for word in written.command.invocation.arguments)
     ]
     if typed and not settings.get("quantize"):
-        message = f"without `-q`, {listed(typed)} is ignored, and nothing is quantized"
+        message = f"without `-q`, {quote_names(typed)} is ignored, and nothing is quantized"
         yield Claim(message, "Add `-q`.", subject=typed[0])
     elif settings.get("quantize") and packed and not _is_mostly_plain(written):
         bits = min(layer["bits"] for layer in packed)
@@ -161,7 +168,7 @@ def system_prompt_is_dropped(generated: Generated, tokenizer: Tokenizer) -> Iter
 
 
 @COMMAND_MISLEADS.check
-def yaml_has_keys_that_nothing_reads(seen: Rehearsed) -> Iterator[Claim]:
+def yaml_has_keys_that_nothing_reads(seen: CommandChecked) -> Iterator[Claim]:
     for key in seen.command.unread_keys:
         known = seen.command.settings.keys() - set(seen.command.unread_keys)
         close = difflib.get_close_matches(key.replace("-", "_"), sorted(known), 1)
@@ -194,7 +201,7 @@ def destination_is_taken_or_full(place: Destination) -> Iterator[Claim]:
         harm = (
             "which is the model itself, and would be written over"
             if place.is_source
-            else f"where {listed(place.stale)} would stay, and be loaded with the new weights"
+            else f"where {quote_names(place.stale)} would stay, and be loaded with the new weights"
         )
         yield Claim(f"{named}, {harm}", subject=flag, severity="warning", effect="wrong-output")
     if not place.blocked_by and place.needed_bytes + place.download_bytes > place.free_bytes:
@@ -209,21 +216,21 @@ def destination_is_taken_or_full(place: Destination) -> Iterator[Claim]:
         )
 
 
-def weighed_for_command(finding: Finding, evidence: Evidence) -> Finding:
+def with_severity_for_command(finding: Finding, evidence: Evidence) -> Finding:
     """Under ``--dry-run``, lower an error that would not stop the command to a warning."""
-    options = evidence[Options]
+    options, command = evidence[Options], evidence.get(Command)
     is_asked_for = finding.subject in options.need or finding.rule in ("split-fails", "secret")
-    if options.command is None or finding.severity != "error" or is_asked_for:
+    if command is None or finding.severity != "error" or is_asked_for:
         return finding
     if finding.rule == "use-fails" and finding.effect == "none":
         if finding.subject in ("shard", "pipeline"):
             return finding
         return finding.model_copy(update={"severity": "info"})
-    runs = evidence.of_any_runtime(Rehearsed)
+    runs = evidence.of_any_runtime(CommandChecked)
     is_about_chat = RULES[finding.rule].in_chat or finding.rule == "generation-setting"
     was_passed_by = is_about_chat and runs and all(run.ran_through for run in runs)
     # The command would run the code, which we were not allowed to.
-    is_trusted = finding.rule == "repo-code" and options.command.settings.get("trust_remote_code")
+    is_trusted = finding.rule == "repo-code" and command.settings.get("trust_remote_code")
     if finding.effect == "wrong-output" or was_passed_by or is_trusted:
         return finding.model_copy(update={"severity": "warning"})
     return finding

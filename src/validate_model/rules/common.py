@@ -6,9 +6,9 @@ from typing import Any
 from validate_model.analysis.diagnosis.causes import Cause
 from validate_model.analysis.diagnosis.mismatch_groups import MismatchGroup
 from validate_model.analysis.diagnosis.settled_edits import may_overrule_config
-from validate_model.analysis.meaning.known_issues import MetIssue
+from validate_model.analysis.meaning.known_issues import MatchedIssue
 from validate_model.analysis.repo.weight_files import WeightFile
-from validate_model.rules.rule import Claim, Rule, offered, offered_in_a_copy
+from validate_model.rules.rule import Claim, Rule, with_copy_hint, with_fix_hint
 from validate_model.runtimes.registry import Runtime, runtime_with
 from validate_model.schema.edits import Edit, RemakeTensors, SetKeys
 from validate_model.schema.header import DefectKind
@@ -29,6 +29,7 @@ PASS_RULES = (
 
 
 def defect_claims(file: WeightFile, kind: DefectKind) -> Iterator[Claim]:
+    """Yield a claim if a weight file's header has a defect of this kind."""
     if (defect := file.header.defect) and defect.kind == kind:
         message = f"`{file.name}`{'' if file.opened else ', which is not loaded,'} {defect.message}"
         severity: Severity | None = None if file.opened else "info"
@@ -44,7 +45,7 @@ def cause_claim(cause: Cause, message: str, fix: str, subject: str | None = None
     edit: Edit = SetKeys(changes)
     if recipes:
         verb = {"renamed": "rename", "transposed": "transpose"}.get(cause.candidate.kind)
-        edit, fix = RemakeTensors(recipes, verb or "rearrange"), offered_in_a_copy(fix)
+        edit, fix = RemakeTensors(recipes, verb or "rearrange"), with_copy_hint(fix)
     elif cause.rival:
         ((path, value),) = cause.rival.changes.items()
         fix = (
@@ -52,7 +53,7 @@ def cause_claim(cause: Cause, message: str, fix: str, subject: str | None = None
             "too. Only the original config tells which, so neither is written for you."
         )
     elif cause.certain or not may_overrule_config(cause):
-        fix = offered(fix, certain=cause.certain)
+        fix = with_fix_hint(fix, certain=cause.certain)
     else:
         fix = fix.removesuffix(".") + "; `--fix` does so if nothing else fits."
     return Claim(
@@ -68,12 +69,14 @@ def cause_claim(cause: Cause, message: str, fix: str, subject: str | None = None
 def group_claim(
     group: MismatchGroup, message: str, fix: str | None = None, effect: Effect | None = None
 ) -> Claim:
+    """Make the claim about a group of mismatched tensors."""
     return Claim(
         message, fix, group.file, group.members[0].name, effect=effect, misfit=group.misfit
     )
 
 
 def wrong_shape(mismatch: Mismatch) -> str:
+    """Describe a tensor's stored shape beside the one that the model needs."""
     return (
         f"`{mismatch.name}` is {list(mismatch.found)}, but the model needs "
         f"{list(mismatch.expected)}"
@@ -81,16 +84,19 @@ def wrong_shape(mismatch: Mismatch) -> str:
 
 
 def likewise(group: MismatchGroup) -> str:
+    """Say how many further tensors of a group have the same fault."""
     names = tensors_named(mismatch.name for mismatch in group.members)
     return f"; {len(group.members):,} tensors differ: {names}" if group.members[1:] else ""
 
 
 def members(group: MismatchGroup) -> str:
+    """Name a group's tensors briefly."""
     example = f", such as `{group.members[0].name}`" if len(group.members) > 2 else ""
     return tensors_named(mismatch.name for mismatch in group.members) + example
 
 
-def issue_claims(met: MetIssue, runtime: Runtime, rule: Rule) -> Iterator[Claim]:
+def issue_claims(met: MatchedIssue, runtime: Runtime, rule: Rule) -> Iterator[Claim]:
+    """Yield the claim for a runtime's published fault, if it falls under this rule."""
     if (issue := met.issue).rule == rule.name:
         error = f', "{issue.messages[0].replace(".*", " ... ")}"' if issue.messages else ""
         of_config = issue.architectures or issue.where or issue.quant_method or issue.dialects

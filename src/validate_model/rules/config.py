@@ -12,7 +12,7 @@ from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import runtimes_for
 from validate_model.runtimes.tasks import text_generation
 from validate_model.schema.config_reading import ParsedConfig
-from validate_model.schema.phrasing import listed
+from validate_model.schema.phrasing import quote_names
 from validate_model.schema.problems import Problem
 from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG, MLX_ADAPTER, PEFT_ADAPTER
 from validate_model.worker.protocol import MLX_DTYPES
@@ -39,7 +39,7 @@ def repo_has_no_config(_: NoConfig, target: Target) -> Iterator[Claim]:
         yield Claim(message, fix, ADAPTER_CONFIG, ADAPTER_CONFIG)
         return
     deeper = [name for name in names if name.endswith(f"/{CONFIG}")]
-    hint = f"; there is {listed(deeper)}" if deeper else ""
+    hint = f"; there is {quote_names(deeper)}" if deeper else ""
     yield Claim(f"the repo has no `{CONFIG}`{hint}", None, CONFIG, CONFIG)
 
 

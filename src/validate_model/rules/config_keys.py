@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from validate_model.analysis.diagnosis.causes import Cause
-from validate_model.analysis.diagnosis.loading import Unexplained
+from validate_model.analysis.diagnosis.loading import UnexplainedFailure
 from validate_model.analysis.diagnosis.missing_keys import section_of
 from validate_model.analysis.prediction.predicted_config import DecodedConfig, RefusedScaling
 from validate_model.analysis.prediction.predicted_files import NoArchitecture
@@ -13,8 +13,8 @@ from validate_model.analysis.repo.tokenizer_files import TokenizerFailure
 from validate_model.rules.common import cause_claim
 from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import Runtime
-from validate_model.schema.phrasing import listed, settings_text
-from validate_model.schema.problems import REMOVE, dotted, shown, value_at
+from validate_model.schema.phrasing import quote_names, settings_text
+from validate_model.schema.problems import REMOVE, dotted, show_value, value_at
 from validate_model.schema.snapshot import CONFIG
 from validate_model.worker.protocol import Refusal
 
@@ -30,18 +30,20 @@ CONFIG_KEY_MISSING = Rule(
 
 
 @CONFIG_KEY_MISSING.check
-def adding_a_key_mends_the_load(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
+def adding_a_key_fixes_the_load(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
     if (candidate := cause.candidate).kind == "missing-key":
-        keys = listed(map(dotted, candidate.changes))
+        keys = quote_names(map(dotted, candidate.changes))
         message = f"{runtime.name} needs {keys}, which the config lacks or has elsewhere"
         caveat = ", if that is how the model was trained" if candidate.guessed else ""
         yield cause_claim(cause, message, f"Add {settings_text(candidate.changes)}{caveat}.")
 
 
 @CONFIG_KEY_MISSING.check
-def required_key_has_no_known_value(unexplained: Unexplained, runtime: Runtime) -> Iterator[Claim]:
+def required_key_has_no_known_value(
+    unexplained: UnexplainedFailure, runtime: Runtime
+) -> Iterator[Claim]:
     if (keys := unexplained.failure.required_keys) not in ((), ("quant_method",)):
-        message = f"{runtime.name} needs {listed(keys, 8)}"
+        message = f"{runtime.name} needs {quote_names(keys, 8)}"
         if section := section_of(unexplained.failure):
             fix = f"Copy `{section}` from the original model; for text alone, use mlx-lm."
             message += f" in `{section}`, where the config does not have them"
@@ -55,7 +57,7 @@ def architectures_is_not_one_name(absent: NoArchitecture, runtime: Runtime) -> I
     if absent.key == "architectures":
         message = (
             f"{runtime.name} chooses its loader by `architectures`, which is "
-            f"{shown(absent.stated)} and not one name"
+            f"{show_value(absent.stated)} and not one name"
         )
         fix = 'Name the model\'s class, as in "architectures": ["LlamaForCausalLM"].'
         yield Claim(message, fix, CONFIG, absent.key)
@@ -71,7 +73,8 @@ def predicted_runtime_requires_key(config: DecodedConfig) -> Iterator[Claim]:
             if config.meaning and (value := lookup(path[-1], config.meaning.values)) is not None:
                 meant[path] = value
     message = (
-        f"{config.runtime} requires {listed(map(dotted, missing), 8)}, which the config lacks or "
+        f"{config.runtime} requires {quote_names(map(dotted, missing), 8)}, which the config "
+        "lacks or "
         "has elsewhere"
     )
     fix = f"Add {settings_text(meant)}." if len(meant) == len(missing) else None
@@ -88,19 +91,20 @@ CONFIG_KEY_REFUSED = Rule(
 
 
 @CONFIG_KEY_REFUSED.check
-def changing_a_value_mends_the_load(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
+def changing_a_value_fixes_the_load(cause: Cause, runtime: Runtime) -> Iterator[Claim]:
     if cause.candidate.kind not in ("refused", "retyped"):
         return
     path, value = next(iter(cause.candidate.changes.items()))
     key, failure = dotted(path), cause.before.failure
     when = "at the first token" if failure and failure.phase == "trace" else "to load"
     if cause.candidate.kind == "retyped":
-        fix = f"Write `{key}` as {shown(value)}."
+        fix = f"Write `{key}` as {show_value(value)}."
     else:
-        remedy = "without it" if value is REMOVE else f"with {shown(value)}"
+        remedy = "without it" if value is REMOVE else f"with {show_value(value)}"
         fix = f"Correct `{key}`. The model runs {remedy}, but check that this is what was meant."
     message = (
-        f"`{key}` is {shown(value_at(cause.config, path))}, on which {runtime.name} fails {when}"
+        f"`{key}` is {show_value(value_at(cause.config, path))}, on which {runtime.name} fails "
+        f"{when}"
     )
     yield cause_claim(cause, message + (f": {failure}" if failure else ""), fix)
 
@@ -119,7 +123,8 @@ def predicted_runtime_decodes_another_type(config: DecodedConfig) -> Iterator[Cl
     for path, wanted in list(config.decoded.mistyped.items())[:8]:
         if (key := dotted(path)) not in config.known_bad:
             message = (
-                f"`{key}` is {shown(value_at(config.raw, path))}, but {config.runtime} decodes it "
+                f"`{key}` is {show_value(value_at(config.raw, path))}, but {config.runtime} "
+                "decodes it "
                 f"as {wanted}"
             )
             yield Claim(message, None, CONFIG, key)
@@ -137,11 +142,14 @@ def transformers_refuses_config(refusal: Refusal, runtime: Runtime) -> Iterator[
 def predicted_runtime_refuses_rope_scaling(
     refused: RefusedScaling, runtime: Runtime
 ) -> Iterator[Claim]:
-    spellings = listed(refused.support.spellings)
+    spellings = quote_names(refused.support.spellings)
     complaint = f"is of the kind `{refused.kind}`" if refused.kind else f"has no {spellings}"
-    complaint = f"lacks {listed(refused.lacking)}" if refused.lacking else complaint
+    complaint = f"lacks {quote_names(refused.lacking)}" if refused.lacking else complaint
     how = "aborts the whole process" if refused.aborts else "fails to load"
-    fix = f"{runtime.name} applies {listed(refused.support.applied, 9)} here, named by {spellings}."
+    fix = (
+        f"{runtime.name} applies {quote_names(refused.support.applied, 9)} here, named by "
+        f"{spellings}."
+    )
     yield Claim(
         f"`{refused.key}` {complaint}, on which {runtime.name} {how}", fix, CONFIG, refused.key
     )

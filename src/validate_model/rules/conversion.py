@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from validate_model.analysis.commands.outputs import Written
-from validate_model.analysis.twin.divergences import Comparison, Drift
+from validate_model.analysis.twin.divergences import Comparison, SettingDrift
 from validate_model.rules.rule import Claim, Rule
-from validate_model.schema.problems import shown
+from validate_model.schema.problems import show_value
 
 # From measurements, which docs/benchmarks.md gives.
 _KL_WARNING, _KL_ERROR = 1.0, 4.0
@@ -84,8 +84,8 @@ CONVERSION_DRIFT = Rule(
 
 
 @CONVERSION_DRIFT.check
-def settings_differ_from_source(drift: Drift) -> Iterator[Claim]:
+def settings_differ_from_source(drift: SettingDrift) -> Iterator[Claim]:
     message = f"`{drift.aspect}` differs from that of {drift.source}"
     if drift.aspect not in ("tokenizer", "chat_template"):
-        message += f": {shown(drift.ours, 200)} here, {shown(drift.theirs, 200)} there"
+        message += f": {show_value(drift.ours, 200)} here, {show_value(drift.theirs, 200)} there"
     yield Claim(message, subject=drift.aspect)

@@ -4,14 +4,18 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from validate_model.analysis.diagnosis.causes import Load
-from validate_model.analysis.repo.sentence_modules import Declared, SentencesDiffer, Truncation
+from validate_model.analysis.diagnosis.causes import LoadResult
+from validate_model.analysis.repo.sentence_modules import (
+    SentencesDiffer,
+    SentenceSettings,
+    Truncation,
+)
 from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.loaders.targets import Target
 from validate_model.rules.misreads import KEY_IGNORED
 from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import Runtime
-from validate_model.schema.problems import shown
+from validate_model.schema.problems import show_value
 from validate_model.schema.snapshot import (
     CONFIG,
     MODULES,
@@ -35,7 +39,7 @@ MODULE_MISSING = Rule(
 
 
 @MODULE_MISSING.check
-def module_settings_are_unreadable(declared: Declared, target: Target) -> Iterator[Claim]:
+def module_settings_are_unreadable(declared: SentenceSettings, target: Target) -> Iterator[Claim]:
     if file := declared.unreadable:
         state = "cannot be read" if file in target.snapshot.sizes else "is absent"
         message = f"`{file}` {state}, so nothing says how the model's states are pooled"
@@ -53,7 +57,7 @@ MODULE_UNSUPPORTED = Rule(
 
 @MODULE_UNSUPPORTED.superseding("tensor-unexpected", "tensor-prefix", "embedding-normalised")
 def module_is_refused_or_left_out(
-    declared: Declared, load: Load, runtime: Runtime
+    declared: SentenceSettings, load: LoadResult, runtime: Runtime
 ) -> Iterator[Claim]:
     for module in (m for m in declared.modules if m.kind not in _PLAIN_MODULES and m.folder):
         own = {name for name in load.stated.tensors or () if name.startswith(f"{module.folder}.")}
@@ -87,7 +91,7 @@ POOLING_MISMATCH = Rule(
 
 @POOLING_MISMATCH.check
 def pooling_is_not_as_declared(
-    facts: EncoderFacts, declared: Declared, runtime: Runtime
+    facts: EncoderFacts, declared: SentenceSettings, runtime: Runtime
 ) -> Iterator[Claim]:
     if not (declared.pooling and (module := declared.first("Pooling"))):
         return
@@ -119,7 +123,7 @@ EMBEDDING_NORMALISED = Rule(
 
 @EMBEDDING_NORMALISED.check
 def normalisation_is_not_as_declared(
-    facts: EncoderFacts, declared: Declared, runtime: Runtime
+    facts: EncoderFacts, declared: SentenceSettings, runtime: Runtime
 ) -> Iterator[Claim]:
     if (
         declared.pooling
@@ -145,11 +149,12 @@ PROMPT_IGNORED = Rule(
 
 @PROMPT_IGNORED.check
 def default_prompt_is_not_added(
-    declared: Declared, runtime: Runtime, _: EncoderFacts
+    declared: SentenceSettings, runtime: Runtime, _: EncoderFacts
 ) -> Iterator[Claim]:
     if declared.prompt:
         message = (
-            f"the default prompt is {shown(declared.prompt)}, which {runtime.name} does not add"
+            f"the default prompt is {show_value(declared.prompt)}, which {runtime.name} does not "
+            "add"
         )
         yield Claim(message, None, PROMPTS_CONFIG, "default_prompt_name")
 
@@ -157,9 +162,9 @@ def default_prompt_is_not_added(
 @KEY_IGNORED.check
 def encoder_setting_is_ignored(
     facts: EncoderFacts,
-    load: Load,
+    load: LoadResult,
     runtime: Runtime,
-    declared: Declared | None,
+    declared: SentenceSettings | None,
     text: Tokenizer | None,
 ) -> Iterator[Claim]:
     config, name = load.stated.config, runtime.name
@@ -215,7 +220,7 @@ PADDING_DIFFERS = Rule(
 
 @PADDING_DIFFERS.check
 def padding_changes_the_result(
-    facts: EncoderFacts, runtime: Runtime, declared: Declared | None, text: Tokenizer | None
+    facts: EncoderFacts, runtime: Runtime, declared: SentenceSettings | None, text: Tokenizer | None
 ) -> Iterator[Claim]:
     if facts.failure and not (declared and (declared.pooling or declared.unreadable)):
         yield Claim(
@@ -271,7 +276,7 @@ EMBEDDING_DIVERGES = Rule(
 
 @EMBEDDING_DIVERGES.check
 def vectors_differ_from_sentence_transformers(
-    found: SentencesDiffer, declared: Declared
+    found: SentencesDiffer, declared: SentenceSettings
 ) -> Iterator[Claim]:
     if found.length != found.true_length:
         message = f"a vector has {found.length:,} values, and the reference's {found.true_length:,}"

@@ -17,13 +17,13 @@ from validate_model.analysis.repo.weight_files import (
     WeightFile,
     WeightFiles,
     are_surely_stale,
+    complete_checkpoint_files,
     left_out_of_index,
-    one_whole_save,
     refused_by_mlx,
 )
 from validate_model.loaders.targets import Target
 from validate_model.rules.common import defect_claims
-from validate_model.rules.rule import Claim, Rule, offered_in_a_copy
+from validate_model.rules.rule import Claim, Rule, with_copy_hint
 from validate_model.runtimes.registry import Runtime, profiles
 from validate_model.schema.edits import (
     Edit,
@@ -33,7 +33,7 @@ from validate_model.schema.edits import (
     RemakeTensors,
 )
 from validate_model.schema.options import Options
-from validate_model.schema.phrasing import listed
+from validate_model.schema.phrasing import quote_names
 from validate_model.schema.recipes import CASTS, Recipe
 from validate_model.schema.snapshot import (
     ADAPTER_CONFIG,
@@ -81,7 +81,7 @@ def runtime_finds_no_weight_file(
     elif others:
         fix = "Load the model in transformers, and save it with `save_pretrained` as safetensors."
     else:
-        named = f"; the index names {listed(files.index.values())}" if files.index else ""
+        named = f"; the index names {quote_names(files.index.values())}" if files.index else ""
         fix = WEIGHTS_MISSING.fix
         fix += (
             "" if files.index else " To check the config and its code alone, pass `--depth config`."
@@ -91,11 +91,12 @@ def runtime_finds_no_weight_file(
         return
     found = misnamed or others
     message = (
-        f"{runtime.name} opens {listed(policy.weights)}, but the repo has only {listed(found)}"
+        f"{runtime.name} opens {quote_names(policy.weights)}, but the repo has only "
+        f"{quote_names(found)}"
     )
     claim = Claim(message, fix, found[0], found[0])
-    if shards := one_whole_save(target.snapshot):
-        claim = replace(claim, fix=offered_in_a_copy(fix), edits=(NameShards(shards),))
+    if shards := complete_checkpoint_files(target.snapshot):
+        claim = replace(claim, fix=with_copy_hint(fix), edits=(NameShards(shards),))
     yield claim
 
 
@@ -125,7 +126,9 @@ def brackets_in_path_hide_weights(
 @WEIGHTS_MISSING.check
 def weights_are_gguf(gguf: GgufOnly, runtime: Runtime) -> Iterator[Claim]:
     openers = "; ".join(f"{p.name} opens it {p.gguf}" for p in profiles().values() if p.gguf)
-    message = f"the weights are GGUF ({listed(gguf.files, 2)}), which {runtime.name} does not open"
+    message = (
+        f"the weights are GGUF ({quote_names(gguf.files, 2)}), which {runtime.name} does not open"
+    )
     fix = f"Use the original safetensors model, or a runtime for GGUF: {openers}."
     yield Claim(message, fix, gguf.files[0], gguf.files[0])
 
@@ -148,7 +151,7 @@ SHARD_MISSING = Rule(
 def shard_is_absent(
     lost: LostShards, runtime: Runtime, unneeded: LostShardsUnneeded | None
 ) -> Iterator[Claim]:
-    claim = Claim(f"the repo lacks {listed(lost.names)}", None, lost.names[0], lost.names[0])
+    claim = Claim(f"the repo lacks {quote_names(lost.names)}", None, lost.names[0], lost.names[0])
     message = f"{claim.message}; {runtime.name} needs none of its tensors"
     harmless = replace(claim, message=message, severity="warning", effect="none")
     yield harmless if unneeded else replace(claim, general=True)
@@ -237,12 +240,12 @@ DTYPE_UNSUPPORTED = Rule(
 def mlx_lacks_stored_dtype(file: WeightFile, runtime: Runtime) -> Iterator[Claim]:
     if file.opened and runtime.profile.files.read_by_mlx and (names := refused_by_mlx(file.header)):
         dtype = file.header.tensors[names[0]].dtype
-        message = f"MLX cannot open `{file.name}`, for the dtype {dtype} of {listed(names, 2)}"
+        message = f"MLX cannot open `{file.name}`, for the dtype {dtype} of {quote_names(names, 2)}"
         casts = {n: CASTS.get(file.header.tensors[n].dtype) for n in names}
         recipes = {name: Recipe((name,), dtype=cast) for name, cast in casts.items()}
         claim = Claim(message, None, file.name, names[0])
         if all(casts.values()):
-            fix = offered_in_a_copy(DTYPE_UNSUPPORTED.fix)
+            fix = with_copy_hint(DTYPE_UNSUPPORTED.fix)
             claim = replace(claim, fix=fix, edits=(RemakeTensors(recipes, "cast"),))
         yield claim
 
@@ -262,14 +265,17 @@ LEFTOVER_WEIGHTS = Rule(
 def earlier_save_is_loaded_too(files: WeightFiles, runtime: Runtime) -> Iterator[Claim]:
     if leftovers := files.leftovers:
         message = (
-            f"the tensors in {listed(leftovers)} are also in {listed(files.names, 2)}; "
+            f"the tensors in {quote_names(leftovers)} are also in {quote_names(files.names, 2)}; "
             f"{runtime.name} opens them all, and the order of the directory decides which copy it "
             "uses"
         )
-        fix = f"Delete whichever is left from an earlier save: it looks to be {listed(leftovers)}."
+        fix = (
+            "Delete whichever is left from an earlier save: it looks to be "
+            f"{quote_names(leftovers)}."
+        )
         claim = Claim(message, fix, leftovers[0], leftovers[0])
         if are_surely_stale(files):
-            claim = replace(claim, fix=offered_in_a_copy(fix), edits=(LeaveOutShards(leftovers),))
+            claim = replace(claim, fix=with_copy_hint(fix), edits=(LeaveOutShards(leftovers),))
         yield claim
 
 
@@ -312,11 +318,13 @@ def index_does_not_describe_files(
     if not index:
         message = "has no readable `weight_map`"
     elif absent:
-        message = f"names {listed(absent, 2)}, but the weights are in {listed(files.names, 2)}"
+        message = (
+            f"names {quote_names(absent, 2)}, but the weights are in {quote_names(files.names, 2)}"
+        )
     elif wrong:
-        message = f"omits or misplaces {listed(wrong, 2)}"
+        message = f"omits or misplaces {quote_names(wrong, 2)}"
     else:
-        message = f"lists {listed(phantom, 2)}, which no file holds"
+        message = f"lists {quote_names(phantom, 2)}, which no file holds"
     claim = Claim(f"`{INDEX}` {message}", None, INDEX, INDEX, edits=_rebuilding(files))
     policy = runtime.profile.files.index
     fatal = (policy == "trusted" and absent) or (policy in ("trusted", "whole") and not index)
@@ -345,7 +353,8 @@ def _not_indexed(
 ) -> Iterator[Claim]:
     if unopened := left_out_of_index(files, target.snapshot, lacking):
         message = (
-            f"the model lacks {listed(lacking, 2)}, which lies in {listed(unopened)}: `{INDEX}` "
+            f"the model lacks {quote_names(lacking, 2)}, which lies in {quote_names(unopened)}: "
+            f"`{INDEX}` "
             f"does not list that file, so {runtime.name} does not open it"
         )
         edits = _rebuilding(replace(files, names=(*files.names, *unopened)))
@@ -367,5 +376,5 @@ def index_points_outside_repo(files: WeightFiles) -> Iterator[Claim]:
         file for file in dict.fromkeys((files.index or {}).values()) if not stays_inside(file)
     ]
     if outside and files.tensors is not None:
-        message = f"the index names {listed(outside)}, outside the repo"
+        message = f"the index names {quote_names(outside)}, outside the repo"
         yield Claim(message, None, INDEX, outside[0], edits=_rebuilding(files), general=True)

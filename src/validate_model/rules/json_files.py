@@ -40,7 +40,7 @@ JSON_INVALID = Rule(
     "error",
     "crash",
     "A JSON file cannot be parsed.",
-    "Mend the file at the place given, or download it again.",
+    "Fix the file at the place given, or download it again.",
 )
 
 
@@ -101,10 +101,13 @@ def predicted_runtime_refuses_repeated_key(
     config: DecodedConfig, parsed: ParsedConfig
 ) -> Iterator[Claim]:
     read = {(*place, key) for place, fields in config.decoded.fields.items() for key in fields}
-    for problem in parsed.problems if config.facts.refuses_repeated_keys else ():
-        if problem.kind == "duplicate" and problem.path in read:
-            message = f"`{problem.subject}` is given twice, which {config.runtime} refuses"
-            yield Claim(message, None, CONFIG, problem.subject, severity="error", effect="crash")
+    if config.facts.refuses_repeated_keys:
+        for problem in parsed.problems:
+            if problem.kind == "duplicate" and problem.path in read:
+                message = f"`{problem.subject}` is given twice, which {config.runtime} refuses"
+                yield Claim(
+                    message, None, CONFIG, problem.subject, severity="error", effect="crash"
+                )
 
 
 LFS_POINTER = Rule(

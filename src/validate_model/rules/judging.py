@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, get_args
 from validate_model.analysis.commands.outputs import WrittenModel
 from validate_model.analysis.meaning.past_faults import PastFault
 from validate_model.analysis.memory.peaks import PredictedPeak
-from validate_model.analysis.prediction.predicted_files import Borrowed
-from validate_model.analysis.repo.adapter_layouts import BaseModel
+from validate_model.analysis.prediction.predicted_files import ReusedRun
+from validate_model.analysis.repo.adapter_layouts import AdapterBase
 from validate_model.analysis.repo.weight_files import WeightFile, WeightFiles
 from validate_model.rules.rule import CHECKS, MISFITS, Check, Claim, Rule
 from validate_model.runtimes.registry import Runtime
@@ -18,19 +18,21 @@ from validate_model.schema.edits import Edit
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
 from validate_model.schema.results import Finding
-from validate_model.schema.secrets import reportable
+from validate_model.schema.secrets import safe_to_report
 from validate_model.schema.snapshot import CONFIG
 
-_UNSOUND_OUTPUT = "The command itself does this: try it with other flags, or on another release."
-_GRAVITY = {"info": 0, "warning": 1, "error": 2}
+_BROKEN_OUTPUT_FIX = "The command itself does this: try it with other flags, or on another release."
+_SEVERITY_RANK = {"info": 0, "warning": 1, "error": 2}
 
 
-class Judged(NamedTuple):
+class JudgedFinding(NamedTuple):
+    """A finding, with the edits that would repair it."""
+
     finding: Finding
     edits: tuple[Edit, ...]
 
 
-class _Made(NamedTuple):
+class _MadeClaim(NamedTuple):
     check: Check
     claim: Claim
     runtime: str | None
@@ -41,17 +43,21 @@ class _Made(NamedTuple):
         return self.claim.severity or self.check.rule.severity
 
 
-def judge(evidence: Evidence) -> list[Judged]:
+def judge(evidence: Evidence) -> list[JudgedFinding]:
     """The findings, with their repairs. An ignored rule neither appears nor hides another."""
     ignored = options.ignore if (options := evidence.get(Options)) else ()
-    return [Judged(_finding(made), made.claim.edits) for made in _standing(evidence, ignored)]
+    return [
+        JudgedFinding(_finding(made), made.claim.edits)
+        for made in _not_superseded(evidence, ignored)
+    ]
 
 
 def errors_in(evidence: Evidence) -> list[Finding]:
+    """The findings of severity ``error`` that the evidence gives."""
     return [finding for finding, _ in judge(evidence) if finding.severity == "error"]
 
 
-def _standing(evidence: Evidence, ignored: Collection[str]) -> list[_Made]:
+def _not_superseded(evidence: Evidence, ignored: Collection[str]) -> list[_MadeClaim]:
     claims = [made for made in _claims(evidence, ignored) if made.check.rule.name not in ignored]
     superseding = [made for made in claims if made.check.supersedes]
     own = [made for made in claims if not made.borrowed]
@@ -63,7 +69,7 @@ def _standing(evidence: Evidence, ignored: Collection[str]) -> list[_Made]:
         superseded = any(
             names & set(other.check.supersedes)
             and (None in (made.runtime, other.runtime) or made.runtime == other.runtime)
-            and _GRAVITY[other.severity] >= _GRAVITY[made.severity]
+            and _SEVERITY_RANK[other.severity] >= _SEVERITY_RANK[made.severity]
             for other in superseding
         )
         explained = rule.vague and not made.borrowed and {None, made.runtime} & with_errors
@@ -73,7 +79,7 @@ def _standing(evidence: Evidence, ignored: Collection[str]) -> list[_Made]:
             and made.runtime
             and any(
                 (other.check.rule, other.runtime) == (rule, made.runtime)
-                and _GRAVITY[other.severity] >= _GRAVITY[made.severity]
+                and _SEVERITY_RANK[other.severity] >= _SEVERITY_RANK[made.severity]
                 for other in own
             )
         )
@@ -84,16 +90,16 @@ def _standing(evidence: Evidence, ignored: Collection[str]) -> list[_Made]:
     return standing
 
 
-def _claims(evidence: Evidence, ignored: Collection[str]) -> Iterator[_Made]:
+def _claims(evidence: Evidence, ignored: Collection[str]) -> Iterator[_MadeClaim]:
     # There may be a thousand facts, each of whose checks looks up others.
     find: Callable[..., Any] = functools.cache(
         lambda runtime, kind: evidence.about(runtime).get(kind)
     )
     for runtime, fact in evidence.entries:
-        if isinstance(fact, Borrowed):
+        if isinstance(fact, ReusedRun):
             yield from _borrowed(fact, find(runtime, Runtime), ignored)
-        elif isinstance(fact, BaseModel):
-            for made in _standing(fact.evidence, ignored):
+        elif isinstance(fact, AdapterBase):
+            for made in _not_superseded(fact.evidence, ignored):
                 message = f"in the base model: {made.claim.message}"
                 yield made._replace(claim=replace(made.claim, message=message, file=None, edits=()))
         elif isinstance(fact, WrittenModel):
@@ -105,34 +111,36 @@ def _claims(evidence: Evidence, ignored: Collection[str]) -> Iterator[_Made]:
             ]
             if all(found is not None or optional for found, optional in needed):
                 for claim in check.test(fact, *(found for found, _ in needed)):
-                    claim = _as_loaded(claim, find(runtime, Runtime))
-                    claim = _with_its_end(claim, check.rule, evidence.about(runtime))
-                    yield _Made(check, claim, None if claim.general else claim.runtime or runtime)
+                    claim = _for_lenient_loader(claim, find(runtime, Runtime))
+                    claim = _with_fixing_release(claim, check.rule, evidence.about(runtime))
+                    yield _MadeClaim(
+                        check, claim, None if claim.general else claim.runtime or runtime
+                    )
 
 
-def _new_in_the_output(written: WrittenModel, ignored: Collection[str]) -> Iterator[_Made]:
+def _new_in_the_output(written: WrittenModel, ignored: Collection[str]) -> Iterator[_MadeClaim]:
     """The claims about what a command would write, but for those that its source has too."""
-    for made in _standing(written.evidence, ignored):
+    for made in _not_superseded(written.evidence, ignored):
         if (made.check.rule.name, made.claim.subject) not in written.known:
             message = f"in the model that it would write: {made.claim.message}"
             # The usual cures are for a model that exists.
-            fix = _UNSOUND_OUTPUT if made.severity == "error" else made.claim.fix
+            fix = _BROKEN_OUTPUT_FIX if made.severity == "error" else made.claim.fix
             claim = replace(made.claim, message=message, fix=fix, file=None, edits=())
             yield made._replace(claim=replace(claim, independent=True))
 
 
-def _with_its_end(claim: Claim, rule: Rule, evidence: Evidence) -> Claim:
-    """Add the release that mends a fault, where a sweep met the same one."""
+def _with_fixing_release(claim: Claim, rule: Rule, evidence: Evidence) -> Claim:
+    """Add the release that fixes a fault, where a sweep met the same one."""
     for fault in (past.fault for past in evidence.all(PastFault)):
         is_same = re.search(fault.error, claim.message) if fault.error else fault.rule == rule.name
         if is_same and fault.mended_in and fault.rule != "known-issue":
-            ends = "has it" if fault.rule == "unsupported-architecture" else "mends this"
+            ends = "has it" if fault.rule == "unsupported-architecture" else "fixes this"
             release = f"{evidence[Runtime].name} {fault.mended_in}"
             return replace(claim, fix=f"{claim.fix or rule.fix} {release} {ends}.")
     return claim
 
 
-def _as_loaded(claim: Claim, runtime: Runtime | None) -> Claim:
+def _for_lenient_loader(claim: Claim, runtime: Runtime | None) -> Claim:
     support = runtime and runtime.task.runtimes.get(runtime.name)
     if support and support.lenient and claim.misfit and "shape" not in claim.misfit:
         message = f"{claim.message}; the loader does not complain"
@@ -140,7 +148,9 @@ def _as_loaded(claim: Claim, runtime: Runtime | None) -> Claim:
     return claim
 
 
-def _borrowed(borrowed: Borrowed, predicted: Runtime, ignored: Collection[str]) -> Iterator[_Made]:
+def _borrowed(
+    borrowed: ReusedRun, predicted: Runtime, ignored: Collection[str]
+) -> Iterator[_MadeClaim]:
     """Judge an executed run's evidence as if the predicted runtime had given it."""
     run, facts = borrowed.run, borrowed.config.facts
     # Which files it opens, and what is wrong with them, the predicted runtime has said itself.
@@ -151,7 +161,7 @@ def _borrowed(borrowed: Borrowed, predicted: Runtime, ignored: Collection[str]) 
         if entry.runtime in (None, run.runtime)
         and not isinstance(entry.fact, WeightFiles | WeightFile | PredictedPeak)
     )
-    for made in _standing(Evidence(entries, run.runtime).plus(predicted), ignored):
+    for made in _not_superseded(Evidence(entries, run.runtime).plus(predicted), ignored):
         claim, rule = made.claim, made.check.rule
         shared = rule.shared or (rule.in_chat and facts.tokenizer.renders_chat)
         carried = made._replace(runtime=predicted.label, borrowed=True)
@@ -159,12 +169,14 @@ def _borrowed(borrowed: Borrowed, predicted: Runtime, ignored: Collection[str]) 
             if borrowed.part == "general" and made.runtime in (None, predicted.label):
                 yield made._replace(borrowed=True)
         elif borrowed.part == "misfits" and claim.misfit:
-            yield from (carried._replace(claim=taken) for taken in _as_taken(claim, borrowed))
+            yield from (
+                carried._replace(claim=taken) for taken in _with_predicted_effect(claim, borrowed)
+            )
         elif borrowed.part == "shared" and (shared if claim.shared is None else claim.shared):
             yield carried
 
 
-def _as_taken(claim: Claim, borrowed: Borrowed) -> Iterator[Claim]:
+def _with_predicted_effect(claim: Claim, borrowed: ReusedRun) -> Iterator[Claim]:
     """Restate a mismatch by its effect in the predicted runtime, if it has any."""
     policy, kinds = borrowed.config.facts.tensors, claim.misfit
     key = (claim.subject or "").removeprefix("text_config.")
@@ -185,12 +197,12 @@ def _as_taken(claim: Claim, borrowed: Borrowed) -> Iterator[Claim]:
         yield replace(claim, effect="crash" if "crash" in effects else "wrong-output")
 
 
-def _finding(made: _Made) -> Finding:
+def _finding(made: _MadeClaim) -> Finding:
     claim, rule = made.claim, made.check.rule
 
     def quoted(text: str, limit: int = 1500) -> str:
         """Make text safe to report: a rule may quote a repo's value, which may be a secret."""
-        return reportable(text)[:limit]
+        return safe_to_report(text)[:limit]
 
     return Finding(
         rule=rule.name,

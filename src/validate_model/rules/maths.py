@@ -3,17 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from validate_model.analysis.twin.divergences import Divergence, OtherEpsilon, OwnSlip, TwinCompared
+from validate_model.analysis.twin.divergences import (
+    Divergence,
+    OtherEpsilon,
+    SelfDisagreement,
+    TwinCompared,
+)
 from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import Runtime
-from validate_model.schema.problems import dotted, shown
+from validate_model.schema.problems import dotted, show_value
 
 REFERENCE_DIVERGES = Rule(
     "reference-diverges",
     "error",
     "wrong-output",
     "Given the same weights and input, a module computes otherwise than in transformers.",
-    "Compare the module's code with transformers'; until it is mended, use transformers.",
+    "Compare the module's code with transformers'; until it is fixed, use transformers.",
 )
 
 
@@ -23,7 +28,7 @@ def _share(error: float) -> str:
 
 @REFERENCE_DIVERGES.superseding("loss-near-chance", "conversion-diverges", "cache-diverges")
 def module_differs_from_transformers(found: Divergence, runtime: Runtime) -> Iterator[Claim]:
-    where = "on a twin with random weights"
+    where = "on a tiny copy with random weights"
     if found.noise is not None:
         beside = f", beside {found.source}" if found.source else ""
         where = f"on the real weights{beside}, where rounding explains {found.noise:.2g}"
@@ -36,16 +41,16 @@ def module_differs_from_transformers(found: Divergence, runtime: Runtime) -> Ite
         f"without a cache; measured {where}"
     )
     if found.cure:
-        message += f". With `{dotted(found.cure[0])}` as {shown(found.cure[1])} the two agree"
-    fix = f"Report it to {runtime.name}, or mend that module; until then, use transformers."
+        message += f". With `{dotted(found.cure[0])}` as {show_value(found.cure[1])} the two agree"
+    fix = f"Report it to {runtime.name}, or fix that module; until then, use transformers."
     if found.noise is not None:
-        fix = "The twin agrees, so look at this module's tensors"
+        fix = "A tiny copy with random weights agrees, so look at this module's tensors"
         fix += (
             ", and convert the source again." if found.source else ", and at how they are loaded."
         )
     in_file = found.model_file if found.built_in != "same" else None
     if in_file:
-        fix = f"Mend that module in `{in_file}`, the repo's `model_file`."
+        fix = f"Fix that module in `{in_file}`, the repo's `model_file`."
         if found.built_in == "agrees":
             fix += f" Or remove that key: {runtime.name}'s own module agrees with transformers."
     yield Claim(message, fix, in_file, found.module)
@@ -53,10 +58,10 @@ def module_differs_from_transformers(found: Divergence, runtime: Runtime) -> Ite
 
 @REFERENCE_DIVERGES.superseding("loss-near-chance", "cache-diverges")
 def cached_step_differs_from_transformers(
-    own: OwnSlip, runtime: Runtime, twin: TwinCompared
+    own: SelfDisagreement, runtime: Runtime, twin: TwinCompared
 ) -> Iterator[Claim]:
-    if twin.agrees and own.slip.kind == "cache":
-        claim = _slip_claim(own, runtime)
+    if twin.agrees and own.mismatch.kind == "cache":
+        claim = _mismatch_claim(own, runtime)
         yield replace(claim, message=f"{claim.message}; a whole pass agrees with transformers")
 
 
@@ -64,7 +69,7 @@ def cached_step_differs_from_transformers(
 def norm_has_another_epsilon(found: OtherEpsilon, runtime: Runtime) -> Iterator[Claim]:
     message = (
         f"`{found.module}` has another epsilon in {runtime.name} than in transformers: for an "
-        f"input of about 0.001, its output {_share(found.error)}; measured on a twin"
+        f"input of about 0.001, its output {_share(found.error)}; measured on a tiny copy"
     )
     if code := found.model_file:
         fix = f"Pass the config's epsilon to that norm in `{code}`, the repo's `model_file`."
@@ -80,31 +85,33 @@ CACHE_DIVERGES = Rule(
     "wrong-output",
     "The model disagrees with itself: a cached step differs from the same position computed "
     "without a cache, or a later token changes an earlier one.",
-    "Mend the module's use of the cache, its offset or its mask.",
+    "Fix the module's use of the cache, its offset or its mask.",
 )
 
 
-def _slip_claim(own: OwnSlip, runtime: Runtime) -> Claim:
-    slip = own.slip
-    if slip.kind == "cache":
+def _mismatch_claim(own: SelfDisagreement, runtime: Runtime) -> Claim:
+    mismatch = own.mismatch
+    if mismatch.kind == "cache":
         message = (
-            f"`{slip.module}` goes wrong only in the cached step: at position {slip.position}, "
-            f"the logits are {slip.error:.2g} (relative L2) from those computed without a cache"
+            f"`{mismatch.module}` goes wrong only in the cached step: at position "
+            f"{mismatch.position}, "
+            f"the logits are {mismatch.error:.2g} (relative L2) from those computed without a cache"
         )
     else:
         message = (
-            f"in `{slip.module}` a later token changes an earlier one, which moves the logits by "
-            f"{slip.error:.2g} (relative L2)"
+            f"in `{mismatch.module}` a later token changes an earlier one, which moves the logits "
+            "by "
+            f"{mismatch.error:.2g} (relative L2)"
         )
     if own.window:
         message += f"; this happens only past the window of {own.window:,} tokens"
-    part = "use of the cache and its offset" if slip.kind == "cache" else "causal mask"
-    fix = f"Report it to {runtime.name}, or mend that module's {part}."
+    part = "use of the cache and its offset" if mismatch.kind == "cache" else "causal mask"
+    fix = f"Report it to {runtime.name}, or fix that module's {part}."
     if own.model_file:
-        fix = f"Mend that module's {part} in `{own.model_file}`, the repo's `model_file`."
-    return Claim(message, fix, own.model_file, slip.module)
+        fix = f"Fix that module's {part} in `{own.model_file}`, the repo's `model_file`."
+    return Claim(message, fix, own.model_file, mismatch.module)
 
 
 @CACHE_DIVERGES.superseding("loss-near-chance")
-def model_disagrees_with_itself(own: OwnSlip, runtime: Runtime) -> Iterator[Claim]:
-    yield replace(_slip_claim(own, runtime), severity="warning" if own.window else None)
+def model_disagrees_with_itself(own: SelfDisagreement, runtime: Runtime) -> Iterator[Claim]:
+    yield replace(_mismatch_claim(own, runtime), severity="warning" if own.window else None)

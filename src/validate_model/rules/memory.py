@@ -6,17 +6,17 @@ from validate_model.analysis.memory.footprint import (
     DEFAULT_CONTEXT,
     Footprint,
     ServingCosts,
-    floor_bytes,
     positions,
+    weight_and_cache_bytes,
 )
 from validate_model.analysis.memory.macs import MemoryLimit
 from validate_model.analysis.memory.peaks import PredictedPeak
 from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.config_reading import ParsedConfig
-from validate_model.schema.options import Options
 from validate_model.schema.sizes import size_in_words
 from validate_model.schema.snapshot import CONFIG
+from validate_model.schema.workload import Workload
 
 CONTEXT_TOO_LONG = Rule(
     "context-too-long",
@@ -28,8 +28,8 @@ CONTEXT_TOO_LONG = Rule(
 
 
 @CONTEXT_TOO_LONG.check
-def context_exceeds_positions(parsed: ParsedConfig, options: Options) -> Iterator[Claim]:
-    reach, tokens = positions(parsed), options.context_length or 0
+def context_exceeds_positions(parsed: ParsedConfig, workload: Workload) -> Iterator[Claim]:
+    reach, tokens = positions(parsed), workload.context_length or 0
     if parsed.config and reach and tokens > reach:
         key = parsed.config.text.source_of("max_position_embeddings")
         message = (
@@ -70,22 +70,24 @@ def peak_exceeds_memory_limit(predicted: PredictedPeak, limit: MemoryLimit) -> I
 
 
 @MEMORY_LIMIT.check
-def floor_exceeds_memory_limit(
+def weights_and_cache_exceed_limit(
     footprint: Footprint,
     limit: MemoryLimit,
-    options: Options,
+    workload: Workload,
     runtime: Runtime,
     costs: ServingCosts | None,
     predicted: PredictedPeak | None,
 ) -> Iterator[Claim]:
     usual = runtime.profile.execution.quantized_kv_start if runtime.profile.execution else 0
-    start = usual if options.kv_start is None else options.kv_start
-    tokens = options.context_length or DEFAULT_CONTEXT
-    weights, cache = floor_bytes(footprint, costs, tokens, options.cache_quantization, start)
+    start = usual if workload.quantized_kv_start is None else workload.quantized_kv_start
+    tokens = workload.context_length or DEFAULT_CONTEXT
+    weights, cache = weight_and_cache_bytes(
+        footprint, costs, tokens, workload.cache_quantization, start
+    )
     if predicted is None and weights + cache > limit.size:
         draft = "with the draft, " if costs and costs.draft else ""
         message = (
             f"{draft}the weights take {size_in_words(weights)} and the cache for {tokens:,} tokens "
-            f"{size_in_words(cache)}, which is only a floor, and more than {limit}"
+            f"{size_in_words(cache)}, which alone is more than {limit}"
         )
         yield Claim(message, subject=limit.option)

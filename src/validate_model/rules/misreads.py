@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from validate_model.analysis.diagnosis.causes import Staged
+from validate_model.analysis.diagnosis.causes import PreparedJob
 from validate_model.analysis.meaning.ignored_keys import IgnoredKey, OtherDefault
 from validate_model.analysis.meaning.misreads import RopeMisread
 from validate_model.analysis.prediction.predicted_config import DecodedConfig, LostRope
 from validate_model.analysis.prediction.predicted_files import PredictedLayout
-from validate_model.rules.rule import MISFITS, Claim, Rule, offered
+from validate_model.rules.rule import MISFITS, Claim, Rule, with_fix_hint
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.edits import SetKeys
-from validate_model.schema.phrasing import listed, settings_text
-from validate_model.schema.problems import dotted, shown, value_at
+from validate_model.schema.phrasing import quote_names, settings_text
+from validate_model.schema.problems import dotted, show_value, value_at
 from validate_model.schema.snapshot import CONFIG
 
 ROPE_MISREAD = Rule(
@@ -26,22 +26,22 @@ ROPE_MISREAD = Rule(
 )
 
 
-def _in_own_code(staged: Staged | None) -> str | None:
+def _in_own_code(staged: PreparedJob | None) -> str | None:
     name = staged and staged.job.trust_remote_code and staged.job.config.get("model_file")
     return f"Have `{name}`, the repo's `model_file`, apply the setting." if name else None
 
 
 @ROPE_MISREAD.check
 def built_rope_differs_from_config(
-    misread: RopeMisread, runtime: Runtime, staged: Staged | None
+    misread: RopeMisread, runtime: Runtime, staged: PreparedJob | None
 ) -> Iterator[Claim]:
     differs, cure = misread.difference, misread.cure
-    fix = f"No edit to the repo mends this in {runtime.name}; transformers applies it."
+    fix = f"No edit to the repo fixes this in {runtime.name}; transformers applies it."
     fix = _in_own_code(staged) or fix
     if cure:
-        fix = offered(f"Write {settings_text(cure, 300)}.", certain=misread.certain)
+        fix = with_fix_hint(f"Write {settings_text(cure, 300)}.", certain=misread.certain)
         if misread.remains and not misread.remains.limited:
-            fix += " A difference remains that no edit mends."
+            fix += " A difference remains that no edit fixes."
     yield Claim(
         f"`{misread.subject}`: {differs.meant}, but {runtime.name} {differs.used}",
         fix,
@@ -61,7 +61,7 @@ def predicted_runtime_loses_rope_setting(lost: LostRope, config: DecodedConfig) 
             f"`rope_theta`: base {meant:,.10g} is meant, but {config.runtime} uses "
             f"{used:,.10g}{also}"
         )
-        unread = f"No edit to the repo mends this: {config.runtime} never reads it."
+        unread = f"No edit to the repo fixes this: {config.runtime} never reads it."
         fix = f"Write {settings_text({path: meant})}." if "rope_theta" in config.fields else unread
         yield Claim(message, fix, CONFIG, dotted(path))
     else:
@@ -79,17 +79,17 @@ KEY_IGNORED = Rule(
     "error",
     "wrong-output",
     "A key changes the maths in transformers, but has no effect on the built model.",
-    "No edit to the repo mends this; transformers reads the key.",
+    "No edit to the repo fixes this; transformers reads the key.",
 )
 
 
 @KEY_IGNORED.check
 def key_has_no_effect(
-    ignored: IgnoredKey, runtime: Runtime, staged: Staged | None
+    ignored: IgnoredKey, runtime: Runtime, staged: PreparedJob | None
 ) -> Iterator[Claim]:
     key = ignored.key
     message = (
-        f"`{ignored.subject}` is {shown(key.meant)}, but {runtime.name} ignores it and uses "
+        f"`{ignored.subject}` is {show_value(key.meant)}, but {runtime.name} ignores it and uses "
         f"{key.in_use}{key.condition}"
     )
     yield Claim(
@@ -115,12 +115,12 @@ DEFAULT_DIFFERS = Rule(
 @DEFAULT_DIFFERS.check
 def other_default(default: OtherDefault, runtime: Runtime) -> Iterator[Claim]:
     key, changes = dotted(default.path), {default.path: default.meant}
-    loss = f", and discards the trained {listed(default.dropped)}" if default.dropped else ""
+    loss = f", and discards the trained {quote_names(default.dropped)}" if default.dropped else ""
     witness = "the tensors fit" if default.crashes else "transformers reads"
     yield Claim(
-        f"`{key}` is absent: {witness} {shown(default.meant)}, but {runtime.name} uses "
-        f"{shown(default.used)}{loss}",
-        offered(f"Add {settings_text(changes)}.", certain=default.certain),
+        f"`{key}` is absent: {witness} {show_value(default.meant)}, but {runtime.name} uses "
+        f"{show_value(default.used)}{loss}",
+        with_fix_hint(f"Add {settings_text(changes)}.", certain=default.certain),
         CONFIG,
         key,
         severity="error" if default.certain and not default.slight else "warning",

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from validate_model.analysis.diagnosis.second_traces import Promotion
+from validate_model.analysis.diagnosis.second_traces import DtypePromotion
 from validate_model.analysis.prediction.predicted_files import HalfPrecisionPass
-from validate_model.analysis.repo.stored_weights import Pass
+from validate_model.analysis.repo.stored_weights import ForwardPass
 from validate_model.rules.common import PASS_RULES
 from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import Runtime
@@ -40,7 +40,7 @@ ACTIVATIONS_NON_FINITE = Rule(
 
 
 @ACTIVATIONS_NON_FINITE.superseding(*PASS_RULES[1:])
-def pass_goes_non_finite(computed: Pass) -> Iterator[Claim]:
+def pass_goes_non_finite(computed: ForwardPass) -> Iterator[Claim]:
     if broken := computed.first_non_finite:
         message = f"the pass first goes non-finite (NaN or infinity) in `{broken}`"
         if _float16_peak(computed.facts):
@@ -59,7 +59,7 @@ LOGITS_CONSTANT = Rule(
 
 
 @LOGITS_CONSTANT.superseding(*PASS_RULES[2:])
-def logits_ignore_the_input(computed: Pass) -> Iterator[Claim]:
+def logits_ignore_the_input(computed: ForwardPass) -> Iterator[Claim]:
     if computed.facts.constant:
         message = "the logits are constant whatever the input, so one token repeats, such as `!!!!`"
         if not computed.facts.vocabulary:
@@ -77,7 +77,7 @@ FLOAT16_RANGE = Rule(
 
 
 @FLOAT16_RANGE.superseding("loss-near-chance")
-def activations_near_float16_limit(computed: Pass) -> Iterator[Claim]:
+def activations_near_float16_limit(computed: ForwardPass) -> Iterator[Claim]:
     if (layer := _float16_peak(computed.facts)) and layer.peak > _NEAR_FLOAT16_MAX:
         message = (
             f"`{layer.name}` reaches {layer.peak:,.0f}, and float16 ends at {FLOAT16_MAX:,.0f}"
@@ -102,7 +102,8 @@ LOSS_NEAR_CHANCE = Rule(
     "loss-near-chance",
     "warning",
     "wrong-output",
-    "The model predicts a plain English sentence hardly better than chance. Wrong head counts, "
+    "The model predicts a plain English sentence hardly better than by guessing. Wrong head "
+    "counts, "
     "norms shifted twice, a foreign tokenizer and too few bits all keep every shape. Before an "
     "upload, it is an error.",
     "Check the head counts, the norms and the tokenizer against the original; `--against` "
@@ -113,7 +114,7 @@ LOSS_NEAR_CHANCE = Rule(
 
 
 @LOSS_NEAR_CHANCE.check
-def loss_is_near_chance(computed: Pass, options: Options | None) -> Iterator[Claim]:
+def loss_is_near_chance(computed: ForwardPass, options: Options | None) -> Iterator[Claim]:
     if (loss := computed.facts.loss) is None:
         return
     chance = math.log(computed.facts.vocabulary)
@@ -145,7 +146,7 @@ DTYPE_PROMOTION = Rule(
 
 
 @DTYPE_PROMOTION.check
-def odd_tensors_promote_to_float32(promotion: Promotion) -> Iterator[Claim]:
+def odd_tensors_promote_to_float32(promotion: DtypePromotion) -> Iterator[Claim]:
     first, dtype = next(iter(promotion.odd.items()))
     message = (
         f"the model is {promotion.usual}, but {tensors_named(promotion.odd)} are stored as "

@@ -1,12 +1,12 @@
-"""Why a predicted runtime would refuse MLX's quantization, and the way round it."""
+"""Why a predicted runtime would refuse MLX's quantization, and the workaround it."""
 
 import re
 from typing import Any, TypeGuard
 
 from validate_model.analysis.prediction.predicted_config import DecodedConfig
 from validate_model.analysis.prediction.predicted_files import PredictedPacking
-from validate_model.schema.phrasing import listed, tensors_named
-from validate_model.schema.problems import shown
+from validate_model.schema.phrasing import quote_names, tensors_named
+from validate_model.schema.problems import show_value
 from validate_model.worker.protocol import Tensor
 from validate_model.worker.protocol.towers import is_of_a_tower
 
@@ -15,6 +15,7 @@ _NO_LAYERS = (*_MLX_SETTINGS, "quant_method", "linear_class", "quantization_mode
 
 
 def packing_refusal(packing: PredictedPacking) -> tuple[str, str | None] | None:
+    """Say why a predicted runtime would refuse the quantization, if it would."""
     config, tensors = packing.config, packing.tensors
     key, name = config.facts.quantization.block, config.runtime
     block = config.raw.get(key or "")
@@ -57,11 +58,14 @@ def _of_block(config: DecodedConfig, block: dict[str, Any]) -> tuple[str, str | 
         or settings["mode"] not in policy.modes
     ):
         sizes = (
-            f" in groups of {listed(map(str, policy.group_sizes))}" if policy.group_sizes else ""
+            f" in groups of {quote_names(map(str, policy.group_sizes))}"
+            if policy.group_sizes
+            else ""
         )
         return (
-            f"{name} does not support the quantization {shown(settings)}",
-            f"It has the modes {listed(policy.modes)}, with {listed(map(str, policy.bits), 9)} "
+            f"{name} does not support the quantization {show_value(settings)}",
+            f"It has the modes {quote_names(policy.modes)}, with "
+            f"{quote_names(map(str, policy.bits), 9)} "
             f"bits{sizes}.",
         )
     for path, own in block.items():
@@ -109,4 +113,8 @@ def _of_tensors(
 def _other_packing(
     runtime: str, path: str, found: dict[str, Any], used: dict[str, Any]
 ) -> tuple[str, None]:
-    return f"`{path}` is packed as {shown(found)}, but {runtime} unpacks it as {shown(used)}", None
+    return (
+        f"`{path}` is packed as {show_value(found)}, but {runtime} unpacks it as "
+        f"{show_value(used)}",
+        None,
+    )

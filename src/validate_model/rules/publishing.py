@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from validate_model.analysis.repo.uploads import Card, Secret, Upload
 from validate_model.rules.rule import Claim, Rule
-from validate_model.schema.phrasing import listed
+from validate_model.schema.phrasing import quote_names
 from validate_model.schema.results import Severity
 from validate_model.schema.snapshot import CONFIG, GITIGNORE, README
 
@@ -53,7 +53,7 @@ def _omitted(upload: Upload, *, vital: bool) -> Iterator[Claim]:
     names = upload.omitted
     if names and vital == any(name == CONFIG or name.endswith(".safetensors") for name in names):
         claim = Claim(
-            f"`{GITIGNORE}` keeps {listed(names)} out of the upload", None, GITIGNORE, names[0]
+            f"`{GITIGNORE}` keeps {quote_names(names)} out of the upload", None, GITIGNORE, names[0]
         )
         yield claim if vital else replace(claim, severity="warning", effect="wrong-output")
 
@@ -85,7 +85,9 @@ def upload_holds_clutter(upload: Upload) -> Iterator[Claim]:
         if kind or name in upload.unloaded:
             groups.setdefault(kind or "leftover weight files that are not loaded", []).append(name)
     for kind, files in groups.items():
-        yield Claim(f"the upload would include {kind}: {listed(files)}", None, files[0], files[0])
+        yield Claim(
+            f"the upload would include {kind}: {quote_names(files)}", None, files[0], files[0]
+        )
 
 
 MODEL_CARD = Rule(
@@ -104,11 +106,11 @@ def card_is_absent_or_incomplete(card: Card) -> Iterator[Claim]:
             f"the model card's YAML block cannot be read {card.unreadable}, so the Hub refuses the "
             "upload"
         )
-        yield Claim(message, "Mend the YAML.", README, README, severity="error")
+        yield Claim(message, "Fix the YAML.", README, README, severity="error")
     elif card.metadata is None:
         yield Claim(
             f"there is no model card (`{README}`)",
-            f"Write one, with {listed(_CARD_FIELDS)}.",
+            f"Write one, with {quote_names(_CARD_FIELDS)}.",
             README,
             README,
         )

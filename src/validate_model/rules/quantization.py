@@ -5,10 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from validate_model.analysis.diagnosis.causes import Cause
-from validate_model.analysis.diagnosis.loading import Built, RefusedQuantization, Unexplained
+from validate_model.analysis.diagnosis.loading import (
+    LoadedModel,
+    RefusedQuantization,
+    UnexplainedFailure,
+)
 from validate_model.analysis.diagnosis.mismatch_groups import MismatchGroup
 from validate_model.analysis.diagnosis.safe_edits import holds_only_floats
-from validate_model.analysis.meaning.known_issues import MetIssue
+from validate_model.analysis.meaning.known_issues import MatchedIssue
 from validate_model.analysis.memory.footprint import bits_per_weight, usual_bits
 from validate_model.analysis.prediction.predicted_files import PredictedPacking
 from validate_model.analysis.repo.foreign_formats import ForeignFormat, declared_method
@@ -21,12 +25,12 @@ from validate_model.rules.common import (
     wrong_shape,
 )
 from validate_model.rules.predicted_packing import packing_refusal
-from validate_model.rules.rule import MISFITS, Claim, Rule, offered
+from validate_model.rules.rule import MISFITS, Claim, Rule, with_fix_hint
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.edits import SetKeys
-from validate_model.schema.phrasing import listed
-from validate_model.schema.problems import REMOVE, dotted, shown, value_at
+from validate_model.schema.phrasing import quote_names
+from validate_model.schema.problems import REMOVE, dotted, show_value, value_at
 from validate_model.schema.snapshot import CONFIG
 
 QUANTIZATION_MISMATCH = Rule(
@@ -46,7 +50,7 @@ def block_disagrees_with_weights(cause: Cause) -> Iterator[Claim]:
     changes, actual = cause.candidate.changes, cause.after.quantized
     first, *others = changes
     if len(first) == 1 and changes[first] is REMOVE:
-        keys = listed(path[0] for path in changes)
+        keys = quote_names(path[0] for path in changes)
         message = (
             f"the config has {keys}, but the weights are not quantized, and loading fails on that"
         )
@@ -56,19 +60,22 @@ def block_disagrees_with_weights(cause: Cause) -> Iterator[Claim]:
         state = (
             "the config has no `quantization` block"
             if stated is None
-            else f"`quantization` is {shown(stated)}"
+            else f"`quantization` is {show_value(stated)}"
         )
         message = f"the weights are quantized for MLX, but {state}"
-        fix = f'Set "quantization": {shown(next(iter(actual.values()), changes[first]))}.'
+        fix = f'Set "quantization": {show_value(next(iter(actual.values()), changes[first]))}.'
     else:
         layer = first[1]
-        truth = f"is packed as {shown(actual[layer])}" if layer in actual else "is not quantized"
+        truth = (
+            f"is packed as {show_value(actual[layer])}" if layer in actual else "is not quantized"
+        )
         more = f"; likewise for {len(others)} more layers" if others else ""
         message = (
-            f"`quantization` sets `{layer}` to {shown(value_at(cause.config, first))}, but that "
+            f"`quantization` sets `{layer}` to {show_value(value_at(cause.config, first))}, but "
+            "that "
             f"layer {truth}{more}"
         )
-        fix = f"Set `{dotted(first)}` to {shown(actual.get(layer, False))}, or remove it."
+        fix = f"Set `{dotted(first)}` to {show_value(actual.get(layer, False))}, or remove it."
     yield cause_claim(cause, message, fix)
 
 
@@ -116,7 +123,9 @@ def packed_tensors_do_not_fit(group: MismatchGroup, target: Target) -> Iterator[
 
 @QUANTIZATION_MISMATCH.check
 def mlx_refuses_settings(refused: RefusedQuantization) -> Iterator[Claim]:
-    message = f"MLX refuses the `quantization` settings {shown(refused.settings)}: {refused.reason}"
+    message = (
+        f"MLX refuses the `quantization` settings {show_value(refused.settings)}: {refused.reason}"
+    )
     yield Claim(message, None, CONFIG, "quantization")
 
 
@@ -138,7 +147,7 @@ QUANTIZATION_STALE = Rule(
 
 
 @QUANTIZATION_STALE.check
-def block_does_not_describe_weights(built: Built, parsed: ParsedConfig) -> Iterator[Claim]:
+def block_does_not_describe_weights(built: LoadedModel, parsed: ParsedConfig) -> Iterator[Claim]:
     if (config := parsed.config) is None:
         return
     block, actual = config.quantization, built.attempt.quantized
@@ -149,7 +158,7 @@ def block_does_not_describe_weights(built: Built, parsed: ParsedConfig) -> Itera
             keys = [k for k in ("quantization", "quantization_config") if k in (parsed.raw or {})]
             is_safe = holds_only_floats(built.tensors)
             edits = (SetKeys({(name,): REMOVE for name in keys}),) if is_safe and keys else ()
-            fix = offered(f"Remove `{key}`.", certain=bool(edits))
+            fix = with_fix_hint(f"Remove `{key}`.", certain=bool(edits))
             message = f"the config has `{key}`, but no layer is quantized"
             yield Claim(message, fix, CONFIG, key, edits=edits)
     elif block:
@@ -166,17 +175,18 @@ def block_does_not_describe_weights(built: Built, parsed: ParsedConfig) -> Itera
         # Entries name no layer, while some layer goes without the entry that it needs.
         if unknown and any(settings != stated for settings in rest):
             message = (
-                f"`quantization` has settings for {listed(unknown)}, but no layer has that path"
+                f"`quantization` has settings for {quote_names(unknown)}, but no layer has that "
+                "path"
             )
             yield Claim(
                 message, "Key each entry by the layer's path after `sanitize`.", CONFIG, key
             )
         elif rest and stated not in rest:
             message = (
-                f"`quantization` says {shown(stated)}, but the weights are packed as "
-                f"{shown(rest[0])}"
+                f"`quantization` says {show_value(stated)}, but the weights are packed as "
+                f"{show_value(rest[0])}"
             )
-            yield Claim(message, f"Set `quantization` to {shown(rest[0])}.", CONFIG, key)
+            yield Claim(message, f"Set `quantization` to {show_value(rest[0])}.", CONFIG, key)
 
 
 QUANTIZATION_PARTIAL = Rule(
@@ -190,7 +200,7 @@ QUANTIZATION_PARTIAL = Rule(
 
 
 @QUANTIZATION_PARTIAL.superseding("quantization-stale")
-def group_does_not_divide_most_layers(built: Built, parsed: ParsedConfig) -> Iterator[Claim]:
+def group_does_not_divide_most_layers(built: LoadedModel, parsed: ParsedConfig) -> Iterator[Claim]:
     block, model = parsed.config and parsed.config.quantization, built.attempt
     if not block or not isinstance(group := block.group_size, int) or group < 1:
         return
@@ -230,7 +240,7 @@ _LEAST_SHARE = 0.1
 
 
 @QUANTIZATION_MISNAMED.check
-def name_gives_other_bits(built: Built, target: Target) -> Iterator[Claim]:
+def name_gives_other_bits(built: LoadedModel, target: Target) -> Iterator[Claim]:
     name = target.model_name.rpartition("/")[2]
     if not (named := [int(bits) for bits in _BITS_IN_A_NAME.findall(name.lower())]):
         return
@@ -268,7 +278,7 @@ def weights_are_in_foreign_format(
 ) -> Iterator[Claim]:
     config = parsed.config
     block = config and (config.quantization_config or config.text.quantization_config)
-    variant = f" ({shown(kind)})" if (kind := getattr(block, "format", None)) else ""
+    variant = f" ({show_value(kind)})" if (kind := getattr(block, "format", None)) else ""
     example = f", as `{foreign.tensor}` shows" if foreign.tensor else ""
     message = (
         f"the weights are quantized with {foreign.method}{variant}{example}, which {runtime.name} "
@@ -279,12 +289,12 @@ def weights_are_in_foreign_format(
 
 
 @QUANTIZATION_FOREIGN.check
-def block_names_no_method(unexplained: Unexplained, runtime: Runtime) -> Iterator[Claim]:
+def block_names_no_method(unexplained: UnexplainedFailure, runtime: Runtime) -> Iterator[Claim]:
     if unexplained.failure.required_keys == ("quant_method",):
         message = f"`quantization_config` names no `quant_method`, so {runtime.name} cannot load it"
         yield Claim(message, None, CONFIG, "quantization_config")
 
 
 @QUANTIZATION_FOREIGN.check
-def release_cannot_read_format(met: MetIssue, runtime: Runtime) -> Iterator[Claim]:
+def release_cannot_read_format(met: MatchedIssue, runtime: Runtime) -> Iterator[Claim]:
     return issue_claims(met, runtime, QUANTIZATION_FOREIGN)

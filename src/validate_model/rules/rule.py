@@ -91,6 +91,8 @@ class Rule:
 
 
 class Check(NamedTuple):
+    """A registered check: its rule, its function, the facts it needs, and what it hides."""
+
     rule: Rule
     test: Callable[..., Iterable[Claim]]
     needs: tuple[Any, ...]
@@ -101,9 +103,11 @@ RULES: dict[str, Rule] = {}
 CHECKS: defaultdict[type, list[Check]] = defaultdict(list)
 
 
-def offered(fix: str, *, certain: bool) -> str:
+def with_fix_hint(fix: str, *, certain: bool) -> str:
+    """Add to a fix that ``--fix`` applies it, if the edit is ``certain``."""
     return fix.removesuffix(".") + "; `--fix` does so." if certain else fix
 
 
-def offered_in_a_copy(fix: str) -> str:
+def with_copy_hint(fix: str) -> str:
+    """Add to a fix that ``--fix --into DIR`` applies it."""
     return fix.removesuffix(".") + "; `--fix --into DIR` does so."

@@ -8,13 +8,15 @@ from validate_model.analysis.splits import Splits
 from validate_model.analysis.uses import TriedUse
 from validate_model.loaders.targets import Target
 from validate_model.rules.chat import adding_stop
-from validate_model.rules.rule import Claim, Rule, offered
+from validate_model.rules.rule import Claim, Rule, with_fix_hint
 from validate_model.runtimes.registry import Runtime
-from validate_model.schema.options import WAYS_TO_SPLIT, Options
+from validate_model.schema.commands import Command
+from validate_model.schema.options import WAYS_TO_SPLIT
 from validate_model.schema.results import Effect
+from validate_model.schema.workload import Workload
 
-WAYS_ROUND = {
-    "system": "Put the instructions in the first user message, or mend the template.",
+WORKAROUNDS = {
+    "system": "Put the instructions in the first user message, or fix the template.",
     "tools": "Use a template that writes tools, calls and answers, as the model's makers give it.",
     "thinking": "Use a model whose template has the switch.",
     "batch": "Serve one request at a time: `--decode-concurrency 1 --prompt-concurrency 1`.",
@@ -31,28 +33,28 @@ USE_FAILS = Rule(
     "error",
     "wrong-output",
     "A use that is needed (`--need`, `--kv-bits`, `--draft-model`) crashes, is wrong or is absent.",
-    "Take the way round that the finding gives, or serve the model without that use.",
+    "Take the workaround that the finding gives, or serve the model without that use.",
     repaired_by="--fix",
 )
 
 
 @USE_FAILS.superseding("split-fails")
 def needed_use_does_not_work(
-    use: TriedUse, options: Options, target: Target, runtime: Runtime, text: Tokenizer | None
+    use: TriedUse, workload: Workload, target: Target, runtime: Runtime, text: Tokenizer | None
 ) -> Iterator[Claim]:
-    status, reason, way_round = use.outcome[:3]
+    status, reason, workaround = use.outcome[:3]
     ways: dict[str, tuple[str, Effect]] = {
         "crashes": ("crashes", "crash"),
         "wrong": ("goes wrong", "wrong-output"),
         "absent": ("is absent", "none"),
     }
-    if use.name in options.needed_uses and status in ways:
+    if use.name in workload.needed_uses and status in ways:
         verb, effect = ways[status]
         message = f"`{use.name}` is needed, but {verb}: {reason}"
-        claim = Claim(message, way_round or WAYS_ROUND[use.name], subject=use.name, effect=effect)
+        claim = Claim(message, workaround or WORKAROUNDS[use.name], subject=use.name, effect=effect)
         if text and (stop := use.outcome.lacking_stop) is not None:
             edit = adding_stop(stop, text.facts, target.snapshot, runtime)
-            claim = replace(claim, fix=offered(str(way_round), certain=True), edits=(edit,))
+            claim = replace(claim, fix=with_fix_hint(str(workaround), certain=True), edits=(edit,))
         yield claim
 
 
@@ -61,18 +63,20 @@ USE_AT_RISK = Rule(
     "warning",
     "wrong-output",
     "The server of `--dry-run` would start, but one kind of request crashes or goes wrong.",
-    "Take the way round that the finding gives, or make no such request.",
+    "Take the workaround that the finding gives, or make no such request.",
 )
 
 
 @USE_AT_RISK.check
-def server_has_use_that_fails(use: TriedUse, options: Options) -> Iterator[Claim]:
-    status, reason, way_round = use.outcome[:3]
-    is_served = options.command is not None and options.command.job == "server"
-    is_optional = use.name not in (*options.needed_uses, *WAYS_TO_SPLIT)
+def server_has_use_that_fails(
+    use: TriedUse, workload: Workload, command: Command
+) -> Iterator[Claim]:
+    status, reason, workaround = use.outcome[:3]
+    is_served = command.job == "server"
+    is_optional = use.name not in (*workload.needed_uses, *WAYS_TO_SPLIT)
     if is_served and is_optional and status in ("crashes", "wrong"):
         verb = "crashes" if status == "crashes" else "goes wrong"
-        claim = Claim(f"`{use.name}` {verb}: {reason}", way_round or WAYS_ROUND[use.name])
+        claim = Claim(f"`{use.name}` {verb}: {reason}", workaround or WORKAROUNDS[use.name])
         yield replace(claim, subject=use.name, effect="crash" if status == "crashes" else None)
 
 
@@ -98,7 +102,9 @@ def model_cannot_be_split(splits: Splits) -> Iterator[Claim]:
         return
     ways = {"shard": shard, "pipeline": pipeline}
     reasons = "; ".join(f"`{name}`: {way.reason}" for name, way in ways.items())
-    cures = " ".join(f"By `{name}`: {way.way_round}" for name, way in ways.items() if way.way_round)
+    cures = " ".join(
+        f"By `{name}`: {way.workaround}" for name, way in ways.items() if way.workaround
+    )
     yield Claim(
         f"it cannot be split among {splits.ranks} machines. {reasons}",
         cures or "Run it on one machine.",

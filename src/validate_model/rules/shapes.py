@@ -8,7 +8,7 @@ from validate_model.analysis.prediction.predicted_files import PredictedLayout
 from validate_model.rules.common import cause_claim, group_claim, likewise, wrong_shape
 from validate_model.rules.rule import MISFITS, Claim, Rule
 from validate_model.schema.phrasing import tensors_named
-from validate_model.schema.problems import dotted, shown, value_at
+from validate_model.schema.problems import dotted, show_value, value_at
 from validate_model.schema.snapshot import CONFIG
 
 
@@ -16,8 +16,8 @@ def _setting(cause: Cause) -> tuple[str, str, str]:
     """Put a cause into words: its key, the value now, and the value that the weights fit."""
     path, value = next(iter(cause.candidate.changes.items()))
     stated = value_at(cause.config, path)
-    unset = f"not set, so taken as {shown(cause.before.settings.get(path[-1]))}"
-    return dotted(path), unset if stated is None else shown(stated), shown(value)
+    unset = f"not set, so taken as {show_value(cause.before.settings.get(path[-1]))}"
+    return dotted(path), unset if stated is None else show_value(stated), show_value(value)
 
 
 def _cured(cause: Cause) -> str:
@@ -79,8 +79,8 @@ def flag_disagrees_with_tensors(cause: Cause) -> Iterator[Claim]:
 @FLAG_MISMATCH.superseding(MISFITS)
 def predicted_runtime_ties_otherwise(layout: PredictedLayout) -> Iterator[Claim]:
     key, config, (stated, tied) = "tie_word_embeddings", layout.config, layout.ties
-    absent = f"`{key}` is absent, so {config.runtime} takes it as {shown(tied)}"
-    state = absent if stated is None else f"`{key}` is {shown(stated)}"
+    absent = f"`{key}` is absent, so {config.runtime} takes it as {show_value(tied)}"
+    state = absent if stated is None else f"`{key}` is {show_value(stated)}"
     # A head may go by another name, but has the embedding's shape.
     embedding = layout.tensors.get("model.embed_tokens.weight")
     alone = embedding and [t.shape for t in layout.tensors.values()].count(embedding.shape) == 1

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from validate_model.analysis.diagnosis.causes import Staged
+from validate_model.analysis.diagnosis.causes import PreparedJob
 from validate_model.analysis.prediction.predicted_files import PredictedStops
 from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.loaders.targets import Target
 from validate_model.rules.common import token_ids
 from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import Runtime
-from validate_model.schema.problems import shown
+from validate_model.schema.problems import show_value
 from validate_model.schema.snapshot import (
     CONFIG,
     GENERATION_CONFIG,
@@ -47,10 +47,12 @@ def tokenizer_appends_eos(tokenizer: Tokenizer) -> Iterator[Claim]:
 
 @SPECIAL_TOKEN.check
 def special_id_is_wrong(
-    tokenizer: Tokenizer, target: Target, staged: Staged, runtime: Runtime
+    tokenizer: Tokenizer, target: Target, staged: PreparedJob, runtime: Runtime
 ) -> Iterator[Claim]:
     generation = (
-        target.snapshot.json(GENERATION_CONFIG) if runtime.habits.reads_generation_config else {}
+        target.snapshot.json(GENERATION_CONFIG)
+        if runtime.loader_behaviour.reads_generation_config
+        else {}
     )
     files = {GENERATION_CONFIG: generation, CONFIG: staged.job.config}
     for role, own in tokenizer.facts.special_ids.items():
@@ -77,7 +79,7 @@ def _wrong_id(role: str, stated: Any, tokenizer: Tokenizer) -> str | None:
     if rows is None:
         return None
     if role == "eos" and isinstance(stated, list) and len(ids) < len(stated):
-        return f"is {shown(stated)}, but only token ids can stop generation"
+        return f"is {show_value(stated)}, but only token ids can stop generation"
     if outside := [i for i in ids if i >= rows or (i < 0 and role == "eos")]:
         return f"is {outside[0]:,}, outside the model's {rows:,} tokens"
     ordinary = [i for i in ids if i <= facts.highest_ordinary_id and i not in (own, *facts.added)]
@@ -98,8 +100,8 @@ def predicted_runtime_refuses_stop_id(stops: PredictedStops, target: Target) -> 
     ids = token_ids(stated)
     crash = Claim("", None, file, key, severity="error", effect="crash", independent=True)
     if float in map(type, stated if isinstance(stated, list) else [stated]):
-        message = f"`{key}` is {shown(stated)}, but {config.runtime} decodes integers"
-        yield replace(crash, message=message, fix=f"Write it as {shown(ids)}.")
+        message = f"`{key}` is {show_value(stated)}, but {config.runtime} decodes integers"
+        yield replace(crash, message=message, fix=f"Write it as {show_value(ids)}.")
     if unknown := [
         i for i in ids if i > tokenizer.highest_ordinary_id and i not in tokenizer.added
     ]:
@@ -120,7 +122,9 @@ BOS_TOKEN = Rule(
 
 
 @BOS_TOKEN.check
-def bos_is_lost_or_doubled(tokenizer: Tokenizer, target: Target, staged: Staged) -> Iterator[Claim]:
+def bos_is_lost_or_doubled(
+    tokenizer: Tokenizer, target: Target, staged: PreparedJob
+) -> Iterator[Claim]:
     facts, chat = tokenizer.facts, tokenizer.chat
     if (bos := facts.special_ids["bos"]) is None:
         return

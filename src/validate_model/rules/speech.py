@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from validate_model.analysis.diagnosis.loading import Built, NoProcessor
+from validate_model.analysis.diagnosis.loading import LoadedModel, NoProcessor
 from validate_model.analysis.repo.tokenizer_files import vocabulary_file
 from validate_model.loaders.targets import Target
 from validate_model.rules.architecture import RUNTIME_USAGE
@@ -11,9 +11,9 @@ from validate_model.rules.numerics import ACTIVATIONS_NON_FINITE
 from validate_model.rules.rule import Claim, Rule
 from validate_model.rules.vision import PROCESSOR_BROKEN
 from validate_model.runtimes.registry import Runtime
-from validate_model.schema.phrasing import listed
+from validate_model.schema.phrasing import quote_names
 from validate_model.schema.snapshot import CONFIG, PREPROCESSOR, TOKENIZER, Snapshot
-from validate_model.worker.protocol import Failure, Speech
+from validate_model.worker.protocol import Failure, FirstAudio
 
 _OWN_LAYOUT = "the layout is mlx-whisper's"
 
@@ -39,9 +39,9 @@ def speech_processor_does_not_load(
     )
     if vocabulary_file(snapshot) is None:
         lacking.append(TOKENIZER)
-    cause = f"the repo has no {listed(lacking)}" if lacking else "the processor does not load"
+    cause = f"the repo has no {quote_names(lacking)}" if lacking else "the processor does not load"
     message = f"{cause}, so {runtime.name} loads the model and then fails: {failed.failure}"
-    fix = f"Copy {listed(lacking or [PREPROCESSOR])} from the original model."
+    fix = f"Copy {quote_names(lacking or [PREPROCESSOR])} from the original model."
     if _is_for_mlx_whisper(snapshot):
         message += f"; {_OWN_LAYOUT}, which needs no processor"
         fix = f"Open it with mlx-whisper. For {runtime.name}: {fix[0].lower()}{fix[1:]}"
@@ -59,7 +59,7 @@ def _part_claim(failure: Failure, snapshot: Snapshot, runtime: Runtime) -> Claim
 
 
 @ACTIVATIONS_NON_FINITE.check
-def first_audio_is_not_finite(speech: Speech) -> Iterator[Claim]:
+def first_audio_is_not_finite(speech: FirstAudio) -> Iterator[Claim]:
     if not speech.finite:
         yield Claim("the first audio that the model makes is not finite")
 
@@ -75,7 +75,7 @@ AUDIO_SILENT = Rule(
 
 
 @AUDIO_SILENT.check
-def first_audio_is_silent(speech: Speech) -> Iterator[Claim]:
+def first_audio_is_silent(speech: FirstAudio) -> Iterator[Claim]:
     if speech.silent and speech.finite:
         message = "the audio that the model makes of a sentence is silent: every sample is the same"
         yield Claim(message, subject="audio")
@@ -83,7 +83,7 @@ def first_audio_is_silent(speech: Speech) -> Iterator[Claim]:
 
 @RUNTIME_USAGE.check
 def layout_is_for_one_whisper_library(
-    built: Built, target: Target, runtime: Runtime
+    built: LoadedModel, target: Target, runtime: Runtime
 ) -> Iterator[Claim]:
     snapshot = target.snapshot
     if "processor" not in runtime.task.stages:

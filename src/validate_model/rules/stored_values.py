@@ -5,11 +5,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from validate_model.analysis.repo.stored_weights import Pass, Scan
+from validate_model.analysis.repo.stored_weights import ForwardPass, Scan
 from validate_model.rules.common import PASS_RULES
 from validate_model.rules.rule import Claim, Rule
 from validate_model.schema.header import Header, TensorFault
-from validate_model.schema.phrasing import listed, pattern_of
+from validate_model.schema.phrasing import pattern_of, quote_names
 from validate_model.worker.protocol import Tensor
 
 _OFTEN_ZERO = re.compile(
@@ -30,7 +30,7 @@ WEIGHTS_NON_FINITE = Rule(
 
 
 @WEIGHTS_NON_FINITE.superseding(*PASS_RULES)
-def tensor_holds_nan_or_infinity(scan: Scan, computed: Pass | None) -> Iterator[Claim]:
+def tensor_holds_nan_or_infinity(scan: Scan, computed: ForwardPass | None) -> Iterator[Claim]:
     layer = computed and computed.first_non_finite
     # Stored attention masks and bounds for clipping use infinity on purpose.
     deliberate = re.compile(r"mask|attn\.bias$|_(min|max)$")
@@ -47,7 +47,7 @@ def tensor_holds_nan_or_infinity(scan: Scan, computed: Pass | None) -> Iterator[
         )
         if first.amount > 1:
             message += "s"
-        message += f"; so do {listed((f.name for f in bad[1:]), 3)}" if bad[1:] else ""
+        message += f"; so do {quote_names((f.name for f in bad[1:]), 3)}" if bad[1:] else ""
         message += f". The pass first goes non-finite in `{layer}`" if layer else ""
         yield Claim(message, general=True, file=first.file, subject=first.name)
 
@@ -98,7 +98,9 @@ def tensor_or_file_end_is_zeros(scan: Scan) -> Iterator[Claim]:
     else:
         first = scattered[0]
         state = "is all zeros" if first.kind == "zero" else f"ends in {first.amount:,} zero bytes"
-        others = f"; likewise {listed((f.name for f in scattered[1:]), 3)}" if scattered[1:] else ""
+        others = (
+            f"; likewise {quote_names((f.name for f in scattered[1:]), 3)}" if scattered[1:] else ""
+        )
         yield Claim(
             f"`{first.name}` {state}{others}", general=True, file=first.file, subject=first.name
         )
@@ -118,7 +120,7 @@ def _holes(scan: Scan) -> Iterator[Claim]:
             grave = min(fault.amount, reachable) >= _MOST_ZERO_TOKENS * _row_bytes(tensor)
             slight = False
         else:
-            grave, slight = fault.amount >= _grave_bytes(tensor), fault.amount >= 2**20
+            grave, slight = fault.amount >= _suspicious_bytes(tensor), fault.amount >= 2**20
         if grave or slight:
             message = f"`{fault.name}` has a run of {fault.amount:,} zero bytes in its middle"
             yield Claim(
@@ -130,7 +132,7 @@ def _holes(scan: Scan) -> Iterator[Claim]:
             )
 
 
-def _grave_bytes(tensor: Tensor) -> float:
+def _suspicious_bytes(tensor: Tensor) -> float:
     """The bytes from which a run of zeros is an error: a quarter of a matrix, or one expert."""
     stacked = len(tensor.shape) == 3 and min(tensor.shape[1:]) > 16
     share = 0.9 / tensor.shape[0] if stacked else 0.25
@@ -174,4 +176,4 @@ def _is_damage(fault: TensorFault, tensor: Tensor, ends_file: bool, unlike_sibli
         return False
     # Pruning and padding leave a few whole rows of zeros; a lost write starts anywhere.
     whole_rows = fault.amount % _row_bytes(tensor) < 4
-    return ends_file or not whole_rows or fault.amount >= _grave_bytes(tensor)
+    return ends_file or not whole_rows or fault.amount >= _suspicious_bytes(tensor)

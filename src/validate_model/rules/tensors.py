@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from validate_model.analysis.diagnosis.causes import Cause
-from validate_model.analysis.diagnosis.loading import Unexplained, UnmergedLora
+from validate_model.analysis.diagnosis.loading import UnexplainedFailure, UnmergedLora
 from validate_model.analysis.diagnosis.mismatch_groups import MismatchGroup
 from validate_model.analysis.diagnosis.second_traces import DiscardedBiases, SecondConversion
 from validate_model.analysis.diagnosis.settled_edits import UnusedTensors
@@ -14,7 +14,7 @@ from validate_model.rules.common import cause_claim, group_claim, likewise, memb
 from validate_model.rules.rule import MISFITS, Claim, Rule
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.edits import DropTensors, SetKeys
-from validate_model.schema.phrasing import listed, tensors_named
+from validate_model.schema.phrasing import quote_names, tensors_named
 from validate_model.schema.snapshot import CONFIG
 
 TENSOR_PREFIX = Rule(
@@ -72,7 +72,7 @@ def parameters_have_no_tensor(group: MismatchGroup) -> Iterator[Claim]:
 
 
 @TENSOR_MISSING.check
-def loader_asks_for_absent_tensor(unexplained: Unexplained) -> Iterator[Claim]:
+def loader_asks_for_absent_tensor(unexplained: UnexplainedFailure) -> Iterator[Claim]:
     if name := unexplained.failure.lost_tensor:
         yield Claim(f"no weight file holds `{name}`", subject=name, misfit=frozenset({"missing"}))
 
@@ -81,7 +81,7 @@ def loader_asks_for_absent_tensor(unexplained: Unexplained) -> Iterator[Claim]:
 def predicted_runtime_requires_tensor(layout: PredictedLayout) -> Iterator[Claim]:
     absent = [name for name in layout.config.facts.tensors.required if name not in layout.tensors]
     if absent and not layout.strays:
-        message = f"{layout.config.runtime} needs {listed(absent)}, which no weight file holds"
+        message = f"{layout.config.runtime} needs {quote_names(absent)}, which no weight file holds"
         fix = "Store those tensors under these names, a tied head as a copy; or use mlx-lm."
         yield Claim(message, fix, subject=absent[0])
 
@@ -141,7 +141,7 @@ def experts_are_in_another_layout(cause: Cause, runtime: Runtime) -> Iterator[Cl
         names = list(cause.candidate.recipes)
         message = (
             f"the experts are stored transposed: {runtime.name} reads {tensors_named(names)} with "
-            "the last two axes the other way round"
+            "the last two axes the other workaround"
         )
         yield cause_claim(cause, message, "Swap the last two axes of those tensors.", names[0])
     elif cause.candidate.kind == "rearranged":
@@ -209,7 +209,7 @@ TENSOR_DISCARDED = Rule(
     "warning",
     "wrong-output",
     "The runtime drops the trained biases by which the model chooses its experts.",
-    "No edit to the repo mends this; transformers reads them.",
+    "No edit to the repo fixes this; transformers reads them.",
 )
 
 
@@ -220,7 +220,8 @@ def routing_biases_are_discarded(
     zero = {fault.name for fault in scan.faults if fault.kind == "zero"} if scan else set()
     if not zero.issuperset(biases.names):
         message = (
-            f"{runtime.name} discards {listed(biases.names, 2)}, and so may choose other experts"
+            f"{runtime.name} discards {quote_names(biases.names, 2)}, and so may choose other "
+            "experts"
         )
         yield Claim(message, subject=biases.names[0])
 
@@ -261,7 +262,7 @@ def leftovers_trigger_second_conversion(
     again: SecondConversion, runtime: Runtime
 ) -> Iterator[Claim]:
     message = (
-        f"the leftover {listed(again.leftovers, 2)} make {runtime.name} convert "
-        f"{listed(again.converted, 2)} a second time"
+        f"the leftover {quote_names(again.leftovers, 2)} make {runtime.name} convert "
+        f"{quote_names(again.converted, 2)} a second time"
     )
     yield Claim(message, subject=again.leftovers[0], edits=(DropTensors(again.leftovers),))

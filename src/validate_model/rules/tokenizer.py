@@ -13,11 +13,11 @@ from validate_model.analysis.repo.tokenizer_files import (
     vocabulary_file,
 )
 from validate_model.loaders.targets import Target
-from validate_model.rules.rule import Claim, Rule, offered
+from validate_model.rules.rule import Claim, Rule, with_fix_hint
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.edits import SetKeys
-from validate_model.schema.phrasing import listed, settings_text
-from validate_model.schema.problems import KeyPath, shown
+from validate_model.schema.phrasing import quote_names, settings_text
+from validate_model.schema.problems import KeyPath, show_value
 from validate_model.schema.results import Effect, Severity
 from validate_model.schema.snapshot import TOKENIZER, TOKENIZER_CONFIG
 from validate_model.worker.protocol import RoundTrip, TokenizerFacts
@@ -66,7 +66,7 @@ def tokenizer_fails_to_load(
         )
         yield Claim(
             message,
-            offered(f"Write {settings_text(older)}.", certain=True)
+            with_fix_hint(f"Write {settings_text(older)}.", certain=True)
             if fits
             else f"Correct or remove {place}.",
             failed.file,
@@ -116,7 +116,7 @@ def predicted_runtime_cannot_build_tokenizer(
     ):
         fix = 'Set `tokenizer_class` to "PreTrainedTokenizerFast".'
         yield Claim(
-            f"{name} has no tokenizer class {shown(declared)}",
+            f"{name} has no tokenizer class {show_value(declared)}",
             fix,
             TOKENIZER_CONFIG,
             "tokenizer_class",
@@ -125,10 +125,10 @@ def predicted_runtime_cannot_build_tokenizer(
         return
     for part, known in policy.components.items():
         if unknown := [kind for kind in _types(pipeline.get(part)) if kind not in known]:
-            message = f"{name} has no {part} of the type {shown(unknown[0])}, and aborts on it"
-            yield Claim(message, f"It has {listed(known, 20)}.", TOKENIZER, part)
+            message = f"{name} has no {part} of the type {show_value(unknown[0])}, and aborts on it"
+            yield Claim(message, f"It has {quote_names(known, 20)}.", TOKENIZER, part)
     if policy.decoders and set(policy.decoders).isdisjoint(_types(pipeline.get("decoder"))):
-        message = f"{name} needs one of {listed(policy.decoders)} in the tokenizer's decoder"
+        message = f"{name} needs one of {quote_names(policy.decoders)} in the tokenizer's decoder"
         yield Claim(message, None, TOKENIZER, "decoder")
 
 
@@ -139,8 +139,9 @@ def _types(component: Any) -> Iterator[str]:
         yield str(component["type"])
         return
     for members in component.values():
-        for member in members if isinstance(members, list) else ():
-            yield from _types(member)
+        if isinstance(members, list):
+            for member in members:
+                yield from _types(member)
 
 
 TOKENIZER_ROUND_TRIP = Rule(
@@ -173,7 +174,9 @@ def _plain(text: str) -> str:
 
 
 def _garbled(facts: TokenizerFacts, trip: RoundTrip, path: str, text: str) -> Claim:
-    message = f"{path} garbles {trip.topic}: {shown(trip.text)} comes back as {shown(text)}"
+    message = (
+        f"{path} garbles {trip.topic}: {show_value(trip.text)} comes back as {show_value(text)}"
+    )
     if facts.file_round_trips:
         message += (
             f". `{TOKENIZER}` alone is right, but the class {facts.class_name} replaces its "
@@ -181,7 +184,7 @@ def _garbled(facts: TokenizerFacts, trip: RoundTrip, path: str, text: str) -> Cl
         )
         fix = f'Set `tokenizer_class` to "PreTrainedTokenizerFast" in `{TOKENIZER_CONFIG}`.'
         edit = SetKeys({("tokenizer_class",): "PreTrainedTokenizerFast"}, TOKENIZER_CONFIG)
-        fix = offered(fix, certain=True)
+        fix = with_fix_hint(fix, certain=True)
         return Claim(message, fix, TOKENIZER_CONFIG, "tokenizer_class", edits=(edit,))
     # A vocabulary that lacks a script, or has no case, is a limit of the model and no fault.
     if trip.has_unknown or _plain(text) == _plain(trip.text).lower():
@@ -226,7 +229,7 @@ def added_tokens_lie_past_embedding(tokenizer: Tokenizer) -> Iterator[Claim]:
         reached = any(i in in_prompts or not special for i, (_, special) in beyond.items())
         texts = [text for text, _ in beyond.values()]
         message = (
-            f"the added tokens {listed(texts)} have ids up to {max(beyond):,}, past the "
+            f"the added tokens {quote_names(texts)} have ids up to {max(beyond):,}, past the "
             f"embedding's {rows:,} rows (`vocab_size`)"
         )
         idle = all(map(_PLACEHOLDER.search, texts))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from validate_model.analysis.commands.training_data import AbsentData, TrainingData, TrainingFile
 from validate_model.rules.rule import Claim, Rule
-from validate_model.schema.phrasing import listed
+from validate_model.schema.phrasing import quote_names
 from validate_model.worker.protocol.commands import RowFault, RowProblem
 
 _KINDS = "`text`, or `messages`, or `prompt` and `completion`"
@@ -174,7 +174,7 @@ DATA_INVALID = Rule(
     "crash",
     "The trainer would stop on its data: it is not there, has rows that cannot be read, or has "
     "too few.",
-    "Mend the lines that the message names.",
+    "Fix the lines that the message names.",
 )
 
 
@@ -234,7 +234,9 @@ def _split_claim(absent: AbsentData, named: str) -> Claim:
         other = absent.others[0]
         suffix = Path(other).suffix.lower()
         form = {".csv": "CSV", ".tsv": "CSV", ".json": "JSON", ".parquet": "Parquet"}.get(suffix)
-        message += f", only {listed(absent.others)}" + (f"; it reads no {form}" if form else "")
+        message += f", only {quote_names(absent.others)}" + (
+            f"; it reads no {form}" if form else ""
+        )
         fix = f"Rename `{other}` to {wanted}."
         if suffix not in (".jsonl", ".ndjson"):
             fix = f"Save `{other}` as {wanted}, with one JSON object on each line."

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator
 
-from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.causes import LoadResult
 from validate_model.analysis.diagnosis.images import DisabledTowers, ImageTrace, OtherImagesFail
 from validate_model.analysis.diagnosis.mismatch_groups import MismatchGroup
 from validate_model.analysis.prediction.predicted_files import PredictedInputs
 from validate_model.analysis.prediction.typed_decoding import Decoder
-from validate_model.analysis.repo.stored_weights import Pass
+from validate_model.analysis.repo.stored_weights import ForwardPass
 from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.analysis.repo.weight_files import WeightFiles
 from validate_model.loaders.targets import Target
@@ -17,8 +17,8 @@ from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import Runtime, nearest_tables
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.json_text import read_object
-from validate_model.schema.phrasing import listed
-from validate_model.schema.problems import dotted, shown
+from validate_model.schema.phrasing import quote_names
+from validate_model.schema.problems import dotted, show_value
 from validate_model.schema.results import Severity
 from validate_model.schema.snapshot import CONFIG, PREPROCESSOR, Snapshot
 from validate_model.worker.protocol.towers import is_of_a_vision_tower
@@ -71,7 +71,11 @@ def absent_processor_fails_image(trace: ImageTrace, target: Target) -> Iterator[
 
 @PROCESSOR_BROKEN.check
 def processor_fails_or_uses_defaults(
-    trace: ImageTrace, target: Target, tokenizer: Tokenizer | None, runtime: Runtime, load: Load
+    trace: ImageTrace,
+    target: Target,
+    tokenizer: Tokenizer | None,
+    runtime: Runtime,
+    load: LoadResult,
 ) -> Iterator[Claim]:
     failure, lacking = trace.attempt.failure, _lacks_processor(target.snapshot)
     if failure and failure.phase == "processor" and failure.is_own_bug and not lacking:
@@ -105,12 +109,15 @@ def predicted_runtime_refuses_processor(
     elif not isinstance(declared, str):
         subject, complaint = "processor_class", "has no `processor_class`"
     elif struct is None:
-        subject, complaint = "processor_class", f"names {shown(declared)}, which it does not have"
+        subject, complaint = (
+            "processor_class",
+            f"names {show_value(declared)}, which it does not have",
+        )
     elif (decoded := Decoder(tables, config.facts).decode(settings, (struct,))).clean:
         return
     else:
         keys = [dotted(path) for path in (*decoded.missing, *decoded.mistyped)]
-        subject, complaint = keys[0], f"lacks {listed(keys, 8)}, or has another type there"
+        subject, complaint = keys[0], f"lacks {quote_names(keys, 8)}, or has another type there"
     message = f"{runtime.name} takes the image processor from `{file}`, which {complaint}"
     # An architecture with a second struct falls back to a loader for its text model.
     falls_back = len(tables.architectures[config.architecture]) > 1
@@ -132,7 +139,7 @@ TOWER_MISSING = Rule(
 
 @TOWER_MISSING.check
 def switched_off(disabled: DisabledTowers) -> Iterator[Claim]:
-    lacking = f"the weights hold nothing for {listed(disabled.modules)}"
+    lacking = f"the weights hold nothing for {quote_names(disabled.modules)}"
     if any(map(is_of_a_vision_tower, disabled.modules)):
         yield Claim(
             f"the config has `vision_config`, but {lacking}, so any image fails",
@@ -171,7 +178,7 @@ IMAGE_TOKENS = Rule(
 
 @IMAGE_TOKENS.check
 def image_tokens_do_not_fit_tower(
-    trace: ImageTrace, load: Load, tokenizer: Tokenizer | None
+    trace: ImageTrace, load: LoadResult, tokenizer: Tokenizer | None
 ) -> Iterator[Claim]:
     failure, prompt = trace.attempt.failure, trace.attempt.image_prompt
     if key := trace.token_key:
@@ -224,6 +231,6 @@ IMAGE_IGNORED = Rule(
 
 
 @IMAGE_IGNORED.superseding("float16-range", "loss-near-chance")
-def image_has_no_effect(computed: Pass) -> Iterator[Claim]:
+def image_has_no_effect(computed: ForwardPass) -> Iterator[Claim]:
     if computed.facts.image_effect == 0:
         yield Claim("two different images give the same logits", subject="vision_config")

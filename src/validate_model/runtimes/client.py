@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Generic, ParamSpec, TypeVar, get_type_hints
 
-from validate_model.runtimes.process import Fetch, Process, Silent
+from validate_model.runtimes.process import Fetch, NoAnswer, Process
 from validate_model.schema import limits
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.json_text import untagged
@@ -108,7 +108,7 @@ class Downloader(Client):
         try:
             replace(self, timeout=seconds).ask(calls.download, repo, names, settings)
         except CannotCheck as error:
-            reason = f"no answer within {seconds:.0f} s" if isinstance(error, Silent) else error
+            reason = f"no answer within {seconds:.0f} s" if isinstance(error, NoAnswer) else error
             raise CannotCheck(f"the download stopped: {reason}; try again later") from None
 
 
@@ -117,7 +117,7 @@ class Worker(Client):
 
     lost_file = Method(calls.lost_file)
     write_sample = Method(calls.write_sample)
-    dry_run = Method(calls.dry_run)
+    lazy_load = Method(calls.lazy_load)
     drops_no_fp8_scales = Method(calls.drops_no_fp8_scales)
     refusal_to_quantize = Method(calls.refusal_to_quantize)
     tokenizer = Method(calls.tokenizer)
@@ -131,7 +131,7 @@ class Worker(Client):
     encoder_twin = Method(calls.encoder_twin)
     longest_input = Method(calls.longest_input)
     embed = Method(calls.embed)
-    twin_slip = Method(calls.twin_slip)
+    twin_cache_mismatch = Method(calls.twin_cache_mismatch)
     trace = Method(calls.trace)
     prepare_image = Method(calls.prepare_image)
     device = Method(calls.device)

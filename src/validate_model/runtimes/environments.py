@@ -33,6 +33,8 @@ _INDEX_REFUSES = re.compile(r"40[13] (Unauthorized|Forbidden)")
 
 
 class Release(NamedTuple):
+    """A version on the package index, with the time of its upload."""
+
     version: str
     published: datetime | None
 
@@ -42,7 +44,7 @@ def users_python(path: str) -> str:
     given = Path(path).expanduser()
     python = given / "bin" / "python" if given.is_dir() else Path(shutil.which(given) or given)
     if not python.exists():
-        raise CannotCheck(f"--python: there is no Python at {python}")
+        raise CannotCheck(f"--python: there is no Python at {python}", "not-found")
     quiet = subprocess.DEVNULL
     try:
         command = [str(python.absolute()), "-B", "-S", "-c", _ASK_VERSION]
@@ -66,6 +68,8 @@ class _NoSolution(CannotCheck):
 
 class UnsupportedRelease(CannotCheck):
     """This release cannot be installed or checked here, and trying again will not help."""
+
+    _code = "unsupported-release"
 
 
 def _uv(*arguments: str | Path, given: str = "") -> str:
@@ -100,7 +104,8 @@ def newest_release(distribution: str, bound: str = "") -> Release | None:
         return None
     except CannotCheck as error:
         raise CannotCheck(
-            f"the releases of {distribution} could not be listed; check the network ({error})"
+            f"the releases of {distribution} could not be listed; check the network ({error})",
+            "offline",
         ) from None
     (package,) = tomllib.loads(listing)["packages"]
     return Release(package["version"], package["wheels"][0].get("upload-time"))
@@ -129,7 +134,7 @@ def exact_version(distribution: str, wanted: Version, installed: str | None) -> 
             raise
         return known
     if release is None:
-        raise CannotCheck(f"{distribution} has no release {wanted}")
+        raise CannotCheck(f"{distribution} has no release {wanted}", "not-found")
     note.write_text(release.version)
     return release.version
 
@@ -140,7 +145,7 @@ def built_python(distribution: str, version: str, progress: Progress) -> str:
     Built under another name, so that the environment appears whole or not at all.
     """
     folder = _home() / f"{distribution}-{version}"
-    python, draft = folder / "bin" / "python", folder.with_name(f".{folder.name}.partial")
+    python, unfinished = folder / "bin" / "python", folder.with_name(f".{folder.name}.partial")
     if python.exists():
         return str(python)
     with (_home() / ".lock").open("w") as lock:
@@ -153,16 +158,16 @@ def built_python(distribution: str, version: str, progress: Progress) -> str:
             for stale in (folder, *_home().glob(".*.partial")):
                 shutil.rmtree(stale, ignore_errors=True)
             try:
-                _build(distribution, version, draft, progress)
-                draft.rename(folder)
+                _build(distribution, version, unfinished, progress)
+                unfinished.rename(folder)
             finally:
-                shutil.rmtree(draft, ignore_errors=True)
+                shutil.rmtree(unfinished, ignore_errors=True)
     return str(python)
 
 
 def _build(distribution: str, version: str, folder: Path, progress: Progress) -> None:
     if (release := newest_release(distribution, f"=={version}")) is None:
-        raise CannotCheck(f"{distribution} has no release {version}")
+        raise CannotCheck(f"{distribution} has no release {version}", "not-found")
     if release.published is None:
         raise CannotCheck(f"the package index gives no date for {distribution} {version}")
     progress(

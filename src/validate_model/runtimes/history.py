@@ -6,7 +6,7 @@ from typing import Literal
 
 from packaging.version import Version
 
-from validate_model.runtimes.profile import Data
+from validate_model.runtimes.profile import ProfileData
 from validate_model.runtimes.registry import DATA
 
 Variation = Literal[
@@ -14,7 +14,7 @@ Variation = Literal[
 ]
 
 
-class Fault(Data):
+class Fault(ProfileData):
     """A tiny repo failed, or parted from transformers, on the releases ``since`` to ``last``."""
 
     # `*` stands for any.
@@ -32,10 +32,12 @@ class Fault(Data):
     error: str | None = None
 
     def holds_for(self, version: str) -> bool:
+        """Whether a release has this fault."""
         return Version(self.since) <= Version(version) <= Version(self.last)
 
 
 @functools.cache
 def faults_of(runtime: str) -> tuple[Fault, ...]:
+    """All the recorded faults of a runtime's releases."""
     file = DATA / "history" / f"{runtime}.json"
     return tuple(Fault(**entry) for entry in json.loads(file.read_bytes())) if file.exists() else ()

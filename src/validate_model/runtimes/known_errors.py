@@ -5,14 +5,14 @@ import re
 import tomllib
 from collections.abc import Iterable
 
-from validate_model.runtimes.profile import Data
+from validate_model.runtimes.profile import ProfileData
 from validate_model.runtimes.registry import DATA
 from validate_model.worker.protocol import UseName
 
 _OF_A_RUNTIME = re.compile(r"mlx|transformers|tokenizers")
 
 
-class KnownError(Data):
+class KnownError(ProfileData):
     """An error message of a runtime, with its cause.
 
     The fields are described in ``data/errors/known.toml``.
@@ -48,6 +48,7 @@ def command_errors() -> list[KnownError]:
 
 
 def is_found(patterns: Iterable[str], text: str) -> bool:
+    """Whether a text matches any of the patterns, in any case."""
     return any(re.search(pattern.replace(".*", ".{0,400}"), text, re.I) for pattern in patterns)
 
 

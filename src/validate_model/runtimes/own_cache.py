@@ -7,6 +7,7 @@ from pathlib import Path
 
 
 def own_cache() -> Path:
+    """Our folder under ``XDG_CACHE_HOME``."""
     return (
         Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
         / "validate-model"

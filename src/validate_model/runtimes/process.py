@@ -1,6 +1,5 @@
-"""A worker's process, and the pool of them. Model code may print, exit, abort or never return."""
+"""A worker's process. Model code may print, exit, abort or never return."""
 
-import atexit
 import contextlib
 import json
 import os
@@ -8,24 +7,19 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from validate_model.runtimes.process_use import POLL_SECONDS, Deadline, footprint
 from validate_model.schema import limits
-from validate_model.schema.errors import CannotCheck, UnrunCode
+from validate_model.schema.errors import CannotCheck, MissCode, UnrunCode
 from validate_model.schema.options import Progress
-from validate_model.worker.protocol import Greeting, Wanted
+from validate_model.worker.protocol import EnvironmentInfo, FileRequest
 from validate_model.worker.protocol.codec import decoder, encode
 
 _PROGRAM = Path(__file__).parents[1] / "worker" / "__main__.py"
-_TARGETS_PER_PROCESS = 250  # libraries keep caches that only a new process empties
-_MOST_IDLE_ENVIRONMENTS = 8
 _VARIABLES = {
     "TOKENIZERS_PARALLELISM": "false",
     "TRANSFORMERS_VERBOSITY": "error",
@@ -54,6 +48,7 @@ class Environment(NamedTuple):
     package: str = ""
 
     def variables(self) -> dict[str, str]:
+        """The environment variables with which a worker is started."""
         inherited = dict(os.environ)
         if self.kind == "built":  # it holds that release alone, and is ours to write bytecode to
             inherited = {k: v for k, v in inherited.items() if not k.startswith("PYTHON")}
@@ -69,26 +64,28 @@ class Environment(NamedTuple):
 OURS = Environment()
 REFERENCE = Environment(distribution="torch", backend="transformers_model")
 DOWNLOADER = Environment(distribution="huggingface-hub", backend="hub")
-Fetch = Callable[[Wanted], Path]
+Fetch = Callable[[FileRequest], Path]
 
 
 class CannotStart(CannotCheck):
     """The worker could not import or set up its runtime."""
 
 
-class Silent(CannotCheck):
+class NoAnswer(CannotCheck):
     """A call passed its deadline, and the process was ended."""
 
+    _code = "timeout"
 
-class Runaway(Silent):
+
+class LimitExceeded(NoAnswer):
     """A call kept computing past its deadline, or passed its bound on memory."""
 
 
-class _Answered(Exception):
+class _ObstacleReported(Exception):
     """The worker reported an obstacle, and is ready for the next call."""
 
-    def __init__(self, obstacle: CannotCheck) -> None:
-        self.obstacle = obstacle
+    def __init__(self, message: str, code: MissCode) -> None:
+        self.obstacle = UnrunCode(message) if code == "repo-code" else CannotCheck(message, code)
 
 
 class Process:
@@ -115,16 +112,19 @@ class Process:
             )
         self._connection = Connection(ours.detach())
         self._pid = self._process.pid
-        self._greeting: Greeting | None = None
+        self._environment_info: EnvironmentInfo | None = None
         self._ready = False
 
-    def greeting(self) -> Greeting:
-        with self._talking():
-            if self._greeting is None:
+    def environment_info(self) -> EnvironmentInfo:
+        """The versions that the worker reports as it starts."""
+        with self._exchanging_messages():
+            if self._environment_info is None:
                 self._pid = self._answer(limits.STARTUP_SECONDS)
-                self._greeting = decoder(Greeting)(self._answer(limits.STARTUP_SECONDS))
-            assert self._greeting is not None
-            return self._greeting
+                self._environment_info = decoder(EnvironmentInfo)(
+                    self._answer(limits.STARTUP_SECONDS)
+                )
+            assert self._environment_info is not None
+            return self._environment_info
 
     def call(
         self,
@@ -138,8 +138,8 @@ class Process:
         """Run a function of the worker. ``seconds`` bounds each silence."""
         if self._ready and self._process.poll() is not None:
             self.stop()
-        self.greeting()
-        with self._talking():
+        self.environment_info()
+        with self._exchanging_messages():
             if not self._ready:
                 self._answer(limits.STARTUP_SECONDS)
                 self._ready = True
@@ -147,23 +147,25 @@ class Process:
             return self._answer(seconds, memory, progress, fetch)
 
     @contextlib.contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _exchanging_messages(self) -> Iterator[None]:
         if self.retired:
             raise CannotCheck("the check was interrupted")
         if self._connection.closed:
             self._start()
         try:
             yield
-        except _Answered as answer:
+        except _ObstacleReported as answer:
             if not self._ready:
                 self.stop()
-                raise CannotStart(str(answer.obstacle)) from None
+                raise CannotStart(str(answer.obstacle), answer.obstacle.code) from None
             raise answer.obstacle from None
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(1)
             self.stop()
-            raise CannotCheck(f"the runtime's process {_fate(self._process.returncode)}") from None
+            raise CannotCheck(
+                f"the runtime's process {_describe_exit(self._process.returncode)}", "machine"
+            ) from None
         except BaseException:
             self.stop()  # or its answer would be taken for that of the next call
             raise
@@ -181,20 +183,22 @@ class Process:
                 kind, value = json.loads(self._connection.recv_bytes())
                 if kind == "ok":
                     return value
-                if kind in ("error", "code"):
-                    raise _Answered(UnrunCode(value) if kind == "code" else CannotCheck(value))
+                if kind == "error":
+                    raise _ObstacleReported(*value)
                 if kind == "fetch":
-                    self._supply(decoder(Wanted)(value), fetch)
+                    self._supply(decoder(FileRequest)(value), fetch)
                 elif progress:
                     progress(value)
                 clock = Deadline(self._pid, seconds)
             elif clock.has_passed():
-                kind = Runaway if clock.was_computing else Silent
+                kind = LimitExceeded if clock.was_computing else NoAnswer
                 raise kind(f"no answer within {seconds:.0f} s (--timeout allows longer)")
             elif memory and footprint(self._pid) > memory:
-                raise Runaway(f"it took more than {memory / 2**30:.0f} GiB with no weights loaded")
+                raise LimitExceeded(
+                    f"it took more than {memory / 2**30:.0f} GiB with no weights loaded", "machine"
+                )
 
-    def _supply(self, wanted: Wanted, fetch: Fetch | None) -> None:
+    def _supply(self, wanted: FileRequest, fetch: Fetch | None) -> None:
         if fetch is None:
             raise CannotCheck(f"the runtime asks for {wanted.repo}, which is not fetched for this")
         self._connection.send_bytes(encode(str(fetch(wanted))))
@@ -214,6 +218,7 @@ class Process:
                     self._process.wait(patience)
 
     def retire(self) -> None:
+        """End the process for good. Any call that is waiting on it fails."""
         self.retired = True
         self._kill()
 
@@ -227,74 +232,8 @@ class Process:
         return self._process.poll() is not None
 
 
-def _fate(code: int) -> str:
+def _describe_exit(code: int) -> str:
     if code == -signal.SIGKILL:
         return "was killed, most often for want of memory; free some and try again"
     cause = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
     return f"{cause}; set VALIDATE_MODEL_DEBUG=1 to see its output"
-
-
-_lock = threading.Lock()
-_idle: defaultdict[Environment, list[Process]] = defaultdict(list)
-_all: set[Process] = set()
-
-
-def likely_environment(target: str) -> Environment:
-    """Guess which worker a target needs, before it is parsed. A wrong guess only costs time."""
-    config = Path(target, "config.json")
-    with contextlib.suppress(OSError, ValueError):
-        is_small = config.is_file() and config.stat().st_size < limits.CONFIG_BYTES
-        if is_small and b'"vision_config"' in config.read_bytes() and find_spec("mlx_vlm"):
-            return Environment(distribution="mlx-vlm", backend="mlx_vlm")
-    return OURS
-
-
-def warm_up(environment: Environment = OURS) -> None:
-    with borrowed(environment):
-        pass
-
-
-@contextlib.contextmanager
-def borrowed(environment: Environment) -> Iterator[Process]:
-    """Take a worker from the pool for the length of a block, starting one if none is idle."""
-    with _lock:
-        process = _idle[environment].pop() if _idle[environment] else Process(environment)
-        _all.add(process)
-    if process.has_died:
-        process.stop()
-    try:
-        yield process
-    finally:
-        process.targets_served += 1
-        if process.targets_served >= _TARGETS_PER_PROCESS:
-            process.retire()
-        with _lock:
-            if process.retired:
-                _all.discard(process)
-            else:
-                _idle[environment].append(process)
-                _idle[environment] = _idle.pop(environment)
-                # Each holds some 200 MB, so those of the environments used longest ago go.
-                for unused in [e for e in _idle if e != OURS][:-_MOST_IDLE_ENVIRONMENTS]:
-                    for idle in _idle.pop(unused):
-                        idle.retire()
-                        _all.discard(idle)
-
-
-@atexit.register
-def stop_all() -> None:
-    with _lock:
-        for process in _all:
-            process.retire()
-        _all.clear()
-        _idle.clear()
-
-
-def _forget() -> None:
-    global _lock
-    _lock = threading.Lock()
-    _all.clear()
-    _idle.clear()
-
-
-os.register_at_fork(after_in_child=_forget)

@@ -13,11 +13,13 @@ from validate_model.schema.snapshot import matches_any
 RopeOutcome = Literal["ignored", "error", "abort"]
 
 
-class Data(BaseModel):
+class ProfileData(BaseModel):
+    """A part of a profile, in which an unknown key is an error."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
-class Files(Data):
+class Files(ProfileData):
     """Which weight files a runtime opens.
 
     Every file that matches one of the globs in ``weights`` is opened.
@@ -40,6 +42,7 @@ class Files(Data):
     read_instead_of_config: tuple[str, ...] = ()
 
     def opened(self, names: Iterable[str]) -> list[str]:
+        """Pick the files that the runtime's globs match."""
         found = sorted(
             n for n in names if matches_any(n, self.weights) and not matches_any(n, self.never)
         )
@@ -49,11 +52,14 @@ class Files(Data):
         return [name for name in found if not matches_any(name, self.spare)] or found
 
 
-class Versioned(Data):
+class Versioned(ProfileData):
+    """A fact that holds from the version ``since`` up to, but not in, ``before``."""
+
     since: str | None = None
     before: str | None = None
 
     def holds_for(self, version: str) -> bool:
+        """Whether a version is in the range."""
         too_new = self.before is not None and Version(version) >= Version(self.before)
         return Version(self.since or "0") <= Version(version) and not too_new
 
@@ -85,7 +91,7 @@ class Issue(Versioned):
     shown_by: dict[str, Any] | None = None
 
 
-class Field(Data):
+class Field(ProfileData):
     """One config key, as a typed runtime decodes it.
 
     ``type`` is alternatives joined by ``|``: a name, 'a string', [item], {item} or @Struct.
@@ -98,7 +104,7 @@ class Field(Data):
     aliases: tuple[str, ...] = ()
 
 
-class Struct(Data):
+class Struct(ProfileData):
     """One config object, as a typed runtime decodes it.
 
     ``includes`` decode the same object; so does ``otherwise``, if it has no ``text_config``.
@@ -111,7 +117,7 @@ class Struct(Data):
     complete: bool = True
 
 
-class Tables(Data):
+class Tables(ProfileData):
     """The config structs of one release of a typed runtime.
 
     Each architecture's structs, in the order that they are tried. ``*`` stands for any.
@@ -138,7 +144,7 @@ class RopeSupport(Versioned):
     needs: dict[str, tuple[str, ...]] = {}
 
 
-class Quantization(Data):
+class Quantization(ProfileData):
     """Which quantizations a predicted runtime loads.
 
     ``block`` is the config key from which MLX's own formats are read, if they are at all.
@@ -157,7 +163,7 @@ class Quantization(Data):
     needs_tied_head: tuple[str, ...] = ()
 
 
-class Tensors(Data):
+class Tensors(ProfileData):
     """What each kind of misfit leads to, and the names where a runtime has one fixed layout."""
 
     missing: Effect = "crash"
@@ -172,7 +178,7 @@ class Tensors(Data):
     not_known: str | None = None
 
 
-class Tokenizer(Data):
+class Tokenizer(ProfileData):
     """What a predicted runtime needs of a tokenizer.
 
     ``files`` are groups, of each of which one must exist.
@@ -193,7 +199,7 @@ class Tokenizer(Data):
     looks_up_stop_ids: bool = False
 
 
-class Processor(Data):
+class Processor(ProfileData):
     """Where a predicted runtime finds its image processor.
 
     The first of ``files`` that exists is read. ``classes`` overrule it, by architecture.
@@ -205,7 +211,9 @@ class Processor(Data):
     classes: dict[str, str] = {}
 
 
-class Prediction(Data):
+class Prediction(ProfileData):
+    """What is known of a runtime that is not run here, from reading its source."""
+
     dispatch: Literal["model_type", "architectures"]
     refuses_repeated_keys: bool = False
     whole_floats_are_integers: bool = False
@@ -222,7 +230,7 @@ class Prediction(Data):
     processor: Processor | None = None
 
 
-class Execution(Data):
+class Execution(ProfileData):
     """What is known of a runtime that is run here. ``extra`` is ours that installs it."""
 
     # Where the search for the oldest release that works begins.
@@ -243,7 +251,7 @@ class Execution(Data):
     own_tokenizer_settings: tuple[str, ...] = ()
 
 
-class Reading(Data):
+class AppSource(ProfileData):
     """The commit of an app's open part that was read, and the ``release`` of its loader there."""
 
     commit: str
@@ -251,16 +259,18 @@ class Reading(Data):
     note: str
 
 
-class Change(Versioned):
+class VersionChange(Versioned):
     """What some versions of a predicted runtime do otherwise than the rest of its profile says."""
 
     files: Files
     tensors: Tensors
 
 
-class Profile(Data):
+class Profile(ProfileData):
+    """All that is known of one runtime."""
+
     name: str
-    read_from: Reading | None = None
+    read_from: AppSource | None = None
     # How it opens GGUF files, if it does.
     gguf: str | None = None
     json_accepts: tuple[Dialect, ...] = ()
@@ -269,7 +279,7 @@ class Profile(Data):
     issues: tuple[Issue, ...] = ()
     execution: Execution | None = None
     prediction: Prediction | None = None
-    changes: tuple[Change, ...] = ()
+    changes: tuple[VersionChange, ...] = ()
 
     def at(self, version: str) -> "Profile":
         """The profile of one version of a predicted runtime."""

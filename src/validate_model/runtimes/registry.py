@@ -13,8 +13,8 @@ from validate_model.runtimes.compat.registries import runtime_has
 from validate_model.runtimes.process import OURS, Environment
 from validate_model.runtimes.profile import Execution, Profile, Tables
 from validate_model.runtimes.tasks import Task, tasks, text_generation
-from validate_model.schema.errors import UsageError
-from validate_model.worker.protocol import Habits
+from validate_model.schema.errors import CannotCheck, UsageError
+from validate_model.worker.protocol import LoaderBehaviour
 
 DATA = Path(__file__).parent / "data"
 
@@ -28,12 +28,10 @@ class Runtime:
 
     profile: Profile
     version: str | None
-    obstacle: str | None = None
+    obstacle: CannotCheck | None = None
     one_of_several: bool = False
     environment: Environment = OURS
-    habits: Habits = Habits()  # noqa: RUF009  (it is frozen)
-    # The obstacle lies in this release, and not in the network or the disk.
-    unsupported: bool = False
+    loader_behaviour: LoaderBehaviour = LoaderBehaviour()  # noqa: RUF009  (it is frozen)
     task: Task = field(default_factory=text_generation)
     # It does not do what the target is for.
     other_task: bool = False
@@ -71,16 +69,21 @@ class Selection:
 
 @functools.cache
 def profiles() -> dict[str, Profile]:
+    """Every runtime's profile, by name."""
     loaded = [
         Profile.model_validate(tomllib.loads(f.read_text("utf-8"))) for f in DATA.glob("*.toml")
     ]
-    return {
-        p.name: p for p in sorted(loaded, key=lambda p: (p.basis, p.read_from is not None, p.name))
-    }
+    return {p.name: p for p in sorted(loaded, key=_listing_order)}
+
+
+def _listing_order(profile: Profile) -> tuple[bool, bool, str]:
+    """The runtimes that are run here come first, and an app last."""
+    return profile.basis == "predicted", profile.read_from is not None, profile.name
 
 
 @functools.cache
 def installed_version(distribution: str) -> str | None:
+    """The version of a package in our own environment; None if it is absent."""
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
@@ -88,6 +91,7 @@ def installed_version(distribution: str) -> str | None:
 
 
 def resolve(spec: str) -> Runtime:
+    """Parse ``NAME[@VERSION]``. Raises ``UsageError`` for an unknown runtime."""
     name, _, wanted = spec.partition("@")
     profile = profiles().get(name.lower().replace("_", "-"))
     if profile is None:
@@ -116,7 +120,7 @@ def runtimes_for(task: Task) -> list[str]:
     return [name for name in profiles() if name in task.runtimes]
 
 
-def expanded(specs: Iterable[str], task: Task | None = None) -> list[str]:
+def expand_all(specs: Iterable[str], task: Task | None = None) -> list[str]:
     """Replace ``all`` in a list of runtimes with those that do the ``task``."""
     every = runtimes_for(task) if task else list(profiles())
     return list(dict.fromkeys(n for spec in specs for n in (every if spec == "all" else [spec])))
@@ -125,7 +129,7 @@ def expanded(specs: Iterable[str], task: Task | None = None) -> list[str]:
 def select(specs: Iterable[str], task: Task, *, with_images: bool = False) -> list[Runtime]:
     """The runtimes that are named, or else the task's usual one, each with the task it would do."""
     usual = (with_images and task.default_with_images) or task.default
-    runtimes = map(resolve, expanded(specs, task) or [usual])
+    runtimes = map(resolve, expand_all(specs, task) or [usual])
     return [replace(runtime, task=_task_of(runtime, task)) for runtime in runtimes]
 
 
@@ -138,6 +142,7 @@ def _task_of(runtime: Runtime, wanted: Task) -> Task:
 
 
 def selection_of(runtimes: Iterable[Runtime]) -> Selection:
+    """Drop repeated runtimes, and mark those that appear in several versions."""
     distinct = {(runtime.name, runtime.version): runtime for runtime in runtimes}
     names = [name for name, _ in distinct]
     return Selection(
@@ -178,5 +183,6 @@ def runtime_with(model_type: str, *, besides: str) -> str | None:
 
 
 def not_installed() -> list[Profile]:
+    """The runtimes that could be run here, but are not installed."""
     executed = (profile for profile in profiles().values() if profile.basis == "executed")
     return [profile for profile in executed if installed_version(profile.name) is None]

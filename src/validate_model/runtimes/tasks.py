@@ -7,15 +7,15 @@ from typing import Literal
 
 from pydantic import Field
 
-from validate_model.runtimes.profile import Data
+from validate_model.runtimes.profile import ProfileData
 
 # `generation`: a chat, sampling, images, a loss, adapters and serving. `encoding`: padded batches.
-# `pooling`: sentence-transformers' files. `processor`: it reads or makes sound, with parts that
-# it loads from other files. `voice`: it makes sound.
+# `pooling`: sentence-transformers' files. `processor`: it reads or makes audio, with parts that
+# it loads from other files. `voice`: it makes audio.
 OwnStage = Literal["generation", "encoding", "pooling", "processor", "voice", "reference"]
 
 
-class Sign(Data):
+class TaskSignal(ProfileData):
     """Conditions that together show a repo's task. The first two are patterns to search for."""
 
     model_type: str = ""
@@ -38,7 +38,7 @@ class Sign(Data):
     has_text: bool | None = None
 
 
-class Support(Data):
+class TaskSupport(ProfileData):
     """How a runtime does a task: the worker's module, and the tiny repo that proves it."""
 
     backend: str = ""
@@ -47,16 +47,16 @@ class Support(Data):
     lenient: bool = False
 
 
-class Task(Data):
+class Task(ProfileData):
     """Something that a repo is for. ``noun`` is what a report calls such a model."""
 
     name: str
     noun: str
-    signs: tuple[Sign, ...]
+    signs: tuple[TaskSignal, ...]
     # The runtime that is chosen when none is named.
     default: str
     default_with_images: str | None = None
-    runtimes: dict[str, Support] = Field(default_factory=dict)
+    runtimes: dict[str, TaskSupport] = Field(default_factory=dict)
     # Beyond the stages that every task has.
     stages: tuple[OwnStage, ...] = ()
     # Another task, whose sample proves an environment for this one too.

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 __all__ = ["ConfigError", "ModelConfig", "Report", "parse_config"]
 
 # The command starts its worker before it imports Pydantic.
-_HOMES = {
+_MODULE_OF = {
     "ConfigError": "errors",
     "ModelConfig": "config",
     "Report": "results",
@@ -21,6 +21,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in _MODULE_OF:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

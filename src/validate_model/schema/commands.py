@@ -82,7 +82,7 @@ def _texts_in(value: Any) -> Iterator[str]:
             yield from _texts_in(item)
 
 
-def recognised(given: str | Iterable[str | os.PathLike[str]]) -> Command:
+def recognise_command(given: str | Iterable[str | os.PathLike[str]]) -> Command:
     """Split a command into its module and its arguments. Raises ``UsageError`` for any other."""
     words = (
         [given]

@@ -13,7 +13,7 @@ from validate_model.schema.fields import (
     Integers,
     Number,
     Numbers,
-    Open,
+    OpenModel,
     Size,
     Text,
     Texts,
@@ -26,7 +26,7 @@ from validate_model.schema.rope import BaseRope, DefaultRope, RopeParameters
 SUB_CONFIGS = ("text_config", "vision_config", "audio_config", "thinker_config")
 
 
-class ModelConfig(Open):
+class ModelConfig(OpenModel):
     """A model's settings under transformers 5's names. Unknown keys are kept."""
 
     model_type: Text = None

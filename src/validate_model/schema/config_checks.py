@@ -5,7 +5,7 @@ from typing import Any
 
 from validate_model.schema import limits
 from validate_model.schema.config import SUB_CONFIGS, ModelConfig
-from validate_model.schema.problems import KeyPath, Problem, dotted, shown
+from validate_model.schema.problems import KeyPath, Problem, dotted, show_value
 from validate_model.schema.rope import BaseRope, DynamicRope, LinearRope, Llama3Rope, LongRope
 
 _UPPER_BOUNDS = {
@@ -68,7 +68,9 @@ def _bounds(config: ModelConfig) -> Iterator[Problem]:
         for size in value if isinstance(value, list) else [value]:
             if isinstance(size, int) and size > most:
                 origin = config._path_of(name)
-                message = f"`{dotted(origin)}` is {shown(size)}; no real model exceeds {most:,}"
+                message = (
+                    f"`{dotted(origin)}` is {show_value(size)}; no real model exceeds {most:,}"
+                )
                 yield Problem("limit", message, origin)
                 break
 
@@ -149,12 +151,13 @@ def _wrong_lengths(rope: BaseRope, width: int | None) -> Iterator[tuple[str, str
     if width is None or width <= 0 or not 0 <= (share or 0) <= 1:
         return
     pairs = int(width * (share or 1)) // 2
-    for key in ("long_factor", "short_factor") if isinstance(rope, LongRope) else ():
-        if isinstance(factors := getattr(rope, key), list) and len(factors) != pairs:
-            complaint = (
-                f"has {len(factors)} entries, but the rotary width {2 * pairs} needs {pairs}"
-            )
-            yield key, complaint
+    if isinstance(rope, LongRope):
+        for key in ("long_factor", "short_factor"):
+            if isinstance(factors := getattr(rope, key), list) and len(factors) != pairs:
+                complaint = (
+                    f"has {len(factors)} entries, but the rotary width {2 * pairs} needs {pairs}"
+                )
+                yield key, complaint
     # Without an explicit factor, the class's own default may make the rotary part narrower.
     sections = rope.mrope_section
     fitting = (pairs, pairs // 2, pairs // 4) if share is None else (pairs,)

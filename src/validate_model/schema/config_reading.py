@@ -15,7 +15,7 @@ from validate_model.schema.config_checks import cross_check
 from validate_model.schema.config_layouts import Sources, normalise
 from validate_model.schema.errors import ConfigError
 from validate_model.schema.json_text import read_object, untagged
-from validate_model.schema.problems import KeyPath, Problem, dotted, shown, value_at
+from validate_model.schema.problems import KeyPath, Problem, dotted, show_value, value_at
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def read_config(data: bytes) -> ParsedConfig:
     return ParsedConfig(document.value, config, (*problems, *cross_check(config)))
 
 
-def parsed(values: dict[str, Any]) -> ModelConfig:
+def parse_values(values: dict[str, Any]) -> ModelConfig:
     """Parse config values that are in memory; empty if they make no sense."""
     return read_config(json.dumps(values).encode()).config or ModelConfig()
 
@@ -133,14 +133,16 @@ def _set_aside(
         plain = [item if type(item) is int else plain_meaning(item) for item in value]
         fits = all(type(item) is int for item in plain) and str not in map(type, value)
     if not fits:
-        message = f"`{name}` is {shown(value)}, but must be {expected}"
+        message = f"`{name}` is {show_value(value)}, but must be {expected}"
         return Problem("type", message, origin, fix=f"Make `{name}` {expected}.")
     parent[path[-1]] = plain
-    fix = f"Write `{name}` as {shown(plain)}."
+    fix = f"Write `{name}` as {show_value(plain)}."
     if isinstance(value, str):
-        message = f"`{name}` is the string {shown(value)}, but must be {expected}, without quotes"
+        message = (
+            f"`{name}` is the string {show_value(value)}, but must be {expected}, without quotes"
+        )
         return Problem("quoted", message, origin, fix=fix, plain_value=plain)
-    message = f"`{name}` is {shown(value)}, but must be {expected}"
+    message = f"`{name}` is {show_value(value)}, but must be {expected}"
     return Problem("inexact", message, origin, fix=fix, plain_value=plain)
 
 

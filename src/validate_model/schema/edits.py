@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from validate_model.schema.phrasing import listed, settings_text
+from validate_model.schema.phrasing import quote_names, settings_text
 from validate_model.schema.problems import REMOVE, KeyPath, dotted
 from validate_model.schema.recipes import Recipe
 from validate_model.schema.snapshot import CONFIG, INDEX
@@ -11,17 +11,21 @@ from validate_model.schema.snapshot import CONFIG, INDEX
 
 @dataclass(frozen=True)
 class SetKeys:
+    """Set or remove keys in a JSON file."""
+
     changes: dict[KeyPath, Any]
     file: str = CONFIG
 
     def __str__(self) -> str:
         if all(value is REMOVE for value in self.changes.values()):
-            return f"remove {listed(map(dotted, self.changes))} from `{self.file}`"
+            return f"remove {quote_names(map(dotted, self.changes))} from `{self.file}`"
         return f"write {settings_text(self.changes)} in `{self.file}`"
 
 
 @dataclass(frozen=True)
 class StripByteOrderMark:
+    """Remove the byte order mark at the start of a file."""
+
     file: str
 
     def __str__(self) -> str:
@@ -30,6 +34,8 @@ class StripByteOrderMark:
 
 @dataclass(frozen=True)
 class RebuildIndex:
+    """Write the safetensors index anew, from the shards' headers."""
+
     shards: tuple[str, ...]
     file: str = INDEX
 
@@ -39,6 +45,8 @@ class RebuildIndex:
 
 @dataclass(frozen=True)
 class AddFile:
+    """Create a small file."""
+
     file: str
     text: str
 
@@ -65,22 +73,28 @@ class RemakeTensors:
 
 @dataclass(frozen=True)
 class DropTensors:
+    """Remove tensors that nothing uses."""
+
     names: tuple[str, ...]
 
     def __str__(self) -> str:
-        return f"drop the unused {listed(self.names, 8)}"
+        return f"drop the unused {quote_names(self.names, 8)}"
 
 
 @dataclass(frozen=True)
 class LeaveOutShards:
+    """Leave the weight files of an earlier save out of the copy."""
+
     files: tuple[str, ...]
 
     def __str__(self) -> str:
-        return f"leave out {listed(self.files, 8)}, of an earlier save"
+        return f"leave out {quote_names(self.files, 8)}, of an earlier save"
 
 
 @dataclass(frozen=True)
 class NameShards:
+    """Give weight files the names that the runtimes look for."""
+
     files: tuple[str, ...]
 
     @property
@@ -90,12 +104,12 @@ class NameShards:
         return series if count > 1 else ["model.safetensors"]
 
     def __str__(self) -> str:
-        return f"name {listed(self.files, 2)} as {listed(self.names, 2)}"
+        return f"name {quote_names(self.files, 2)} as {quote_names(self.names, 2)}"
 
 
 @dataclass(frozen=True)
 class ConvertPeft:
-    pass
+    """Turn a PEFT adapter into an mlx-lm adapter, or else merge it into its base."""
 
 
 SmallEdit = SetKeys | StripByteOrderMark | RebuildIndex | AddFile

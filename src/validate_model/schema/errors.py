@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
-from validate_model.schema.secrets import redacted
+from validate_model.schema.secrets import redact
 
 if TYPE_CHECKING:
     from validate_model.schema.problems import Problem
     from validate_model.schema.results import Result
 
 
-def installing(extra: str | None) -> str:
-    """Say how to install one of our extras, or with None, how to mend our own install."""
+def install_advice(extra: str | None) -> str:
+    """Say how to install one of our extras, or with None, how to fix our own install."""
     if extra is None:
         return "reinstall validate-model"
     return (
@@ -26,19 +26,48 @@ class UsageError(ValueError):
     """An option or argument makes no sense."""
 
     def __init__(self, message: str = "") -> None:
-        super().__init__(redacted(message))  # it quotes what was typed
+        super().__init__(redact(message))  # it quotes what was typed
+
+
+# Why a step was missed, in a word that a program can rely on. docs/json.md explains each.
+MissCode = Literal[
+    "not-found", "gated", "unauthorized", "offline", "rate-limited", "hub-error", "damaged",
+    "extra-missing", "unsupported-release", "repo-code", "timeout", "machine", "depth", "blocked",
+    "not-known", "our-bug", "other",
+]  # fmt: skip
 
 
 class CannotCheck(Exception):
     """Something other than the model stands in the way. The message says what to do."""
 
+    _code: MissCode | None = None
+
+    def __init__(self, message: str, code: MissCode | None = None) -> None:
+        super().__init__(message)
+        self._code = code or self._code
+
+    @property
+    def code(self) -> MissCode:
+        """Its own code, or else that of the obstacle which it restates."""
+        restated = self.__context__
+        return self._code or (restated.code if isinstance(restated, CannotCheck) else "other")
+
 
 class UnrunCode(CannotCheck):
     """The runtime would run a repo's code without asking. ``place`` names the file."""
 
+    _code = "repo-code"
+
     def __init__(self, place: str) -> None:
         super().__init__(f"the runtime loads {place}, which runs only with --trust-remote-code")
         self.place = place
+
+
+class Cancelled(BaseException):
+    """The caller's ``progress`` raised ``error``. No handler of the check's own catches this."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
 
 
 class PublishError(Exception):
@@ -48,7 +77,7 @@ class PublishError(Exception):
     """
 
     def __init__(self, message: str, result: Result) -> None:
-        super().__init__(redacted(message), result)
+        super().__init__(redact(message), result)
         self.result = result
 
     def __str__(self) -> str:

@@ -33,10 +33,12 @@ class Evidence:
         return replace(self, entries=(*self.entries, *new))
 
     def all(self, kind: type[T]) -> list[T]:
+        """The facts of a type that are about this runtime or about the target."""
         scopes = (None, self.runtime)
         return [fact for owner, fact in self.entries if owner in scopes and isinstance(fact, kind)]
 
     def of_any_runtime(self, kind: type[T]) -> list[T]:
+        """The facts of a type, whichever runtime they are about."""
         return [fact for _, fact in self.entries if isinstance(fact, kind)]
 
     def get(self, kind: type[T]) -> T | None:

@@ -7,7 +7,7 @@ from pydantic_core import PydanticCustomError
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
 
-class Open(BaseModel):
+class OpenModel(BaseModel):
     """A base model that keeps unknown keys and converts no types, like the runtimes."""
 
     model_config = ConfigDict(

@@ -3,12 +3,13 @@
 import json
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from validate_model.schema import limits
 from validate_model.schema.json_text import LFS_POINTER
-from validate_model.schema.problems import shown
+from validate_model.schema.problems import show_value
 from validate_model.worker.protocol import Tensor
 
 PREFIX_BYTES = 8
@@ -28,6 +29,8 @@ DefectKind = Literal["lfs-pointer", "truncated", "corrupt", "irregular"]
 
 
 class TensorFault(NamedTuple):
+    """NaN, infinity or zeros in a stored tensor, with how many and where."""
+
     file: str
     name: str
     kind: Literal["nan", "infinity", "zero", "zero-tail", "zero-run"]
@@ -36,12 +39,16 @@ class TensorFault(NamedTuple):
 
 
 class Defect(NamedTuple):
+    """What is wrong with a safetensors file."""
+
     kind: DefectKind
     message: str
 
 
 @dataclass(frozen=True)
 class Header:
+    """A safetensors file's tensors and metadata, or its defect."""
+
     tensors: dict[str, Tensor] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)
     defect: Defect | None = None
@@ -126,18 +133,20 @@ def _sizes(value: Any) -> bool:
 
 def _tensor(name: str, entry: Any, origin: int) -> Tensor:
     if not isinstance(entry, dict):
-        raise _Corrupt(f"describes `{name}` as {shown(entry)}")
+        raise _Corrupt(f"describes `{name}` as {show_value(entry)}")
     dtype, shape, offsets = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")
     if not isinstance(dtype, str) or dtype not in DTYPE_BITS:
-        raise _Corrupt(f"gives `{name}` the unknown dtype {shown(dtype)}")
+        raise _Corrupt(f"gives `{name}` the unknown dtype {show_value(dtype)}")
     if shape is None or not _sizes(shape) or len(shape) > 64:
-        raise _Corrupt(f"gives `{name}` the shape {shown(shape)}")
+        raise _Corrupt(f"gives `{name}` the shape {show_value(shape)}")
     if offsets is None or not _sizes(offsets) or len(offsets) != 2:
-        raise _Corrupt(f"gives `{name}` the offsets {shown(offsets)}")
+        raise _Corrupt(f"gives `{name}` the offsets {show_value(offsets)}")
     start, end = offsets
     if math.prod(shape) * DTYPE_BITS[dtype] != 8 * (end - start):
         held = end - start
-        raise _Corrupt(f"gives `{name}` {held:,} bytes, which do not fit {dtype} {shown(shape)}")
+        raise _Corrupt(
+            f"gives `{name}` {held:,} bytes, which do not fit {dtype} {show_value(shape)}"
+        )
     # `_make` skips the constructor's handling of defaults, which is a third of the time.
     return Tensor._make((dtype, tuple(shape), origin + start, origin + end))
 
@@ -158,3 +167,21 @@ def _layout_defect(tensors: dict[str, Tensor], origin: int, file_size: int) -> D
     if position != file_size:
         return Defect("irregular", f"has {file_size - position:,} bytes after its last tensor")
     return None
+
+
+def encode_header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
+    """Write the start of a safetensors file, for tensors whose data follow in this order."""
+    entries: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
+    start = 0
+    for name, tensor in tensors.items():
+        end = start + byte_size(tensor)
+        entries[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [start, end]}
+        start = end
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % PREFIX_BYTES)  # so that the data are aligned
+    return len(text).to_bytes(PREFIX_BYTES, "little") + text
+
+
+def byte_size(tensor: Tensor) -> int:
+    """The bytes that a tensor's dtype and shape call for."""
+    return math.prod(tensor.shape) * DTYPE_BITS[tensor.dtype] // 8

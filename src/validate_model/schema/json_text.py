@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from validate_model.schema import limits
-from validate_model.schema.problems import Dialect, KeyPath, Problem, dotted, shown
+from validate_model.schema.problems import Dialect, KeyPath, Problem, dotted, show_value
 
 LFS_POINTER = b"version https://git-lfs"
 
@@ -80,7 +80,7 @@ def read_object(data: bytes) -> Document:
     except ValueError:
         return _broken("holds a number with hundreds of digits")
     if not isinstance(value, dict):
-        return _broken(f"holds {shown(value, 40)}, not a JSON object", holds="other-json")
+        return _broken(f"holds {show_value(value, 40)}, not a JSON object", holds="other-json")
     return Document(value, text, tuple(problems))
 
 
@@ -151,7 +151,8 @@ def _plain(value: Any, path: KeyPath, depth: int, problems: list[Problem]) -> An
         return value
     for key, lost in value.overwritten.items():
         message = (
-            f"`{dotted((*path, key))}` is given twice, as {shown(lost)} and {shown(value[key])}; "
+            f"`{dotted((*path, key))}` is given twice, as {show_value(lost)} and "
+            f"{show_value(value[key])}; "
             "Python takes the last, and other parsers the first or neither"
         )
         problems.append(Problem("duplicate", message, (*path, key)))

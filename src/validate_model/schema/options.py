@@ -6,12 +6,9 @@ these declarations, and the keywords of ``validate`` are tested against them.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from validate_model.worker.protocol import UseName
-
-if TYPE_CHECKING:
-    from validate_model.schema.commands import Command
 
 Depth = Literal["config", "headers", "weights"]
 USES: tuple[UseName, ...] = get_args(UseName)
@@ -74,9 +71,7 @@ class Access:
     """What the workers and the loaders may do. It holds for every run of one check."""
 
     trust_remote_code: bool = _option("flag", "Run Python code from the repo.")
-    timeout: float | None = _option("seconds", "The deadline for each dry run.", "SECONDS")
-    # Hub repos are read from the cache alone.
-    offline: bool = False
+    timeout: float | None = _option("seconds", "The deadline for each step.", "SECONDS")
 
 
 @dataclass(frozen=True)
@@ -114,13 +109,6 @@ class Memory:
         "Show the longest context for each Mac and number of bits.",
         applies_to="built models",
     )
-    # The adapter that is the target, while its base is examined.
-    worn_adapter: str | None = None
-    # The report plots the peak against the context.
-    with_curve: bool = False
-    # From a command's flags: the tokens after the prompt, and the most that the cache keeps.
-    reply_tokens: int = 0
-    max_kv_size: int | None = None
 
     @property
     def asks_if_it_fits(self) -> bool:
@@ -143,41 +131,10 @@ class Serving:
     kv_group_size: int | None = _option("integer", "In groups of so many. Default: 64.", "N")
     draft_model: str | None = _option("model", "It is served with this draft.", "TARGET")
     ranks: int | None = _option("integer", "It is split among so many Macs.", "N")
-    # From a command's flags: the first token of a quantized cache, the uses that it needs, and
-    # those that it never makes.
-    kv_start: int | None = None
-    command_needs: tuple[str, ...] = ()
-    switched_off: tuple[str, ...] = ()
-
-    @property
-    def needed_uses(self) -> frozenset[str]:
-        """The uses that must work: those that are named, and those that other options imply."""
-        implied = {"kv-quant": self.kv_bits or self.kv_group_size, "draft": self.draft_model}
-        named = (*self.need, *self.command_needs)
-        return frozenset((*named, *(name for name, given in implied.items() if given)))
-
-    @property
-    def machines(self) -> int | None:
-        """The number of machines that the model is split among, if it is."""
-        return self.ranks or (2 if self.needed_uses.intersection(WAYS_TO_SPLIT) else None)
-
-    @property
-    def tried_uses(self) -> list[UseName]:
-        """The uses that are tried, in the order in which they are reported."""
-        return [
-            name
-            for name in USES
-            if name in self.needed_uses or (self.ranks if name in WAYS_TO_SPLIT else self.serving)
-        ]
-
-    @property
-    def cache_quantization(self) -> tuple[int, int]:
-        """The group size and the bits with which a quantized cache is tried."""
-        return self.kv_group_size or 64, self.kv_bits or 8
 
 
 @dataclass(frozen=True)
-class Maths:
+class ReferenceCheck:
     """Whether the model's arithmetic is compared with that of transformers."""
 
     reference: bool = _option(
@@ -209,8 +166,6 @@ class Comparing:
     oldest: bool = _option(
         "flag", "Find the oldest release of the runtime from which it works.", is_setting=True
     )
-    # A folder in which the source's predictions are kept for the next target.
-    kept_scores: str | None = None
 
     @property
     def passage(self) -> str | tuple[Any, ...] | None:
@@ -225,30 +180,18 @@ class Publishing:
     pre_publish: bool = _option(
         "flag", "Check what an upload would send, with the publishing rules."
     )
-    # The repo that the folder is about to become, by whose name it is judged.
-    published_as: str | None = None
-
-
-@dataclass(frozen=True)
-class Repairing:
-    """Set by a repair, and by no caller."""
-
-    # Also run the further trials that show an edit to be the only one that fits.
-    for_repair: bool = False
-    # The name of the model that a repaired copy was made from.
-    copied_from: str | None = None
-
-
-@dataclass(frozen=True)
-class Rehearsing:
-    """Set by ``dry_run``, and by no caller."""
-
-    command: "Command | None" = None
 
 
 @dataclass(frozen=True)
 class Options(
-    Rehearsing, Repairing, Publishing, Comparing, Maths, Serving, Memory, Judging, Access, Running
+    Publishing,
+    Comparing,
+    ReferenceCheck,
+    Serving,
+    Memory,
+    Judging,
+    Access,
+    Running,
 ):
     """All the options of one run."""
 
@@ -264,7 +207,7 @@ class Options(
 
 
 DECLARED: dict[str, Declaration] = {
-    option.name: option.metadata["declared"] for option in fields(Options) if option.metadata
+    option.name: option.metadata["declared"] for option in fields(Options)
 }
 
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from validate_model.schema.problems import KeyPath, dotted, shown
+from validate_model.schema.problems import KeyPath, dotted, show_value
 
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 
-def listed(items: Iterable[str], most: int = 4) -> str:
+def quote_names(items: Iterable[str], most: int = 4) -> str:
     """Join names in backticks, as "`a`, `b` and 3 more"."""
     names = [f"`{item}`" for item in dict.fromkeys(items)]
     if len(names) > most:
@@ -20,7 +20,8 @@ def listed(items: Iterable[str], most: int = 4) -> str:
 def settings_text(changes: Mapping[KeyPath, Any], limit: int = 200) -> str:
     """Write keys and values as they would stand in the file, with the object of each."""
     return ", ".join(
-        f'"{path[-1]}": {shown(value, limit)}' + (f" in `{dotted(path[:-1])}`" if path[1:] else "")
+        f'"{path[-1]}": {show_value(value, limit)}'
+        + (f" in `{dotted(path[:-1])}`" if path[1:] else "")
         for path, value in changes.items()
     )
 
@@ -34,12 +35,12 @@ def tensors_named(names: Iterable[str]) -> str:
     """Describe tensors briefly: a few by name, many as "`k_proj` in 126 layers"."""
     names = list(dict.fromkeys(names))
     if len(names) <= 2:
-        return listed(names)
+        return quote_names(names)
     layers = {match.group() for name in names if (match := _INDEX.search(name))}
     parts = [_short(name) for name in names]
     if len(layers) == 1:
-        return f"{listed(parts)} in layer {layers.pop()}"
-    return listed(parts) + (f" in {len(layers):,} layers" if layers else "")
+        return f"{quote_names(parts)} in layer {layers.pop()}"
+    return quote_names(parts) + (f" in {len(layers):,} layers" if layers else "")
 
 
 def _short(name: str) -> str:

@@ -21,6 +21,8 @@ SUSPECT = ("type", "quoted", "value")
 
 @dataclass(frozen=True)
 class Problem:
+    """One thing that is wrong with a JSON file, with its place."""
+
     kind: ProblemKind
     message: str
     path: KeyPath = ()
@@ -36,16 +38,18 @@ class Problem:
 
 
 def dotted(path: KeyPath) -> str:
+    """Join a key path, as in ``text_config.hidden_size``."""
     return ".".join(path)
 
 
-def shown(value: Any, limit: int = 80) -> str:
+def show_value(value: Any, limit: int = 80) -> str:
     """A value as JSON spells it, cut to fit in a message."""
     text = json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def value_at(document: Any, path: KeyPath, default: Any = None) -> Any:
+    """The value at a key path of nested dicts, or ``default``."""
     for key in path:
         if not isinstance(document, dict) or key not in document:
             return default
@@ -53,7 +57,7 @@ def value_at(document: Any, path: KeyPath, default: Any = None) -> Any:
     return document
 
 
-def changed(document: dict[str, Any], changes: Mapping[KeyPath, Any]) -> dict[str, Any]:
+def with_changes(document: dict[str, Any], changes: Mapping[KeyPath, Any]) -> dict[str, Any]:
     """A copy with each path set to its value, or taken out where that is ``REMOVE``."""
     result = dict(document)
     for path, value in changes.items():

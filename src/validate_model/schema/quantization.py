@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Tag
 
-from validate_model.schema.fields import AnyOf, Flag, Integer, Integers, Number, Open, Text
+from validate_model.schema.fields import AnyOf, Flag, Integer, Integers, Number, OpenModel, Text
 
 
-class MlxQuantization(Open):
+class MlxQuantization(OpenModel):
     """MLX's own ``quantization`` block.
 
     Every key besides these three is a layer's path, with a flag or settings of its own.
@@ -23,32 +23,42 @@ class MlxQuantization(Open):
         return {path: value for path, value in extras.items() if isinstance(value, bool | dict)}
 
 
-class BitsAndBytes(Open):
+class BitsAndBytes(OpenModel):
+    """The ``quantization_config`` of bitsandbytes."""
+
     quant_method: Literal["bitsandbytes"] = "bitsandbytes"
     load_in_4bit: Flag = None
     load_in_8bit: Flag = None
     bnb_4bit_quant_type: Text = None
 
 
-class PackedIntegers(Open):
+class PackedIntegers(OpenModel):
+    """The ``quantization_config`` of GPTQ and AWQ."""
+
     quant_method: Literal["gptq", "awq"]
     bits: Number = None
     group_size: Integer = None
     desc_act: Flag = None
 
 
-class Fp8(Open):
+class Fp8(OpenModel):
+    """The ``quantization_config`` of 8-bit floats."""
+
     quant_method: Literal["fp8"]
     weight_block_size: Integers = None
     activation_scheme: Text = None
 
 
-class CompressedTensors(Open):
+class CompressedTensors(OpenModel):
+    """The ``quantization_config`` of compressed-tensors."""
+
     quant_method: Literal["compressed-tensors"]
     format: Text = None
 
 
-class OtherQuantization(Open):
+class OtherQuantization(OpenModel):
+    """The ``quantization_config`` of any other method."""
+
     quant_method: Text = None
 
 
@@ -56,7 +66,7 @@ _TAGS = {"bitsandbytes": "<bnb>", "gptq": "<packed>", "awq": "<packed>", "fp8": 
 
 
 def _method(value: Any) -> str:
-    block = value.model_dump() if isinstance(value, Open) else value
+    block = value.model_dump() if isinstance(value, OpenModel) else value
     if not isinstance(block, dict):
         return "<other>"
     method = block.get("quant_method")

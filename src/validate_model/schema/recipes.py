@@ -22,7 +22,9 @@ class Recipe(NamedTuple):
     dtype: str | None = None
 
 
-def made_with(recipes: Mapping[str, Recipe], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def tensors_after(
+    recipes: Mapping[str, Recipe], tensors: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
     """Compute the names, shapes and dtypes of the tensors after the recipes are applied.
 
     Each new tensor takes the place of its first source, and all its sources go.

@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from validate_model.schema.errors import ValidationFailed
+from validate_model.schema.errors import CannotCheck, ValidationFailed
 from validate_model.schema.options import Depth
-from validate_model.schema.secrets import reportable
+from validate_model.schema.secrets import safe_to_report
 from validate_model.worker.protocol import UseName
 
 Severity = Literal["error", "warning", "info"]
@@ -16,11 +16,13 @@ UseStatus = Literal["works", "crashes", "wrong", "absent", "unchecked"]
 Verdict = Literal["pass", "warn", "fail", "incomplete"]
 
 
-class Frozen(BaseModel):
+class FrozenModel(BaseModel):
+    """A part of a result, which cannot be changed."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-class Finding(Frozen):
+class Finding(FrozenModel):
     """One cause. ``runtime`` is null when it holds for every runtime.
 
     ``folder`` is the one that ``file`` counts from, where that is not the target.
@@ -38,10 +40,11 @@ class Finding(Frozen):
     folder: str | None = None
 
 
-class Stage(Frozen):
+class Stage(FrozenModel):
     """One step. ``missed`` marks a skipped step that was asked for, which rules out a pass.
 
     ``blocked`` says that a finding kept it from running, and not this machine or the network.
+    ``code`` is a stable word for why it was missed.
     """
 
     name: str
@@ -50,9 +53,10 @@ class Stage(Frozen):
     runtime: str | None = None
     missed: bool = False
     blocked: bool = False
+    code: str | None = None
 
 
-class RuntimeVerdict(Frozen):
+class RuntimeVerdict(FrozenModel):
     """The verdict for one runtime, with its main reason."""
 
     name: str
@@ -62,7 +66,7 @@ class RuntimeVerdict(Frozen):
     reason: str | None = None
 
 
-class Use(Frozen):
+class Use(FrozenModel):
     """One way of serving the model. ``absent``: it lacks that, or the setting has no effect."""
 
     name: UseName
@@ -71,14 +75,14 @@ class Use(Frozen):
     reason: str | None = None
 
 
-class Mended(Frozen):
+class AppliedRepair(FrozenModel):
     """A change that ``--fix`` made, and the rule whose finding it cleared."""
 
     rule: str
     change: str
 
 
-class LayerRange(Frozen):
+class LayerRange(FrozenModel):
     """The largest magnitude in a layer's output; null where it is not finite."""
 
     name: str
@@ -86,7 +90,7 @@ class LayerRange(Frozen):
     dtype: str
 
 
-class LayerError(Frozen):
+class LayerError(FrozenModel):
     """A layer's relative distance from the reference, and the part that rounding explains."""
 
     name: str
@@ -94,14 +98,14 @@ class LayerError(Frozen):
     noise: float | None = None
 
 
-class PeakAt(Frozen):
+class PeakAt(FrozenModel):
     """The predicted peak memory for a prompt of so many tokens."""
 
     tokens: int
     peak_bytes: int
 
 
-class FitRow(Frozen):
+class FitRow(FrozenModel):
     """The longest context on each size of Mac, at some bits; null for the repo as it is."""
 
     bits: int | None
@@ -109,7 +113,7 @@ class FitRow(Frozen):
     longest_context: dict[str, int]
 
 
-class DataSummary(Frozen):
+class DataSummary(FrozenModel):
     """One file of training data. The first row is as the trainer sees it, split at its mask."""
 
     file: str
@@ -122,7 +126,7 @@ class DataSummary(Frozen):
     first_row_learnt: str | None = None
 
 
-class Measurements(Frozen):
+class Measurements(FrozenModel):
     """Figures from the stages that ran. Losses and divergences are in nats per token."""
 
     device: str | None = None
@@ -154,7 +158,7 @@ class Measurements(Frozen):
     trainable_parameters: int | None = None
 
 
-class Result(Frozen):
+class Result(FrozenModel):
     """Everything learnt about one target."""
 
     target: str
@@ -166,7 +170,7 @@ class Result(Frozen):
     findings: tuple[Finding, ...] = ()
     measurements: Measurements = Measurements.model_construct()
     uses: tuple[Use, ...] = ()
-    repairs: tuple[Mended, ...] = ()
+    repairs: tuple[AppliedRepair, ...] = ()
     fit: tuple[FitRow, ...] = ()
     data: tuple[DataSummary, ...] = ()
 
@@ -181,7 +185,7 @@ class Result(Frozen):
             raise ValidationFailed(self)
 
 
-class Report(Frozen):
+class Report(FrozenModel):
     """What ``--format json`` writes: one result per target, in the order given."""
 
     schema_version: Literal[1] = 1
@@ -189,6 +193,7 @@ class Report(Frozen):
 
 
 def verdict_of(findings: Iterable[Finding], stages: Iterable[Stage], *, strict: bool) -> Verdict:
+    """Give the verdict: an error fails, and otherwise a missed stage rules out a pass."""
     severities = {finding.severity for finding in findings}
     if "error" in severities or (strict and "warning" in severities):
         return "fail"
@@ -197,7 +202,8 @@ def verdict_of(findings: Iterable[Finding], stages: Iterable[Stage], *, strict: 
     return "warn" if "warning" in severities else "pass"
 
 
-def unchecked(target: str, reason: str) -> Result:
+def incomplete_result(target: str, obstacle: CannotCheck) -> Result:
     """The result for a target that could not be looked at."""
-    stage = Stage(name="config", status="skipped", reason=reportable(reason), missed=True)
-    return Result(target=reportable(target), verdict="incomplete", stages=(stage,))
+    reason = safe_to_report(str(obstacle))
+    stage = Stage(name="config", status="skipped", reason=reason, missed=True, code=obstacle.code)
+    return Result(target=safe_to_report(target), verdict="incomplete", stages=(stage,))

@@ -4,44 +4,71 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Tag
 
-from validate_model.schema.fields import AnyOf, Flag, Integer, Integers, Number, Numbers, Open, Text
+from validate_model.schema.fields import (
+    AnyOf,
+    Flag,
+    Integer,
+    Integers,
+    Number,
+    Numbers,
+    OpenModel,
+    Text,
+)
 
 
-class BaseRope(Open):
+class BaseRope(OpenModel):
+    """The settings that every kind of rope has."""
+
     rope_theta: Numbers = None
     partial_rotary_factor: Number = None
     mrope_section: Integers = None
 
 
 class DefaultRope(BaseRope):
+    """Rope with no scaling."""
+
     rope_type: Literal["default"] = "default"
 
 
 class MultimodalRope(BaseRope):
+    """Qwen-VL's rope, with sections for time, height and width."""
+
     rope_type: Literal["mrope"]
 
 
 class ScaledRope(BaseRope):
+    """The kinds of rope that have a ``factor``."""
+
     factor: Number = None
 
 
 class LinearRope(ScaledRope):
+    """Rope whose positions are divided by the factor."""
+
     rope_type: Literal["linear"]
 
 
 class DynamicRope(ScaledRope):
+    """Rope whose base grows with the sequence's length (dynamic NTK)."""
+
     rope_type: Literal["dynamic"]
 
 
 class ProportionalRope(ScaledRope):
+    """Rope that rotates only the fastest pairs of a head."""
+
     rope_type: Literal["proportional"]
 
 
 class ExtendedRope(ScaledRope):
+    """The kinds of rope that extend a shorter trained context."""
+
     original_max_position_embeddings: Integer = None
 
 
 class YarnRope(ExtendedRope):
+    """Rope with YaRN scaling."""
+
     rope_type: Literal["yarn"]
     attention_factor: Number = None
     beta_fast: Number = None
@@ -52,12 +79,16 @@ class YarnRope(ExtendedRope):
 
 
 class Llama3Rope(ExtendedRope):
+    """Rope with Llama 3's scaling by frequency band."""
+
     rope_type: Literal["llama3"]
     low_freq_factor: Number = None
     high_freq_factor: Number = None
 
 
 class LongRope(ExtendedRope):
+    """Phi-3's rope, with a factor for each pair in short and in long sequences."""
+
     rope_type: Literal["longrope"]
     attention_factor: Number = None
     long_factor: Numbers = None
@@ -67,6 +98,8 @@ class LongRope(ExtendedRope):
 
 
 class OtherRope(BaseRope):
+    """A kind of rope that we do not know."""
+
     rope_type: Text = None
 
 
@@ -79,6 +112,7 @@ def _kind(value: Any) -> str:
 
 
 def by_layer_type(value: Any) -> bool:
+    """Whether a rope block has separate settings for each type of layer."""
     return isinstance(value, dict) and any(
         isinstance(item, dict) for key, item in value.items() if key not in BaseRope.model_fields
     )

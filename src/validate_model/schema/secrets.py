@@ -30,21 +30,22 @@ _SECRET_BY_PLACE = re.compile(
 )
 
 
-def redacted(text: str) -> str:
+def redact(text: str) -> str:
     """Hide the secrets in a text: known kinds of key, and a URL's or a flag's credentials."""
     text = _SECRET_BY_PLACE.sub(lambda match: f"{match[match.lastgroup or 0]}[secret]", text)
     return _ANY_SECRET.sub("[secret]", text)
 
 
-def reportable(text: str) -> str:
+def safe_to_report(text: str) -> str:
     """Make text from outside fit for a result: without secrets, and with surrogates escaped.
 
     JSON and file names can carry lone surrogates, which no report can write.
     """
-    return redacted(text).encode("utf-8", "backslashreplace").decode()
+    return redact(text).encode("utf-8", "backslashreplace").decode()
 
 
 def holds_credentials(name: str) -> bool:
+    """Whether a file's name alone, such as ``.env``, says that it holds secrets."""
     return bool(_SECRET_FILE.search(name))
 
 

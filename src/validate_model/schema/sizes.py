@@ -9,6 +9,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 def size_in_words(count: float) -> str:
+    """Write a number of bytes as in ``19.5 GB``."""
     for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= factor:
             return f"{count / factor:,.1f} {unit}"
@@ -16,6 +17,7 @@ def size_in_words(count: float) -> str:
 
 
 def bytes_in(text: str) -> int:
+    """Parse a size such as ``16GB`` or ``512MiB``. Raises ``UsageError`` for any other text."""
     match = _SIZE.fullmatch(text.strip())
     if match is None:
         raise UsageError(f"{text!r} is not a size such as 16GB or 512MiB")

@@ -92,6 +92,7 @@ class Snapshot:
 
 
 def is_small_file(name: str, *, with_code: bool) -> bool:
+    """Whether a file is one that runtimes read besides the weights, and so is read whole."""
     patterns = (*_SMALL_FILES, "*.py") if with_code else _SMALL_FILES
     return any(matches(name, pattern) for pattern in patterns)
 
@@ -113,6 +114,7 @@ def gguf_files(names: Collection[str]) -> list[str]:
 
 
 def template_file(snapshot: Snapshot) -> str:
+    """The name of the file in which the repo's chat template belongs."""
     return CHAT_TEMPLATE if CHAT_TEMPLATE in snapshot.sizes else TOKENIZER_CONFIG
 
 
@@ -128,6 +130,7 @@ def chat_template(snapshot: Snapshot) -> str | None:
 
 
 def holds_adapter(names: Collection[str]) -> bool:
+    """Whether these files are an adapter, with no whole model beside it."""
     has_model = CONFIG in names and any(matches(name, "model*.safetensors") for name in names)
     return ADAPTER_CONFIG in names and not has_model
 
@@ -146,10 +149,12 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def matches_any(name: str, patterns: Collection[str]) -> bool:
+    """Whether a name matches any of the globs."""
     return any(matches(name, pattern) for pattern in patterns)
 
 
 def size_limit(name: str) -> int:
+    """The most bytes that are read of a small file."""
     is_config = name in (CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG)
     return limits.CONFIG_BYTES if is_config else limits.SMALL_FILE_BYTES
 

@@ -6,7 +6,7 @@ import threading
 from multiprocessing.connection import Connection
 from typing import Any
 
-from .protocol import Wanted
+from .protocol import FileRequest
 from .protocol.codec import encode
 
 _connection: Connection | None = None
@@ -21,21 +21,24 @@ def connect() -> None:
 
 
 def receive() -> Any:
+    """Wait for the parent's next message."""
     assert _connection is not None
     return json.loads(_connection.recv_bytes())
 
 
 def send(kind: str, value: Any) -> None:
+    """Send the parent a message, from any thread."""
     if _connection is not None:
         with _lock:
             _connection.send_bytes(encode([kind, value]))
 
 
 def progress(message: str) -> None:
+    """Tell the parent what is being done, which also renews the call's deadline."""
     send("progress", message)
 
 
-def fetch(wanted: Wanted) -> str:
+def fetch(wanted: FileRequest) -> str:
     """Have the parent download files of another repo, and return the folder that holds them."""
     send("fetch", wanted)
     return str(receive())

@@ -3,17 +3,17 @@
 import re
 
 
-def is_kept(path: str, deepest: int | None) -> bool:
+def is_recorded(path: str, deepest: int | None) -> bool:
     """Whether a module lies at most ``deepest`` levels inside its layer."""
     inside = re.split(r"\.\d+(?=\.|$)", path, maxsplit=1)[1:]
     return deepest is None or not inside or inside[0].count(".") <= deepest
 
 
 # What a transcriber's encoder is called, in mlx-audio and in transformers.
-SOUND_TOWERS = ("audio_tower", "audio_encoder", "wav2vec2", "encoder")
+AUDIO_TOWERS = ("audio_tower", "audio_encoder", "wav2vec2", "encoder")
 
 # Each norm of a twin is also given its input at this size, beside which its epsilon is large.
-FAINT = 1e-3
+SMALL_INPUT_RMS = 1e-3
 
 
 def is_norm(class_name: str) -> bool:

@@ -17,7 +17,7 @@ from typing import Any
 from . import channel
 from .compat import installation
 from .compat.confinement import confined
-from .protocol import Job, Obstacle, RefusedCode, calls
+from .protocol import Job, Obstacle, calls
 from .protocol.codec import decoder
 
 _CALLS_PER_COLLECTION = 25
@@ -26,11 +26,11 @@ _OPEN_FILES = 10_240  # the most that macOS grants
 
 def main(parent: str, distribution: str, backend: str, mode: str, package: str) -> None:
     """Import a runtime's backend, and serve calls. The arguments are those of its environment."""
-    threading.Thread(target=_leave_with, args=(int(parent),), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(int(parent),), daemon=True).start()
     _allow_many_open_files()
     channel.connect()
     channel.send("ok", os.getpid())  # under a wrapper script, that is not the parent's child
-    channel.send("ok", installation.greeting(distribution))
+    channel.send("ok", installation.environment_info(distribution))
     # Collecting garbage while importing costs a quarter of the time, and finds next to nothing.
     gc.disable()
     try:
@@ -39,10 +39,11 @@ def main(parent: str, distribution: str, backend: str, mode: str, package: str) 
         backends = importlib.import_module(f"{__package__}.backends")
         backends.import_runtime(backend, as_metal=mode == "as-metal")
     except Obstacle as obstacle:
-        channel.send("error", str(obstacle))
+        channel.send("error", (str(obstacle), "machine"))
         return
     except Exception as error:
-        channel.send("error", f"{distribution} does not import here ({error}); reinstall it")
+        reason = f"{distribution} does not import here ({error}); reinstall it"
+        channel.send("error", (reason, "damaged"))
         return
     gc.freeze()
     gc.set_threshold(50_000)
@@ -63,7 +64,7 @@ def _allow_many_open_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _leave_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     # A parent that is killed outright cannot stop this process.
     starter = os.getppid()
     with contextlib.suppress(ProcessLookupError):
@@ -88,12 +89,10 @@ def _answer(name: str, arguments: list[Any]) -> tuple[str, Any]:
         given = [read(value) for read, value in zip(decoders, arguments, strict=False)]
         with confined(trusted=any(isinstance(a, Job) and a.trust_remote_code for a in given)):
             return "ok", handler(*given)
-    except RefusedCode as code:
-        return "code", str(code)
     except Obstacle as error:
-        return "error", str(error)
+        return "error", (str(error), error.code)
     except MemoryError:
-        return "error", "this machine ran out of memory"
+        return "error", ("this machine ran out of memory", "machine")
     except Exception as error:
         traceback.print_exc()
-        return "error", f"a bug in validate-model, in {name}: {error!r}"
+        return "error", (f"a bug in validate-model, in {name}: {error!r}", "our-bug")

@@ -3,7 +3,8 @@
 import pytest
 
 from fixtures.findings import rules
-from fixtures.repos import build, really_crashes
+from fixtures.real_runs import really_crashes
+from fixtures.repos import build
 from validate_model import validate
 
 # mlx-lm 0.32.2 no longer has this fault, so a model file brings back the older behaviour.
@@ -27,6 +28,7 @@ def test_leftovers_that_make_sanitize_shift_the_norms_again(leftover, expected, 
     assert rules(validate(tiny, depth="headers", trust_remote_code=True)) == expected
 
 
+@pytest.mark.slow
 def test_leftovers_that_are_only_dropped_are_harmless(tmp_path):
     repo = build(tmp_path / "model", "qwen3_next")
     repo.add({"mtp.fc.weight": repo.tensors()["lm_head.weight"]})

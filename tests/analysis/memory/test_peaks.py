@@ -25,6 +25,7 @@ def config(tmp_path):
     return lambda **changes: Repo(tmp_path).write("config.json", LLAMA | changes) / "config.json"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the measurement needs Linux's scheduler")
 def test_a_replay_gives_the_peak_that_mlx_measures(tmp_path):
     kinds = ("llama", "cohere2", "deepseek_v3", "jamba")
@@ -80,6 +81,7 @@ def test_one_buffer_past_metals_limit_fails_where_the_sum_fits(config):
     assert "one buffer" in finding.message
 
 
+@pytest.mark.slow
 def test_a_draft_and_an_adapter_add_their_weights(tiny, tmp_path):
     def held(target=tiny, **options):
         found = validate(target, depth="headers", context_length=300, **options).measurements
@@ -103,6 +105,7 @@ def test_the_fit_table_sizes_each_row_as_the_converter_would(tmp_path):
     assert rows[5].longest_context["8GB"] == 512
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["text", "markdown", "html", "json"])
 def test_the_fit_table_is_in_each_format_and_fails_nothing(name, config, cli):
     done = cli(config(num_hidden_layers=16), "--fit", "--format", name)
@@ -135,7 +138,7 @@ def test_this_mac_needs_a_mac(config):
 
 def test_a_model_that_computes_as_it_is_traced_gets_a_floor(tmp_path):
     result = validate(miniature("dbrx", tmp_path / "dbrx"), depth="headers", max_memory="1MB")
-    assert "floor" in next(f.message for f in result.findings if f.rule == "memory-limit")
+    assert "alone is more" in next(f.message for f in result.findings if f.rule == "memory-limit")
 
 
 def test_a_hybrid_model_leaks_a_buffer_a_layer_for_each_token(corpus):

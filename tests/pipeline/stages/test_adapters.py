@@ -106,6 +106,7 @@ def test_an_adapter_without_its_config_is_told_to_add_that(tiny, tmp_path):
     assert (finding.subject, CONFIG in finding.fix) == (CONFIG, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rank", "expected"), [(4, []), (8, ["adapter-mismatch"])])
 @pytest.mark.parametrize("legacy", [True, False])
 def test_an_adapter_in_mlx_vlms_layout_is_checked_there(legacy, rank, expected, tmp_path):

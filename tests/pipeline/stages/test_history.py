@@ -33,14 +33,14 @@ def test_a_plain_check_warns_of_what_a_release_really_gets_wrong(index, tmp_path
             [case.variation],
             [] if case.variation == "plain" else None,
         )
-        assert "mends this" in old and not new
+        assert "fixes this" in old and not new
 
 
 def test_a_stop_id_that_a_release_loses_is_told_the_release_that_keeps_it(index, tmp_path):
     repo = Repo(build_vision(tmp_path / "model", "qwen2_vl").path).set(eos_token_id=3)
     result = validate(repo, runtimes=f"mlx-vlm@{OLD}", depth="headers")
     (finding,) = (finding for finding in notable(result) if finding.severity == "error")
-    assert finding.rule == "stop-token" and "mends this" in finding.fix
+    assert finding.rule == "stop-token" and "fixes this" in finding.fix
     assert "multi-byte character" in issues(result)
     assert validate(repo, depth="headers").verdict == "pass"
 

@@ -8,7 +8,7 @@ from fixtures.repos import build
 from fixtures.sparse import NOISE, build_sparse
 from validate_model import validate
 from validate_model.loaders.folder import read_header
-from validate_model.loaders.staging import staged
+from validate_model.loaders.temporary_folders import temporary_folder
 from validate_model.worker.compat import device
 from validate_model.worker.probes import forward
 from validate_model.worker.protocol import Job
@@ -25,7 +25,7 @@ def peak_bytes(folder, layers):
     build_sparse(folder, 1, NOISE, num_hidden_layers=layers, **sizes)
     (path,) = folder.glob("*.safetensors")
     tensors = read_header(path, path.stat().st_size).tensors
-    with staged({}) as stage:
+    with temporary_folder({}) as stage:
         job = Job(str(stage), "mlx_lm", json.loads((folder / "config.json").read_text()), tensors)
         mx.reset_peak_memory()
         before = mx.get_active_memory()

@@ -3,10 +3,10 @@ import json
 import mlx.core as mx
 import pytest
 
-from fixtures import encoders
+from fixtures import encoders, real_runs
 from fixtures.encoders import POOLING, PROMPTS, linked_copy, pooled_by, with_dense, with_modules
 from fixtures.findings import notable, outcome, rules
-from fixtures.modules import embedders, really
+from fixtures.other_runtimes import embedders
 from fixtures.repos import Repo, build
 from fixtures.tokenizers import CHAT_TEMPLATE, write_tokenizer
 from validate_model import validate
@@ -16,7 +16,7 @@ RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 RUNTIMES = ("mlx-vlm", "mlx-embeddings")
 # Each edit, and the rule that it meets on each of the two runtimes.
 EDITS = {
-    "sound": (lambda r: r, None, None),
+    "healthy": (lambda r: r, None, None),
     "cls": (pooled_by("cls_token"), None, "pooling-mismatch"),
     "weighted": (pooled_by("weightedmean_tokens"), "pooling-mismatch", "pooling-mismatch"),
     "prompt": (
@@ -41,6 +41,7 @@ def minilm(download, tmp_path):
     return repo.set("sentence_bert_config.json", max_seq_length=512)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runtime", RUNTIMES)
 @pytest.mark.parametrize("name", EDITS)
 def test_an_embedding_fault_is_what_the_libraries_show(name, runtime, minilm):
@@ -58,6 +59,7 @@ def cased(repo):
     return repo.set("sentence_bert_config.json", do_lower_case=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "edit"),
     [
@@ -82,6 +84,7 @@ def test_a_text_past_max_seq_length_really_differs(minilm):
     assert encoders.real_outcome(minilm, "mlx-vlm") == "wrong"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "rule", "subject"),
     [
@@ -109,6 +112,7 @@ def test_real_encoders_pass_with_no_flag(name, download):
     assert {stage.status for stage in result.stages} == {"ran"}
 
 
+@pytest.mark.slow
 def test_the_reference_for_an_embedding_is_sentence_transformers(minilm):
     result = validate(minilm, reference=True)
     assert (result.verdict, result.measurements.reference_cosine > 0.9999) == ("pass", True)
@@ -120,6 +124,7 @@ def test_a_reranker_is_sent_to_the_runtime_that_has_its_head(runtime, download):
     assert (finding.rule, "--runtime mlx-vlm" in finding.fix) == ("unsupported-architecture", True)
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_siglip_is_an_encoder(runtime, tmp_path):
     import transformers
@@ -189,6 +194,7 @@ def test_whisper(edit, expected, words, download, tmp_path):
     assert any(words in finding.message for finding in result.findings)
 
 
+@pytest.mark.releases
 def test_lm_studio_has_mlx_vlms_loader_and_its_own_stop_tokens(tiny):
     # mlx-lm opens only `model*.safetensors`, and does not know that a turn ends in this token.
     tiny.rename("model.safetensors", "weights.safetensors").set(eos_token_id=3)
@@ -198,6 +204,7 @@ def test_lm_studio_has_mlx_vlms_loader_and_its_own_stop_tokens(tiny):
     assert "08f0c07" in studio.reason and "not run" in studio.reason
 
 
+@pytest.mark.slow
 def test_all_means_the_runtimes_for_the_task(tiny, minilm):
     names = [
         {r.name for r in validate(m, runtimes="all", depth="headers").runtimes}
@@ -233,21 +240,22 @@ def test_gguf_is_named(name, tmp_path):
 def test_the_whole_cache_is_checked_offline(hub, tiny, tmp_path, cli):
     assert cli("--cached").returncode == 2
     for name, repo in (
-        ("org/sound", tiny),
+        ("org/healthy", tiny),
         ("org/wrong", tiny.copy(tmp_path / "b").set(hidden_act="relu")),
     ):
         validate(hub.host(name, repo), depth="weights")
     hub.requests.clear()
     results = json.loads(cli("--cached", "--format", "json").stdout)["results"]
     assert [(r["target"], r["verdict"]) for r in results] == [
-        ("org/sound", "pass"),
+        ("org/healthy", "pass"),
         ("org/wrong", "fail"),
     ]
     assert hub.requests == []
-    for folder in ("hf", "hf/hub", "hf/hub/models--org--sound"):
+    for folder in ("hf", "hf/hub", "hf/hub/models--org--healthy"):
         assert "--cached" in validate(tmp_path / folder).obstacles[0]
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize("runtime", ["mlx-vlm", "mlx-embeddings"])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_padding_past_the_window_is_tried_in_the_repos_own_dtype(dtype, runtime, tmp_path):
@@ -287,12 +295,13 @@ def test_a_head_in_a_side_file_is_named_by_that_file(tmp_path):
     )
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize(
     ("name", "fails"), [("qwen3_vl_embedding", True), ("qwen3_embedding", False)]
 )
 def test_a_single_text_is_tried_after_a_batch(name, fails, tmp_path):
     folder = tmp_path / "model"
     assert embedders.build(f"mlx_vlm.{name}", folder)[0]
-    assert ("error" in really.outcome_of("vlm_embeds", folder)) == fails
+    assert ("error" in real_runs.outcome_of("vlm_embeds", folder)) == fails
     result = validate(folder, runtimes="mlx-vlm", depth="headers")
     assert rules(result) == ["later-call-fails"] * fails

@@ -81,6 +81,7 @@ def test_a_text_that_cannot_be_read_is_refused(content, words, tmp_path):
         validate(tmp_path, text=tmp_path / "mine.txt")
 
 
+@pytest.mark.slow
 def test_several_models_share_one_run_of_their_source_and_end_in_a_table(tiny, tmp_path, cli):
     copies = [tiny.copy(tmp_path / f"q{bits}").quantize(bits, 64) for bits in (4, 8)]
     passes = []

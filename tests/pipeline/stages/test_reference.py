@@ -5,18 +5,18 @@ import sys
 import mlx.core as mx
 import pytest
 
-from benchmarks.reference_models import real_outcome, save_reference
 from fixtures import ports
 from fixtures.faults import BROKEN
 from fixtures.findings import notable, rules
-from fixtures.legal import SOUND
+from fixtures.healthy import HEALTHY
 from fixtures.ports import port
+from fixtures.reference_models import real_outcome, save_reference
 from fixtures.repos import build, tiny_config
 from fixtures.vision import build_vision
 from validate_model import repair, validate
 from validate_model.reports import html
 
-pytest.importorskip("torch", reason="the reference extra is not installed")
+pytestmark = pytest.mark.torch
 TRUSTED = {"trust_remote_code": True}
 ATTENTION = "model.layers.0.self_attn"
 
@@ -30,7 +30,7 @@ def stage(result):
     return next(stage for stage in result.stages if stage.name == "reference")
 
 
-def test_a_sound_model_agrees_as_a_twin_and_on_its_weights(tiny):
+def test_a_healthy_model_agrees_as_a_twin_and_on_its_weights(tiny):
     result = validate(tiny, reference=True)
     assert (result.verdict, stage(result).status, stage(result).reason) == ("pass", "ran", None)
     assert result.measurements.reference_error < 1e-4
@@ -41,7 +41,7 @@ def test_a_sound_model_agrees_as_a_twin_and_on_its_weights(tiny):
 
 
 @pytest.mark.parametrize(
-    ("slip", "module", "words"),
+    ("mistake", "module", "words"),
     [
         ("gate-swapped", "model.layers.0.mlp", "from position 0"),
         ("scale", ATTENTION, "from position 1"),
@@ -49,8 +49,8 @@ def test_a_sound_model_agrees_as_a_twin_and_on_its_weights(tiny):
         ("no-final-norm", "model", "even without a cache"),
     ],
 )
-def test_a_slip_in_a_port_is_placed_in_its_module(slip, module, words, tiny):
-    repo = ports.port("llama", slip).install(tiny)
+def test_a_slip_in_a_port_is_placed_in_its_module(mistake, module, words, tiny):
+    repo = ports.port("llama", mistake).install(tiny)
     (finding,) = notable(validate(repo, reference=True, **TRUSTED))
     assert (finding.rule, finding.subject, finding.file) == (
         "reference-diverges",
@@ -61,9 +61,11 @@ def test_a_slip_in_a_port_is_placed_in_its_module(slip, module, words, tiny):
     assert "port.py" in finding.fix
 
 
-@pytest.mark.parametrize(("slip", "words"), [("offset-lost", "cached"), ("no-mask", "later token")])
-def test_a_model_that_disagrees_with_itself_fails_without_torch(slip, words, tiny):
-    (finding,) = notable(validate(ports.port("llama", slip).install(tiny), **TRUSTED))
+@pytest.mark.parametrize(
+    ("mistake", "words"), [("offset-lost", "cached"), ("no-mask", "later token")]
+)
+def test_a_model_that_disagrees_with_itself_fails_without_torch(mistake, words, tiny):
+    (finding,) = notable(validate(ports.port("llama", mistake).install(tiny), **TRUSTED))
     assert (finding.rule, finding.subject) == ("cache-diverges", ATTENTION)
     assert words in finding.message
 
@@ -112,7 +114,7 @@ def test_a_known_misread_hides_no_slip(tmp_path):
     ("name", "expected"), [("routing-bias", ["tensor-discarded"]), ("zero-routing-bias", [])]
 )
 def test_a_discarded_bias_is_left_to_its_own_rule(name, expected, tmp_path):
-    (fixture,) = (fixture for fixture in (*BROKEN, *SOUND) if fixture.name == name)
+    (fixture,) = (fixture for fixture in (*BROKEN, *HEALTHY) if fixture.name == name)
     assert rules(validate(fixture.build(tmp_path / "model"), reference=True)) == expected
 
 
@@ -127,7 +129,7 @@ def test_what_cannot_be_compared_is_no_pass_and_no_fault(tiny, tmp_path, monkeyp
         assert (result.verdict, notable(result)) == ("incomplete", [])
         return " ".join(result.obstacles)
 
-    assert "executed runtime" in outcome(tiny, runtimes="mlx-swift")
+    assert "run here" in outcome(tiny, runtimes="mlx-swift")
     port = ports.port("llama").install(tiny.copy(tmp_path / "port")).set(model_type="novel")
     assert "transformers lacks" in outcome(port.unset("architectures"), **TRUSTED)
     monkeypatch.setitem(sys.modules, "torch", None)
@@ -156,9 +158,9 @@ def test_a_vision_tower_is_compared(tmp_path):
     assert finding.subject.startswith("vision_tower.blocks.0.mlp")
 
 
-@pytest.mark.parametrize(("slip", "kept"), [(None, True), ("gate-swapped", False)])
-def test_an_edit_is_kept_only_if_the_twin_then_agrees(slip, kept, tiny, cli):
-    ports.port("llama", slip).install(tiny)
+@pytest.mark.parametrize(("mistake", "kept"), [(None, True), ("gate-swapped", False)])
+def test_an_edit_is_kept_only_if_the_twin_then_agrees(mistake, kept, tiny, cli):
+    ports.port("llama", mistake).install(tiny)
     tiny.unset("rope_theta", "rope_scaling").set(rope_parameters={"rope_theta": 300.0})
     done = cli(tiny, "--fix", "--reference", "--trust-remote-code", "--depth", "headers")
     assert ("rope_theta" in tiny.read(), done.returncode) == (kept, 0 if kept else 1)

@@ -34,6 +34,7 @@ def statuses(result):
     return {use.name: use.status for use in result.uses}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "settings", "failing"),
     [
@@ -74,6 +75,7 @@ def ask():
         yield asking
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "settings", "status"),
     [
@@ -98,6 +100,7 @@ def test_tools_work_when_a_round_gets_through_the_real_server(
     assert served.really_calls_tools(ask, tiny) == (status == "works")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("use", "template", "tokens", "status"),
     [
@@ -159,6 +162,7 @@ def test_what_cannot_be_tried_exits_with_2(arguments, cause, tiny, cli):
     assert (done.returncode, cause in done.stdout + done.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_memory_allows_for_the_quantized_cache_and_the_draft(tmp_path):
     repo = build(tmp_path / "model", head_dim=64, max_position_embeddings=2**17)
     model = mlx_lm.load(str(repo.path))[0]
@@ -182,6 +186,7 @@ def test_a_context_beyond_the_positions_warns_unless_rope_is_scaled(tiny):
     assert rules(validate(tiny, context_length=2048)) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "row"),
     [

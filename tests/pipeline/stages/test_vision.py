@@ -1,12 +1,14 @@
 import mlx.core as mx
 import pytest
 
+from fixtures import real_runs
 from fixtures.explained import assert_agrees
 from fixtures.findings import notable, says_crash
-from fixtures.modules import generators, really
-from fixtures.modules.breakages import BREAKAGES
+from fixtures.other_runtimes import generators
+from fixtures.other_runtimes.breakages import BREAKAGES
+from fixtures.real_runs import real_error
 from fixtures.repos import Repo, build
-from fixtures.vision import VISION_ARCHITECTURES, build_vision, real_vision_error
+from fixtures.vision import VISION_ARCHITECTURES, build_vision
 from validate_model import validate
 
 pytest.importorskip("mlx_vlm", reason="the vlm extra is not installed")
@@ -54,10 +56,11 @@ FAULTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", VISION_ARCHITECTURES)
-def test_a_sound_vision_model_passes_in_mlx_vlm_by_default(model_type, tmp_path):
+def test_a_healthy_vision_model_passes_in_mlx_vlm_by_default(model_type, tmp_path):
     repo = build_vision(tmp_path / "model", model_type)
-    assert not real_vision_error(repo)
+    assert not real_error(repo, real_runs.vlm_describes)
     result = validate(repo)
     assert (notable(result), result.obstacles) == ([], ())
     assert [(r.name, r.basis, r.verdict) for r in result.runtimes] == [
@@ -75,7 +78,7 @@ def test_a_vision_fault_is_named(model_type, edit, rule, subject, tmp_path):
         notable(result),
         result.obstacles,
     )
-    error = real_vision_error(repo)
+    error = real_error(repo, real_runs.vlm_describes)
     assert says_crash(result) == bool(error)
     assert_agrees(notable(result)[0], error)
 
@@ -94,6 +97,7 @@ def test_without_the_extra_the_rest_is_checked_and_the_verdict_is_open(tmp_path,
     assert [f.rule for f in notable(validate(without_tower(repo)))] == ["tower-missing"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "fails"),
     [pytest.param("qwen2_5_vl", False, marks=pytest.mark.corpus), ("moondream3", True)],
@@ -101,7 +105,7 @@ def test_without_the_extra_the_rest_is_checked_and_the_verdict_is_open(tmp_path,
 def test_images_of_two_shapes_in_one_prompt(name, fails, tmp_path):
     folder = tmp_path / "model"
     assert generators.build(name, folder)[0]
-    assert ("error" in really.outcome_of("vlm_sees_other_shapes", folder)) == fails
+    assert ("error" in real_runs.outcome_of("vlm_sees_other_shapes", folder)) == fails
     found = [f for f in notable(validate(folder, depth="headers")) if f.effect == "crash"]
     assert [(f.severity, "two of different shapes" in f.message) for f in found] == [
         ("warning", True)
@@ -111,7 +115,7 @@ def test_images_of_two_shapes_in_one_prompt(name, fails, tmp_path):
 def test_a_wrong_call_in_the_runtimes_own_generation_is_not_blamed_on_the_repo(tmp_path):
     repo = build(tmp_path / "model", "phi", mx.float32)
     (finding,) = notable(validate(repo, runtimes="mlx-vlm", depth="headers"))
-    assert "argument: 'x'" in really.outcome_of("vlm_generates", repo.path)["error"]
+    assert "argument: 'x'" in real_runs.outcome_of("vlm_generates", repo.path)["error"]
     assert "not at fault" in finding.fix and "--runtime mlx-lm" in finding.fix
 
 
@@ -127,7 +131,7 @@ def test_a_wrong_call_in_the_runtimes_own_generation_is_not_blamed_on_the_repo(t
 def test_an_unusual_model_that_runs_is_not_failed(name, corpus, tmp_path):
     folder = tmp_path / "model"
     assert generators.build(name, folder)[0]
-    assert "output" in really.outcome_of(generators.how_to_run(name), folder)
+    assert "output" in real_runs.outcome_of(generators.how_to_run(name), folder)
     result = validate(folder, runtimes="mlx-vlm", depth="headers")
     assert result.verdict in ("pass", "warn"), (notable(result), result.obstacles)
 
@@ -136,6 +140,6 @@ def test_a_side_file_is_not_blamed_on_scales_that_the_runtime_reads(tmp_path):
     repo = Repo(tmp_path / "model")
     assert generators.build("bitnet", repo.path)[0]
     BREAKAGES["side-file"].edit(repo)
-    assert "linear1.weight" in really.outcome_of("vlm_generates", repo.path)["error"]
+    assert "linear1.weight" in real_runs.outcome_of("vlm_generates", repo.path)["error"]
     (finding,) = notable(validate(repo, runtimes="mlx-vlm", depth="headers"))
     assert "projector.safetensors" in finding.message

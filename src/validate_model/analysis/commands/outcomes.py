@@ -15,7 +15,7 @@ class CommandRaised:
 
 
 @dataclass(frozen=True)
-class Rehearsed:
+class CommandChecked:
     """A command that was looked at. ``ran_through``: its own code was run, and raised nothing."""
 
     command: Command
@@ -24,11 +24,15 @@ class Rehearsed:
 
 @dataclass(frozen=True)
 class Generated:
+    """What a run of ``generate`` showed."""
+
     command: Command
     seen: Generation
 
 
 @dataclass(frozen=True)
 class Trained:
+    """What the first steps of training showed."""
+
     command: Command
     seen: Training

@@ -15,8 +15,8 @@ from validate_model.schema.commands import Command
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.header import Header
 from validate_model.schema.snapshot import Snapshot, matches
-from validate_model.worker.protocol import Attempt
-from validate_model.worker.protocol.commands import Writing
+from validate_model.worker.protocol import LazyLoad
+from validate_model.worker.protocol.commands import WriteOutcome
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Written:
     """A command that wrote its model, with the ``source`` as it was loaded."""
 
     command: Command
-    seen: Writing
-    source: Attempt
+    seen: WriteOutcome
+    source: LazyLoad
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,14 @@ class Destination:
     free_bytes: int
 
 
-def output_bytes(seen: Writing) -> int:
+def output_bytes(seen: WriteOutcome) -> int:
+    """The bytes of all the tensors that a command would write."""
     return sum(
         tensor.end - tensor.start for file in seen.files.values() for tensor in file.values()
     )
 
 
-def written_snapshot(name: str, folder: Path, seen: Writing, *, with_code: bool) -> Snapshot:
+def written_snapshot(name: str, folder: Path, seen: WriteOutcome, *, with_code: bool) -> Snapshot:
     """The small files in ``folder``, with the headers that the weight files would have."""
     snapshot = read_folder(name, folder, with_code=with_code, with_headers=False)
     headers = {file: Header(tensors, {"format": "mlx"}) for file, tensors in seen.files.items()}
@@ -105,7 +106,7 @@ def _downloads(source: Target, beside: Path) -> Iterator[int]:
         yield from (size or 0 for name, size in sizes if matches(name, "model*.safetensors"))
 
 
-def writing_peak(seen: Writing, held: int) -> Peak:
+def writing_peak(seen: WriteOutcome, held: int) -> Peak:
     """The peak of writing one file at a time, for a command that keeps ``held`` bytes loaded."""
     peaks = []
     for graph in seen.graphs:

@@ -10,7 +10,7 @@ from typing import Literal
 from validate_model.loaders.targets import names_repo
 from validate_model.schema.commands import Command
 from validate_model.schema.results import DataSummary
-from validate_model.schema.secrets import reportable
+from validate_model.schema.secrets import safe_to_report
 from validate_model.worker.protocol.commands import SPLITS, DataFile
 
 # The names by which the `datasets` library reads local files, which are no repos.
@@ -128,12 +128,12 @@ def summaries(data: TrainingData) -> Iterator[DataSummary]:
         sizes = (settings["iters"], settings["batch_size"])
         is_trained_on = file.split == "train" and all(isinstance(size, int) for size in sizes)
         yield DataSummary(
-            file=reportable(file.name),
+            file=safe_to_report(file.name),
             rows=file.read.rows,
             shortest_tokens=file.read.shortest,
             median_tokens=file.read.median,
             longest_tokens=file.read.longest,
             epochs=round(sizes[0] * sizes[1] / file.read.rows, 2) if is_trained_on else None,
-            first_row_masked=reportable(row.masked),
-            first_row_learnt=reportable(row.learnt),
+            first_row_masked=safe_to_report(row.masked),
+            first_row_learnt=safe_to_report(row.learnt),
         )

@@ -16,7 +16,7 @@ from validate_model.schema import limits
 from validate_model.schema.config_reading import plain_meaning
 from validate_model.schema.key_aliases import ALIASES
 from validate_model.schema.problems import REMOVE, KeyPath, value_at
-from validate_model.worker.protocol import Attempt, Failure, Job, Meaning, Mismatch
+from validate_model.worker.protocol import Failure, Job, LazyLoad, Meaning, Mismatch
 
 _NOT_A_SIZE = re.compile(r"token_i|theta|pretraining|window|^bits$|group_size|context|seq_len")
 _USUAL_SUSPECTS = (
@@ -33,8 +33,8 @@ _SIZE = re.compile(r"(intermediate|state)_size$|head_dim$|key_value_heads$|^num_
 _IDENTITY = ("model_type", "architectures", "transformers_version", "auto_map")
 
 
-def candidates(job: Job, attempt: Attempt, meaning: Meaning | None) -> Iterator[Candidate]:
-    """Yield the edits that might mend a failed load, likeliest first."""
+def candidates(job: Job, attempt: LazyLoad, meaning: Meaning | None) -> Iterator[Candidate]:
+    """Yield the edits that might fix a failed load, likeliest first."""
     if attempt.failure and not attempt.mismatches:
         yield from _for_failure(job, attempt, attempt.failure, meaning)
         return
@@ -53,7 +53,7 @@ def candidates(job: Job, attempt: Attempt, meaning: Meaning | None) -> Iterator[
     yield from _impossible_sizes(job)
 
 
-def _settings(job: Job, attempt: Attempt) -> dict[KeyPath, Any]:
+def _settings(job: Job, attempt: LazyLoad) -> dict[KeyPath, Any]:
     """The config's values, and the runtime's defaults for the keys that the config lacks."""
     section = text_section(job.config)
     stated = {path: value for path, value in config_entries(job.config) if value is not None}
@@ -66,7 +66,7 @@ def _settings(job: Job, attempt: Attempt) -> dict[KeyPath, Any]:
     }
 
 
-def _integers(job: Job, attempt: Attempt) -> dict[KeyPath, int]:
+def _integers(job: Job, attempt: LazyLoad) -> dict[KeyPath, int]:
     found = {
         path: value
         for path, value in _settings(job, attempt).items()
@@ -85,7 +85,7 @@ def _resized(job: Job, path: KeyPath, old: int, new: int, *, directed: bool = Fa
     return Candidate("size", changes, directed=directed)
 
 
-def _sizes(job: Job, attempt: Attempt) -> Iterator[Candidate]:
+def _sizes(job: Job, attempt: LazyLoad) -> Iterator[Candidate]:
     pairs = Counter(
         (wanted, found)
         for m in attempt.mismatches
@@ -128,23 +128,24 @@ def _impossible_sizes(job: Job) -> Iterator[Candidate]:
     stated = value_at(job.config, section)
     widths = Counter(size for tensor in (job.tensors or {}).values() for size in tensor.shape)
     hidden, groups = stated.get("hidden_size"), stated.get("num_key_value_heads")
-    for key, value in stated.items() if job.tensors else ():
-        possible = type(value) is int and value > 0
-        # Without the number of groups, many head counts fit the same shapes.
-        if key == "num_attention_heads" and type(hidden) is int and type(groups) is int:
-            if not possible or hidden % value:
-                counts = (n for n in range(1, 257) if hidden % n == 0)
-                yield from (Candidate("size", {(*section, key): n}) for n in counts)
-        elif (
-            not possible
-            and not isinstance(value, list)
-            and (key in _WIDTHS or (value is not None and _SIZE.search(key)))
-        ):
-            sizes = (*(size for size, _ in widths.most_common(8)), 1, 2, 4, 8, 16, 32, 64, 128)
-            yield from (Candidate("size", {(*section, key): size}) for size in sizes)
+    if job.tensors:
+        for key, value in stated.items():
+            possible = type(value) is int and value > 0
+            # Without the number of groups, many head counts fit the same shapes.
+            if key == "num_attention_heads" and type(hidden) is int and type(groups) is int:
+                if not possible or hidden % value:
+                    counts = (n for n in range(1, 257) if hidden % n == 0)
+                    yield from (Candidate("size", {(*section, key): n}) for n in counts)
+            elif (
+                not possible
+                and not isinstance(value, list)
+                and (key in _WIDTHS or (value is not None and _SIZE.search(key)))
+            ):
+                sizes = (*(size for size, _ in widths.most_common(8)), 1, 2, 4, 8, 16, 32, 64, 128)
+                yield from (Candidate("size", {(*section, key): size}) for size in sizes)
 
 
-def _blind_sizes(job: Job, attempt: Attempt) -> Iterator[Candidate]:
+def _blind_sizes(job: Job, attempt: LazyLoad) -> Iterator[Candidate]:
     """Yield guesses at sizes, for when ``sanitize`` fails before any shape is compared."""
     sizes = {
         p: v
@@ -161,7 +162,7 @@ def _blind_sizes(job: Job, attempt: Attempt) -> Iterator[Candidate]:
         )
 
 
-def _optional_sizes(job: Job, attempt: Attempt) -> Iterator[Candidate]:
+def _optional_sizes(job: Job, attempt: LazyLoad) -> Iterator[Candidate]:
     """Yield edits that switch a low rank on or off, which adds or removes tensors."""
     section = text_section(job.config)
     widths = Counter(size for m in attempt.mismatches if m.kind == "unexpected" for size in m.found)
@@ -171,7 +172,7 @@ def _optional_sizes(job: Job, attempt: Attempt) -> Iterator[Candidate]:
             yield Candidate("size", {(*section, key): value})
 
 
-def _counts(job: Job, attempt: Attempt, about: str = "") -> Iterator[Candidate]:
+def _counts(job: Job, attempt: LazyLoad, about: str = "") -> Iterator[Candidate]:
     """Yield edits that set the counts of layers and experts to what the tensor names show."""
     seen: dict[str, set[int]] = defaultdict(set)
     for name in job.tensors or ():
@@ -197,12 +198,13 @@ def _counts(job: Job, attempt: Attempt, about: str = "") -> Iterator[Candidate]:
     # Where dense layers give way to experts, or a layer count is left out of a tensor's name.
     layers = [int(n) for m in attempt.mismatches for n in re.findall(r"\.(\d{1,5})\.", m.name)[:1]]
     for path in (path for path in integers if re.search("dense|shared|start", path[-1])):
-        for step in (len(set(layers)), -len(set(layers))) if layers else ():
-            if integers[path] + step >= 0:
-                yield Candidate("size", {path: integers[path] + step})
+        if layers:
+            for step in (len(set(layers)), -len(set(layers))):
+                if integers[path] + step >= 0:
+                    yield Candidate("size", {path: integers[path] + step})
 
 
-def _flags(job: Job, attempt: Attempt) -> Iterator[Candidate]:
+def _flags(job: Job, attempt: LazyLoad) -> Iterator[Candidate]:
     names = " ".join(
         {m.name.translate(str.maketrans("", "", "0123456789")) for m in attempt.mismatches}
     )
@@ -253,7 +255,7 @@ def _retyped(config: dict[str, Any]) -> Iterator[Candidate]:
 
 
 def _for_failure(
-    job: Job, attempt: Attempt, failure: Failure, meaning: Meaning | None
+    job: Job, attempt: LazyLoad, failure: Failure, meaning: Meaning | None
 ) -> Iterator[Candidate]:
     if failure.phase == "convert" or "quant" in " ".join((*failure.words, failure.message)):
         yield from _whole_block(job)

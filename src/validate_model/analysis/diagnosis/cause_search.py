@@ -1,4 +1,4 @@
-"""Name the cause: try candidate edits in the lazy model, and keep those that mend something."""
+"""Name the cause: try candidate edits in the lazy model, and keep those that fix something."""
 
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -8,16 +8,16 @@ from validate_model.analysis.diagnosis.candidates import candidates
 from validate_model.analysis.diagnosis.causes import Candidate, Cause, Diagnosis
 from validate_model.schema import limits
 from validate_model.schema.errors import CannotCheck
-from validate_model.schema.problems import changed
-from validate_model.schema.recipes import made_with
-from validate_model.worker.protocol import Attempt, Job, Meaning
+from validate_model.schema.problems import with_changes
+from validate_model.schema.recipes import tensors_after
+from validate_model.worker.protocol import Job, LazyLoad, Meaning
 
-Trial = Callable[[Job], Attempt]
+Trial = Callable[[Job], LazyLoad]
 _MOST_CAUSES = 12
 
 
 def diagnose(
-    trial: Trial, job: Job, attempt: Attempt, meaning: Meaning | None, kinds: Collection[str] = ()
+    trial: Trial, job: Job, attempt: LazyLoad, meaning: Meaning | None, kinds: Collection[str] = ()
 ) -> Diagnosis:
     """Find the causes of a failed load, by trying edits until it loads or none helps."""
     causes: list[Cause] = []
@@ -28,17 +28,20 @@ def diagnose(
         if cause is None:
             break
         causes.append(cause)
-        job, attempt = applied(job, cause.candidate), cause.after
+        job, attempt = apply_candidate(job, cause.candidate), cause.after
     return Diagnosis(_merged(causes), job, attempt)
 
 
-def applied(job: Job, candidate: Candidate) -> Job:
-    tensors = made_with(candidate.recipes, job.tensors or {}) if candidate.recipes else job.tensors
-    return replace(job, config=changed(job.config, candidate.changes), tensors=tensors)
+def apply_candidate(job: Job, candidate: Candidate) -> Job:
+    """Return the job with a candidate's edit made to its config and its tensors."""
+    tensors = (
+        tensors_after(candidate.recipes, job.tensors or {}) if candidate.recipes else job.tensors
+    )
+    return replace(job, config=with_changes(job.config, candidate.changes), tensors=tensors)
 
 
 def _best_cause(
-    trial: Trial, job: Job, before: Attempt, guesses: Iterable[Candidate], deadline: float
+    trial: Trial, job: Job, before: LazyLoad, guesses: Iterable[Candidate], deadline: float
 ) -> Cause | None:
     best = None
     tried: set[str] = set()
@@ -58,20 +61,20 @@ def _best_cause(
             break
         tried.add(identity)
         try:
-            after = trial(applied(job, candidate))
+            after = trial(apply_candidate(job, candidate))
         except CannotCheck:
             continue
-        if not _mends(candidate, before, after):
+        if not _improves(candidate, before, after):
             continue
         cause = Cause(candidate, job.config, before, after)
         if after.clean or (candidate.directed and not before.mismatches):
             return cause
-        if best is None or _badness(after) < _badness(best.after):
+        if best is None or _failure_rank(after) < _failure_rank(best.after):
             best = cause
     return best
 
 
-def _faults(attempt: Attempt) -> set[tuple[str, int]]:
+def _faults(attempt: LazyLoad) -> set[tuple[str, int]]:
     """List the wrong tensors, each wrong axis apart, since two keys can spoil one tensor."""
     faults = set()
     for m in attempt.mismatches:
@@ -80,17 +83,17 @@ def _faults(attempt: Attempt) -> set[tuple[str, int]]:
     return faults
 
 
-def _badness(attempt: Attempt) -> tuple[int, int]:
+def _failure_rank(attempt: LazyLoad) -> tuple[int, int]:
     phase = attempt.failure.phase if attempt.failure else None
     stopped = {None: 0, "trace": 0, "convert": 1}.get(phase, 2)
     return stopped, 2 * len(_faults(attempt)) + (phase == "trace")
 
 
-def _mends(candidate: Candidate, before: Attempt, after: Attempt) -> bool:
+def _improves(candidate: Candidate, before: LazyLoad, after: LazyLoad) -> bool:
     if after.clean:
         return True
     if before.mismatches:
-        if _badness(after) >= _badness(before):
+        if _failure_rank(after) >= _failure_rank(before):
             return False
         # Right names may uncover other faults, but a right value never adds one.
         if candidate.recipes:
@@ -99,11 +102,13 @@ def _mends(candidate: Candidate, before: Attempt, after: Attempt) -> bool:
             return True
         return _faults(after) < _faults(before) or _only_reshaped(before, after)
     if candidate.directed:
-        return after.failure != before.failure and _badness(after)[0] <= _badness(before)[0]
+        return (
+            after.failure != before.failure and _failure_rank(after)[0] <= _failure_rank(before)[0]
+        )
     return False
 
 
-def _only_reshaped(before: Attempt, after: Attempt) -> bool:
+def _only_reshaped(before: LazyLoad, after: LazyLoad) -> bool:
     """Whether the mismatches that an edit adds only repeat shapes that were wrong already."""
     known = {(m.expected, m.found) for m in before.mismatches if m.kind == "shape"}
     return (

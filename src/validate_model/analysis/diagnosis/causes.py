@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from validate_model.schema.problems import KeyPath, value_at
 from validate_model.schema.recipes import Recipe
-from validate_model.worker.protocol import Attempt, Job, Mismatch
+from validate_model.worker.protocol import Job, LazyLoad, Mismatch
 
 CandidateKind = Literal[
     "size",
@@ -41,8 +41,8 @@ class Cause:
 
     candidate: Candidate
     config: dict[str, Any]
-    before: Attempt
-    after: Attempt
+    before: LazyLoad
+    after: LazyLoad
     # The edit writes out what the config means, so `--fix` may make it.
     certain: bool = False
     # Another edit that the tensors fit as well.
@@ -67,24 +67,24 @@ class Cause:
 class Diagnosis:
     """The causes that were found for a failed load.
 
-    ``job`` has every cause mended; ``attempt`` is what it then does.
+    ``job`` has every cause fixed; ``attempt`` is what it then does.
     """
 
     causes: tuple[Cause, ...]
     job: Job
-    attempt: Attempt
+    attempt: LazyLoad
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadResult:
     """What one executed runtime made of the target.
 
-    ``job`` has every cause mended, so that later stages see past it; ``stated`` has none.
+    ``job`` has every cause fixed, so that later stages see past it; ``stated`` has none.
     """
 
     stated: Job
     job: Job
-    attempt: Attempt
+    attempt: LazyLoad
     # The model loads as it is stated, on its weights.
     works: bool = False
     # A refused value was taken out to get further, so `job` no longer means what the repo does.
@@ -97,7 +97,7 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Staged:
+class PreparedJob:
     """The job that loads the repo as it is stated, from a temporary folder."""
 
     job: Job

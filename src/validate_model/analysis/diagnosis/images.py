@@ -3,22 +3,24 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from validate_model.worker.protocol import Attempt, Failure
+from validate_model.worker.protocol import Failure, LazyLoad
 
 
 @dataclass(frozen=True)
 class DisabledTowers:
+    """Vision or audio modules that the loader switches off, since it finds no weights for them."""
+
     modules: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class ImageTrace:
-    """A dry run with an image in the prompt.
+    """A lazy load with an image in the prompt.
 
     ``token_key`` is the config's key for the image token, if the prompt lacks that token.
     """
 
-    attempt: Attempt
+    attempt: LazyLoad
     token_key: str | None
 
 

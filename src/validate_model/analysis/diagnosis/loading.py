@@ -5,8 +5,8 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from validate_model.analysis.diagnosis.cause_search import applied, diagnose
-from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.cause_search import apply_candidate, diagnose
+from validate_model.analysis.diagnosis.causes import LoadResult
 from validate_model.analysis.diagnosis.mismatch_groups import mismatch_groups
 from validate_model.analysis.diagnosis.safe_edits import is_certain
 from validate_model.analysis.diagnosis.settled_edits import (
@@ -15,15 +15,19 @@ from validate_model.analysis.diagnosis.settled_edits import (
     rival_head_count,
     unused_tensors,
 )
-from validate_model.analysis.diagnosis.suspect_values import Confirmed, Explained, suspects_in
+from validate_model.analysis.diagnosis.suspect_values import (
+    ConfirmedProblems,
+    ExplainedProblems,
+    suspects_in,
+)
 from validate_model.analysis.repo.foreign_formats import foreign_format
 from validate_model.analysis.repo.tokenizer_files import vocabulary_file
-from validate_model.analysis.trials import Trials
+from validate_model.analysis.workers import Workers
 from validate_model.loaders.targets import Target
 from validate_model.runtimes.registry import Runtime, runtime_with
 from validate_model.schema.config import ModelConfig
 from validate_model.schema.problems import value_at
-from validate_model.worker.protocol import Attempt, Failure, Job, Tensor
+from validate_model.worker.protocol import Failure, Job, LazyLoad, Tensor
 
 _LORA = re.compile(r"\.lora_(A|B|a|b|embedding_[AB]|magnitude_vector)\b")
 
@@ -42,7 +46,7 @@ class WrongType:
 
 
 @dataclass(frozen=True)
-class Unsupported:
+class UnsupportedModel:
     """The runtime has no model for the architecture.
 
     ``elsewhere`` is another installed runtime that has the architecture.
@@ -57,17 +61,21 @@ class Unsupported:
 
 @dataclass(frozen=True)
 class NoProcessor:
+    """The processor, or another part that an audio model needs, does not load."""
+
     failure: Failure
 
 
 @dataclass(frozen=True)
 class UnmergedLora:
+    """LoRA tensors that were saved among a model's own weights."""
+
     names: tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Unexplained:
-    """A failure that no edit mends."""
+class UnexplainedFailure:
+    """A failure that no edit fixes."""
 
     job: Job
     failure: Failure
@@ -80,17 +88,19 @@ class LostShardsUnneeded:
 
 @dataclass(frozen=True)
 class LoadSearch:
-    trials: Trials
+    """Loads one target lazily in one runtime, and searches for the causes of any failure."""
+
+    workers: Workers
     target: Target
     runtime: Runtime
     config: ModelConfig
     for_repair: bool = False
 
-    def load(self, stated: Job, *, lost_shards: bool) -> Generator[object, None, Load]:
-        """Dry-run a job, and yield each cause of failure. Returns the load with all mended."""
-        first = self.trials.worker.dry_run(stated)
+    def load(self, stated: Job, *, lost_shards: bool) -> Generator[object, None, LoadResult]:
+        """Load a job lazily, and yield each cause of failure. Returns the load with all fixed."""
+        first = self.workers.worker.lazy_load(stated)
         works = first.clean and (stated.tensors is not None or self.target.depth == "config")
-        load = yield from self._with_right_type(Load(stated, stated, first, works))
+        load = yield from self._with_right_type(LoadResult(stated, stated, first, works))
         if whole := self._single_cause(load, lost_shards):
             yield whole
             return replace(load, works=False)
@@ -104,7 +114,7 @@ class LoadSearch:
             return replace(rest, stated=stated)
         return (yield from self._diagnosed(load))
 
-    def _with_right_type(self, load: Load) -> Generator[WrongType, None, Load]:
+    def _with_right_type(self, load: LoadResult) -> Generator[WrongType, None, LoadResult]:
         built, config = load.attempt, load.job.config
         stated, classes = config.get("model_type"), config.get("architectures")
         if not isinstance(stated, str) or not load.job.generates:
@@ -115,13 +125,13 @@ class LoadSearch:
         # A type that the runtime lacks may simply be newer than the class named beside it.
         usual_name = f"{stated.replace('_', '')}forcausallm"
         if isinstance(name, str) and not unsupported and name.lower() not in ("", usual_name):
-            implied = self.trials.transformers.types_of(name)
+            implied = self.workers.transformers.types_of(name)
             others = [] if stated in implied else implied[:1]
         for other in (other for other in others if other != stated):
             job = replace(load.job, config=config | {"model_type": other})
             if built.clean and self._build_alike(load.job, job):
                 continue
-            after = self.trials.worker.dry_run(job)
+            after = self.workers.worker.lazy_load(job)
             if after.clean and (not built.clean or after.behaviour != built.behaviour):
                 yield WrongType(stated, other, None if unsupported else name, built.clean)
                 return load if built.clean else replace(load, job=job, attempt=after)
@@ -129,10 +139,10 @@ class LoadSearch:
 
     def _build_alike(self, *jobs: Job) -> bool:
         """Whether two configs build the same model; tried without tensors, to save time."""
-        one, other = (self.trials.worker.dry_run(replace(job, tensors=None)) for job in jobs)
+        one, other = (self.workers.worker.lazy_load(replace(job, tensors=None)) for job in jobs)
         return one.clean and one.behaviour == other.behaviour
 
-    def _single_cause(self, load: Load, lost_shards: bool) -> object | None:
+    def _single_cause(self, load: LoadResult, lost_shards: bool) -> object | None:
         """Find a cause that spoils the whole load, such as a foreign format, if there is one."""
         job, attempt, failure = load.job, load.attempt, load.attempt.failure
         if failure and load.unsupported:
@@ -140,7 +150,7 @@ class LoadSearch:
             if kind is None and job.config.get("model_type") is not None:
                 return None  # it is no string, which the config's own check says
             elsewhere = kind and runtime_with(kind, besides=self.runtime.name)
-            return Unsupported(job, failure, elsewhere, self._whole_type(job, kind or ""))
+            return UnsupportedModel(job, failure, elsewhere, self._whole_type(job, kind or ""))
         no_vocabulary = job.task == "transcribe" and not vocabulary_file(self.target.snapshot)
         if failure and (
             failure.phase == "processor" or (failure.phase == "trace" and no_vocabulary)
@@ -170,24 +180,24 @@ class LoadSearch:
         if (whole := kind.removesuffix("_text")) == kind or job.tensors is None:
             return None
         job = replace(job, config=job.config | {"model_type": whole})
-        return whole if self.trials.worker.dry_run(job).clean else None
+        return whole if self.workers.worker.lazy_load(job).clean else None
 
-    def _is_sure_to_fail(self, method: str, job: Job, attempt: Attempt) -> bool:
+    def _is_sure_to_fail(self, method: str, job: Job, attempt: LazyLoad) -> bool:
         """Whether a quantization method cannot load, judged from the config alone."""
         if method not in self.runtime.profile.quant_methods:
             return True
         if self.target.depth != "config" or not attempt.clean:
             return False
         reordered = value_at(job.config, ("quantization_config", "desc_act")) is True
-        return reordered or (method == "fp8" and self.trials.worker.drops_no_fp8_scales(job))
+        return reordered or (method == "fp8" and self.workers.worker.drops_no_fp8_scales(job))
 
-    def _diagnosed(self, load: Load) -> Generator[object, None, Load]:
-        transformers, config = self.trials.transformers, load.job.config
+    def _diagnosed(self, load: LoadResult) -> Generator[object, None, LoadResult]:
+        transformers, config = self.workers.transformers, load.job.config
         meaning = usual = transformers.meaning(config)
         if meaning is None:  # transformers refuses this config, but knows its type's usual values
             usual = transformers.meaning({"model_type": config.get("model_type")})
             usual = usual and replace(usual, values={})
-        found = diagnose(self.trials.worker.dry_run, load.job, load.attempt, usual)
+        found = diagnose(self.workers.worker.lazy_load, load.job, load.attempt, usual)
         altered = any(cause.candidate.kind == "refused" for cause in found.causes)
         later_configs = [*(cause.config for cause in found.causes[1:]), found.job.config]
         job, rest = load.job, {m.name for m in found.attempt.mismatches}
@@ -198,39 +208,39 @@ class LoadSearch:
         is_whole = not (rest or found.attempt.failure or altered)
         for cause, later in zip(found.causes, later_configs, strict=False):
             remaining = suspects_in(later)
-            mended = tuple(p for p in suspects_in(cause.config) if p not in remaining)
-            if mended and cause.candidate.kind in ("refused", "retyped"):
-                yield Confirmed(mended)  # the config's own finding says it best
-                altered |= any(problem.kind == "value" for problem in mended)
+            fixed = tuple(p for p in suspects_in(cause.config) if p not in remaining)
+            if fixed and cause.candidate.kind in ("refused", "retyped"):
+                yield ConfirmedProblems(fixed)  # the config's own finding says it best
+                altered |= any(problem.kind == "value" for problem in fixed)
             else:
-                yield Explained(mended)
-                certain = is_certain(self.trials, cause, found, meaning)
-                rival = rival_head_count(self.trials.worker, job, cause)
+                yield ExplainedProblems(fixed)
+                certain = is_certain(self.workers, cause, found, meaning)
+                rival = rival_head_count(self.workers.worker, job, cause)
                 if (
                     self.for_repair
                     and is_whole
                     and not (certain or rival)
                     and may_overrule_config(cause)
                 ):
-                    certain = is_only_cure(self.trials.worker, job, cause, usual)
+                    certain = is_only_cure(self.workers.worker, job, cause, usual)
                 yield replace(cause, certain=certain, rival=rival)
-            job = applied(job, cause.candidate)
-        yield from self._residue(load.stated, found.job, found.attempt)
+            job = apply_candidate(job, cause.candidate)
+        yield from self._unexplained_faults(load.stated, found.job, found.attempt)
         # Only dtypes differ, which the loader does not check.
         runs = bool(found.attempt.mismatches and found.attempt.behaviour and not found.causes)
         works = runs and found.attempt.failure is None
-        return Load(load.stated, found.job, found.attempt, works, altered)
+        return LoadResult(load.stated, found.job, found.attempt, works, altered)
 
-    def _residue(self, stated: Job, job: Job, attempt: Attempt) -> Iterator[object]:
+    def _unexplained_faults(self, stated: Job, job: Job, attempt: LazyLoad) -> Iterator[object]:
         if attempt.clean:
             return
         subjects = {problem.subject for problem in suspects_in(job.config)}
         left = tuple(p for p in suspects_in(stated.config) if p.subject in subjects)
-        yield Confirmed(left)
+        yield ConfirmedProblems(left)
         if attempt.mismatches:
             yield from mismatch_groups(attempt, self.target.snapshot.headers)
         elif attempt.failure and not left:
-            yield Unexplained(job, attempt.failure)
+            yield UnexplainedFailure(job, attempt.failure)
 
 
 @dataclass(frozen=True)
@@ -242,14 +252,16 @@ class ModelFile:
 
 
 @dataclass(frozen=True)
-class Built:
+class LoadedModel:
     """A model that loads as it is stated."""
 
-    attempt: Attempt
+    attempt: LazyLoad
     tensors: dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class RefusedQuantization:
+    """Quantization settings that MLX does not support, with its error message."""
+
     settings: dict[str, Any]
     reason: str

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from validate_model.schema.header import Header
 from validate_model.schema.snapshot import matches
-from validate_model.worker.protocol import Attempt, Mismatch
+from validate_model.worker.protocol import LazyLoad, Mismatch
 from validate_model.worker.protocol.towers import is_of_a_vision_tower
 
 
@@ -32,7 +32,8 @@ class MismatchGroup:
         return frozenset(mismatch.kind for mismatch in (*self.members, *self.lacking))
 
 
-def mismatch_groups(attempt: Attempt, headers: dict[str, Header]) -> Iterator[MismatchGroup]:
+def mismatch_groups(attempt: LazyLoad, headers: dict[str, Header]) -> Iterator[MismatchGroup]:
+    """Group a failed load's mismatched tensors by what is wrong with them."""
     groups: dict[str, list[Mismatch]] = {}
     misshapen = (m for m in attempt.mismatches if m.kind == "shape")
     packed = {m.name.rpartition(".")[0] for m in misshapen if m.dtype == "uint32"}

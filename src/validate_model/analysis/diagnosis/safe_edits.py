@@ -7,9 +7,9 @@ from typing import Any
 
 from validate_model.analysis.diagnosis.causes import Cause, Diagnosis
 from validate_model.analysis.repo.key_names import is_inert, is_rope_key, other_names
-from validate_model.analysis.trials import Trials
-from validate_model.schema.config_reading import parsed
-from validate_model.schema.problems import REMOVE, KeyPath, changed, value_at
+from validate_model.analysis.workers import Workers
+from validate_model.schema.config_reading import parse_values
+from validate_model.schema.problems import REMOVE, KeyPath, value_at, with_changes
 from validate_model.schema.rope import BaseRope
 from validate_model.schema.rotary import intended_rotation
 from validate_model.worker.protocol import Meaning, Tensor
@@ -18,7 +18,7 @@ from validate_model.worker.protocol.towers import is_of_a_tower
 Changes = dict[KeyPath, Any]
 
 
-def is_certain(trials: Trials, cause: Cause, found: Diagnosis, meaning: Meaning | None) -> bool:
+def is_certain(workers: Workers, cause: Cause, found: Diagnosis, meaning: Meaning | None) -> bool:
     """Whether an edit only writes out what the config means, and overrules no stated value."""
     candidate = cause.candidate
     if candidate.kind == "quantization":
@@ -41,9 +41,9 @@ def is_certain(trials: Trials, cause: Cause, found: Diagnosis, meaning: Meaning 
         and not is_attested(path, value, cause.config, meaning, found.attempt.settings)
     )
     guesses = dict.fromkeys((*candidate.guessed, *heads, *unattested))
-    if not all(_is_settled(trials, path, found) for path in guesses):
+    if not all(_is_settled(workers, path, found) for path in guesses):
         return False
-    return keeps_meaning(trials, meaning, cause.config, candidate.changes)
+    return keeps_meaning(workers, meaning, cause.config, candidate.changes)
 
 
 def holds_only_floats(tensors: dict[str, Tensor]) -> bool:
@@ -80,13 +80,13 @@ def is_attested(
     return any(name in read and meaning.values.get(name) == value for name in names)
 
 
-def _is_settled(trials: Trials, path: KeyPath, found: Diagnosis) -> bool:
+def _is_settled(workers: Workers, path: KeyPath, found: Diagnosis) -> bool:
     """Whether the tensors allow no other value for a key, or its value has no effect."""
     value = value_at(found.job.config, path)
     is_size = isinstance(value, int)
     for other in _other_values(value):
-        config = changed(found.job.config, {path: other})
-        after = trials.worker.dry_run(replace(found.job, config=config))
+        config = with_changes(found.job.config, {path: other})
+        after = workers.worker.lazy_load(replace(found.job, config=config))
         has_effect = after.behaviour != found.attempt.behaviour
         if has_effect and (after.clean or not (is_size or after.mismatches)):
             return False
@@ -102,12 +102,12 @@ def _other_values(value: Any) -> list[Any]:
 
 
 def keeps_meaning(
-    trials: Trials, meaning: Meaning | None, config: dict[str, Any], changes: Changes
+    workers: Workers, meaning: Meaning | None, config: dict[str, Any], changes: Changes
 ) -> bool:
     """Whether transformers reads the config after these changes as it did before."""
     if any(_loses(config, path, value) for path, value in changes.items()):
         return False
-    after = trials.transformers.meaning(changed(config, changes))
+    after = workers.transformers.meaning(with_changes(config, changes))
     if meaning is None or after is None:
         return False
     if "rope_parameters" in meaning.used and _ropes(meaning) != _ropes(after):
@@ -144,7 +144,7 @@ def _loses(config: dict[str, Any], path: KeyPath, new: Any) -> bool:
 def _ropes(meaning: Meaning) -> list[object]:
     """Describe each rope by the rotation that it makes, so that equal ones compare equal."""
     found: list[object] = []
-    config = parsed(meaning.values)
+    config = parse_values(meaning.values)
     context = stated if isinstance(stated := config.max_position_embeddings, int) else 1
     for _, rope in config._ropes():
         rotations = [

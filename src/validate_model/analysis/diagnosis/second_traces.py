@@ -4,17 +4,17 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.causes import LoadResult
 from validate_model.analysis.repo.weight_files import usual_float
 from validate_model.runtimes.client import Worker
 from validate_model.schema.header import FLOAT_DTYPES
-from validate_model.worker.protocol import MLX_DTYPES, Attempt
+from validate_model.worker.protocol import MLX_DTYPES, LazyLoad
 
 _ROUTING_BIAS = re.compile(r"(?!.*mtp).*layers\.(\d+)\..*(correction|expert)_bias")
 
 
 @dataclass(frozen=True)
-class Promotion:
+class DtypePromotion:
     """A few tensors of another float type make the model compute in float32.
 
     ``odd`` maps the tensors of another float type than ``usual`` to that type.
@@ -27,22 +27,26 @@ class Promotion:
 
 @dataclass(frozen=True)
 class SecondConversion:
+    """Unused tensors that make ``sanitize`` convert weights which are converted already."""
+
     leftovers: tuple[str, ...]
     converted: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class DiscardedBiases:
+    """Stored biases of the experts' router, which the runtime drops as it loads."""
+
     names: tuple[str, ...]
 
 
-def _without(worker: Worker, load: Load, names: tuple[str, ...]) -> Attempt:
+def _without(worker: Worker, load: LoadResult, names: tuple[str, ...]) -> LazyLoad:
     dropped = set(names)
     kept = {name: t for name, t in (load.job.tensors or {}).items() if name not in dropped}
-    return worker.dry_run(replace(load.job, tensors=kept))
+    return worker.lazy_load(replace(load.job, tensors=kept))
 
 
-def promotion(worker: Worker, load: Load) -> Iterator[Promotion]:
+def promotion(worker: Worker, load: LoadResult) -> Iterator[DtypePromotion]:
     """Yield the tensors that force float32, if a trace with uniform dtypes avoids it."""
     tensors = load.job.tensors or {}
     usual = usual_float(tensors)
@@ -51,14 +55,14 @@ def promotion(worker: Worker, load: Load) -> Iterator[Promotion]:
     if not promoted or not odd or usual is None or usual == "F32":
         return
     uniform = tensors | {name: tensor._replace(dtype=usual) for name, tensor in odd.items()}
-    after = worker.dry_run(replace(load.job, tensors=uniform))
+    after = worker.lazy_load(replace(load.job, tensors=uniform))
     if after.clean and (cured := [n for n in promoted if after.layer_dtypes[n] != "float32"]):
         dtypes = {name: MLX_DTYPES[tensor.dtype] for name, tensor in odd.items()}
-        yield Promotion(cured[0], dtypes, MLX_DTYPES[usual])
+        yield DtypePromotion(cured[0], dtypes, MLX_DTYPES[usual])
 
 
 def second_conversion(
-    worker: Worker, load: Load, *, written_by_mlx: bool
+    worker: Worker, load: LoadResult, *, written_by_mlx: bool
 ) -> Iterator[SecondConversion]:
     """Yield the unused tensors that make ``sanitize`` convert MLX's own weights again."""
     built = load.attempt
@@ -69,7 +73,7 @@ def second_conversion(
             yield SecondConversion(built.unused, again)
 
 
-def discarded_biases(worker: Worker, load: Load) -> Iterator[DiscardedBiases]:
+def discarded_biases(worker: Worker, load: LoadResult) -> Iterator[DiscardedBiases]:
     """Yield the stored routing biases without which the model loads all the same."""
     unused = (name for name in load.attempt.unused if name.endswith("_bias"))
     matched = filter(None, map(_ROUTING_BIAS.fullmatch, unused))

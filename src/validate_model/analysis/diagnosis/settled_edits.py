@@ -6,13 +6,13 @@ from collections import Counter
 from dataclasses import dataclass
 
 from validate_model.analysis.diagnosis.candidates import candidates
-from validate_model.analysis.diagnosis.cause_search import applied
+from validate_model.analysis.diagnosis.cause_search import apply_candidate
 from validate_model.analysis.diagnosis.causes import Candidate, Cause
 from validate_model.runtimes.client import Transformers, Worker
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.phrasing import pattern_of
 from validate_model.schema.problems import value_at
-from validate_model.worker.protocol import Attempt, Job, Meaning
+from validate_model.worker.protocol import Job, LazyLoad, Meaning
 
 _COUNTS_LAYERS = re.compile("layer|depth|block")
 # Worked out from the config, by every library that once stored them.
@@ -23,6 +23,8 @@ _DERIVED = re.compile(
 
 @dataclass(frozen=True)
 class UnusedTensors:
+    """Stored tensors that no module uses, so a repair may drop them."""
+
     names: frozenset[str]
 
 
@@ -49,7 +51,7 @@ def rival_head_count(worker: Worker, job: Job, cause: Cause) -> Candidate | None
         return None
     rival = Candidate("size", {key: heads * stated // groups})
     with contextlib.suppress(CannotCheck):
-        after = worker.dry_run(applied(job, rival))
+        after = worker.lazy_load(apply_candidate(job, rival))
         if not after.failure and set(after.mismatches) <= set(cause.after.mismatches):
             return rival
     return None
@@ -65,7 +67,7 @@ def is_only_cure(worker: Worker, job: Job, cause: Cause, meaning: Meaning | None
             continue
         tried.append(rival)
         with contextlib.suppress(CannotCheck):
-            after = worker.dry_run(applied(job, rival))
+            after = worker.lazy_load(apply_candidate(job, rival))
             fits = not after.failure and set(after.mismatches) <= set(cause.after.mismatches)
             if fits and (
                 rival.recipes or not after.clean or after.behaviour != cause.after.behaviour
@@ -74,7 +76,7 @@ def is_only_cure(worker: Worker, job: Job, cause: Cause, meaning: Meaning | None
     return True
 
 
-def unused_tensors(transformers: Transformers, job: Job, attempt: Attempt) -> UnusedTensors:
+def unused_tensors(transformers: Transformers, job: Job, attempt: LazyLoad) -> UnusedTensors:
     """Pick the stray tensors for which neither the runtime nor transformers has a module.
 
     One that is in several layers was trained with them, and tells of another architecture.

@@ -11,14 +11,14 @@ from validate_model.schema.problems import SUSPECT, Problem
 
 
 @dataclass(frozen=True)
-class Confirmed:
+class ConfirmedProblems:
     """Odd config values on which a runtime was seen to fail."""
 
     problems: tuple[Problem, ...]
 
 
 @dataclass(frozen=True)
-class Explained:
+class ExplainedProblems:
     """Odd config values that need no finding, since a cause that was found covers them."""
 
     problems: tuple[Problem, ...]
@@ -37,6 +37,7 @@ class BadValue:
 
 
 def suspects_in(config: dict[str, Any]) -> tuple[Problem, ...]:
+    """List a config's values that have the wrong type or an impossible size."""
     return tuple(p for p in read_config(json.dumps(config).encode()).problems if p.kind in SUSPECT)
 
 
@@ -44,8 +45,8 @@ def open_suspects(runs: Iterable[Evidence], config: ParsedConfig) -> dict[Proble
     """Map each odd value that nothing has explained to whether a runtime failed on it."""
     suspects = {problem: False for problem in config.problems if problem.kind in SUSPECT}
     for fact in (fact for run in runs for fact in run.all(object)):
-        if isinstance(fact, Confirmed):
+        if isinstance(fact, ConfirmedProblems):
             suspects |= dict.fromkeys(fact.problems, True)
-        elif isinstance(fact, Explained):
+        elif isinstance(fact, ExplainedProblems):
             suspects = {p: confirmed for p, confirmed in suspects.items() if p not in fact.problems}
     return suspects

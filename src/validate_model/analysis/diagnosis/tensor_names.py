@@ -51,10 +51,11 @@ def from_mismatches(job: Job, mismatches: tuple[Mismatch, ...]) -> Iterator[Cand
     extra = [m for m in mismatches if m.kind == "unexpected"]
     anything = [name for names in missing.values() for name in names]
     differences: Counter[tuple[str, str]] = Counter()
-    for mismatch in extra[:: len(extra) // _SAMPLE + 1] if missing else ():
-        name = mismatch.name.split(".")
-        options = (_difference(name, other) for other in missing.get(mismatch.found, anything))
-        differences[min(options, key=lambda pair: len(pair[0] + pair[1]))] += 1
+    if missing:
+        for mismatch in extra[:: len(extra) // _SAMPLE + 1]:
+            name = mismatch.name.split(".")
+            options = (_difference(name, other) for other in missing.get(mismatch.found, anything))
+            differences[min(options, key=lambda pair: len(pair[0] + pair[1]))] += 1
     unexpected = {m.name for m in extra}
     for (old, new), _ in differences.most_common(3):
         if old or new:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from validate_model.analysis.repo.key_names import is_inert
-from validate_model.schema.problems import KeyPath, shown
+from validate_model.schema.problems import KeyPath, show_value
 from validate_model.schema.results import Effect, Severity
-from validate_model.worker.protocol import Behaviour, Meaning
+from validate_model.worker.protocol import Meaning, TracedBehaviour
 
 _ACTIVATION = re.compile(r"(^|_)(act|activation|activation_function)$")
 _WITHOUT_ATTENTION = ("mamba", "linear_attention")
@@ -31,6 +31,8 @@ class UnseenKey:
 
 @dataclass(frozen=True)
 class IgnoredKey:
+    """A config key that changes the model's output, and that the runtime ignores."""
+
     subject: str
     key: UnseenKey
     effect: Effect | None = None
@@ -56,7 +58,8 @@ class OtherDefault:
         return any(kind.search(self.path[-1]) for kind in (_EPSILON, _WINDOW, _CAP))
 
 
-def unseen_keys(meaning: Meaning, behaviour: Behaviour) -> list[UnseenKey]:
+def unseen_keys(meaning: Meaning, behaviour: TracedBehaviour) -> list[UnseenKey]:
+    """List the keys that transformers uses, and whose values the runtime's trace lacks."""
     keys = [key for key, value in meaning.values.items() if value is not None]
     kinds = meaning.values.get("layer_types")
     if isinstance(kinds, list) and kinds and all(kind in _WITHOUT_ATTENTION for kind in kinds):
@@ -81,7 +84,7 @@ def _near(value: float, seen: frozenset[float]) -> bool:
     return any(math.isclose(value, other, rel_tol=1e-6) for other in seen)
 
 
-def _unseen(key: str, meaning: Meaning, seen: Behaviour) -> UnseenKey | None:
+def _unseen(key: str, meaning: Meaning, seen: TracedBehaviour) -> UnseenKey | None:
     value, default = meaning.values[key], meaning.defaults.get(key)
     if isinstance(value, str) and _ACTIVATION.search(key):
         return _unseen_activation(key, value, str(default), seen)
@@ -90,7 +93,7 @@ def _unseen(key: str, meaning: Meaning, seen: Behaviour) -> UnseenKey | None:
         return (
             None
             if value == bool(default) or re.search("bias|^tie_|_wide_|sliding_window", key)
-            else UnseenKey(key, value, not value, shown(not value), "warning")
+            else UnseenKey(key, value, not value, show_value(not value), "warning")
         )
     if not isinstance(value, int | float) or not math.isfinite(value):
         return None
@@ -115,7 +118,9 @@ def _unseen(key: str, meaning: Meaning, seen: Behaviour) -> UnseenKey | None:
     return None
 
 
-def _unseen_activation(key: str, value: str, default: str, seen: Behaviour) -> UnseenKey | None:
+def _unseen_activation(
+    key: str, value: str, default: str, seen: TracedBehaviour
+) -> UnseenKey | None:
     family, usual = activation_family(value), activation_family(default)
     # An activation that was not recognised is taken to be the architecture's usual one.
     unrecognised = family not in ("silu", "gelu") or not seen.activations
@@ -126,6 +131,7 @@ def _unseen_activation(key: str, value: str, default: str, seen: Behaviour) -> U
 
 
 def window_matters(key: str, meaning: Meaning) -> bool:
+    """Whether a sliding window is used by some layer, and is shorter than the context."""
     window, kinds = meaning.values[key], meaning.values.get("layer_types")
     context = meaning.values.get("max_position_embeddings")
     if not isinstance(window, int) or (
@@ -135,7 +141,7 @@ def window_matters(key: str, meaning: Meaning) -> bool:
     return window > 0 and not (isinstance(context, int) and window >= context)
 
 
-def _unseen_window(key: str, meaning: Meaning, seen: Behaviour) -> UnseenKey | None:
+def _unseen_window(key: str, meaning: Meaning, seen: TracedBehaviour) -> UnseenKey | None:
     window = meaning.values[key]
     if window in seen.windows or not window_matters(key, meaning):
         return None
@@ -146,7 +152,7 @@ def _unseen_window(key: str, meaning: Meaning, seen: Behaviour) -> UnseenKey | N
     )
 
 
-def window_layers_differ(meaning: Meaning, seen: Behaviour) -> UnseenKey | None:
+def window_layers_differ(meaning: Meaning, seen: TracedBehaviour) -> UnseenKey | None:
     """Report it if the runtime's windows are in other layers than ``layer_types`` says."""
     kinds, built = meaning.values.get("layer_types"), seen.windowed_layers
     if not isinstance(kinds, list) or len(kinds) != len(built) or not any(built):
@@ -158,5 +164,10 @@ def window_layers_differ(meaning: Meaning, seen: Behaviour) -> UnseenKey | None:
     full = [index for index, windowed in enumerate(built) if not windowed]
     condition = f", which differs past {min(seen.windows):,} tokens"
     return UnseenKey(
-        "layer_types", kinds, None, f"full attention in layers {shown(full)}", "warning", condition
+        "layer_types",
+        kinds,
+        None,
+        f"full attention in layers {show_value(full)}",
+        "warning",
+        condition,
     )

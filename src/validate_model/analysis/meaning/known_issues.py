@@ -13,7 +13,7 @@ from validate_model.worker.protocol import Tensor
 
 
 @dataclass(frozen=True)
-class MetIssue:
+class MatchedIssue:
     """A known fault of the runtime that this repo meets.
 
     ``file`` and ``tensor`` are those that meet its conditions, if it has such.
@@ -24,14 +24,15 @@ class MetIssue:
     tensor: str = ""
 
 
-def met_issues(
+def matching_issues(
     runtime: Runtime,
     config: ParsedConfig,
     architecture: str,
     method: str | None,
     files: list[str],
     tensors: dict[str, Tensor],
-) -> Iterator[MetIssue]:
+) -> Iterator[MatchedIssue]:
+    """Yield the runtime's published faults whose conditions this repo meets."""
     for issue in runtime.profile.issues:
         in_force = issue.reported and issue.holds_for(str(runtime.version))
         if not (in_force and _meets(issue, config, architecture, method)):
@@ -39,7 +40,7 @@ def met_issues(
         described = (f"{n} {t.dtype} {'x'.join(map(str, t.shape))}" for n, t in tensors.items())
         file, tensor = _first(issue.file, files), _first(issue.tensor, described)
         if file is not None and tensor is not None:
-            yield MetIssue(issue, file, tensor.partition(" ")[0])
+            yield MatchedIssue(issue, file, tensor.partition(" ")[0])
 
 
 def _first(pattern: str | None, texts: Iterable[str]) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.causes import LoadResult
 from validate_model.analysis.diagnosis.safe_edits import (
     Changes,
     is_attested,
@@ -20,11 +20,11 @@ from validate_model.analysis.repo.key_names import (
     lookup,
     text_section,
 )
-from validate_model.analysis.trials import Trials
+from validate_model.analysis.workers import Workers
 from validate_model.schema.config import ModelConfig
-from validate_model.schema.config_reading import parsed
-from validate_model.schema.problems import changed, dotted, value_at
-from validate_model.worker.protocol import Attempt, Meaning
+from validate_model.schema.config_reading import parse_values
+from validate_model.schema.problems import dotted, value_at, with_changes
+from validate_model.worker.protocol import LazyLoad, Meaning
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,12 @@ class MisreadSearch:
     Each cure is applied before the next check, so that one cause is found once.
     """
 
-    def __init__(self, trials: Trials, load: Load) -> None:
-        self._trials, self.job, self._built = trials, load.job, load.attempt
+    def __init__(self, workers: Workers, load: LoadResult) -> None:
+        self._trials, self.job, self._built = workers, load.job, load.attempt
         self._section = text_section(load.job.config)
 
     def misreads(self) -> Iterator[OtherDefault | RopeMisread | IgnoredKey]:
+        """Yield each setting that the runtime applies otherwise than transformers."""
         meaning = self._trials.transformers.meaning(self.job.config)
         if meaning:
             yield from self._defaults(meaning)
@@ -63,21 +64,24 @@ class MisreadSearch:
         if meaning:
             yield from self._ignored_keys(meaning)
 
-    def _rebuilt(self, changes: Changes) -> Attempt:
-        return self._trials.worker.dry_run(
-            replace(self.job, config=changed(self.job.config, changes))
+    def _rebuilt(self, changes: Changes) -> LazyLoad:
+        return self._trials.worker.lazy_load(
+            replace(self.job, config=with_changes(self.job.config, changes))
         )
 
-    def _differs(self, other: Attempt) -> bool:
+    def _differs(self, other: LazyLoad) -> bool:
         return (self._built.behaviour, self._built.parameters) != (
             other.behaviour,
             other.parameters,
         )
 
-    def _adopt(self, meaning: Meaning | None, changes: Changes, after: Attempt) -> bool:
+    def _adopt(self, meaning: Meaning | None, changes: Changes, after: LazyLoad) -> bool:
         """Go on with an edit applied, and return whether it is safe to write."""
         certain = keeps_meaning(self._trials, meaning, self.job.config, changes)
-        self.job, self._built = replace(self.job, config=changed(self.job.config, changes)), after
+        self.job, self._built = (
+            replace(self.job, config=with_changes(self.job.config, changes)),
+            after,
+        )
         return certain
 
     def _defaults(self, meaning: Meaning) -> Iterator[OtherDefault]:
@@ -119,12 +123,12 @@ class MisreadSearch:
 
     def _rope(self, meaning: Meaning | None) -> Iterator[RopeMisread]:
         config = self.job.config
-        stated = parsed(config).text
+        stated = parse_values(config).text
         # Where transformers lacks the architecture, the file's own words are all there is to go by.
         meant = _as_meant(meaning) if meaning and _keeps_rope(meaning, stated) else stated
         partial = meaning is not None and "partial_rotary_factor" in meaning.used
 
-        def compare(attempt: Attempt, meant: ModelConfig = meant) -> rope.RopeDifference | None:
+        def compare(attempt: LazyLoad, meant: ModelConfig = meant) -> rope.RopeDifference | None:
             uses = attempt.behaviour.ropes if attempt.behaviour else ()
             if not uses and attempt.behaviour:
                 return rope.base_difference(meant, attempt.settings, attempt.behaviour.constants)
@@ -136,9 +140,9 @@ class MisreadSearch:
         bases = stated_values(config, "rope_theta")
         if meaning and meant.rope_theta is not None and meant.rope_theta not in bases:
             authored = (
-                changed(meaning.values, {("rope_parameters", "rope_theta"): b}) for b in bases
+                with_changes(meaning.values, {("rope_parameters", "rope_theta"): b}) for b in bases
             )
-            if any(compare(self._built, parsed(values)) is None for values in authored):
+            if any(compare(self._built, parse_values(values)) is None for values in authored):
                 return
         path = stated._path_of("rope_parameters", differs.key)
         if isinstance(stated.rope_parameters, dict) or value_at(config, path) is None:
@@ -181,7 +185,7 @@ class MisreadSearch:
             yield IgnoredKey(dotted((*section, layers.key)), layers)
 
 
-def _meant(built: Attempt, values: dict[str, Any]) -> dict[str, Any]:
+def _meant(built: LazyLoad, values: dict[str, Any]) -> dict[str, Any]:
     """Map each of the runtime's settings that differs from transformers' to the value meant."""
     found = {}
     for key, used in built.settings.items():
@@ -193,7 +197,7 @@ def _meant(built: Attempt, values: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _rope_cures(config: dict[str, Any], built: Attempt, values: dict[str, Any]) -> list[Changes]:
+def _rope_cures(config: dict[str, Any], built: LazyLoad, values: dict[str, Any]) -> list[Changes]:
     """List edits that write the rope settings where the runtime reads them."""
     section = text_section(config)
     meant = _meant(built, values)
@@ -237,7 +241,7 @@ def _as_meant(meaning: Meaning) -> ModelConfig:
     # transformers has given each kind of layer its share, so one without it rotates the whole head.
     if isinstance(value_at(values, ("rope_parameters", "full_attention")), dict):
         values.pop("partial_rotary_factor", None)
-    return parsed(values)
+    return parse_values(values)
 
 
 def _keeps_rope(meaning: Meaning, stated: ModelConfig) -> bool:

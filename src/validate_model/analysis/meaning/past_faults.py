@@ -17,7 +17,7 @@ class PastFault:
     fault: Fault
 
 
-def met_faults(
+def matching_faults(
     runtime: Runtime, kinds: Collection[Any], settings: dict[str, Any], traits: Collection[str]
 ) -> Iterator[PastFault]:
     """Yield the faults of these model types that the language model's settings meet.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from validate_model.analysis.memory.macs import WORKING_SETS, MemoryLimit, limit_of_mac
-from validate_model.analysis.memory.peaks import Peak, Setup, TracedModel
+from validate_model.analysis.memory.peaks import Peak, ServedModel, TracedModel
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.results import FitRow
 from validate_model.schema.sizes import size_in_words
@@ -28,7 +28,7 @@ class FitTable:
     rows: tuple[FitRow, ...]
 
 
-def longest_context(setup: Setup, limit: MemoryLimit, most: int, start: int) -> int:
+def longest_context(setup: ServedModel, limit: MemoryLimit, most: int, start: int) -> int:
     """The most tokens up to ``most`` that fit, to a hundredth. The search begins at ``start``."""
     if setup.all_weights >= limit.size:
         return 0
@@ -65,7 +65,7 @@ def _between(fits: tuple[int, float], fails: tuple[int, float], step: int, *, ha
     return min(max(guess, low + margin), high - 1)
 
 
-def curve(setup: Setup, most: int) -> list[tuple[int, Peak]]:
+def curve(setup: ServedModel, most: int) -> list[tuple[int, Peak]]:
     """The peak at lengths up to ``most``, close enough together that a line joins each pair."""
     steps = (setup.step * 4**power + 1 for power in range(16))
     lengths = {2, setup.step // 4, 2 * setup.step + 1, *steps}
@@ -95,7 +95,7 @@ def converted_to(build: Build, bits: int) -> Build:
     return replace(build, dtype=dtype, float_types={}, quantized={}, converted=block, foreign=None)
 
 
-def fit_table(setup: Setup, points: list[tuple[int, Peak]]) -> FitTable:
+def fit_table(setup: ServedModel, points: list[tuple[int, Peak]]) -> FitTable:
     """For the model as it is, and at each number of bits: the longest context on each Mac."""
     model, others = setup.model, setup.all_weights - setup.weights
 
@@ -120,17 +120,19 @@ def fit_table(setup: Setup, points: list[tuple[int, Peak]]) -> FitTable:
     return FitTable(tuple(rows))
 
 
-def _rebuilt(setup: Setup, build: Build) -> Setup:
+def _rebuilt(setup: ServedModel, build: Build) -> ServedModel:
     model = TracedModel(setup.model.worker, setup.model.job, build, setup.model.fusion)
     return replace(setup, model=model, weights=model.sizes.weight_bytes)
 
 
-def cures(setup: Setup, limit: MemoryLimit, context: int, longest: int, kv_start: int) -> list[str]:
+def cures(
+    setup: ServedModel, limit: MemoryLimit, context: int, longest: int, kv_start: int
+) -> list[str]:
     """Changes after which a replay fits, the cheapest first."""
 
-    def first_fitting(trials: Iterator[tuple[str, Setup]]) -> list[str]:
+    def first_fitting(workers: Iterator[tuple[str, ServedModel]]) -> list[str]:
         with contextlib.suppress(CannotCheck):  # as where the cache cannot be quantized
-            for change, changed in trials:
+            for change, changed in workers:
                 if changed.all_weights < limit.size and limit.allows(peak := changed.peak(context)):
                     return [f"{change} ({size_in_words(peak.total)})"]
         return []
@@ -150,14 +152,14 @@ def cures(setup: Setup, limit: MemoryLimit, context: int, longest: int, kv_start
     return smaller + shorter + first_fitting(_fewer_bits(setup, limit)) + first_fitting(quantized)
 
 
-def _smaller_steps(setup: Setup, context: int) -> Iterator[tuple[str, Setup]]:
+def _smaller_steps(setup: ServedModel, context: int) -> Iterator[tuple[str, ServedModel]]:
     step = setup.step
     while (step := step // 2) >= _SMALLEST_STEP:
         if step < context:
             yield f"pass `--prefill-step-size {step}`", replace(setup, step=step)
 
 
-def _fewer_bits(setup: Setup, limit: MemoryLimit) -> Iterator[tuple[str, Setup]]:
+def _fewer_bits(setup: ServedModel, limit: MemoryLimit) -> Iterator[tuple[str, ServedModel]]:
     def size(bits: int) -> int:
         return setup.model.weights_as(converted_to(setup.model.build, bits))
 

@@ -5,20 +5,22 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.causes import LoadResult
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.rope import DynamicRope, YarnRope
-from validate_model.worker.protocol import Attempt, CacheCost
+from validate_model.worker.protocol import CacheCost, LazyLoad
 
 DEFAULT_CONTEXT = 4096
-ONLY_A_FLOOR = "only the weights and the cache were counted, which cannot show that it fits"
+ONLY_WEIGHTS_AND_CACHE = (
+    "only the weights and the cache were counted, which cannot show that it fits"
+)
 
 
 @dataclass(frozen=True)
 class Footprint:
     """A model that was built on its stored tensors, and so has a known size."""
 
-    attempt: Attempt
+    attempt: LazyLoad
 
 
 @dataclass(frozen=True)
@@ -26,21 +28,21 @@ class ServingCosts:
     """What serving adds: ``quantized`` marks the caches that ``--kv-bits`` shrinks."""
 
     quantized: tuple[bool, ...]
-    draft: Load | None
+    draft: LoadResult | None
 
 
-def bits_per_weight(built: Attempt) -> float:
+def bits_per_weight(built: LazyLoad) -> float:
     """A model's bits for each weight, scales and biases included, as mlx-lm prints it."""
     return round(built.weight_bytes * 8 / built.weight_count, 3)
 
 
-def usual_bits(built: Attempt) -> int | None:
+def usual_bits(built: LazyLoad) -> int | None:
     """The bits that most of a model's quantized weights have; None if it has none."""
     counts = sum(map(Counter, built.packed.values()), Counter[int]())
     return counts.most_common(1)[0][0] if counts else None
 
 
-def floor_bytes(
+def weight_and_cache_bytes(
     footprint: Footprint,
     costs: ServingCosts | None,
     tokens: int,

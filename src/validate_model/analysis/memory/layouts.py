@@ -36,20 +36,20 @@ class Layout(NamedTuple):
         return math.prod(size for size, stride in zip(*self, strict=True) if stride)
 
     @property
-    def has_rows_in_order(self) -> bool:
+    def is_row_contiguous(self) -> bool:
         """Whether it is row-contiguous."""
         pairs = zip(self.shape, self.strides, row_strides(self.shape), strict=True)
         return all(size == 1 or stride == usual for size, stride, usual in pairs)
 
     @property
-    def is_dense(self) -> bool:
+    def is_contiguous(self) -> bool:
         """Whether its items leave no gaps, in whatever order they lie."""
         return (
             1 + sum((size - 1) * stride for size, stride in zip(*self, strict=True)) == self.stored
         )
 
     @property
-    def suits_a_product(self) -> bool:
+    def needs_no_copy_for_matmul(self) -> bool:
         """Whether a matrix product can read it as it lies, by rows or by columns."""
         return 1 in self.strides[-2:] or 1 in self.shape[-2:]
 
@@ -63,7 +63,7 @@ def row_strides(shape: Sequence[int]) -> Strides:
     return tuple(reversed(strides))
 
 
-def viewed(name: str, source: Layout, shape: Sequence[int], arguments: Any) -> Strides | None:
+def view_strides(name: str, source: Layout, shape: Sequence[int], arguments: Any) -> Strides | None:
     """The strides of a primitive's output if it is a view of its input; None if it is new."""
     if name in _UNCHANGED:
         return source.strides
@@ -76,7 +76,7 @@ def viewed(name: str, source: Layout, shape: Sequence[int], arguments: Any) -> S
     if name in ("Broadcast", "BroadcastAxes"):
         own = (0 if size == 1 else stride for size, stride in zip(*source, strict=True))
         return (*[0] * (len(shape) - len(source.shape)), *own)
-    if name == "AsStrided" or (name in ("Contiguous", "View") and source.has_rows_in_order):
+    if name == "AsStrided" or (name in ("Contiguous", "View") and source.is_row_contiguous):
         return row_strides(shape)
     return None
 

@@ -3,13 +3,13 @@
 from collections import Counter
 
 from validate_model.analysis.uses import UseOutcome
-from validate_model.worker.protocol import Attempt, Observation
+from validate_model.worker.protocol import LazyLoad, Observation
 
 # Metal's default limit on the buffers of one process, as `mx.device_info()` reports it.
 _MOST_BUFFERS = 499_000
 
 
-def long_reply_outcome(observed: Observation, model: Attempt, reach: int | None) -> UseOutcome:
+def long_reply_outcome(observed: Observation, model: LazyLoad, reach: int | None) -> UseOutcome:
     """Judge whether a reply of ``reach`` tokens gets through; None stands for any length."""
     rates: dict[str, list[int]] = {}
     for kind, rate in observed.details["growth"]:
@@ -28,7 +28,7 @@ def long_reply_outcome(observed: Observation, model: Attempt, reach: int | None)
     return UseOutcome(
         "crashes",
         f"after about {tokens:,} tokens of one reply, the server runs out of Metal's buffers: its "
-        f"caches leave {leaked} of them in a lazy graph with each token",
+        f"caches keep {leaked} more of them with each token",
         # Other requests and the prompt hold some buffers too.
         f"Keep `max_tokens` under {tokens * 9 // 1000 * 100:,}, "
         "or generate without the server's batching.",

@@ -9,7 +9,7 @@ from validate_model.analysis.memory.replay import replay
 from validate_model.runtimes.client import Worker
 from validate_model.schema.sizes import size_in_words
 from validate_model.worker.protocol import Job
-from validate_model.worker.protocol.graphs import Build, Fusion, Prefill
+from validate_model.worker.protocol.graphs import Build, FusedAttention, Prefill
 
 # MLX queues ten command buffers of about 50 MB, whose inputs stay until the GPU is done with them.
 _IN_FLIGHT_BYTES = 550_000_000
@@ -49,7 +49,7 @@ def in_flight(allocated: int, tokens: int = _TOKENS_THAT_FILL_THE_QUEUE) -> int:
     return round(min(_IN_FLIGHT_BYTES, allocated) * min(tokens / _TOKENS_THAT_FILL_THE_QUEUE, 1))
 
 
-def extended(first: Sequence[int], second: Sequence[int], times: float) -> list[int]:
+def extrapolate(first: Sequence[int], second: Sequence[int], times: float) -> list[int]:
     """Let each figure grow ``times`` again as much as it did from the first to the second."""
     return [b + round(max(b - a, 0) * times) for a, b in zip(first, second, strict=True)]
 
@@ -57,7 +57,9 @@ def extended(first: Sequence[int], second: Sequence[int], times: float) -> list[
 class TracedModel:
     """One lazy model in a worker. With no ``fusion``, it is traced and replayed as on a CPU."""
 
-    def __init__(self, worker: Worker, job: Job, build: Build, fusion: Fusion | None) -> None:
+    def __init__(
+        self, worker: Worker, job: Job, build: Build, fusion: FusedAttention | None
+    ) -> None:
         self.worker, self.job, self.build, self.fusion = worker, job, build, fusion
         self.sizes = worker.sizes(job, build, fusion)
         self._replayed = functools.cache(self._replay)
@@ -95,7 +97,7 @@ class TracedModel:
                 replace(prefill, held=prefill.held + tokens - n, left=n + 1) for n in (few, more)
             )
             first, second = map(self._replayed, shorter)
-            figures = extended(first, second, (tokens - more) / (more - few))
+            figures = extrapolate(first, second, (tokens - more) / (more - few))
         else:
             figures = list(self._replayed(prefill))
         cache, peak, largest, allocated = figures
@@ -108,14 +110,14 @@ class TracedModel:
 
 
 @dataclass(frozen=True)
-class Setup:
+class ServedModel:
     """A model as it is served: with its step, its quantized cache and its draft."""
 
     model: TracedModel
     weights: int
     step: int
     quantization: tuple[int, ...] = ()
-    draft: "Setup | None" = None
+    draft: "ServedModel | None" = None
     reply: int = 0
 
     def peak(self, context: int) -> Peak:

@@ -31,7 +31,7 @@ class _Buffer:
 
 def replay(graph: Graph) -> Replayed:
     """Evaluate a graph with sizes in the place of numbers."""
-    order = _in_mlxs_order(graph)
+    order = _evaluation_order(graph)
     memory = _run(graph, order, {})
     # A state that is a slice keeps its whole buffer alive, and so did the state of the step before.
     if pinned := memory.pinned_by_slices(graph):
@@ -46,7 +46,7 @@ def _run(graph: Graph, order: list[Any], pinned: dict[int, int]) -> "_Memory":
     return memory
 
 
-def _in_mlxs_order(graph: Graph) -> list[Any]:
+def _evaluation_order(graph: Graph) -> list[Any]:
     """Order the nodes as ``eval_impl`` does: breadth-first from the outputs, and then reversed."""
     makers = {output: node for node in graph.nodes for output in node[2]}
     root: Any = ("Synchronizer", graph.outputs, [], ())
@@ -128,10 +128,10 @@ class _Memory:
 
     def _is_copied(self, name: str, array: int) -> bool:
         if name in layouts.MATRIX_PRODUCTS:
-            return not self._layout(array).suits_a_product
+            return not self._layout(array).needs_no_copy_for_matmul
         # Softmax's copy becomes its output.
         needs_rows = name in layouts.NEEDS_ROWS and name != "Softmax"
-        return needs_rows and not self._layout(array).has_rows_in_order
+        return needs_rows and not self._layout(array).is_row_contiguous
 
     def _make(self, array: int, like: Layout | None = None) -> None:
         shape, item = self._arrays[array]
@@ -150,7 +150,9 @@ class _Memory:
     ) -> bool:
         """Place an output by its inputs' layouts, if the primitive can; else return false."""
         shape = self._arrays[output][0]
-        if (strides := layouts.viewed(name, self._layout(source), shape, arguments)) is not None:
+        if (
+            strides := layouts.view_strides(name, self._layout(source), shape, arguments)
+        ) is not None:
             # A weight's buffer is held by the model too, and is counted apart.
             buffer = self._held[source][0] if source in self._held else _Buffer(0, 1)
             self._hold(output, buffer, Layout(shape, strides))
@@ -170,12 +172,16 @@ class _Memory:
         """The layout that an element-wise result keeps, where all but scalar inputs share one."""
         given = [self._layout(array) for array in inputs]
         first, *others = [layout for layout in given if layout.stored > 1] or given[:1]
-        return first if first.is_dense and all(o.strides == first.strides for o in others) else None
+        return (
+            first
+            if first.is_contiguous and all(o.strides == first.strides for o in others)
+            else None
+        )
 
     def _may_be_overwritten(self, array: int, output: int, wanted: Layout, uses: int) -> bool:
         if array not in self._held or self._readers[array] > 1 or uses > 1:
             return False
         (buffer, layout), item = self._held[array], self._arrays[output][1]
-        fits = layout == wanted or (layout.has_rows_in_order and wanted.has_rows_in_order)
+        fits = layout == wanted or (layout.is_row_contiguous and wanted.is_row_contiguous)
         is_small = 0 < buffer.size <= wanted.stored * item + _MOST_WASTED_BYTES
         return buffer.arrays == 1 and self._arrays[array][1] == item and fits and is_small

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 
 from validate_model.analysis.memory.macs import MemoryLimit
-from validate_model.analysis.memory.peaks import Peak, extended, in_flight
+from validate_model.analysis.memory.peaks import Peak, extrapolate, in_flight
 from validate_model.analysis.memory.replay import replay
 from validate_model.schema.sizes import size_in_words
 from validate_model.worker.protocol.commands import Step
@@ -29,7 +29,7 @@ class TracedTraining:
         few, more = _LOOPED_TOKENS
         if self._loops and step.tokens > more:
             first, second = (self._replayed(step._replace(tokens=n)) for n in (few, more))
-            figures = extended(first, second, (step.tokens - more) / (more - few))
+            figures = extrapolate(first, second, (step.tokens - more) / (more - few))
         else:
             figures = list(self._replayed(step))
         weights, peak, largest, allocated = figures

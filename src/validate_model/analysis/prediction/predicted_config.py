@@ -12,6 +12,7 @@ from validate_model.analysis.prediction.typed_decoding import Decoded
 from validate_model.analysis.repo.key_names import is_inert
 from validate_model.runtimes.profile import Field, Prediction, RopeSupport
 from validate_model.schema.config import ModelConfig
+from validate_model.schema.errors import MissCode
 from validate_model.schema.problems import KeyPath, dotted, value_at
 from validate_model.schema.results import Effect, Severity
 from validate_model.worker.protocol import Meaning
@@ -22,6 +23,7 @@ class NotKnown:
     """A question that the profile cannot answer. It rules out a pass."""
 
     reason: str
+    code: MissCode = "not-known"
 
 
 @dataclass(frozen=True)
@@ -46,15 +48,19 @@ class DecodedConfig:
         return self.decoded.fields.get((), {}) | self.decoded.fields.get(self.section, {})
 
     def stated(self, key: str) -> Any:
+        """The file's value for a key, from the section where the runtime reads it."""
         place = self.section if key in self.decoded.fields.get(self.section, {}) else ()
         return value_at(self.raw, (*place, key))
 
     def name(self, key: str) -> str:
+        """A key of the language model, with its section's name before it."""
         return dotted((*self.section, key))
 
 
 @dataclass(frozen=True)
 class RefusedScaling:
+    """A rope scaling block on which a predicted runtime fails."""
+
     key: str
     kind: str | None
     lacking: tuple[str, ...]
@@ -74,6 +80,7 @@ class LostRope:
 
 
 def rope_outcomes(config: DecodedConfig) -> Iterator[RefusedScaling | LostRope | NotKnown]:
+    """Yield the rope settings that a predicted runtime refuses or ignores."""
     ropes = config.meant.rope_parameters
     rope = ropes.get("full_attention") if isinstance(ropes, dict) else ropes
     if rope is None or (config.meaning and "rope_parameters" not in config.meaning.used):

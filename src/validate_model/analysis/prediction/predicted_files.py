@@ -19,6 +19,8 @@ class NoArchitecture:
 
 @dataclass(frozen=True)
 class NotInTables:
+    """An architecture that this version of a predicted runtime does not have."""
+
     key: str
     architecture: str
     version: str
@@ -45,6 +47,8 @@ class PredictedPacking:
 
 @dataclass(frozen=True)
 class PredictedLayout:
+    """The tensor names, to be checked against those that a predicted runtime takes."""
+
     config: DecodedConfig
     tensors: dict[str, Tensor]
 
@@ -71,6 +75,8 @@ class PredictedLayout:
 
 @dataclass(frozen=True)
 class PredictedStops:
+    """The stop ids, to be checked for a runtime that looks each up in the vocabulary."""
+
     config: DecodedConfig
     tokenizer: TokenizerFacts
 
@@ -83,7 +89,7 @@ class HalfPrecisionPass:
 
 
 @dataclass(frozen=True)
-class Borrowed:
+class ReusedRun:
     """An executed run on the very files that a predicted runtime opens.
 
     ``part`` says which findings carry over: of tensors that do not fit, or of the repo itself.

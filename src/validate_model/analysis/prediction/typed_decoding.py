@@ -34,6 +34,8 @@ class Decoded:
 
 
 class Decoder:
+    """Reads a config as a Swift or Rust runtime would, from tables of its structs."""
+
     def __init__(self, tables: Tables, facts: Prediction) -> None:
         self._tables, self._facts = tables, facts
 

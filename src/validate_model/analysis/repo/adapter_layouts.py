@@ -17,11 +17,13 @@ _PEFT_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)
 
 @dataclass(frozen=True)
 class PeftLayout:
-    pass
+    """The adapter was saved by PEFT, whose layout the MLX runtimes do not load."""
 
 
 @dataclass(frozen=True)
 class NoAdapterWeights:
+    """The adapter lacks the weight file that the runtime opens."""
+
     file: str
 
 
@@ -43,6 +45,8 @@ class AdapterLosses:
 
 @dataclass(frozen=True)
 class AdapterTrial:
+    """An adapter's settings and tensors, with what happened when it was put on its base."""
+
     settings: dict[str, Any]
     file: str
     tensors: dict[str, Tensor]
@@ -52,13 +56,14 @@ class AdapterTrial:
 
 
 @dataclass(frozen=True)
-class BaseModel:
+class AdapterBase:
     """The evidence about an adapter's base model."""
 
     evidence: Evidence
 
 
 def is_peft(settings: dict[str, Any], files: Collection[str]) -> bool:
+    """Whether an adapter's config and files are in PEFT's layout."""
     stated = "peft_type" in settings or "target_modules" in settings or PEFT_ADAPTER in files
     return stated and not ("lora_parameters" in settings and MLX_ADAPTER in files)
 

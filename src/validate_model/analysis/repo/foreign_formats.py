@@ -27,11 +27,13 @@ class ForeignFormat:
 
 
 def declared_method(config: ModelConfig) -> str | None:
+    """The ``quant_method`` in a config's ``quantization_config``, if it has one."""
     block = config.quantization_config or config.text.quantization_config
     return None if block is None else getattr(block, "quant_method", None)
 
 
 def foreign_format(config: ModelConfig, tensors: dict[str, Tensor] | None) -> ForeignFormat | None:
+    """Recognise another library's quantization by the tensors, or else by the config."""
     declared = declared_method(config)
     if tensors is None:
         return ForeignFormat(declared) if declared and not config.quantization else None

@@ -29,6 +29,7 @@ def is_inert(key: str) -> bool:
 
 
 def text_section(config: dict[str, Any]) -> KeyPath:
+    """The path of the language model's section of a config; empty if the config is flat."""
     return next(((name,) for name in _TEXT_SECTIONS if isinstance(config.get(name), dict)), ())
 
 
@@ -84,10 +85,12 @@ def lookup(key: str, values: dict[str, Any], fields: Collection[str] = ()) -> An
 
 
 def is_rope_key(key: str) -> bool:
+    """Whether a config key is a setting of the rotary position embedding."""
     return bool(re.search(r"rope|rotary|original_max_position", key))
 
 
 def is_synonym(one: str, other: str) -> bool:
+    """Whether two config keys are names for one setting."""
     return other in synonyms_of(one)
 
 

@@ -43,10 +43,12 @@ class PeftAdapter:
         return next((v for p, v in patterns.items() if re.match(rf"(.*\.)?({p})$", module)), usual)
 
     def targets(self, parameter: str) -> bool:
+        """Whether ``target_parameters`` names a parameter."""
         names = self.settings.get("target_parameters") or ()
         return any(f".{parameter}".endswith(f".{name}") for name in names)
 
     def scale(self, module: str) -> float:
+        """The factor on a module's LoRA update, from its alpha and its rank."""
         if self.targets(f"{module}.weight"):
             module += ".weight"
         rank = self._by_pattern("rank_pattern", module, self.settings.get("r", 8))
@@ -61,6 +63,7 @@ class PeftAdapter:
 
 
 def refusal(oddity: str) -> CannotCheck:
+    """Make the error for an adapter with a feature that cannot be converted."""
     return CannotCheck(
         f"an adapter with {oddity} is not converted; where PEFT can merge it, use its "
         "`merge_and_unload()`"

@@ -26,6 +26,8 @@ _NO_LIMIT = 100_000  # transformers writes 1e30 for a tokenizer that has none
 
 
 class Module(NamedTuple):
+    """One entry of ``modules.json``, such as Pooling or Dense."""
+
     kind: str
     folder: str
 
@@ -35,7 +37,7 @@ class Module(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Declared:
+class SentenceSettings:
     """What an embedding model's sentence-transformers files declare.
 
     ``pooling`` is None where its file, or ``modules.json`` itself, is ``unreadable``.
@@ -51,30 +53,36 @@ class Declared:
     dimensions: int | None = None
 
     def first(self, kind: str) -> Module | None:
+        """The first module of a kind, if there is one."""
         return next((module for module in self.modules if module.kind == kind), None)
 
 
 @dataclass(frozen=True)
 class Truncation:
+    """The most tokens of a text that the repo declares, and that the runtime keeps."""
+
     declared: int
     used: int
 
 
 @dataclass(frozen=True)
 class SentencesDiffer:
+    """The runtime's embedding beside sentence-transformers': their cosine and their sizes."""
+
     cosine: float
     length: int
     true_length: int
 
 
-def declared(snapshot: Snapshot) -> Declared | None:
+def declared(snapshot: Snapshot) -> SentenceSettings | None:
+    """Read a repo's sentence-transformers files; None if it has no ``modules.json``."""
     if MODULES not in snapshot.sizes:
         return None
     try:
         entries = json.loads(snapshot.contents[MODULES])
         modules = tuple(Module(e["type"].rpartition(".")[2], str(e["path"])) for e in entries)
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError):
-        return Declared((), None, None, None, MODULES)
+        return SentenceSettings((), None, None, None, MODULES)
     prompts = snapshot.json(PROMPTS_CONFIG)
     prompt = value_at(prompts, ("prompts", str(prompts.get("default_prompt_name"))))
     longest = snapshot.json(SENTENCE_CONFIG).get("max_seq_length")
@@ -83,7 +91,7 @@ def declared(snapshot: Snapshot) -> Declared | None:
         longest = None
     elif type(positions := snapshot.json(CONFIG).get("max_position_embeddings")) is int:
         longest = min(longest, positions)
-    found = Declared(modules, None, str(prompt) if prompt else None, longest)
+    found = SentenceSettings(modules, None, str(prompt) if prompt else None, longest)
     cut = prompts.get("truncate_dim")
     found = replace(
         found,

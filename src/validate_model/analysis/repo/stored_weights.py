@@ -16,7 +16,7 @@ class OnDisk:
 
 
 @dataclass(frozen=True)
-class Pass:
+class ForwardPass:
     """A forward pass on the real weights."""
 
     facts: ForwardFacts

@@ -8,7 +8,7 @@ from validate_model.loaders.cards import card_metadata
 from validate_model.loaders.targets import Target
 from validate_model.runtimes.compat.registries import registry_has
 from validate_model.runtimes.registry import Runtime, installed_version, runtime_with
-from validate_model.runtimes.tasks import Sign, Task, tasks
+from validate_model.runtimes.tasks import Task, TaskSignal, tasks
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.snapshot import MODULES, README
 
@@ -17,7 +17,7 @@ _TEXT_REGISTRIES = ("mlx_lm/models", "mlx_vlm/models")
 
 
 @dataclass(frozen=True)
-class Purpose:
+class TargetTask:
     """What a repo is for. ``also_generates``: it has a text generator's class all the same."""
 
     task: Task
@@ -38,17 +38,19 @@ class OtherTask:
 
 @dataclass(frozen=True)
 class GgufOnly:
+    """The repo's only weights are these GGUF files."""
+
     files: tuple[str, ...]
 
 
-def purpose(target: Target, config: ParsedConfig, runtimes: Sequence[str] = ()) -> Purpose:
+def purpose(target: Target, config: ParsedConfig, runtimes: Sequence[str] = ()) -> TargetTask:
     """Recognise a repo's task, by the first in the table of which it shows a sign."""
     repo = _Repo(target, config, {spec.partition("@")[0] for spec in runtimes})
     task = next(task for task in tasks().values() if any(map(repo.shows, task.signs)))
     # mlx-vlm's converter marks a text model with an empty section, and renames its tensors so
     # that only mlx-vlm loads them.
     is_for_vlm = config.has_tower or (config.raw or {}).get("vision_config") == {}
-    return Purpose(task, is_for_vlm, task.may_also_generate and repo.generates)
+    return TargetTask(task, is_for_vlm, task.may_also_generate and repo.generates)
 
 
 def why_unchecked(task: Task, config: ParsedConfig) -> str:
@@ -66,7 +68,7 @@ class _Repo:
 
     def __init__(self, target: Target, config: ParsedConfig, runtimes: set[str]) -> None:
         self._snapshot, self._raw = target.snapshot, config.raw or {}
-        self._name, self._runtimes = target.telling_name, runtimes
+        self._name, self._runtimes = target.original_name, runtimes
         classes, text = self._raw.get("architectures"), config.config and config.config.text
         self._type = str(self._raw.get("model_type"))
         self._class = str(classes[0]) if isinstance(classes, list) and classes else ""
@@ -75,7 +77,7 @@ class _Repo:
         self._has_text = is_bare or config.has_tower or bool(text and text.vocab_size)
         self.generates = bool(_GENERATES.search(self._class))
 
-    def shows(self, sign: Sign) -> bool:
+    def shows(self, sign: TaskSignal) -> bool:
         """Whether every condition of a sign holds."""
         modules = self._snapshot.contents.get(MODULES, b"")
         return bool(

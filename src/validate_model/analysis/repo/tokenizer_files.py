@@ -53,6 +53,8 @@ class TokenizerFailure:
 
 @dataclass(frozen=True)
 class EmptyTokenizer:
+    """The tokenizer loads, but has no vocabulary."""
+
     facts: TokenizerFacts
 
 
@@ -74,20 +76,25 @@ class Tokenizer:
 
 @dataclass(frozen=True)
 class UnusableTemplate:
+    """The chat template is absent, or cannot be rendered at all."""
+
     kind: Literal["lfs-pointer", "empty", "absent", "endless"]
     reason: str = ""
 
 
 def vocabulary_file(snapshot: Snapshot) -> str | None:
+    """The name of the file that holds the tokenizer's vocabulary, if there is one."""
     others = (name for name in snapshot.sizes if _VOCABULARY_FILES.fullmatch(name))
     return TOKENIZER if TOKENIZER in snapshot.sizes else next(others, None)
 
 
 def is_empty(facts: TokenizerFacts) -> bool:
+    """Whether a tokenizer has next to no tokens besides its special ones."""
     return facts.size - len(facts.added) < 4 or len(facts.sentence_ids) < 3
 
 
 def flawed_files(snapshot: Snapshot) -> Iterator[tuple[str, Document]]:
+    """Yield each of the tokenizer's files that is not standard JSON, with its problems."""
     for name, data in snapshot.contents.items():
         of_tokenizer = name not in (GENERATION_CONFIG, INDEX, MODULES) and not name.endswith(
             f"/{CONFIG}"

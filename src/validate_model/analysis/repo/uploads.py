@@ -54,7 +54,7 @@ _WEIGHTS = (".gguf", ".npz", ".onnx")
 
 
 def read_card(path: Path, derived: bool) -> Card:
-
+    """Read a model card's metadata, or note why that fails."""
     try:
         return Card(card_metadata(path.read_bytes()), derived)
     except ValueError as error:

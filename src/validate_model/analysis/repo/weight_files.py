@@ -32,6 +32,8 @@ class WeightFiles:
 
 @dataclass(frozen=True)
 class LostShards:
+    """Shards that the index or the other files' names call for, and that are absent."""
+
     names: tuple[str, ...]
 
 
@@ -63,10 +65,12 @@ def weight_map(snapshot: Snapshot) -> dict[str, str] | None:
 
 
 def refused_by_mlx(header: Header) -> list[str]:
+    """The tensors whose dtype makes ``mx.load`` refuse their whole file."""
     return [key for key, tensor in header.tensors.items() if tensor.dtype not in MLX_DTYPES]
 
 
 def opens(profile: Profile, snapshot: Snapshot, name: str) -> bool:
+    """Whether a runtime can open a weight file."""
     if (header := snapshot.headers.get(name)) is None:
         return name not in snapshot.unreadable
     if profile.files.read_by_mlx:
@@ -75,12 +79,14 @@ def opens(profile: Profile, snapshot: Snapshot, name: str) -> bool:
 
 
 def describe_file(snapshot: Snapshot, name: str) -> Unreadable | WeightFile:
+    """The fact about one weight file: its header, or why it cannot be read."""
     if name in snapshot.unreadable:
         return Unreadable(name, snapshot.unreadable[name])
     return WeightFile(name, snapshot.headers.get(name, Header()))
 
 
 def find(profile: Profile, snapshot: Snapshot, index: dict[str, str] | None) -> WeightFiles:
+    """Find the weight files that a runtime would open, and those that are lost or stale."""
     indexed, policy = set((index or {}).values()), profile.files.index
     names = sorted(indexed & snapshot.sizes.keys())
     if not names or policy == "ignored" or (policy == "whole" and len(names) < len(indexed)):
@@ -175,14 +181,14 @@ def _leftovers(headers: dict[str, Header], index: dict[str, str] | None) -> list
     return [name for name in others if not held.isdisjoint(headers[name].tensors)]
 
 
-def one_whole_save(snapshot: Snapshot) -> tuple[str, ...]:
+def complete_checkpoint_files(snapshot: Snapshot) -> tuple[str, ...]:
     """List the weight files, if they lie in one folder, have no gap and repeat no tensor."""
     headers = {n: h for n, h in snapshot.headers.items() if "adapter" not in n.rpartition("/")[2]}
     names = sorted(name for name in headers if "/" not in name) or sorted(headers)
     keys = [key for name in names for key in headers[name].tensors]
     together = len({name.rpartition("/")[0] for name in names}) == 1
-    sound = all(headers[name].loadable for name in names) and len(set(keys)) == len(keys)
-    return tuple(names) if together and sound and not _gaps(names) else ()
+    is_loadable = all(headers[name].loadable for name in names) and len(set(keys)) == len(keys)
+    return tuple(names) if together and is_loadable and not _gaps(names) else ()
 
 
 def are_surely_stale(files: WeightFiles) -> bool:

@@ -14,7 +14,7 @@ from validate_model.analysis.twin.divergences import Divergence, OtherEpsilon
 from validate_model.analysis.twin.shrinking import WINDOW, WINDOWS
 from validate_model.analysis.twin.twin_runs import TOLERANCE, TwinRun, Twins
 from validate_model.schema.errors import CannotCheck
-from validate_model.schema.problems import REMOVE, KeyPath, changed, value_at
+from validate_model.schema.problems import REMOVE, KeyPath, value_at, with_changes
 from validate_model.schema.rope import by_layer_type
 from validate_model.worker.protocol import Meaning
 from validate_model.worker.protocol.towers import is_of_a_vision_tower
@@ -25,7 +25,7 @@ _NO_WINDOW = 2**20
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TwinOutcome:
     """The result of comparing a twin with transformers.
 
     ``excused`` are the changes that take known differences out of the comparison.
@@ -51,25 +51,27 @@ class DivergenceSearch:
     settings: Mapping[str, Any]
     flagged: Mapping[KeyPath, bool]
 
-    def outcome(self, config: dict[str, Any]) -> Outcome:
+    def outcome(self, config: dict[str, Any]) -> TwinOutcome:
+        """Compare a twin with transformers, leaving out the differences that findings name."""
         run = self.twins.run(config, resizing=True)
         run, excused = self._without_unread_keys(run)
         unread, explained = tuple(path[-1] for path in excused), False
         for path, is_error in self.flagged.items():
             best = run, Changes()
-            for changes in self._neutral(run.config, path) if not run.agrees else ():
-                if (tried := self._tried(run, changes)) and tried.error < best[0].error:
-                    best = tried, changes
-                    if tried.agrees:
-                        break
+            if not run.agrees:
+                for changes in self._neutral(run.config, path):
+                    if (tried := self._tried(run, changes)) and tried.error < best[0].error:
+                        best = tried, changes
+                        if tried.agrees:
+                            break
             explained |= is_error and not best[1]
             run, excused = best[0], excused | best[1]
         if run.agrees or explained:
-            return Outcome(run, excused, unread, epsilon=self._other_epsilon(run))
+            return TwinOutcome(run, excused, unread, epsilon=self._other_epsilon(run))
         # Rounding may tip a router to another expert, but hardly with two sets of weights.
         if (again := self.twins.run(run.config, seed=1)).agrees:
-            return Outcome(again, excused, unread)
-        return Outcome(run, excused, unread, self._divergence(run))
+            return TwinOutcome(again, excused, unread)
+        return TwinOutcome(run, excused, unread, self._divergence(run))
 
     def _other_epsilon(self, run: TwinRun) -> OtherEpsilon | None:
         is_named = any("eps" in path[-1] for path in self.flagged)
@@ -84,7 +86,7 @@ class DivergenceSearch:
 
     def _tried(self, run: TwinRun, changes: Changes) -> TwinRun | None:
         try:
-            return self.twins.run(changed(run.config, changes))
+            return self.twins.run(with_changes(run.config, changes))
         except CannotCheck:
             return None
 

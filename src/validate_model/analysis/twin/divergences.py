@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from validate_model.schema.problems import KeyPath
-from validate_model.worker.protocol import Slip
+from validate_model.worker.protocol import CacheMismatch
 
 
 @dataclass(frozen=True)
@@ -59,19 +59,21 @@ class SourceCompared:
 
 
 @dataclass(frozen=True)
-class OwnSlip:
+class SelfDisagreement:
     """A model whose cached steps differ from its whole pass.
 
     The runtime disagrees with itself; with a ``window``, only past so many tokens.
     """
 
-    slip: Slip
+    mismatch: CacheMismatch
     model_file: str | None
     window: int | None = None
 
 
 @dataclass(frozen=True)
-class Drift:
+class SettingDrift:
+    """A setting, such as rope or the stop ids, in which a model differs from its source."""
+
     aspect: str
     ours: Any
     theirs: Any

@@ -12,6 +12,7 @@ def kl_and_agreement(source: np.ndarray, other: np.ndarray) -> tuple[float, floa
 
 
 def loss_of(logits: np.ndarray, ids: list[int]) -> float:
+    """The mean cross-entropy of each next token, in nats."""
     return float(-_logprobs(logits)[np.arange(len(ids) - 1), ids[1:]].mean())
 
 

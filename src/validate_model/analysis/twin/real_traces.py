@@ -7,16 +7,16 @@ import numpy as np
 
 from validate_model.analysis.twin.divergences import Divergence
 from validate_model.analysis.twin.output_distance import centred
-from validate_model.analysis.twin.traces import Recorded, SideBySide, distance, errors_by_row
+from validate_model.analysis.twin.traces import RecordedTrace, SideBySide, distance, errors_by_row
 from validate_model.schema.results import LayerError
-from validate_model.worker.protocol import Attempt, Rounding
+from validate_model.worker.protocol import LazyLoad, Rounding
 
-# docs/benchmarks.md has the ratios that sound conversions reach.
+# docs/benchmarks.md has the ratios that healthy conversions reach.
 _TIMES_THE_NOISE = 3
 _LEAST = 2e-3  # another approximation of GELU, in float32
 
 
-def rounding_of(attempt: Attempt, stored: str | None) -> Rounding:
+def rounding_of(attempt: LazyLoad, stored: str | None) -> Rounding:
     """Find the coarsest dtype and quantization in the runtime's copy of the model."""
     dtypes = {"BF16": "bfloat16", "F16": "float16"}
     computed = Counter(attempt.layer_dtypes.values()).most_common(1)
@@ -36,11 +36,12 @@ class RealTraces:
     ``rounded`` is transformers again, with the rounding of the runtime's copy.
     """
 
-    ours: Recorded
-    exact: Recorded
-    rounded: Recorded
+    ours: RecordedTrace
+    exact: RecordedTrace
+    rounded: RecordedTrace
 
     def noise(self, number: int) -> float:
+        """How far rounding alone moves the input or the output of a module's call."""
         ours, theirs = (
             [r.input(number), *r.outputs(number)[:1]] for r in (self.rounded, self.exact)
         )
@@ -54,6 +55,7 @@ class RealTraces:
         )
 
     def layers(self) -> tuple[LayerError, ...]:
+        """Each layer's distance from transformers, with the part that rounding explains."""
         sides = self.sides
         return tuple(
             LayerError(
@@ -70,6 +72,7 @@ class RealTraces:
         return errors_by_row(ours, exact), float(np.median(errors_by_row(rounded, exact)))
 
     def divergence(self, source: str | None) -> Divergence | None:
+        """The first module that differs by more than rounding explains, if any."""
         errors, noise = self.logits_errors()
         ends = LayerError(name="lm_head", error=float(np.median(errors)), noise=noise)
         wrong = [

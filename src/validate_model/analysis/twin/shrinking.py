@@ -41,7 +41,7 @@ _DROPPED = re.compile(rf"quantiz|^_name_or_path$|dtype$|^_attn_impl|{OUTPUT_SWIT
 _TOKEN = re.compile(r"token_(id|index)s?$")
 
 
-def shrunk(
+def shrink_config(
     config: dict[str, Any], defaults: dict[str, Any], *, gently: bool = False
 ) -> tuple[dict[str, Any], dict[int, int]]:
     """Shrink a config to its twin's, and map the special token ids into the small vocabulary.

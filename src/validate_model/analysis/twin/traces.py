@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
-from validate_model.worker.protocol import Call, Trace
+from validate_model.worker.protocol import ModuleCall, Trace
 
 _LAYER = re.compile(r"(?:^|\.)(?:layers?|blocks|h)\.(\d+)$")
 _ROLES = (
@@ -27,12 +27,15 @@ _PLAIN = re.compile(r"(Quantized)?Linear|Conv1D")
 
 
 @dataclass(frozen=True)
-class Recorded:
-    calls: tuple[Call, ...]
+class RecordedTrace:
+    """The module calls of one forward pass, with their inputs and outputs."""
+
+    calls: tuple[ModuleCall, ...]
     arrays: dict[str, np.ndarray]
 
     @classmethod
-    def read(cls, trace: Trace, file: Path) -> "Recorded":
+    def read(cls, trace: Trace, file: Path) -> "RecordedTrace":
+        """Load the arrays that a worker saved for a trace."""
         return cls(trace.calls, load_file(file))
 
     @property
@@ -40,9 +43,11 @@ class Recorded:
         return np.asarray(self.arrays["logits"][0])
 
     def input(self, number: int) -> np.ndarray | None:
+        """The first input of a call."""
         return self.arrays.get(f"{number}.in")
 
     def outputs(self, number: int) -> list[np.ndarray]:
+        """The outputs of a call."""
         return [self.arrays[key] for n in range(3) if (key := f"{number}.out.{n}") in self.arrays]
 
     def faint_outputs(self) -> dict[int, np.ndarray]:
@@ -51,9 +56,11 @@ class Recorded:
         return dict(sorted((int(key.partition(".")[0]), self.arrays[key]) for key in keys))
 
     def children(self, parent: int | None) -> list[int]:
+        """The calls that a call makes directly; with None, the outermost ones."""
         return [number for number, call in enumerate(self.calls) if call.parent == parent]
 
     def inside(self, parent: int | None) -> list[int]:
+        """All the calls made within a call, at any depth."""
         found: set[int | None] = {parent}
         for number, call in enumerate(self.calls):
             if call.parent in found:
@@ -61,6 +68,7 @@ class Recorded:
         return sorted(number for number in found - {parent} if number is not None)
 
     def layers(self) -> list[int]:
+        """The calls of the model's layers."""
         return [
             n for n, call in enumerate(self.calls) if _LAYER.search(call.path) and self.outputs(n)
         ]
@@ -98,8 +106,8 @@ class SideBySide:
     ``tolerance`` is the distance that rounding explains in the reference's call of a number.
     """
 
-    ours: Recorded
-    theirs: Recorded
+    ours: RecordedTrace
+    theirs: RecordedTrace
     tolerance: Callable[[int], float]
     summary: Callable[[np.ndarray], float] = np.mean
 
@@ -123,6 +131,7 @@ class SideBySide:
         return pairs[::-1]
 
     def output_error(self, own: int, other: int) -> float | None:
+        """The distance between the outputs of two calls; None if no sizes match."""
         pairs = ((a, b) for a in self.ours.outputs(own)[:1] for b in self.theirs.outputs(other))
         return min(
             (d for a, b in pairs if (d := distance(a, b, self.summary)) is not None), default=None
@@ -215,6 +224,7 @@ class SideBySide:
         return found
 
     def errors_by_layer(self) -> dict[str, float]:
+        """The distance between the two sides' outputs, by each layer's path."""
         pairs = self.paired_layers()
         return {self.ours.calls[a].path: self.output_error(a, b) or 0.0 for a, b in pairs}
 
@@ -232,7 +242,7 @@ class SideBySide:
         return is_new and self._known(after, others)
 
 
-def _related(ours: Call, theirs: Call) -> bool:
+def _related(ours: ModuleCall, theirs: ModuleCall) -> bool:
     one, other = (call.path.rpartition(".")[2] for call in (ours, theirs))
     if bool(_PLAIN.fullmatch(ours.kind)) != bool(_PLAIN.fullmatch(theirs.kind)):
         return False

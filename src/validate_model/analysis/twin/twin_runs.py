@@ -10,13 +10,13 @@ import numpy as np
 
 from validate_model.analysis.diagnosis.cause_search import diagnose
 from validate_model.analysis.diagnosis.causes import Diagnosis
-from validate_model.analysis.twin.traces import Recorded, SideBySide
+from validate_model.analysis.twin.traces import RecordedTrace, SideBySide
 from validate_model.loaders import rewriting
 from validate_model.loaders.folder import read_header
-from validate_model.loaders.rewriting import Source
+from validate_model.loaders.rewriting import TensorSource
 from validate_model.runtimes.client import Reference, Worker
 from validate_model.schema.errors import CannotCheck
-from validate_model.worker.protocol import Draw, Job, Meaning, Mismatch, Tensor
+from validate_model.worker.protocol import Job, Meaning, Mismatch, RandomWeights, Tensor
 
 # Rounding leaves 2e-6, another approximation of GELU 2e-4, and slips 3e-2 or more.
 TOLERANCE = 2e-3
@@ -24,6 +24,8 @@ TOLERANCE = 2e-3
 
 @dataclass(frozen=True)
 class TwinRun:
+    """One twin's config, and its traces in the runtime and in transformers."""
+
     config: dict[str, Any]
     sides: SideBySide
     # The runtime changes some values as it loads them, so its own saves differ from the published.
@@ -43,12 +45,14 @@ class TwinRun:
         return self.error < TOLERANCE
 
     def gets_further_than(self, other: "TwinRun") -> bool:
+        """Whether the two sides agree for more of this run than of the other."""
         here, there = (
             run.sides.first_wrong() or (len(run.sides.ours.calls),) for run in (self, other)
         )
         return self.agrees or here[0] > there[0]
 
     def has_reference_of(self, other: "TwinRun") -> bool:
+        """Whether transformers gave the very same logits in both runs."""
         return np.array_equal(self.sides.theirs.logits, other.sides.theirs.logits)
 
 
@@ -56,14 +60,14 @@ class TwinRun:
 class Twins:
     """Runs twins of one model in the runtime and in transformers.
 
-    ``job`` has a folder of its own, with the repo's small files; ``image`` is a file there.
+    ``job`` has a folder of its own, with the repo's small files; ``media`` is a file there.
     """
 
     worker: Worker
     reference: Reference
     job: Job
     ids: list[int]
-    image: str | None = None
+    media: str | None = None
     zeroed: tuple[str, ...] = ()
     meaning: Meaning | None = None
 
@@ -77,9 +81,9 @@ class Twins:
         weights, ours, theirs = (
             folder / f"{name}.safetensors" for name in ("weights", "ours", "theirs")
         )
-        job = replace(self.job, config=config, without_towers=not self.image)
+        job = replace(self.job, config=config, without_towers=not self.media)
         expected = self.reference.twin(
-            job, self.ids, self.image, Draw(seed, self.zeroed), str(weights), str(theirs)
+            job, self.ids, self.media, RandomWeights(seed, self.zeroed), str(weights), str(theirs)
         )
         job = replace(job, tensors=read_header(weights, weights.stat().st_size).tensors)
         found = self._diagnosis(job, resizing)
@@ -87,42 +91,48 @@ class Twins:
             return self.run(found.job.config, seed)
         sources = {name: rewriting.stored(weights, t) for name, t in (job.tensors or {}).items()}
         for cause in found.causes:
-            sources = rewriting.remade(sources, cause.candidate.recipes)
+            sources = rewriting.apply_recipes(sources, cause.candidate.recipes)
         if lacking := found.attempt.mismatches:
             # transformers 5 saves no tensor that it does not use, though a runtime may load one.
             traced, other = (self._traced(job, sources | _noise(lacking, n), ours) for n in (0, 1))
             if not np.array_equal(traced.logits, other.logits):
-                raise CannotCheck(f"the twin does not load: `{lacking[0].name}` is missing")
+                raise CannotCheck(
+                    f"the tiny test copy does not load: `{lacking[0].name}` is missing"
+                )
         else:
             traced = self._traced(job, sources if found.causes else weights, ours)
-        sides = SideBySide(traced, Recorded.read(expected, theirs), lambda _: TOLERANCE / 4)
+        sides = SideBySide(traced, RecordedTrace.read(expected, theirs), lambda _: TOLERANCE / 4)
         if not np.isfinite(sides.theirs.logits.max()):
-            raise CannotCheck("the twin's logits are not finite in transformers")
+            raise CannotCheck("the tiny test copy's logits are not finite in transformers")
         return TwinRun(config, sides, bool(found.attempt.converted))
 
     def _diagnosis(self, job: Job, resizing: bool) -> Diagnosis:
         """Find the renamings that make transformers' saved twin load in the runtime."""
         kinds = ("renamed", "transposed", "rearranged", *(["size"] if resizing else []))
-        found = diagnose(self.worker.dry_run, job, self.worker.dry_run(job), self.meaning, kinds)
+        found = diagnose(
+            self.worker.lazy_load, job, self.worker.lazy_load(job), self.meaning, kinds
+        )
         wrong = [m for m in found.attempt.mismatches if m.kind != "missing"]
         if found.attempt.failure or wrong:
             reason = found.attempt.failure or f"`{wrong[0].name}` does not fit ({wrong[0].kind})"
-            raise CannotCheck(f"the twin does not load: {reason}")
+            raise CannotCheck(f"the tiny test copy does not load: {reason}")
         return found
 
-    def _traced(self, job: Job, weights: Path | dict[str, Source], output: Path) -> Recorded:
+    def _traced(
+        self, job: Job, weights: Path | dict[str, TensorSource], output: Path
+    ) -> RecordedTrace:
         if isinstance(sources := weights, dict):
             with (weights := output.with_name("rearranged.safetensors")).open("wb") as file:
                 rewriting.write_file(file, sources, {})
-        trace = self.worker.trace(job, [str(weights)], self.ids, self.image, str(output), None)
+        trace = self.worker.trace(job, [str(weights)], self.ids, self.media, str(output), None)
         if trace.failure:
-            raise CannotCheck(f"the twin does not run: {trace.failure}")
-        return Recorded.read(trace, output)
+            raise CannotCheck(f"the tiny test copy does not run: {trace.failure}")
+        return RecordedTrace.read(trace, output)
 
 
-def _noise(lacking: Iterable[Mismatch], seed: int) -> dict[str, Source]:
-    def drawn(shape: tuple[int, ...]) -> Source:
+def _noise(lacking: Iterable[Mismatch], seed: int) -> dict[str, TensorSource]:
+    def drawn(shape: tuple[int, ...]) -> TensorSource:
         values = np.random.default_rng(seed).standard_normal(shape, np.float32)
-        return Source(Tensor("F32", shape), lambda: iter([values.tobytes()]))
+        return TensorSource(Tensor("F32", shape), lambda: iter([values.tobytes()]))
 
     return {mismatch.name: drawn(mismatch.expected) for mismatch in lacking}

@@ -1,52 +1,77 @@
 """Check an adapter on its base model."""
 
 import json
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from validate_model.analysis.diagnosis.causes import Load
-from validate_model.analysis.diagnosis.loading import Unexplained
+from validate_model.analysis.diagnosis.causes import LoadResult
+from validate_model.analysis.diagnosis.loading import UnexplainedFailure
 from validate_model.analysis.memory.fitting import FitTable
 from validate_model.analysis.repo.adapter_layouts import (
+    AdapterBase,
     AdapterLosses,
     AdapterTrial,
     AdapterWithConfig,
-    BaseModel,
     NoAdapterWeights,
     PeftLayout,
     is_peft,
 )
 from validate_model.analysis.repo.json_files import JsonFlaw, flaws_in
-from validate_model.analysis.repo.stored_weights import OnDisk, Pass, Scan
+from validate_model.analysis.repo.stored_weights import ForwardPass, OnDisk, Scan
 from validate_model.analysis.repo.weight_files import Unreadable, WeightFile, describe_file, opens
-from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
+from validate_model.loaders.temporary_folders import temporary_folder
 from validate_model.pipeline import needs
-from validate_model.pipeline.session import Note, Session, skip, yields
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stage import Note, skip, stage
 from validate_model.pipeline.stages import passage, weights
 from validate_model.rules.judging import errors_in
 from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import About, Evidence
 from validate_model.schema.json_text import read_object
-from validate_model.schema.options import Maths, Memory, Options, Serving
+from validate_model.schema.options import Memory, Options, ReferenceCheck, Serving
+from validate_model.schema.request import (
+    AppliedAdapter,
+    PlotsMemory,
+    PublishedAs,
+    Request,
+)
 from validate_model.schema.results import Measurements, Stage
 from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG, MLX_ADAPTER, PEFT_ADAPTER
 
 ADAPTER_FACTS = (PeftLayout, NoAdapterWeights, Unreadable, WeightFile, AdapterTrial, JsonFlaw)
 
 
-@yields(
-    *ADAPTER_FACTS,
-    AdapterLosses,
-    AdapterWithConfig,
-    Target,
-    BaseModel,
-    FitTable,
-    Scan,
-    OnDisk,
-    Pass,
+def _has_adapter_option(evidence: Evidence) -> bool:
+    return bool(evidence[Options].adapter) and not evidence[Options].against
+
+
+def _has_readable_settings(evidence: Evidence) -> bool:
+    return (
+        read_object(evidence[Target].snapshot.contents.get(ADAPTER_CONFIG, b"")).value is not None
+    )
+
+
+@stage(
+    "adapter",
+    scope="target",
+    depth="headers",
+    applies=needs.is_adapter,
+    needs=_has_readable_settings,
+    when_blocked="the config cannot be used",
+    yields=(
+        *ADAPTER_FACTS,
+        AdapterLosses,
+        AdapterWithConfig,
+        Target,
+        AdapterBase,
+        FitTable,
+        Scan,
+        OnDisk,
+        ForwardPass,
+    ),
 )
 def on_its_base(session: Session, evidence: Evidence) -> Iterator[object]:
     """Check an adapter that is the target, on the base model that it names."""
@@ -63,37 +88,31 @@ def on_its_base(session: Session, evidence: Evidence) -> Iterator[object]:
             yield skip("adapter", reason, runtime.label)
     if not loaders:
         return
-    name = _base_name(adapter, options)
+    name = _base_name(adapter, evidence)
     try:
         base = session.open_related(name, "the base model", options.depth)
     except CannotCheck as obstacle:
         raise CannotCheck(f"{obstacle}; --base names another") from None
     name = str(adapter.location) if isinstance(adapter.location, Path) else adapter.snapshot.name
-    inherited = replace(options.only(Serving, Memory, Maths), worn_adapter=name)
-    examined = examine_related(session, replace(base, depth="headers"), loaders, inherited)
+    facts = (AppliedAdapter(name), *evidence.all(PlotsMemory))
+    inherited = Request(options.only(Serving, Memory, ReferenceCheck), facts)
+    examined = session.examine_related(replace(base, depth="headers"), loaders, inherited)
     depth = base.depth if adapter.snapshot.folder or options.depth else "headers"
     yield replace(adapter, depth=depth)
-    yield BaseModel(examined)
+    yield AdapterBase(examined)
     yield from (s for s in examined.of_any_runtime(Stage) if s.status == "ran" or s.missed)
     yield from (*examined.of_any_runtime(Measurements), *examined.of_any_runtime(FitTable))
     for runtime in loaders:
         run = examined.about(runtime.label)
         folder = yield from fit(session, adapter, run, on_weights=depth == "weights")
         if folder:
-            facts = _run(session, adapter, run, folder, options.passage)
-            yield from (About(runtime.label, fact) for fact in facts)
+            for fact in _run(session, adapter, run, folder, options.passage):
+                yield About(runtime.label, fact)
 
 
-def examine_related(
-    session: Session, model: Target, runtimes: Sequence[Runtime], options: Options | None = None
-) -> Evidence:
-    """Examine a base, a source or a draft, on runtimes that are prepared already."""
-    return session.examine(
-        replace(model, is_adapter=False), options or Options(), Selection(tuple(runtimes))
-    )
-
-
-@yields(*ADAPTER_FACTS, AdapterLosses)
+@stage(
+    "adapter", scope="target", applies=_has_adapter_option, yields=(*ADAPTER_FACTS, AdapterLosses)
+)
 def on_the_target(session: Session, evidence: Evidence) -> Iterator[object]:
     """Check the adapter that ``--adapter`` names, on the target."""
     runs = [evidence.about(r.label) for r in evidence[Selection].runtimes if r.is_executed]
@@ -103,7 +122,7 @@ def on_the_target(session: Session, evidence: Evidence) -> Iterator[object]:
         raise CannotCheck("adapters are checked for mlx-lm and mlx-vlm only")
     options = evidence[Options]
     for run in runs:
-        is_scored = bool(options.passage) and needs.finite_pass(run)
+        is_scored = bool(options.passage) and needs.forward_pass_is_finite(run)
         folder = yield from attach(session, str(options.adapter), run, on_weights=is_scored)
         if folder:
             facts = passage.loss_on(options.passage, session, run, str(folder))
@@ -137,7 +156,7 @@ def fit(
 
     Returns a folder with the adapter's real weights, if they are wanted and it fits.
     """
-    snapshot, runtime, load = adapter.snapshot, base[Runtime], base.get(Load)
+    snapshot, runtime, load = adapter.snapshot, base[Runtime], base.get(LoadResult)
     settings, base_name = snapshot.json(ADAPTER_CONFIG), base[Target].snapshot.name
     file = PEFT_ADAPTER if is_peft(settings, snapshot.sizes) else MLX_ADAPTER
     if file not in snapshot.sizes:
@@ -151,9 +170,9 @@ def fit(
     folder = None
     if file == MLX_ADAPTER:
         files = {ADAPTER_CONFIG: json.dumps(settings).encode(), file: b""}
-        folder = session.cleanup.enter_context(staged(files))
+        folder = session.cleanup.enter_context(temporary_folder(files))
     tensors = snapshot.headers[file].tensors
-    facts = session.trials(base).worker.adapter(load.job, str(folder) if folder else None, tensors)
+    facts = session.workers(base).worker.adapter(load.job, str(folder) if folder else None, tensors)
     trial = AdapterTrial(settings, file, tensors, facts, base_name, load.job.tensors or {})
     yield About(runtime.label, trial)
     if folder is None or not on_weights or errors_in(Evidence().plus(trial)):
@@ -165,7 +184,7 @@ def fit(
 
 def _lacks_weights(base: Evidence) -> bool:
     """A lone config is meant to have none."""
-    return base[Load].job.tensors is None and base[Target].depth != "config"
+    return base[LoadResult].job.tensors is None and base[Target].depth != "config"
 
 
 def _stated_base(adapter: Target) -> str | None:
@@ -174,11 +193,12 @@ def _stated_base(adapter: Target) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def _base_name(adapter: Target, options: Options) -> str:
+def _base_name(adapter: Target, evidence: Evidence) -> str:
+    options = evidence[Options]
     name, folder = options.base or _stated_base(adapter), adapter.location
     if name is None:
         raise CannotCheck(f"`{ADAPTER_CONFIG}` names no base model; give one with --base")
-    if options.base or options.published_as or not isinstance(folder, Path):
+    if options.base or evidence.get(PublishedAs) or not isinstance(folder, Path):
         return name
     # Training records a path relative to where it ran, which is most often beside the adapter.
     places = (Path(name), folder / name, folder.parent / name)
@@ -191,17 +211,18 @@ def _run(
     headers = {MLX_ADAPTER: adapter.snapshot.headers[MLX_ADAPTER]}
     scan = Scan(session.scans.faults(folder, headers), headers, of_adapter=True)
     yield from (scan, Stage(name="scan", status="ran"))
-    if not base[Load].works or errors_in(Evidence().plus(scan)):
+    if not base[LoadResult].works or errors_in(Evidence().plus(scan)):
         return
     try:
         for fact in weights.forward(session, base, str(folder)):
-            if isinstance(fact, Unexplained):
+            if isinstance(fact, UnexplainedFailure):
                 raise CannotCheck("the base model fails in the forward pass; check it by itself")
             yield fact
-        for fact in passage.loss_on(text, session, base, str(folder)) if text else ():
-            if not isinstance(fact, Note):  # the report gives the count of tokens in any case
-                yield fact
+        if text:
+            losses = passage.loss_on(text, session, base, str(folder))
+            # A note would only repeat the count of tokens, which the report gives in any case.
+            yield from (fact for fact in losses if not isinstance(fact, Note))
     except CannotCheck as obstacle:
-        yield skip("forward", str(obstacle), base.runtime)
+        yield skip("forward", obstacle, base.runtime)
     else:
         yield Stage(name="forward", status="ran", runtime=base.runtime)

@@ -3,17 +3,25 @@
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 
-from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.causes import LoadResult
 from validate_model.analysis.diagnosis.suspect_values import BadValue, open_suspects
-from validate_model.analysis.prediction.predicted_files import Borrowed
+from validate_model.analysis.prediction.predicted_files import ReusedRun
 from validate_model.analysis.repo.adapter_layouts import is_for_vlm
 from validate_model.analysis.repo.json_files import JsonFlaw, NoConfig, flaws_in
-from validate_model.analysis.repo.stored_weights import Pass
-from validate_model.analysis.repo.tasks import GgufOnly, OtherTask, Purpose, purpose, why_unchecked
+from validate_model.analysis.repo.stored_weights import ForwardPass
+from validate_model.analysis.repo.tasks import (
+    GgufOnly,
+    OtherTask,
+    TargetTask,
+    purpose,
+    why_unchecked,
+)
 from validate_model.analysis.repo.weight_files import Unreadable
 from validate_model.loaders.targets import Target
-from validate_model.pipeline.preparing import prepared
-from validate_model.pipeline.session import Note, Session, yields
+from validate_model.pipeline import needs
+from validate_model.pipeline.preparing import prepare_runtime
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stage import Note, stage
 from validate_model.runtimes.registry import (
     Runtime,
     Selection,
@@ -23,6 +31,7 @@ from validate_model.runtimes.registry import (
 )
 from validate_model.runtimes.tasks import text_generation
 from validate_model.schema.config_reading import ParsedConfig, read_config
+from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import About, Evidence
 from validate_model.schema.json_text import read_object
 from validate_model.schema.options import Options
@@ -32,10 +41,23 @@ from validate_model.schema.snapshot import (
     GENERATION_CONFIG,
     gguf_files,
 )
+from validate_model.schema.workload import Workload
 
 
-@yields(
-    Purpose, Selection, Runtime, OtherTask, Unreadable, JsonFlaw, GgufOnly, NoConfig, ParsedConfig
+@stage(
+    "config",
+    scope="target",
+    yields=(
+        TargetTask,
+        Selection,
+        Runtime,
+        OtherTask,
+        Unreadable,
+        JsonFlaw,
+        GgufOnly,
+        NoConfig,
+        ParsedConfig,
+    ),
 )
 def read(session: Session, evidence: Evidence) -> Iterator[object]:
     """Parse the config, recognise the task, and choose and prepare the runtimes."""
@@ -45,7 +67,7 @@ def read(session: Session, evidence: Evidence) -> Iterator[object]:
         yield Note(snapshot.caveat)
     if target.is_adapter:
         for_images = is_for_vlm(snapshot.json(ADAPTER_CONFIG))
-        runtimes = yield from _choose(session, evidence, Purpose(text_generation(), for_images))
+        runtimes = yield from _choose(session, evidence, TargetTask(text_generation(), for_images))
         yield from flaws_in(snapshot, ADAPTER_CONFIG, runtimes)
         return
     config = (
@@ -70,15 +92,18 @@ def read(session: Session, evidence: Evidence) -> Iterator[object]:
         # mlx-lm 0.32.2 passes over this file when its text is not JSON, and so loses the stop ids.
         data = snapshot.contents[GENERATION_CONFIG]
         decodes = data.decode(errors="replace").encode() == data
-        runtimes = tuple(runtime for runtime in runtimes if runtime.habits.reads_generation_config)
-        for problem in read_object(data).problems if runtimes else ():
-            yield JsonFlaw(
-                GENERATION_CONFIG, problem, runtimes, decodes and problem.holds != "other-json"
-            )
+        runtimes = tuple(
+            runtime for runtime in runtimes if runtime.loader_behaviour.reads_generation_config
+        )
+        if runtimes:
+            for problem in read_object(data).problems:
+                yield JsonFlaw(
+                    GENERATION_CONFIG, problem, runtimes, decodes and problem.holds != "other-json"
+                )
 
 
 def _choose(
-    session: Session, evidence: Evidence, meant: Purpose
+    session: Session, evidence: Evidence, meant: TargetTask
 ) -> Generator[object, None, tuple[Runtime, ...]]:
     if (selection := evidence.get(Selection)) is not None:
         return selection.runtimes
@@ -87,17 +112,17 @@ def _choose(
     def made_ready(runtime: Runtime) -> Runtime:
         if is_gguf and runtime.profile.gguf:
             reason = f"{runtime.name} opens GGUF {runtime.profile.gguf}, which is not checked here"
-            return replace(runtime, obstacle=reason)
+            return replace(runtime, obstacle=CannotCheck(reason))
         version = runtime.version or installed_version(runtime.name)
         if not meant.suits(runtime):
             return replace(runtime, version=version, other_task=True)
         if not runtime.task.is_checked:
             reason = why_unchecked(runtime.task, evidence[ParsedConfig])
-            return replace(runtime, version=version, obstacle=reason)
-        return prepared(session, runtime, evidence[Options].python)
+            return replace(runtime, version=version, obstacle=CannotCheck(reason))
+        return prepare_runtime(session, runtime, evidence[Options].python)
 
     # A split is tried on mlx-lm, which runs a vision model's text alone.
-    with_images = meant.has_images and not evidence[Options].machines
+    with_images = meant.has_images and not evidence[Workload].machines
     named = select(evidence[Options].runtimes, meant.task, with_images=with_images)
     yield (selection := selection_of(map(made_ready, named)))
     for runtime in (runtime for runtime in selection.runtimes if runtime.other_task):
@@ -108,15 +133,15 @@ def _choose(
 def runs_in(evidence: Evidence) -> list[Evidence]:
     """List the evidence of each runtime, and of each run that a prediction rests on."""
     own = [evidence.about(runtime.label) for runtime in evidence[Selection].runtimes]
-    return own + [borrowed.run for borrowed in evidence.of_any_runtime(Borrowed)]
+    return own + [borrowed.run for borrowed in evidence.of_any_runtime(ReusedRun)]
 
 
-@yields(BadValue)
+@stage("config", scope="target", applies=needs.has_checked_task, reported=False, yields=(BadValue,))
 def settle_suspects(session: Session, evidence: Evidence) -> Iterator[BadValue]:
     """Yield the config's odd values, each with whether a runtime was seen to cope with it."""
     runs = runs_in(evidence)
-    coped = any(load.attempt.clean for run in runs if (load := run.get(Load)))
-    layers = (computed.first_non_finite for run in runs for computed in run.all(Pass))
+    coped = any(load.attempt.clean for run in runs if (load := run.get(LoadResult)))
+    layers = (computed.first_non_finite for run in runs for computed in run.all(ForwardPass))
     layer = next(filter(None, layers), None)
     for problem, confirmed in open_suspects(runs, evidence[ParsedConfig]).items():
         if layer and problem.kind == "value":

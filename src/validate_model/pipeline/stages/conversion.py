@@ -7,38 +7,40 @@ from typing import Any
 
 import numpy as np
 
-from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.causes import LoadResult
 from validate_model.analysis.repo.adapter_layouts import is_peft
 from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.analysis.repo.weight_files import WeightFiles
-from validate_model.analysis.twin.divergences import Comparison, Drift, SourceCompared
+from validate_model.analysis.twin.divergences import Comparison, SettingDrift, SourceCompared
 from validate_model.analysis.twin.output_distance import kl_and_agreement
 from validate_model.analysis.twin.traces import distance
-from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
-from validate_model.pipeline import mending, needs
-from validate_model.pipeline.session import Note, Session, skip, yields
+from validate_model.loaders.temporary_folders import temporary_folder
+from validate_model.pipeline import needs, repair_planning
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stage import Note, skip, stage
 from validate_model.pipeline.stages import adapters, passage, weights
-from validate_model.repairs.draft import Draft
 from validate_model.repairs.merging import merged
+from validate_model.repairs.pending_repo import PendingRepo
 from validate_model.runtimes.registry import Runtime, Selection
-from validate_model.schema.config_reading import parsed
+from validate_model.schema.config_reading import parse_values
 from validate_model.schema.errors import CannotCheck, UsageError
 from validate_model.schema.evidence import About, Evidence
 from validate_model.schema.options import Depth, Options
+from validate_model.schema.request import SourceScores
 from validate_model.schema.results import LayerError, Measurements
 from validate_model.schema.snapshot import ADAPTER_CONFIG, PEFT_ADAPTER
 
 
-@yields(*adapters.ADAPTER_FACTS, Drift, Comparison)
+@stage("against", scope="target", yields=(*adapters.ADAPTER_FACTS, SettingDrift, Comparison))
 def compare(session: Session, evidence: Evidence) -> Iterator[object]:
     """Compare the model's settings and predictions with those of its source."""
     options, depth = evidence[Options], evidence[Target].depth
     if evidence[Target].is_adapter:
         raise CannotCheck("--against takes a fused model, with the adapter as --adapter")
     runs = (evidence.about(runtime.label) for runtime in evidence[Selection].runtimes)
-    ours = next((run for run in runs if run.get(Load)), None)
-    if ours is None or not ours[Load].works:
+    ours = next((run for run in runs if run.get(LoadResult)), None)
+    if ours is None or not ours[LoadResult].works:
         raise CannotCheck("the model does not load, so it cannot be compared")
     name, runtime = str(options.against), ours[Runtime]
     if not runtime.task.generates:
@@ -47,10 +49,10 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
         yield Note(f"transformers ran {name}, layer by layer")
         return
     source = session.open_related(name, "the source", "config" if depth == "config" else "headers")
-    theirs = adapters.examine_related(session, source, [runtime]).about(runtime.label)
+    theirs = session.examine_related(source, [runtime]).about(runtime.label)
     base, adapter_name = theirs, options.adapter
     if adapter_name and (expected := _expected_merge(session, evidence, base, adapter_name)):
-        theirs = adapters.examine_related(session, expected, [runtime]).about(runtime.label)
+        theirs = session.examine_related(expected, [runtime]).about(runtime.label)
         adapter_name = None
     if not _loads_as_stated(theirs, depth):
         yield from _through_transformers(ours, name)
@@ -63,14 +65,14 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
         )
     if depth != "weights":
         yield skip("divergence", "needs --depth weights", missed=False)
-    elif needs.own_tokenizer(theirs) is None or (adapter_name and adapter is None):
+    elif needs.usable_tokenizer(theirs) is None or (adapter_name and adapter is None):
         raise CannotCheck("the source's tokenizer or adapter does not load")
     else:
         yield from _compare_outputs(session, ours, theirs, adapter, base)
 
 
 def _loads_as_stated(source: Evidence, depth: Depth) -> bool:
-    load = source.get(Load)
+    load = source.get(LoadResult)
     if load is None or not load.attempt.clean or load.job.tensors != load.stated.tensors:
         return False
     return load.job.tensors is not None or depth == "config"
@@ -90,19 +92,19 @@ def _through_transformers(ours: Evidence, name: str) -> Iterator[object]:
 
 def _drift(
     session: Session, ours: Evidence, theirs: Evidence, base: Evidence, name: str
-) -> Iterator[Drift]:
+) -> Iterator[SettingDrift]:
     """Yield each setting in which the model differs from its source."""
     here, there = _aspects(session, ours), _aspects(session, theirs)
     for aspect in sorted(here.keys() & there.keys()):
         is_tuned = theirs is not base and aspect == "eos_token_id"
         if here[aspect] != there[aspect] and not (is_tuned and _stops_as_tuned(ours, theirs, base)):
-            yield Drift(aspect, here[aspect], there[aspect], name)
+            yield SettingDrift(aspect, here[aspect], there[aspect], name)
 
 
 def _stops_as_tuned(*runs: Evidence) -> bool:
     """Whether the stop ids include the fine-tune's, which may replace its base's."""
     ours, tuned, base = (
-        f.stop_ids if (f := needs.own_tokenizer(run)) else frozenset[int]() for run in runs
+        f.stop_ids if (f := needs.usable_tokenizer(run)) else frozenset[int]() for run in runs
     )
     return ours >= (tuned - base or tuned)
 
@@ -116,15 +118,17 @@ def _expected_merge(
         return None
     if not (header := adapter.snapshot.headers.get(PEFT_ADAPTER)) or not header.loadable:
         raise CannotCheck(f"{name} has no readable `{PEFT_ADAPTER}`")
-    draft = merged(
-        Draft.of(source), (base.get(WeightFiles) or WeightFiles()).names, Draft.of(adapter)
+    pending = merged(
+        PendingRepo.of(source),
+        (base.get(WeightFiles) or WeightFiles()).names,
+        PendingRepo.of(adapter),
     )
     label = f"{source.snapshot.name} with {name}"
     if evidence[Target].depth != "weights":
-        return replace(source, snapshot=replace(draft.snapshot, name=label))
-    folder = session.cleanup.enter_context(staged({})) / "merged"
+        return replace(source, snapshot=replace(pending.snapshot, name=label))
+    folder = session.cleanup.enter_context(temporary_folder({})) / "merged"
     try:
-        mending.written(session, draft, folder)
+        repair_planning.written(session, pending, folder)
     except UsageError as error:
         raise CannotCheck(f"the merge to compare with has no room ({error})") from None
     opened = session.open_related(str(folder), "the merge", "headers")
@@ -138,17 +142,17 @@ def _compare_outputs(
         theirs[Target].snapshot.name,
         passage.tokenized(session, theirs, ours[Options].passage),
     )
-    if max(map(max, text.windows)) >= (ours[Load].attempt.vocabulary or 0):
+    if max(map(max, text.windows)) >= (ours[LoadResult].attempt.vocabulary or 0):
         raise CannotCheck(f"{name} has another vocabulary, so the outputs cannot be compared")
-    # The source is run as its config means it, with any misread mended.
+    # The source is run as its config means it, with any misread fixed.
     stated, meant = (
-        ours[Load].stated,
-        replace(theirs[Load].job, adapter=str(adapter) if adapter else None),
+        ours[LoadResult].stated,
+        replace(theirs[LoadResult].job, adapter=str(adapter) if adapter else None),
     )
-    by_window = []
+    by_window, kept_in = [], scores.folder if (scores := ours.get(SourceScores)) else None
     for ids in text.windows:
         converted = passage.scored(session, ours, stated, ids)
-        source = passage.scored_once(session, theirs, meant, ids, ours[Options].kept_scores)
+        source = passage.scored_once(session, theirs, meant, ids, kept_in)
         distances = kl_and_agreement(source.logprobs, converted.logprobs)
         by_window.append((*distances, converted.loss, source.loss))
         if len(by_window) == 1:
@@ -159,15 +163,19 @@ def _compare_outputs(
     kept = None
     if adapter:
         paths = weights.weight_paths(session, theirs), weights.weight_paths(session, ours)
-        kept = session.trials(ours).worker.adapter_retained(meant, paths[0], stated, paths[1])
-    elif theirs is not base and needs.working_model(base):
+        kept = session.workers(ours).worker.adapter_retained(meant, paths[0], stated, paths[1])
+    elif theirs is not base and needs.model_is_worth_running(base):
         runs = (base, theirs, ours)
         files = [weights.weight_paths(session, run) for run in runs]
-        kept = session.trials(ours).worker.merge_retained([run[Load].stated for run in runs], files)
+        kept = session.workers(ours).worker.merge_retained(
+            [run[LoadResult].stated for run in runs], files
+        )
     yield from _figures(ours, Comparison(name, kl, agreement, kept))
 
 
-def _layer_errors(converted: passage.Scored, source: passage.Scored) -> tuple[LayerError, ...]:
+def _layer_errors(
+    converted: passage.ScoredWindow, source: passage.ScoredWindow
+) -> tuple[LayerError, ...]:
     errors = {n: distance(a, source.states.get(n), np.median) for n, a in converted.states.items()}
     return tuple(LayerError(name=n, error=e) for n, e in errors.items() if e is not None)
 
@@ -180,11 +188,11 @@ def _figures(run: Evidence, found: Comparison) -> Iterator[object]:
 
 
 def _aspects(session: Session, run: Evidence) -> dict[str, Any]:
-    stated = run[Load].stated.config
+    stated = run[LoadResult].stated.config
     meaning = session.transformers.meaning(stated)
-    config = parsed(meaning.values if meaning else stated).text
+    config = parse_values(meaning.values if meaning else stated).text
     aspects = {"rope_parameters": config.model_dump(exclude_none=True).get("rope_parameters")}
-    if facts := needs.own_tokenizer(run):
+    if facts := needs.usable_tokenizer(run):
         chat = run[Tokenizer].chat
         aspects["tokenizer"] = (facts.passage_ids, facts.highest_ordinary_id, facts.round_trips)
         aspects["eos_token_id"] = sorted(facts.stop_ids)

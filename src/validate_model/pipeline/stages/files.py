@@ -10,15 +10,24 @@ from validate_model.analysis.repo.weight_files import (
     WeightFiles,
 )
 from validate_model.loaders.targets import Target
-from validate_model.pipeline.session import Session, yields
+from validate_model.pipeline import needs
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stage import stage
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.snapshot import gguf_files
 
 
-@yields(Unreadable, WeightFile, WeightFiles)
+@stage(
+    "files",
+    scope="files",
+    depth="headers",
+    applies=needs.has_checked_task,
+    yields=(Unreadable, WeightFile, WeightFiles),
+)
 def find(session: Session, evidence: Evidence) -> Iterator[object]:
+    """Yield the weight files that this runtime would open."""
     snapshot, earlier = evidence[Target].snapshot, evidence.of_any_runtime(WeightFiles)
     index = earlier[0].index if earlier else weight_files.weight_map(snapshot)
     files = weight_files.find(evidence[Runtime].profile, snapshot, index)
@@ -30,15 +39,24 @@ def find(session: Session, evidence: Evidence) -> Iterator[object]:
         yield files
 
 
-@yields(WeightFile)
+@stage(
+    "files",
+    scope="target",
+    depth="headers",
+    applies=needs.is_model,
+    reported=False,
+    yields=(WeightFile,),
+)
 def find_unopened(session: Session, evidence: Evidence) -> Iterator[WeightFile]:
+    """Yield the weight files that no runtime would open."""
     opened = {name for files in evidence.of_any_runtime(WeightFiles) for name in files.names}
     for name, header in evidence[Target].snapshot.headers.items():
         if name not in opened:
             yield WeightFile(name, header, opened=False)
 
 
-@yields(LostShards)
+@stage("files", reported=False, yields=(LostShards,))
 def note_lost(session: Session, evidence: Evidence) -> Iterator[LostShards]:
+    """Yield the shards that this runtime needs, and the repo lacks."""
     if (files := evidence.get(WeightFiles)) and files.lost:
         yield LostShards(files.lost)

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
-from validate_model.analysis.diagnosis.causes import Load
-from validate_model.analysis.meaning.past_faults import PastFault, met_faults
+from validate_model.analysis.diagnosis.causes import LoadResult
+from validate_model.analysis.meaning.past_faults import PastFault, matching_faults
 from validate_model.analysis.repo.key_names import text_section
 from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
-from validate_model.pipeline.session import Session, yields
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stage import stage
 from validate_model.rules.common import token_ids
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.evidence import Evidence
@@ -17,27 +18,31 @@ from validate_model.schema.snapshot import GENERATION_CONFIG
 from validate_model.worker.protocol import ChatFacts
 
 
-@yields(PastFault)
+def _was_loaded(evidence: Evidence) -> bool:
+    return evidence.get(LoadResult) is not None
+
+
+@stage("meaning", applies=needs.generates, needs=_was_loaded, reported=False, yields=(PastFault,))
 def recall(session: Session, evidence: Evidence) -> Iterator[PastFault]:
     """Yield the faults that this release has with such a model."""
-    load = evidence[Load]
+    load = evidence[LoadResult]
     if "model_file" in (config := load.job.config):
         return
     text = value_at(config, text_section(config))
     kinds = {
         part.get("model_type") for part in (config, text) if isinstance(part.get("model_type"), str)
     }
-    for met in met_faults(
+    for met in matching_faults(
         evidence[Runtime], kinds, load.attempt.settings | text, set(_traits(evidence))
     ):
-        if met.fault.rule != "known-issue" or needs.unaltered_model(evidence):
+        if met.fault.rule != "known-issue" or needs.model_loads(evidence):
             yield met
 
 
 def _traits(evidence: Evidence) -> Iterator[str]:
     snapshot = evidence[Target].snapshot
     formats = {header.metadata.get("format") for header in snapshot.headers.values()}
-    if "mlx" in formats or "quantization" in evidence[Load].job.config:
+    if "mlx" in formats or "quantization" in evidence[LoadResult].job.config:
         yield "converted"
     if (chat := evidence.get(ChatFacts)) and chat.turn_end:
         if evidence[Tokenizer].facts.special_ids.get("eos") in chat.turn_end:

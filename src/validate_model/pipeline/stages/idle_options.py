@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from validate_model.analysis.memory.footprint import ONLY_A_FLOOR, Footprint
-from validate_model.analysis.prediction.predicted_files import Borrowed
-from validate_model.analysis.repo.adapter_layouts import BaseModel
+from validate_model.analysis.memory.footprint import ONLY_WEIGHTS_AND_CACHE, Footprint
+from validate_model.analysis.prediction.predicted_files import ReusedRun
+from validate_model.analysis.repo.adapter_layouts import AdapterBase
 from validate_model.loaders.targets import Target
-from validate_model.pipeline.session import Session, skip, yields
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stage import skip, stage
 from validate_model.rules.judging import errors_in
 from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.evidence import Evidence
@@ -14,7 +15,7 @@ from validate_model.schema.options import DECLARED, Options, Scope, flag_of
 from validate_model.schema.results import Measurements, Stage
 
 
-@yields()
+@stage("options", scope="target", reported=False)
 def report_idle_options(session: Session, evidence: Evidence) -> Iterator[Stage]:
     """Yield a skipped stage for each option that was given outside its declared scope."""
     options = evidence[Options]
@@ -34,7 +35,7 @@ def _idle_on_target(flag: str, scope: Scope, evidence: Evidence) -> Iterator[Sta
         yield skip("options", f"{flag} is for an adapter, and this is none", missed=False)
     takers = (r.environment.kind == "users" or r.obstacle for r in evidence[Selection].runtimes)
     if scope == "unpinned runtimes" and not any(takers):
-        reason = f"{flag} is for an executed runtime whose version is not named"
+        reason = f"{flag} is for a runtime that is run here, and whose version is not named"
         yield skip("options", reason, missed=False)
 
 
@@ -48,12 +49,12 @@ def _idle_on_runtime(flag: str, scope: Scope, runtime: Runtime, run: Evidence) -
     if scope == "real weights" and not _was_scored(run) and not _is_told(run, "loss", "against"):
         is_run = runtime.profile.prediction is None
         need = "--depth weights" if is_run else "a runtime that is run here"
-        yield skip("loss", f"{flag} needs {need}", label)
+        yield skip("loss", f"{flag} needs {need}", label, code="depth" if is_run else "other")
     if scope == "built models" and "memory" not in stages:
         need = "--depth headers" if run[Target].depth == "config" else "a model that loads here"
         reason = f"{flag} needs {need}"
         if _was_sized(run):
-            reason = f"{runtime.name} is not run here, so {ONLY_A_FLOOR}"
+            reason = f"{runtime.name} is not run here, so {ONLY_WEIGHTS_AND_CACHE}"
         yield skip("memory", reason, label, missed=run[Options].asks_if_it_fits)
     if scope == "executed runtimes" and not runtime.is_executed and "reference" not in stages:
         reason = f"{flag} does not apply to {runtime.name}, which is predicted"
@@ -70,5 +71,5 @@ def _is_told(run: Evidence, *names: str) -> bool:
 
 
 def _was_sized(run: Evidence) -> bool:
-    related = [base.evidence for base in run.all(BaseModel)] + [b.run for b in run.all(Borrowed)]
+    related = [base.evidence for base in run.all(AdapterBase)] + [b.run for b in run.all(ReusedRun)]
     return bool(run.get(Footprint)) or any(e.of_any_runtime(Footprint) for e in related)

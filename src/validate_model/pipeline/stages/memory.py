@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.causes import LoadResult
 from validate_model.analysis.memory import fitting
 from validate_model.analysis.memory.footprint import (
     DEFAULT_CONTEXT,
-    ONLY_A_FLOOR,
+    ONLY_WEIGHTS_AND_CACHE,
     Footprint,
     ServingCosts,
     bits_per_weight,
@@ -23,60 +23,79 @@ from validate_model.analysis.memory.macs import (
     nearest_size,
     ram_in,
 )
-from validate_model.analysis.memory.peaks import PredictedPeak, Setup, TracedModel
+from validate_model.analysis.memory.peaks import PredictedPeak, ServedModel, TracedModel
 from validate_model.analysis.repo.key_names import text_section
 from validate_model.analysis.repo.weight_files import usual_float
 from validate_model.analysis.uses import TriedUse
-from validate_model.loaders.staging import staged
+from validate_model.loaders.temporary_folders import temporary_folder
 from validate_model.pipeline import needs
-from validate_model.pipeline.session import Session, skip, yields
-from validate_model.pipeline.stages.adapters import examine_related
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stage import skip, stage
 from validate_model.runtimes.registry import Runtime
-from validate_model.schema.config_reading import ParsedConfig, parsed
+from validate_model.schema.config_reading import ParsedConfig, parse_values
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
 from validate_model.schema.problems import value_at
+from validate_model.schema.request import (
+    AppliedAdapter,
+    PlotsMemory,
+)
 from validate_model.schema.results import Measurements, PeakAt, Stage
 from validate_model.schema.snapshot import ADAPTER_CONFIG, MLX_ADAPTER
+from validate_model.schema.workload import Workload
 from validate_model.worker.protocol import MLX_DTYPES
-from validate_model.worker.protocol.graphs import Build, Share
+from validate_model.worker.protocol.graphs import Build, RankShare
 
 # From `make accuracy`; docs/benchmarks.md has the method.
 _CLOSENESS = "it is usually within 2% of a Mac's own figure, and nearly always within 10%"
 
 
-@yields(Footprint)
+@stage(
+    "memory",
+    applies=needs.is_executed,
+    needs=needs.model_loads,
+    reported=False,
+    yields=(Footprint,),
+)
 def measure(session: Session, evidence: Evidence) -> Iterator[object]:
     """Yield the bytes of the weights, and of the cache for each token."""
-    built = evidence[Load].attempt
-    if evidence[Load].job.tensors is not None:
+    built = evidence[LoadResult].attempt
+    if evidence[LoadResult].job.tensors is not None:
         yield Footprint(built)
         per_token = sum(cache.per_token for cache in built.caches) if built.caches else None
-        if not evidence[Options].machines:  # one machine's share comes with its peak
+        if not evidence[Workload].machines:  # one machine's share comes with its peak
             yield Measurements(weight_bytes=built.weight_bytes, kv_bytes_per_token=per_token)
         if built.weight_count:
             yield Measurements(bits_per_weight=bits_per_weight(built))
 
 
-@yields(MemoryLimit, PredictedPeak, fitting.FitTable, Footprint)
+@stage(
+    "memory",
+    applies=needs.wants_memory,
+    needs=needs.model_loads,
+    reported=False,
+    yields=(MemoryLimit, PredictedPeak, fitting.FitTable, Footprint),
+)
 def predict(session: Session, evidence: Evidence) -> Iterator[object]:
     """Predict the peak, and hold it against the limit. Failing that, fall back on the floor."""
-    options = evidence[Options]
+    options, workload = evidence[Options], evidence[Workload]
     limit = memory_limit(session, evidence)
     try:
         yield from _predicted(served_model(session, evidence), evidence, limit)
     except CannotCheck as obstacle:
         reason = f"the peak cannot be predicted, as {obstacle}"
-        if evidence.get(Footprint) and not options.machines:
-            reason += f"; {ONLY_A_FLOOR}"
+        if evidence.get(Footprint) and not workload.machines:
+            reason += f"; {ONLY_WEIGHTS_AND_CACHE}"
             yield from _limit_facts(limit)
-        elif not options.machines:
+        elif not workload.machines:
             reason += "; --depth headers counts the weights and the cache"
-        yield skip("memory", reason, evidence.runtime, missed=options.asks_if_it_fits)
+        yield skip(
+            "memory", reason, evidence.runtime, missed=options.asks_if_it_fits, code=obstacle.code
+        )
         return
-    note = f"the peak is predicted for Metal, from the lazy graph; {_CLOSENESS}"
-    yield from held_against(limit, note, evidence)
+    note = f"the peak is a prediction; {_CLOSENESS}"
+    yield from report_limit(limit, note, evidence)
 
 
 def _limit_facts(limit: MemoryLimit | None) -> Iterator[object]:
@@ -84,7 +103,7 @@ def _limit_facts(limit: MemoryLimit | None) -> Iterator[object]:
         yield from (limit, Measurements(memory_limit_bytes=limit.size))
 
 
-def held_against(limit: MemoryLimit | None, note: str, evidence: Evidence) -> Iterator[object]:
+def report_limit(limit: MemoryLimit | None, note: str, evidence: Evidence) -> Iterator[object]:
     """Yield the limit that a figure is held against, and the stage with its ``note``."""
     options = evidence[Options]
     yield from _limit_facts(limit)
@@ -97,7 +116,7 @@ def memory_limit(session: Session, evidence: Evidence) -> MemoryLimit | None:
     """The lower of the limits that ``--mac`` and ``--max-memory`` set."""
     options, limit = evidence[Options], None
     if options.mac == "this":
-        if (size := session.trials(evidence).worker.working_set()) is None:
+        if (size := session.workers(evidence).worker.working_set()) is None:
             raise CannotCheck("--mac this needs a Mac's GPU, and MLX finds none")
         limit = limit_of_device(size, "this Mac")
     elif options.mac:
@@ -108,63 +127,65 @@ def memory_limit(session: Session, evidence: Evidence) -> MemoryLimit | None:
     return limit
 
 
-def served_model(session: Session, evidence: Evidence) -> Setup:
+def served_model(session: Session, evidence: Evidence) -> ServedModel:
     """Set the model up for replays, with the adapter, draft and cache that are asked for."""
-    runtime, options, costs = evidence[Runtime], evidence[Options], evidence.get(ServingCosts)
+    runtime, workload, costs = evidence[Runtime], evidence[Workload], evidence.get(ServingCosts)
     if not runtime.task.generates:
         raise CannotCheck(f"this is {runtime.task.noun}")
     if not needs.is_run_for_itself(evidence):
         raise CannotCheck("the runtime itself is not run here")
     worker, fusion = session.tracing_worker(evidence)
 
-    def setup(load: Load, build: Build) -> Setup:
+    def setup(load: LoadResult, build: Build) -> ServedModel:
         model = TracedModel(worker, load.job, build, fusion)
         weights = model.sizes.weight_bytes
         if load.job.tensors and not build.share:
             weights = load.attempt.weight_bytes  # which knows nothing of the adapter
             weights += sum(tensor.end - tensor.start for tensor in build.adapter_tensors.values())
-        return Setup(model, weights, options.prefill_step_size or model.sizes.step)
+        return ServedModel(model, weights, workload.prefill_step_size or model.sizes.step)
 
-    load = evidence[Load]
+    load = evidence[LoadResult]
     drafting = (costs and costs.draft) or _draft_from_its_config(session, evidence)
     draft = setup(drafting, build_of(drafting)) if drafting else None
-    build = replace(build_of(load), share=_share(evidence), max_kv_size=options.max_kv_size)
-    served = setup(load, _with_adapter(session, build, options))
+    build = replace(build_of(load), share=_share(evidence), max_kv_size=workload.max_kv_size)
+    served = setup(load, _with_adapter(session, build, evidence))
     # A reply ends of itself long before a `--max-tokens` that lies past the model's positions.
-    room = (positions(evidence[ParsedConfig]) or 0) - (options.context_length or DEFAULT_CONTEXT)
-    reply = min(options.reply_tokens, room) if room > 0 else options.reply_tokens
+    room = (positions(evidence[ParsedConfig]) or 0) - (workload.context_length or DEFAULT_CONTEXT)
+    reply = min(workload.reply_tokens, room) if room > 0 else workload.reply_tokens
     served = replace(served, draft=draft, reply=reply)
     if costs and any(costs.quantized):
-        return replace(served, quantization=(*options.cache_quantization, needs.kv_start(evidence)))
+        return replace(
+            served, quantization=(*workload.cache_quantization, needs.quantized_kv_start(evidence))
+        )
     return served
 
 
-def _draft_from_its_config(session: Session, evidence: Evidence) -> Load | None:
+def _draft_from_its_config(session: Session, evidence: Evidence) -> LoadResult | None:
     """Build a draft that has no weights to be checked on, since it takes memory all the same."""
-    if not (name := evidence[Options].draft_model):
+    if not (name := evidence[Workload].draft_model):
         return None
     runtime, opened = evidence[Runtime], session.open_related(name, "the draft", "config")
-    draft = examine_related(session, opened, [runtime]).about(runtime.label)
-    if not needs.unaltered_model(draft):
+    draft = session.examine_related(opened, [runtime]).about(runtime.label)
+    if not needs.model_loads(draft):
         raise CannotCheck(f"the draft {name} is not built from its config")
-    return draft[Load]
+    return draft[LoadResult]
 
 
-def _share(evidence: Evidence) -> Share | None:
+def _share(evidence: Evidence) -> RankShare | None:
     """The heaviest machine's part, in the way of splitting that is needed or else the first."""
-    options = evidence[Options]
-    uses = sorted(evidence.all(TriedUse), key=lambda use: use.name not in options.needed_uses)
+    workload = evidence[Workload]
+    uses = sorted(evidence.all(TriedUse), key=lambda use: use.name not in workload.needed_uses)
     share = next((use.outcome.share for use in uses if use.outcome.share), None)
-    if options.machines and not share:
-        raise CannotCheck(f"it is not split among {options.machines} machines")
+    if workload.machines and not share:
+        raise CannotCheck(f"it is not split among {workload.machines} machines")
     return share
 
 
-def build_of(load: Load) -> Build:
+def build_of(load: LoadResult) -> Build:
     """Describe a model as its checkpoint has it, or for a lone config, as its converter would."""
     if stored := load.job.tensors and usual_float(load.job.tensors):
         return Build(MLX_DTYPES[stored], load.attempt.float_types, load.attempt.quantized)
-    config = parsed(load.job.config)
+    config = parse_values(load.job.config)
     stated = (config.dtype, config.text.dtype, "bfloat16")
     dtype = next(name for name in stated if name in ("float16", "bfloat16", "float32"))
     raw = load.job.config
@@ -175,29 +196,30 @@ def build_of(load: Load) -> Build:
     return Build(str(dtype), foreign=foreign if isinstance(foreign, dict) else None)
 
 
-def _with_adapter(session: Session, build: Build, options: Options) -> Build:
-    if not (name := options.worn_adapter or (not options.against and options.adapter)):
+def _with_adapter(session: Session, build: Build, evidence: Evidence) -> Build:
+    options, applied = evidence[Options], evidence.get(AppliedAdapter)
+    if not (name := applied.name if applied else not options.against and options.adapter):
         return build
     snapshot = session.open_related(name, "the adapter", "headers").snapshot
     if MLX_ADAPTER not in snapshot.headers:
         return build  # the runtime cannot load it, which is a finding of its own
     files = {ADAPTER_CONFIG: json.dumps(snapshot.json(ADAPTER_CONFIG)).encode(), MLX_ADAPTER: b""}
-    folder = session.cleanup.enter_context(staged(files))
+    folder = session.cleanup.enter_context(temporary_folder(files))
     return replace(
         build, adapter=str(folder), adapter_tensors=snapshot.headers[MLX_ADAPTER].tensors
     )
 
 
-def _predicted(setup: Setup, evidence: Evidence, limit: MemoryLimit | None) -> list[object]:
-    options = evidence[Options]
-    context = options.context_length or DEFAULT_CONTEXT
+def _predicted(setup: ServedModel, evidence: Evidence, limit: MemoryLimit | None) -> list[object]:
+    options, workload = evidence[Options], evidence[Workload]
+    context = workload.context_length or DEFAULT_CONTEXT
     most = positions(evidence[ParsedConfig]) or max(fitting.UNBOUNDED_CONTEXT, context)
     peak, facts = setup.peak(context), list[object]()
     longest = fitting.longest_context(setup, limit, most, context) if limit else most
-    points = fitting.curve(setup, most) if options.fit or options.with_curve else []
+    points = fitting.curve(setup, most) if options.fit or evidence.all(PlotsMemory) else []
     cures = []
     if limit and not limit.allows(peak):
-        cures = fitting.cures(setup, limit, context, longest, needs.kv_start(evidence))
+        cures = fitting.cures(setup, limit, context, longest, needs.quantized_kv_start(evidence))
     if options.fit:
         facts.append(fitting.fit_table(setup, points))
     doing = f"for {context:,} tokens" + (f" and a reply of {setup.reply:,}" if setup.reply else "")
@@ -212,7 +234,7 @@ def _predicted(setup: Setup, evidence: Evidence, limit: MemoryLimit | None) -> l
         context_length=context,
         longest_context=longest,
         reply_tokens=setup.reply or None,
-        ranks=options.machines,
+        ranks=workload.machines,
         peak_by_context=tuple(PeakAt(tokens=n, peak_bytes=found.total) for n, found in points),
     )
     return [*facts, PredictedPeak(peak, doing, tuple(cures)), measured]

@@ -8,8 +8,9 @@ from dataclasses import replace
 from packaging.version import Version
 
 from validate_model.loaders.targets import Target
-from validate_model.pipeline.preparing import prepared
-from validate_model.pipeline.session import Note, Session, yields
+from validate_model.pipeline.preparing import prepare_runtime
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stage import Note, stage
 from validate_model.rules.judging import judge
 from validate_model.runtimes import environments
 from validate_model.runtimes.environments import UnsupportedRelease
@@ -17,16 +18,21 @@ from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Judging, Options, Serving
+from validate_model.schema.request import (
+    Request,
+)
 from validate_model.schema.results import Finding, Measurements, Stage
+from validate_model.schema.workload import Workload
 
 
-@yields()
+@stage("oldest", scope="target")
 def search(session: Session, evidence: Evidence) -> Iterator[object]:
+    """Check the repo on ever older releases, and note the oldest from which it works."""
     runtimes = (runtime for runtime in evidence[Selection].runtimes if runtime.is_executed)
     if (runtime := next(runtimes, None)) is None:
-        raise CannotCheck("--oldest needs an executed runtime, such as mlx-lm")
+        raise CannotCheck("--oldest needs a runtime that is run here, such as mlx-lm")
     if not runtime.task.is_checked:
-        raise CannotCheck(str(runtime.obstacle))
+        raise runtime.obstacle or CannotCheck(f"{runtime.task.noun} is not checked")
     name = runtime.name
     versions = list(environments.releases_since(name, runtime.execution.oldest))
     faults = functools.cache(functools.partial(_faults, session, evidence, runtime))
@@ -95,12 +101,14 @@ def _faults(session: Session, evidence: Evidence, runtime: Runtime, version: str
         base=asked.base,
         adapter=None if asked.against else asked.adapter,
     )
+    workload = replace(evidence[Workload], tries_every_use=False, context_length=None)
     with session.nested() as own:
-        release = prepared(own, Runtime(runtime.profile, version, task=runtime.task))
+        release = prepare_runtime(own, Runtime(runtime.profile, version, task=runtime.task))
         if release.obstacle:
-            raise (UnsupportedRelease if release.unsupported else CannotCheck)(release.obstacle)
+            raise release.obstacle
         target = replace(target, depth="headers") if target.depth == "weights" else target
-        found = own.examine(target, replace(options, depth=target.depth), Selection((release,)))
+        request = Request(replace(options, depth=target.depth), (Selection((release,)), workload))
+        found = own.examine(target, request)
     findings = [f for f, _ in judge(found)]
     grave = [f for f in findings if f.severity == "error"]
     missed = [stage.reason for stage in found.of_any_runtime(Stage) if stage.missed]

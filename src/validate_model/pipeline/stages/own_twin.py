@@ -4,17 +4,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.causes import LoadResult
 from validate_model.analysis.repo.key_names import text_section
-from validate_model.analysis.repo.stored_weights import Pass
-from validate_model.analysis.twin.divergences import OwnSlip
-from validate_model.analysis.twin.shrinking import WINDOW, ordinary_ids, shrunk
-from validate_model.pipeline.session import Session, yields
+from validate_model.analysis.repo.stored_weights import ForwardPass
+from validate_model.analysis.twin.divergences import SelfDisagreement
+from validate_model.analysis.twin.shrinking import WINDOW, ordinary_ids, shrink_config
+from validate_model.pipeline import needs
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stage import stage
 from validate_model.pipeline.stages import weights
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.problems import value_at
-from validate_model.worker.protocol import Job, Slip
+from validate_model.worker.protocol import CacheMismatch, Job
 
 T = TypeVar("T")
 _BEYOND_ROUNDING = 0.25  # in bfloat16, which leaves about 0.02
@@ -22,14 +24,14 @@ _BEYOND_ROUNDING = 0.25  # in bfloat16, which leaves about 0.02
 
 def with_twin(session: Session, evidence: Evidence, use: Callable[[Job, dict[int, int]], T]) -> T:
     """Call ``use`` with a twin's job and special ids; if it cannot check, with a larger twin's."""
-    load = evidence[Load]
+    load = evidence[LoadResult]
     defaults = _defaults(load, session.transformers.with_defaults(load.job.config))
 
     if not load.job.generates:  # some encoders refuse a key that they have no use for
         defaults = _without_token_ids(defaults)
 
     def attempt(*, gently: bool) -> T:
-        config, ids = shrunk(load.job.config, defaults, gently=gently)
+        config, ids = shrink_config(load.job.config, defaults, gently=gently)
         return use(replace(load.job, config=config, tensors=None, is_twin=True), ids)
 
     try:
@@ -46,7 +48,7 @@ def _without_token_ids(config: dict[str, Any]) -> dict[str, Any]:
     return {k: _without_token_ids(v) if isinstance(v, dict) else v for k, v in kept.items()}
 
 
-def _defaults(load: Load, usual: dict[str, Any]) -> dict[str, Any]:
+def _defaults(load: LoadResult, usual: dict[str, Any]) -> dict[str, Any]:
     """Merge transformers' defaults with the runtime's, which may name a size otherwise."""
     section = text_section(load.job.config)
     own = {k: v for k, v in load.attempt.settings.items() if type(v) is int or not usual}
@@ -58,42 +60,61 @@ def _defaults(load: Load, usual: dict[str, Any]) -> dict[str, Any]:
     return own | inner | {key: value for key, value in usual.items() if value is not inner}
 
 
-@yields(OwnSlip)
-def find_slip(session: Session, evidence: Evidence) -> Iterator[OwnSlip]:
+def _forward_pass_is_clean(evidence: Evidence) -> bool:
+    return (
+        needs.forward_pass_is_finite(evidence)
+        and needs.generates(evidence)
+        and needs.model_loads(evidence)
+    )
+
+
+@stage(
+    "forward",
+    depth="weights",
+    applies=needs.is_executed,
+    needs=_forward_pass_is_clean,
+    reported=False,
+    yields=(SelfDisagreement,),
+)
+def check_cached_steps(session: Session, evidence: Evidence) -> Iterator[SelfDisagreement]:
     """Yield the place where the model's cached steps disagree with its whole pass, if any."""
-    worker, job = session.trials(evidence).worker, evidence[Load].job
+    worker, job = session.workers(evidence).worker, evidence[LoadResult].job
 
-    def on_twin(twin: Job, _: object) -> tuple[Slip | None, bool]:
-        slip = worker.twin_slip(twin, ordinary_ids(twin.config, WINDOW + 8))
-        short = slip and worker.twin_slip(twin, ordinary_ids(twin.config, WINDOW - 2))
+    def on_twin(twin: Job, _: object) -> tuple[CacheMismatch | None, bool]:
+        mismatch = worker.twin_cache_mismatch(twin, ordinary_ids(twin.config, WINDOW + 8))
+        short = mismatch and worker.twin_cache_mismatch(twin, ordinary_ids(twin.config, WINDOW - 2))
         has_window = bool(behaviour and behaviour.windows)
-        return short or slip, has_window and short is None
+        return short or mismatch, has_window and short is None
 
-    behaviour = evidence[Load].attempt.behaviour
+    behaviour = evidence[LoadResult].attempt.behaviour
     try:
-        slip, past_window = with_twin(session, evidence, on_twin)
+        mismatch, past_window = with_twin(session, evidence, on_twin)
     except CannotCheck:
-        if evidence.get(Pass) is None:
+        if evidence.get(ForwardPass) is None:
             raise
-        slip, past_window = _on_real_weights(session, evidence), False
-    if slip:
+        mismatch, past_window = _on_real_weights(session, evidence), False
+    if mismatch:
         window = min(behaviour.windows) if behaviour and past_window else None
-        yield OwnSlip(slip, job.config.get("model_file") if job.trust_remote_code else None, window)
+        yield SelfDisagreement(
+            mismatch, job.config.get("model_file") if job.trust_remote_code else None, window
+        )
 
 
-def _on_real_weights(session: Session, evidence: Evidence) -> Slip | None:
+def _on_real_weights(session: Session, evidence: Evidence) -> CacheMismatch | None:
     """Compare a cached step with the same position in a prefill, on the real weights."""
     # These bring NumPy, which most checks do without.
     from validate_model.analysis.twin.output_distance import centred
     from validate_model.analysis.twin.traces import errors_by_row
     from validate_model.pipeline.stages import passage
 
-    job, ids = evidence[Load].job, weights.prompt_ids(evidence)[0]
+    job, ids = evidence[LoadResult].job, weights.prompt_ids(evidence)[0]
     cached, whole = (
         passage.scored(session, evidence, job, part).logprobs for part in (ids[:-1], ids)
     )
     errors = errors_by_row(centred(cached), centred(whole[:-1]))
     if errors[:-1].mean() > _BEYOND_ROUNDING:
-        return Slip("future", "model", 0, float(errors[:-1].mean()))
+        return CacheMismatch("future", "model", 0, float(errors[:-1].mean()))
     last = float(errors[-1])
-    return Slip("cache", "model", len(errors) - 1, last) if last > _BEYOND_ROUNDING else None
+    return (
+        CacheMismatch("cache", "model", len(errors) - 1, last) if last > _BEYOND_ROUNDING else None
+    )

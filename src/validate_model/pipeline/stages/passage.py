@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.causes import LoadResult
 from validate_model.analysis.repo.adapter_layouts import AdapterLosses
 from validate_model.analysis.repo.tokenizer_files import Tokenizer
-from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
+from validate_model.loaders.temporary_folders import temporary_folder
 from validate_model.pipeline import needs
-from validate_model.pipeline.session import Note, Session, yields
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stage import Note, stage
 from validate_model.pipeline.stages import weights
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.config_reading import ParsedConfig
@@ -52,18 +53,21 @@ class Passage:
     starts: tuple[int, ...] = ()
 
     def start_of(self, window: int) -> int:
+        """The first token of a window whose loss counts."""
         return self.starts[window] if self.starts else 1
 
     def mean(self, by_window: list[float]) -> float:
+        """Average a figure over the windows, weighting each by its scored tokens."""
         counts = [len(ids) - self.start_of(n) for n, ids in enumerate(self.windows)]
         return float(np.average(by_window, weights=counts))
 
     def notes(self) -> Iterator[Note]:
+        """Yield a note if only the start of the user's text was used."""
         if self.is_cut:
             yield Note(f"the first {self.tokens:,} tokens of {self.flag} were used")
 
 
-class Scored(NamedTuple):
+class ScoredWindow(NamedTuple):
     """What one pass over a window gave.
 
     ``states`` are the last positions of each layer's output.
@@ -81,11 +85,11 @@ def tokenized(
 
     Rows are read with the settings of an adapter's ``training``, if there is one.
     """
-    if (facts := needs.own_tokenizer(run)) is None:
+    if (facts := needs.usable_tokenizer(run)) is None:
         raise CannotCheck(f"the tokenizer of {run[Target].snapshot.name} cannot be used")
     if text is None:
         return Passage([list(facts.passage_ids)], len(facts.passage_ids))
-    worker, job, rows = session.trials(run).worker, run[Load].job, run[Tokenizer].rows or 1
+    worker, job, rows = session.workers(run).worker, run[LoadResult].job, run[Tokenizer].rows or 1
     config = run[ParsedConfig].config
     positions = config and config.text.max_position_embeddings
     length = min(_LONGEST_WINDOW, _MOST_LOGITS // rows)
@@ -127,10 +131,11 @@ def _windows(whole: list[int], length: int, facts: TokenizerFacts) -> Passage:
     return Passage(windows, len(ids), len(whole) > len(ids))
 
 
-def scored(session: Session, run: Evidence, job: Job, ids: list[int]) -> Scored:
+def scored(session: Session, run: Evidence, job: Job, ids: list[int]) -> ScoredWindow:
+    """Run one window of tokens through the real weights."""
     from safetensors.numpy import load_file
 
-    with staged({}) as folder:
+    with temporary_folder({}) as folder:
         file = folder / "pass.safetensors"
         facts = weights.compute(session, run, job, ids, str(file))
         if facts.loss is None:
@@ -138,12 +143,12 @@ def scored(session: Session, run: Evidence, job: Job, ids: list[int]) -> Scored:
             raise CannotCheck(f"{run[Target].snapshot.name} cannot score the passage: {why}")
         arrays = load_file(file)
     states = {layer.name: arrays[layer.name] for layer in facts.layers}
-    return Scored(facts.loss, arrays["logprobs"], states)
+    return ScoredWindow(facts.loss, arrays["logprobs"], states)
 
 
 def scored_once(
     session: Session, run: Evidence, job: Job, ids: list[int], folder: str | None
-) -> Scored:
+) -> ScoredWindow:
     """Score a window, or take what an earlier target left of it in ``folder``."""
     from safetensors.numpy import load_file, save_file
 
@@ -154,14 +159,21 @@ def scored_once(
     file = Path(folder, hashlib.sha256(json.dumps(key).encode()).hexdigest())
     if file.exists():
         arrays = load_file(file)
-        return Scored(float(arrays.pop("loss")[0]), arrays.pop("logprobs"), arrays)
+        return ScoredWindow(float(arrays.pop("loss")[0]), arrays.pop("logprobs"), arrays)
     found = scored(session, run, job, ids)
     if shutil.disk_usage(folder).free > _SPARE_BYTES + found.logprobs.nbytes:
         save_file(found.states | {"loss": np.array([found.loss]), "logprobs": found.logprobs}, file)
     return found
 
 
-@yields()
+def _is_scored_alone(evidence: Evidence) -> bool:
+    """Whether the user's text is scored by itself, and not beside a source or an adapter."""
+    options = evidence[Options]
+    has_other = options.against or options.adapter
+    return not has_other and needs.is_executed(evidence)
+
+
+@stage("loss", depth="weights", applies=_is_scored_alone, needs=needs.forward_pass_is_finite)
 def measure_loss(session: Session, evidence: Evidence) -> Iterator[object]:
     """Measure the loss on the user's text. No finding rests on it, since any text may be hard."""
     return loss_on(evidence[Options].passage, session, evidence)
@@ -174,7 +186,7 @@ def loss_on(
     if not needs.generates(evidence):
         raise CannotCheck("--text and --data are for models that generate text")
     training = json.loads(Path(adapter, ADAPTER_CONFIG).read_bytes()) if adapter else None
-    passage, load = tokenized(session, evidence, text, training), evidence[Load]
+    passage, load = tokenized(session, evidence, text, training), evidence[LoadResult]
 
     def loss(job: Job) -> float:
         by_window = []

@@ -4,23 +4,25 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import Any
 
-from validate_model.analysis.diagnosis.causes import Load, Staged
+from validate_model.analysis.diagnosis.causes import LoadResult, PreparedJob
 from validate_model.analysis.prediction.predicted_config import DecodedConfig, NotKnown
 from validate_model.analysis.prediction.predicted_files import (
-    Borrowed,
     HalfPrecisionPass,
     PredictedInputs,
     PredictedLayout,
     PredictedPacking,
     PredictedStops,
+    ReusedRun,
 )
-from validate_model.analysis.repo.stored_weights import Pass
-from validate_model.analysis.repo.tokenizer_files import TokenizerFailure
+from validate_model.analysis.repo.stored_weights import ForwardPass
+from validate_model.analysis.repo.tokenizer_files import (
+    TokenizerFailure,
+)
 from validate_model.analysis.repo.weight_files import WeightFiles
 from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
-from validate_model.pipeline.preparing import prepared
-from validate_model.pipeline.session import Session
+from validate_model.pipeline.preparing import prepare_runtime
+from validate_model.pipeline.session import Session, first_evidence
 from validate_model.pipeline.stages import config as config_stage
 from validate_model.rules.predicted_packing import packing_refusal
 from validate_model.runtimes.registry import (
@@ -31,11 +33,12 @@ from validate_model.runtimes.registry import (
 )
 from validate_model.runtimes.tasks import text_generation
 from validate_model.schema.config_reading import ParsedConfig
-from validate_model.schema.errors import CannotCheck, installing
+from validate_model.schema.errors import CannotCheck, install_advice
 from validate_model.schema.evidence import About, Evidence
-from validate_model.schema.options import Judging, Memory, Options, Publishing, Repairing
+from validate_model.schema.options import Judging, Memory, Options, Publishing
 from validate_model.schema.problems import value_at
 from validate_model.schema.progress import stage_in_words
+from validate_model.schema.request import ForRepair, Request
 from validate_model.schema.results import Measurements, Stage
 from validate_model.schema.snapshot import (
     CONFIG,
@@ -76,7 +79,7 @@ def outcomes(
         raise CannotCheck(f"whether {profile.name} loads dtypes that MLX lacks is not known")
     run, is_asked_for = _executed_run(session, evidence, config.raw, with_images=config.sees_images)
     if not files.lost:
-        load, unknown = run.get(Load), config.facts.tensors.not_known
+        load, unknown = run.get(LoadResult), config.facts.tensors.not_known
         yield (packing := PredictedPacking(config, tensors, load.attempt.quantized if load else {}))
         yield PredictedLayout(config, tensors)
         if unknown and any(unknown in name for name in tensors) and not packing_refusal(packing):
@@ -84,16 +87,16 @@ def outcomes(
                 f"whether {profile.name} reads `{unknown}` tensors for this architecture is not "
                 "known"
             )
-        yield Borrowed(run, config, "misfits")
+        yield ReusedRun(run, config, "misfits")
     in_own_engine = yield from _template_outcomes(session, run, config)
-    yield Borrowed(in_own_engine, config, "shared")
-    if (tokenizer := needs.own_tokenizer(run)) and config.facts.tokenizer.looks_up_stop_ids:
+    yield ReusedRun(in_own_engine, config, "shared")
+    if (tokenizer := needs.usable_tokenizer(run)) and config.facts.tokenizer.looks_up_stop_ids:
         yield PredictedStops(config, tokenizer)
-    if (computed := run.get(Pass)) and config.facts.computes_in_float16:
+    if (computed := run.get(ForwardPass)) and config.facts.computes_in_float16:
         yield HalfPrecisionPass(computed.facts)
     yield from _gaps(run)
     if not is_asked_for:
-        yield Borrowed(run, config, "general")
+        yield ReusedRun(run, config, "general")
         yield from run.all(Measurements)
         yield from (
             s.model_copy(update={"runtime": evidence.runtime}) for s in _stages(run) if not s.missed
@@ -117,8 +120,8 @@ def _template_outcomes(
     if not series:
         return run
     if not (installed_version("minijinja") or "").startswith(f"{series}."):
-        reason = f"the chat template needs minijinja {series}: {installing('mistralrs')}"
-        yield NotKnown(reason)
+        reason = f"the chat template needs minijinja {series}: {install_advice('mistralrs')}"
+        yield NotKnown(reason, "extra-missing")
         return run
     found = session.transformers.in_minijinja(template, _named_tokens(snapshot))
     yield from sorted(found, key=lambda d: d.error is None or d.chat == "tools")[:1]
@@ -148,11 +151,11 @@ def _executed_run(
     config, files = evidence[ParsedConfig], evidence[WeightFiles]
     (reference,) = select((), text_generation(), with_images=with_images)
     # A prediction rests on our own release, whichever the user's environment has.
-    reference = prepared(session, reference)
+    reference = prepare_runtime(session, reference)
     if reference.obstacle:
-        raise CannotCheck(reference.obstacle)
+        raise reference.obstacle
     for run in config_stage.runs_in(evidence):
-        staged = run.get(Staged)
+        staged = run.get(PreparedJob)
         if (
             staged
             and run[Runtime].environment == reference.environment
@@ -160,11 +163,10 @@ def _executed_run(
             and (run[WeightFiles].names, staged.job.config) == (files.names, raw)
         ):
             return run, run.entries == evidence.entries
-    options = evidence[Options].only(Judging, Memory, Publishing, Repairing)
-    shared = (options, evidence[Target], evidence[Selection], replace(config, raw=raw))
-    return session.execute(
-        Evidence().plus(*shared).about(reference.label).plus(reference, files)
-    ), False
+    facts = (*evidence.all(ForRepair), evidence[Selection], replace(config, raw=raw))
+    request = Request(evidence[Options].only(Judging, Memory, Publishing), facts)
+    start = first_evidence(evidence[Target], request).about(reference.label).plus(reference, files)
+    return session.execute(start), False
 
 
 def _stages(run: Evidence) -> list[Stage]:
@@ -173,7 +175,7 @@ def _stages(run: Evidence) -> list[Stage]:
 
 
 def _gaps(run: Evidence) -> Iterator[NotKnown]:
-    name, load = run[Runtime].name, run.get(Load)
+    name, load = run[Runtime].name, run.get(LoadResult)
     for failed in (failed for failed in run.all(TokenizerFailure) if failed.own_setting):
         yield NotKnown(f"{name} fails on `{failed.key}`, so no tokenizer was tried")
     missed = [stage for stage in _stages(run) if stage.missed]

@@ -8,7 +8,7 @@ from packaging.version import Version
 from validate_model.analysis.diagnosis.causes import Cause
 from validate_model.analysis.diagnosis.suspect_values import open_suspects
 from validate_model.analysis.meaning.ignored_keys import IgnoredKey, OtherDefault
-from validate_model.analysis.meaning.known_issues import MetIssue, met_issues
+from validate_model.analysis.meaning.known_issues import MatchedIssue, matching_issues
 from validate_model.analysis.prediction import predicted_config
 from validate_model.analysis.prediction.predicted_config import (
     DecodedConfig,
@@ -17,7 +17,6 @@ from validate_model.analysis.prediction.predicted_config import (
     RefusedScaling,
 )
 from validate_model.analysis.prediction.predicted_files import (
-    Borrowed,
     HalfPrecisionPass,
     NoArchitecture,
     NotInTables,
@@ -25,6 +24,7 @@ from validate_model.analysis.prediction.predicted_files import (
     PredictedLayout,
     PredictedPacking,
     PredictedStops,
+    ReusedRun,
 )
 from validate_model.analysis.prediction.typed_decoding import Decoder
 from validate_model.analysis.repo.foreign_formats import (
@@ -35,38 +35,49 @@ from validate_model.analysis.repo.foreign_formats import (
 from validate_model.analysis.repo.key_names import text_section
 from validate_model.analysis.repo.weight_files import WeightFiles
 from validate_model.loaders.targets import Target
-from validate_model.pipeline.session import Note, Session, skip, yields
+from validate_model.pipeline import needs
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stage import Note, skip, stage
 from validate_model.pipeline.stages import config as config_stage
 from validate_model.pipeline.stages import predicted_files
 from validate_model.runtimes.registry import Runtime, nearest_tables
-from validate_model.schema.config_reading import ParsedConfig, parsed
+from validate_model.schema.config_reading import ParsedConfig, parse_values
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.header import FLOAT_DTYPES
-from validate_model.schema.problems import dotted, shown
+from validate_model.schema.problems import dotted, show_value
 from validate_model.schema.results import Stage
 from validate_model.worker.protocol import EngineDifference, Refusal, Tensor
 from validate_model.worker.protocol.towers import is_of_a_vision_tower
 
 
-@yields(
-    NoArchitecture,
-    MetIssue,
-    NotInTables,
-    DecodedConfig,
-    Refusal,
-    RefusedScaling,
-    LostRope,
-    ForeignFormat,
-    PredictedPacking,
-    PredictedInputs,
-    PredictedLayout,
-    Borrowed,
-    EngineDifference,
-    PredictedStops,
-    HalfPrecisionPass,
-    IgnoredKey,
-    OtherDefault,
+def _is_read_from_an_app(evidence: Evidence) -> bool:
+    return needs.is_model(evidence) and bool(evidence[Runtime].profile.read_from)
+
+
+@stage(
+    "prediction",
+    applies=needs.is_predicted,
+    reported=False,
+    yields=(
+        NoArchitecture,
+        MatchedIssue,
+        NotInTables,
+        DecodedConfig,
+        Refusal,
+        RefusedScaling,
+        LostRope,
+        ForeignFormat,
+        PredictedPacking,
+        PredictedInputs,
+        PredictedLayout,
+        ReusedRun,
+        EngineDifference,
+        PredictedStops,
+        HalfPrecisionPass,
+        IgnoredKey,
+        OtherDefault,
+    ),
 )
 def predict(session: Session, evidence: Evidence) -> Iterator[object]:
     """Apply a predicted runtime's profile to the repo."""
@@ -75,12 +86,14 @@ def predict(session: Session, evidence: Evidence) -> Iterator[object]:
         for fact in _outcomes(session, evidence):
             facts.append(fact)  # those before an obstacle are kept
     except CannotCheck as obstacle:
-        facts.append(skip("prediction", str(obstacle), runtime.label))
+        facts.append(skip("prediction", obstacle, runtime.label))
     # Faults of the repo itself come before the runtime's.
-    facts.sort(key=lambda fact: not (isinstance(fact, Borrowed) and fact.part == "general"))
+    facts.sort(key=lambda fact: not (isinstance(fact, ReusedRun) and fact.part == "general"))
     yield from (fact for fact in facts if not isinstance(fact, NotKnown))
     notes = [
-        f.issue.fix for f in facts if isinstance(f, MetIssue) and f.issue.rule == "runtime-usage"
+        f.issue.fix
+        for f in facts
+        if isinstance(f, MatchedIssue) and f.issue.rule == "runtime-usage"
     ]
     if Version(version := nearest_tables(runtime)[0]) != Version(str(runtime.version)):
         notes.append(
@@ -92,7 +105,7 @@ def predict(session: Session, evidence: Evidence) -> Iterator[object]:
     )
     for fact in facts:
         if isinstance(fact, NotKnown):
-            yield skip("prediction", fact.reason, runtime.label, blocked=True)
+            yield skip("prediction", fact.reason, runtime.label, blocked=True, code=fact.code)
 
 
 def _outcomes(session: Session, evidence: Evidence) -> Iterator[object]:
@@ -114,7 +127,7 @@ def _outcomes(session: Session, evidence: Evidence) -> Iterator[object]:
         *(n for n in evidence[Target].snapshot.sizes if not n.endswith(".safetensors")),
     ]
     issues = list(
-        met_issues(
+        matching_issues(
             runtime,
             config,
             architecture,
@@ -133,7 +146,8 @@ def _outcomes(session: Session, evidence: Evidence) -> Iterator[object]:
         )
     elif Version(str(runtime.version)) > Version(version):
         yield NotKnown(
-            f"{runtime.name} {version} does not support the architecture {shown(architecture)}; "
+            f"{runtime.name} {version} does not support the architecture "
+            f"{show_value(architecture)}; "
             f"whether {runtime.version} does is not known"
         )
     else:
@@ -163,7 +177,7 @@ def _decoded(session: Session, evidence: Evidence, architecture: str) -> Decoded
     if architecture in facts.same_as:
         raw["model_type"] = facts.same_as[architecture]
         meaning = meaning or session.transformers.meaning(raw)
-    meant = parsed(meaning.values) if meaning else config.config.text
+    meant = parse_values(meaning.values) if meaning else config.config.text
     suspects = open_suspects(config_stage.runs_in(evidence), config)
     bad = frozenset(
         p.subject for p, confirmed in suspects.items() if confirmed and p.kind != "value"
@@ -276,7 +290,7 @@ def _foreign_outcome(
     return None if foreign.method in runtime.profile.quant_methods else foreign
 
 
-@yields()
+@stage("prediction", applies=_is_read_from_an_app)
 def note_reading(session: Session, evidence: Evidence) -> Iterator[Note]:
     """Note which commit of an app was read, where its engine's loaders were executed."""
     if reading := evidence[Runtime].profile.read_from:

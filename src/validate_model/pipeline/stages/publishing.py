@@ -7,7 +7,8 @@ from validate_model.analysis.repo.uploads import Card, Secret, Upload, read_card
 from validate_model.analysis.repo.weight_files import Unreadable, WeightFile
 from validate_model.loaders.folder import list_files
 from validate_model.loaders.targets import Target
-from validate_model.pipeline.session import Session, yields
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stage import stage
 from validate_model.pipeline.stages.config import runs_in
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
@@ -21,8 +22,9 @@ from validate_model.schema.snapshot import (
 )
 
 
-@yields(Secret, Unreadable, Upload, Card)
+@stage("publishing", scope="target", yields=(Secret, Unreadable, Upload, Card))
 def inspect(session: Session, evidence: Evidence) -> Iterator[object]:
+    """Yield the upload's secrets, its list of files and its model card."""
     folder, snapshot = evidence[Target].location, evidence[Target].snapshot
     if not isinstance(folder, Path):
         raise CannotCheck("--pre-publish needs a local folder")

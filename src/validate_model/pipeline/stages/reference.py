@@ -5,51 +5,73 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.causes import LoadResult
 from validate_model.analysis.diagnosis.second_traces import DiscardedBiases
 from validate_model.analysis.meaning.ignored_keys import IgnoredKey
 from validate_model.analysis.meaning.misreads import MisreadSearch, RopeMisread
-from validate_model.analysis.repo.sentence_modules import Declared, SentencesDiffer
-from validate_model.analysis.repo.stored_weights import Pass
-from validate_model.analysis.twin.divergence_search import DivergenceSearch, Outcome
+from validate_model.analysis.repo.sentence_modules import SentencesDiffer, SentenceSettings
+from validate_model.analysis.repo.stored_weights import ForwardPass
+from validate_model.analysis.twin.divergence_search import DivergenceSearch, TwinOutcome
 from validate_model.analysis.twin.divergences import (
     Divergence,
     OtherEpsilon,
-    OwnSlip,
+    SelfDisagreement,
     SourceCompared,
     TwinCompared,
 )
 from validate_model.analysis.twin.shrinking import VOCABULARY, ordinary_ids, with_window
 from validate_model.analysis.twin.twin_runs import Twins
-from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
+from validate_model.loaders.temporary_folders import temporary_folder
 from validate_model.pipeline import needs
-from validate_model.pipeline.session import Note, Session, yields
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stage import Note, stage
 from validate_model.pipeline.stages import encoders, own_twin, real_reference
 from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
-from validate_model.schema.phrasing import listed
+from validate_model.schema.phrasing import quote_names
 from validate_model.schema.results import LayerError, Measurements
 from validate_model.worker.protocol import Job, Meaning
 
 _TOKENS = 40
 
 
-@yields(TwinCompared, Divergence, OtherEpsilon, OwnSlip, SourceCompared, SentencesDiffer)
+def _is_run_here(evidence: Evidence) -> bool:
+    return needs.is_model(evidence) and evidence[Runtime].is_executed
+
+
+def _is_built_as_configured(evidence: Evidence) -> bool:
+    load = evidence.get(LoadResult)
+    return load is not None and not (load.unsupported or load.altered)
+
+
+@stage(
+    "reference",
+    applies=_is_run_here,
+    needs=_is_built_as_configured,
+    yields=(
+        TwinCompared,
+        Divergence,
+        OtherEpsilon,
+        SelfDisagreement,
+        SourceCompared,
+        SentencesDiffer,
+    ),
+)
 def compare(session: Session, evidence: Evidence) -> Iterator[object]:
     """Compare the model's twin, and then its real weights, with transformers."""
     session.reference(evidence[Target])
     if "reference" not in evidence[Runtime].task.stages:
         raise CannotCheck(f"{evidence[Runtime].task.noun} is not compared with transformers")
-    if not needs.unaltered_model(evidence):
+    if not needs.model_loads(evidence):
         evidence = _from_the_config_alone(session, evidence)
     try:
         outcome = own_twin.with_twin(session, evidence, partial(_twin, session, evidence))
     except CannotCheck as obstacle:
-        if not (load := evidence[Load]).stated.with_images:
+        if not (load := evidence[LoadResult]).stated.with_images:
             raise
         blind = replace(load, stated=replace(load.stated, with_images=False))
         yield from compare(session, evidence.plus(blind))
@@ -59,14 +81,15 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
     notes = list(_caveats(evidence, outcome))
     yield TwinCompared(outcome.run.agrees)
     yield from filter(None, [outcome.epsilon, outcome.divergence])
-    goes_on = not (outcome.divergence or needs.has_sound(evidence))
-    if goes_on and evidence.get(Pass) is None:  # or the forward stage has done so
-        yield from own_twin.find_slip(session, evidence) if needs.generates(evidence) else ()
+    goes_on = not (outcome.divergence or needs.is_audio_model(evidence))
+    if goes_on and evidence.get(ForwardPass) is None:  # or the forward stage has done so
+        if needs.generates(evidence):
+            yield from own_twin.check_cached_steps(session, evidence)
     elif goes_on and outcome.run.agrees and not evidence.all(DiscardedBiases):
         try:
             yield from _on_real_weights(session, evidence, outcome)
         except real_reference.Unreadable as reason:
-            notes.append(f"only the twin was compared: {reason}")
+            notes.append(f"only the tiny test copy was compared: {reason}")
     layers = outcome.run.sides.errors_by_layer().items()
     yield Measurements(
         reference_error=outcome.run.error,
@@ -76,54 +99,59 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
         yield Note("; ".join(notes))
 
 
-def _on_real_weights(session: Session, evidence: Evidence, outcome: Outcome) -> Iterator[object]:
+def _on_real_weights(
+    session: Session, evidence: Evidence, outcome: TwinOutcome
+) -> Iterator[object]:
     yield from real_reference.compare(session, evidence, outcome)
-    if evidence.get(Declared) and not evidence[Options].against:
+    if evidence.get(SentenceSettings) and not evidence[Options].against:
         yield from encoders.beside_sentence_transformers(session, evidence)
 
 
-def _caveats(evidence: Evidence, outcome: Outcome) -> Iterator[str]:
+def _caveats(evidence: Evidence, outcome: TwinOutcome) -> Iterator[str]:
     """Say what the twin was compared without."""
     if outcome.unread:
-        yield f"transformers ignores {listed(outcome.unread)}, so the twin went without"
+        yield f"transformers ignores {quote_names(outcome.unread)}, so the test copy went without"
     sees = needs.generates(evidence) and evidence[Runtime].execution.sees_images
-    if sees and evidence[ParsedConfig].has_tower and not evidence[Load].stated.with_images:
-        yield "the twin saw no image"
-    if needs.has_sound(evidence):
-        yield "a speech model is compared as a twin only, on made-up features"
+    if sees and evidence[ParsedConfig].has_tower and not evidence[LoadResult].stated.with_images:
+        yield "the tiny test copy saw no image"
+    if needs.is_audio_model(evidence):
+        yield "a speech model is compared as a tiny test copy only, on made-up features"
 
 
-@yields()
+@stage("reference", scope="target", reported=False)
 def refuse_predictions(session: Session, evidence: Evidence) -> Iterator[object]:
+    """Report ``--reference`` as missed if none of the runtimes is run here."""
     if not any(runtime.is_executed for runtime in evidence[Selection].runtimes):
-        raise CannotCheck("--reference needs an executed runtime, such as mlx-lm")
+        raise CannotCheck("--reference needs a runtime that is run here, such as mlx-lm")
     return iter(())
 
 
 def _from_the_config_alone(session: Session, evidence: Evidence) -> Evidence:
     """Build the model without its weights, so that a twin is compared though they fail."""
-    trials, job = session.trials(evidence), evidence[Load].job
+    workers, job = session.workers(evidence), evidence[LoadResult].job
     config = {key: value for key, value in job.config.items() if "quantization" not in key}
     job = replace(job, config=config, tensors=None)
-    if failure := (built := trials.worker.dry_run(job)).failure:
+    if failure := (built := workers.worker.lazy_load(job)).failure:
         raise CannotCheck(f"the model is not built from its config: {failure}")
-    search = MisreadSearch(trials, Load(job, job, built))
-    return evidence.plus(*search.misreads()).plus(Load(job, search.job, built))
+    search = MisreadSearch(workers, LoadResult(job, job, built))
+    return evidence.plus(*search.misreads()).plus(LoadResult(job, search.job, built))
 
 
-def _twin(session: Session, evidence: Evidence, job: Job, special: dict[int, int]) -> Outcome:
-    load, reference = evidence[Load], session.reference(evidence[Target])
-    trials, real = session.trials(evidence), load.job.config
+def _twin(session: Session, evidence: Evidence, job: Job, special: dict[int, int]) -> TwinOutcome:
+    load, reference = evidence[LoadResult], session.reference(evidence[Target])
+    workers, real = session.workers(evidence), load.job.config
     config = job.config
-    ids, image = ordinary_ids(config, _TOKENS), None
+    ids, media = ordinary_ids(config, _TOKENS), None
     if load.stated.with_images:
-        prompt, image = real_reference.image_prompt(session, evidence)
+        prompt, media = real_reference.image_prompt(session, evidence)
         plain = iter(ordinary_ids(config, len(prompt)))
         ids = [special.get(i, i if i < VOCABULARY - 64 else next(plain)) for i in prompt]
         # An image's tokens may all see each other, so they fit in a window, as in the real model.
         config = with_window(config, max(Counter(prompt).values()) + 4)
-    elif needs.has_sound(evidence):  # the reference makes up the features, and writes them here
-        image = str(session.cleanup.enter_context(staged({})) / "features.safetensors")
+    elif needs.is_audio_model(
+        evidence
+    ):  # the reference makes up the features, and writes them here
+        media = str(session.cleanup.enter_context(temporary_folder({})) / "features.safetensors")
     flagged = {
         tuple(ignored.subject.split(".")): ignored.key.severity == "error"
         for ignored in evidence.all(IgnoredKey)
@@ -131,8 +159,8 @@ def _twin(session: Session, evidence: Evidence, job: Job, special: dict[int, int
     for misread in evidence.all(RopeMisread):
         if misread.remains or not misread.cure:
             flagged[("rope_parameters",)] = True
-    meaning = trials.transformers.meaning(real) or Meaning({}, {}, frozenset())
+    meaning = workers.transformers.meaning(real) or Meaning({}, {}, frozenset())
     # Whether those matter depends on their real values, which their own rule looks at.
     discarded = {n.rpartition(".")[2] for d in evidence.all(DiscardedBiases) for n in d.names}
-    twins = Twins(trials.worker, reference, job, ids, image, tuple(discarded), meaning)
+    twins = Twins(workers.worker, reference, job, ids, media, tuple(discarded), meaning)
     return DivergenceSearch(twins, real, meaning, load.attempt.settings, flagged).outcome(config)

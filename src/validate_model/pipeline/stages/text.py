@@ -5,10 +5,10 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from validate_model.analysis.diagnosis.causes import Load, Staged
-from validate_model.analysis.diagnosis.suspect_values import Confirmed, open_suspects
+from validate_model.analysis.diagnosis.causes import LoadResult, PreparedJob
+from validate_model.analysis.diagnosis.suspect_values import ConfirmedProblems, open_suspects
 from validate_model.analysis.repo.json_files import JsonFlaw
-from validate_model.analysis.repo.stored_weights import Pass
+from validate_model.analysis.repo.stored_weights import ForwardPass
 from validate_model.analysis.repo.tokenizer_files import (
     EmptyTokenizer,
     Tokenizer,
@@ -21,9 +21,11 @@ from validate_model.analysis.repo.tokenizer_files import (
 )
 from validate_model.analysis.repo.weight_files import Unreadable
 from validate_model.loaders.targets import Target
-from validate_model.pipeline.session import Session, yields
+from validate_model.pipeline import needs
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stage import stage
 from validate_model.runtimes.client import Worker
-from validate_model.runtimes.process import Runaway
+from validate_model.runtimes.process import LimitExceeded
 from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.evidence import Evidence
@@ -32,22 +34,33 @@ from validate_model.schema.snapshot import CHAT_TEMPLATE, INDEX, Snapshot, is_sm
 from validate_model.worker.protocol import ChatFacts, Failure, Job, SamplingFault, TokenizerFacts
 
 
-@yields(
-    Unreadable,
-    JsonFlaw,
-    TokenizerFailure,
-    Confirmed,
-    EmptyTokenizer,
-    UnusableTemplate,
-    Tokenizer,
-    ChatFacts,
+def _has_logits_and_tokens(evidence: Evidence) -> bool:
+    load = evidence.get(LoadResult)
+    return bool(needs.usable_tokenizer(evidence) and load and load.attempt.vocabulary)
+
+
+@stage(
+    "tokenizer",
+    depth="headers",
+    applies=needs.has_tokenizer,
+    needs=needs.architecture_is_supported,
+    yields=(
+        Unreadable,
+        JsonFlaw,
+        TokenizerFailure,
+        ConfirmedProblems,
+        EmptyTokenizer,
+        UnusableTemplate,
+        Tokenizer,
+        ChatFacts,
+    ),
 )
 def tokenize(session: Session, evidence: Evidence) -> Iterator[object]:
     """Load the tokenizer, and try it on text and on a chat."""
-    load, config = evidence.get(Load), evidence[ParsedConfig].config
-    job = load.job if load else evidence[Staged].job
-    worker, early = session.trials(evidence).worker, session.early_tokenizers.pop(job.folder, None)
-    if early and (first := early.sound_facts(job)):
+    load, config = evidence.get(LoadResult), evidence[ParsedConfig].config
+    job = load.job if load else evidence[PreparedJob].job
+    worker, early = session.workers(evidence).worker, session.early_tokenizers.pop(job.folder, None)
+    if early and (first := early.usable_facts(job)):
         session.early_tokenizers[job.folder] = early  # it serves the uses of the chat too
         worker, job = early.worker, early.job
     else:
@@ -71,7 +84,7 @@ def _settled(
     session: Session, evidence: Evidence, job: Job, facts: TokenizerFacts
 ) -> Generator[object, None, TokenizerFacts | None]:
     """Return the facts of a tokenizer that works, at a second try if need be, or yield why not."""
-    worker, snapshot = session.trials(evidence).worker, evidence[Target].snapshot
+    worker, snapshot = session.workers(evidence).worker, evidence[Target].snapshot
     works = facts.failure is None and not is_empty(facts)
     unreadable = [
         n for n in snapshot.unreadable if is_small_file(n, with_code=False) and n != INDEX
@@ -100,18 +113,22 @@ def _settled(
 def _failure(
     session: Session, evidence: Evidence, job: Job, failure: Failure, *, explained: bool
 ) -> Iterator[object]:
-    trials, snapshot, load = session.trials(evidence), evidence[Target].snapshot, evidence.get(Load)
+    workers, snapshot, load = (
+        session.workers(evidence),
+        evidence[Target].snapshot,
+        evidence.get(LoadResult),
+    )
     suspects = open_suspects([evidence], evidence[ParsedConfig])
     # Without the repo's class, transformers reads an unknown type with its bare base class.
     unrun_class = "AutoConfig" in str(job.config.get("auto_map")) and not job.trust_remote_code
     if (
         failure.in_config_class
         and unrun_class
-        and not trials.transformers.knows(job.config.get("model_type"))
+        and not workers.transformers.knows(job.config.get("model_type"))
     ):
         yield TokenizerFailure(failure, "config-code")
     elif failure.in_config_class and suspects:
-        yield Confirmed(tuple(suspects))
+        yield ConfirmedProblems(tuple(suspects))
     elif explained or (failure.in_config_class and not (load and load.attempt.clean)):
         return
     elif failure.needs_repo_code or failure.in_config_class:
@@ -120,7 +137,7 @@ def _failure(
         )
     else:
         file, key = (
-            culprit(trials.worker, job, snapshot) if vocabulary_file(snapshot) else (None, None)
+            culprit(workers.worker, job, snapshot) if vocabulary_file(snapshot) else (None, None)
         )
         own = key in evidence[Runtime].execution.own_tokenizer_settings
         yield TokenizerFailure(failure, "files", file, key, own)
@@ -139,16 +156,22 @@ def _render(
     else:
         try:
             return worker.chat(job)
-        except Runaway as runaway:
+        except LimitExceeded as runaway:
             yield UnusableTemplate("endless", str(runaway))
     return None
 
 
-@yields(SamplingFault)
+@stage(
+    "generation",
+    depth="headers",
+    applies=needs.generates,
+    needs=_has_logits_and_tokens,
+    yields=(SamplingFault,),
+)
 def sample(session: Session, evidence: Evidence) -> Iterator[SamplingFault]:
     """Yield the generation settings that break the sampler, on real logits if there are any."""
-    if computed := evidence.get(Pass):
+    if computed := evidence.get(ForwardPass):
         yield from computed.facts.sampling_faults
-    elif vocabulary := (load := evidence[Load]).attempt.vocabulary:
+    elif vocabulary := (load := evidence[LoadResult]).attempt.vocabulary:
         ids = [token % vocabulary for token in evidence[Tokenizer].facts.sentence_ids]
-        yield from session.trials(evidence).worker.sampling(load.job, ids, vocabulary)
+        yield from session.workers(evidence).worker.sampling(load.job, ids, vocabulary)

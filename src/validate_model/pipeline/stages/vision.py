@@ -3,19 +3,49 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.causes import LoadResult, PreparedJob
 from validate_model.analysis.diagnosis.images import DisabledTowers, ImageTrace, OtherImagesFail
-from validate_model.pipeline.session import Session, yields
+from validate_model.analysis.repo.tokenizer_files import UnusableTemplate
+from validate_model.loaders.targets import Target
+from validate_model.pipeline import needs
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stage import stage
+from validate_model.runtimes.registry import Runtime
+from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.evidence import Evidence
 
 
-@yields(DisabledTowers, ImageTrace, OtherImagesFail, Load)
+def _takes_images(evidence: Evidence) -> bool:
+    if (
+        evidence.get(PreparedJob) is None
+        or evidence[Target].depth == "config"
+        or not needs.generates(evidence)
+    ):
+        return False
+    return evidence[ParsedConfig].has_tower and evidence[Runtime].execution.sees_images
+
+
+def _model_loads_and_has_a_prompt(evidence: Evidence) -> bool:
+    """Whether the model loads, and its template can write an image's prompt."""
+    load, template = evidence.get(LoadResult), evidence.get(UnusableTemplate)
+    no_prompt = template is not None and template.kind in ("empty", "endless")
+    return bool(load and load.attempt.clean and load.job.tensors is not None and not no_prompt)
+
+
+@stage(
+    "vision",
+    depth="headers",
+    applies=_takes_images,
+    needs=_model_loads_and_has_a_prompt,
+    yields=(DisabledTowers, ImageTrace, OtherImagesFail, LoadResult),
+)
 def see(session: Session, evidence: Evidence) -> Iterator[object]:
-    load = evidence[Load]
+    """Trace the model on generated images, which its own processor prepares."""
+    load = evidence[LoadResult]
     if load.attempt.disabled_modules:
         yield DisabledTowers(load.attempt.disabled_modules)
         return
-    seen = session.trials(evidence).worker.dry_run(replace(load.job, with_images=True))
+    seen = session.workers(evidence).worker.lazy_load(replace(load.job, with_images=True))
     if seen.failure and seen.failing_images:
         yield OtherImagesFail(seen.failing_images, seen.failure)
         seen = replace(seen, failure=None)

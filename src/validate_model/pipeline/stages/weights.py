@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from validate_model.analysis.diagnosis.causes import Load
-from validate_model.analysis.diagnosis.loading import Unexplained
+from validate_model.analysis.diagnosis.causes import LoadResult
+from validate_model.analysis.diagnosis.loading import UnexplainedFailure
 from validate_model.analysis.diagnosis.settled_edits import UnusedTensors
 from validate_model.analysis.memory.footprint import usual_bits
 from validate_model.analysis.repo.key_names import text_section
 from validate_model.analysis.repo.stored_weights import (
     HEAD_WEIGHT,
+    ForwardPass,
     OnDisk,
-    Pass,
     Scan,
     UntiedHead,
     head_beside_embedding,
@@ -22,9 +22,13 @@ from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.analysis.repo.weight_files import WeightFiles
 from validate_model.loaders.targets import Target
 from validate_model.pipeline import needs
-from validate_model.pipeline.session import Session, yields
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stage import stage
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.header import Header
+from validate_model.schema.request import (
+    ForRepair,
+)
 from validate_model.schema.results import LayerRange, Measurements
 from validate_model.worker.protocol import ForwardFacts, Job
 
@@ -34,51 +38,73 @@ _FALLBACK_IDS = [5, 6, 7, 8]
 
 
 def weight_paths(session: Session, evidence: Evidence) -> list[str]:
+    """The paths of the weight files, which are downloaded if need be."""
     names = evidence[WeightFiles].names
     folder = session.on_disk(evidence[Target], names)
     return [str(folder / name) for name in names]
 
 
 def _cpu_seconds(evidence: Evidence, ids: list[int]) -> float:
-    return evidence[Load].attempt.parameters / 1e9 * len(ids) * _CPU_SECONDS_PER_TOKEN_AND_BILLION
+    return (
+        evidence[LoadResult].attempt.parameters
+        / 1e9
+        * len(ids)
+        * _CPU_SECONDS_PER_TOKEN_AND_BILLION
+    )
 
 
 def compute(
     session: Session, evidence: Evidence, job: Job, ids: list[int], logprobs_file: str | None = None
 ) -> ForwardFacts:
+    """Run tokens through the real weights, with a deadline that suits their size."""
     paths, seconds = weight_paths(session, evidence), _cpu_seconds(evidence, ids)
-    return session.trials(evidence).worker.forward(job, paths, ids, seconds, logprobs_file)
+    return session.workers(evidence).worker.forward(job, paths, ids, seconds, logprobs_file)
 
 
-def say_if_slow(session: Session, evidence: Evidence, ids: list[int], way_round: str) -> None:
+def say_if_slow(session: Session, evidence: Evidence, ids: list[int], workaround: str) -> None:
+    """Tell the user if a pass on the CPU will take minutes, and how to avoid it."""
     minutes = _cpu_seconds(evidence, ids) / 60
-    if minutes >= 2 and session.trials(evidence).worker.device().startswith("cpu"):
+    if minutes >= 2 and session.workers(evidence).worker.device().startswith("cpu"):
         session.progress(
             f"note: there is no Metal here, so a pass over {len(ids):,} tokens may take "
-            f"{minutes:.0f} minutes on the CPU; {way_round}"
+            f"{minutes:.0f} minutes on the CPU; {workaround}"
         )
 
 
 def prompt_ids(evidence: Evidence) -> tuple[list[int], bool]:
     """Choose the tokens of the forward pass, and say whether they are real text."""
-    tokenizer = needs.own_tokenizer(evidence)
+    tokenizer = needs.usable_tokenizer(evidence)
     tokens = list(tokenizer.sentence_ids[:_MOST_TOKENS]) if tokenizer else []
     is_text = bool(tokens) and max(tokens) < (evidence[Tokenizer].rows or 0)
     return tokens if is_text else _FALLBACK_IDS, is_text
 
 
-@yields(OnDisk, Unexplained, Pass)
+def _has_weights_on_disk(evidence: Evidence) -> bool:
+    return evidence.get(OnDisk) is not None
+
+
+def _is_being_repaired(evidence: Evidence) -> bool:
+    return bool(evidence.get(ForRepair) and evidence.get(LoadResult))
+
+
+@stage(
+    "forward",
+    depth="weights",
+    applies=needs.is_executed,
+    needs=needs.model_is_worth_running,
+    yields=(OnDisk, UnexplainedFailure, ForwardPass),
+)
 def forward(session: Session, evidence: Evidence, adapter: str | None = None) -> Iterator[object]:
     """Run a short prompt through the real weights."""
-    load, (ids, is_text) = evidence[Load], prompt_ids(evidence)
+    load, (ids, is_text) = evidence[LoadResult], prompt_ids(evidence)
     say_if_slow(session, evidence, ids, "--depth headers leaves it out")
     yield OnDisk(session.on_disk(evidence[Target], evidence[WeightFiles].names))
     facts = compute(session, evidence, replace(load.stated, adapter=adapter), ids)
     if facts.failure:
-        yield Unexplained(load.stated, facts.failure)
+        yield UnexplainedFailure(load.stated, facts.failure)
         return
     facts = facts if is_text else replace(facts, loss=None)
-    yield Pass(facts, load.attempt.parameters, usual_bits(load.attempt))
+    yield ForwardPass(facts, load.attempt.parameters, usual_bits(load.attempt))
     layers = tuple(
         LayerRange(name=name, peak=peak if math.isfinite(peak) else None, dtype=dtype)
         for name, peak, dtype in facts.layers
@@ -87,10 +113,20 @@ def forward(session: Session, evidence: Evidence, adapter: str | None = None) ->
     yield Measurements(device=facts.device, loss=facts.loss, chance_loss=chance, layers=layers)
 
 
-@yields(Scan, UntiedHead)
+@stage(
+    "scan",
+    depth="weights",
+    applies=needs.is_executed,
+    needs=_has_weights_on_disk,
+    yields=(Scan, UntiedHead),
+)
 def scan(session: Session, evidence: Evidence) -> Iterator[object]:
     """Look through every stored value for NaN, infinity and runs of zeros."""
-    folder, load, tokenizer = evidence[OnDisk].folder, evidence[Load], needs.own_tokenizer(evidence)
+    folder, load, tokenizer = (
+        evidence[OnDisk].folder,
+        evidence[LoadResult],
+        needs.usable_tokenizer(evidence),
+    )
     headers = {
         name: evidence[Target].snapshot.headers[name] for name in evidence[WeightFiles].names
     }
@@ -100,10 +136,17 @@ def scan(session: Session, evidence: Evidence) -> Iterator[object]:
     yield from _untied_head(load, folder, headers)
 
 
-@yields(UntiedHead, UnusedTensors)
+@stage(
+    "scan",
+    depth="headers",
+    applies=needs.is_executed,
+    needs=_is_being_repaired,
+    reported=False,
+    yields=(UntiedHead, UnusedTensors),
+)
 def compare_head(session: Session, evidence: Evidence) -> Iterator[object]:
     """Compare a stored head with the embedding, for a repair, which reads no other weight."""
-    snapshot, load = evidence[Target].snapshot, evidence[Load]
+    snapshot, load = evidence[Target].snapshot, evidence[LoadResult]
     if snapshot.folder is None or load.stated.tensors is None:
         return
     headers = {name: snapshot.headers[name] for name in evidence[WeightFiles].names}
@@ -117,7 +160,9 @@ def compare_head(session: Session, evidence: Evidence) -> Iterator[object]:
             yield UnusedTensors(unused.names | {head})
 
 
-def _untied_head(load: Load, folder: Path, headers: dict[str, Header]) -> Iterator[UntiedHead]:
+def _untied_head(
+    load: LoadResult, folder: Path, headers: dict[str, Header]
+) -> Iterator[UntiedHead]:
     """Yield a stored head that differs from the embedding, and that tying would discard."""
     tied = load.attempt.settings.get("tie_word_embeddings") is True and not load.attempt.has_head
     if not tied or load.job.config != load.stated.config:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..protocol import Habits, Job, Obstacle
+from ..protocol import Job, LoaderBehaviour, Obstacle
 from ..protocol.graphs import Prefill
 
 # The shape of the image that every vision model is shown first.
@@ -25,7 +25,7 @@ class NotForTask(Exception):
 
 
 @dataclass(frozen=True)
-class Text:
+class LoadedTokenizer:
     """A tokenizer from transformers, with what the runtime puts around it."""
 
     tokenizer: Any
@@ -46,7 +46,7 @@ class Step(NamedTuple):
     logprobs: dict[int, float]
 
 
-class Lacking(Exception):
+class NotOffered(Exception):
     """The runtime does not offer this feature for this model."""
 
 
@@ -58,15 +58,17 @@ class Server(ABC):
     """What a runtime's server does beyond one plain generation."""
 
     @abstractmethod
-    def render(self, text: Text, messages: list[dict[str, Any]], **options: Any) -> str:
+    def render(self, text: LoadedTokenizer, messages: list[dict[str, Any]], **options: Any) -> str:
         """The prompt for a request's messages, which may be changed."""
 
     @abstractmethod
-    def tool_calls(self, text: Text, ids: list[int], tools: list[Any]) -> list[Any] | None:
+    def tool_calls(
+        self, text: LoadedTokenizer, ids: list[int], tools: list[Any]
+    ) -> list[Any] | None:
         """Parse tool calls as the server does, each with its name; None if it has no parser."""
 
     @abstractmethod
-    def thinking_marks(self, text: Text) -> list[str]:
+    def thinking_marks(self, text: LoadedTokenizer) -> list[str]:
         """Regular expressions for the marks by which it tells reasoning from the answer."""
 
     @abstractmethod
@@ -80,10 +82,12 @@ class Server(ABC):
         """Generate ``count`` tokens for each prompt. ``after_step`` is shown the generator."""
 
     @abstractmethod
-    def quantize(self, cache: list[Any], group_size: int, bits: int) -> None: ...
+    def quantize(self, cache: list[Any], group_size: int, bits: int) -> None:
+        """Quantize a KV cache in place, as the runtime's generation does."""
 
     @abstractmethod
-    def speculate(self, model: Any, draft: Any, ids: list[int], count: int) -> list[Step]: ...
+    def speculate(self, model: Any, draft: Any, ids: list[int], count: int) -> list[Step]:
+        """Generate ``count`` tokens greedily, with a draft model."""
 
     @abstractmethod
     def stored(self, cache: list[Any], file: str) -> list[Any]:
@@ -94,7 +98,9 @@ class Server(ABC):
         """Takes the last ``count`` of ``length`` tokens out, if the runtime can."""
 
 
-class Interface(ABC):
+class BaseBackend(ABC):
+    """Loads and runs one job's model, with one runtime's own code."""
+
     disabled_modules: tuple[str, ...] = ()
     # Unless it is strict, the loader passes over whatever tensors it has no place for.
     lenient = False
@@ -104,8 +110,9 @@ class Interface(ABC):
         self.job = job
         self.folder = Path(job.folder)
 
-    def habits(self) -> Habits:
-        return Habits("ignored")
+    def loader_behaviour(self) -> LoaderBehaviour:
+        """Find how this release treats a repo's files."""
+        return LoaderBehaviour("ignored")
 
     def supplying(self, weights: dict[str, Any]) -> AbstractContextManager[None]:
         """Make the loader take these weights in place of the folder's."""
@@ -122,6 +129,7 @@ class Interface(ABC):
         return True
 
     def first_audio(self, model: Any) -> Any:
+        """Synthesize the first audio of a short sentence."""
         raise Obstacle("this runtime makes no audio")
 
     @abstractmethod
@@ -129,9 +137,11 @@ class Interface(ABC):
         """Load the model lazily, with the runtime's own loader."""
 
     @abstractmethod
-    def load_text(self) -> Text: ...
+    def load_text(self) -> LoadedTokenizer:
+        """Load the tokenizer as the runtime does."""
 
     def new_cache(self, model: Any) -> list[Any]:
+        """Make an empty KV cache for the model."""
         return []
 
     @abstractmethod
@@ -147,6 +157,7 @@ class Interface(ABC):
         return self.short_pass(model, ids, cache)
 
     def apply_adapter(self, model: Any, folder: str) -> Any:
+        """Put the adapter in a folder on the model, with the runtime's own loader."""
         raise Obstacle("adapters are checked for text generators only")
 
     def image_logits(self, model: Any, count: int) -> list[Any]:
@@ -161,16 +172,20 @@ class Interface(ABC):
         """What the processor makes of one prompt, with each of ``count`` images."""
         raise Obstacle("this runtime takes no images")
 
-    def logits_with(self, model: Any, ids: list[int], image: dict[str, Any]) -> Any:
+    def logits_with(self, model: Any, ids: list[int], media: dict[str, Any]) -> Any:
+        """The logits of a prompt that comes with an image's or a clip's arrays."""
         raise Obstacle("this runtime takes no images")
 
 
-class Generator(Interface):
+class Generator(BaseBackend):
+    """A backend whose model generates text."""
+
     samplers: Any
     # The tokens that a new cache may keep, for a model that lets them be bounded.
     max_kv_size: int | None = None
 
     def short_pass(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
+        """Lazily, the logits of a prefill and of one cached step."""
         import mlx.core as mx
 
         # With one key, attention returns V whatever Q, K and rope are; so a prefill comes first.
@@ -192,18 +207,20 @@ class Generator(Interface):
         return [entry.state for entry in cache] if prefill.left > 1 else [logits]
 
     def server(self) -> Server:
+        """The runtime's batching, cache and draft code."""
         server: Server = importlib.import_module(f"{type(self).__module__}_server").Serving()
         return server
 
 
-class Encoder(Interface):
+class Encoder(BaseBackend):
     """A backend whose model gives a vector for a text, or a score for a pair of them."""
 
     # Its texts are always padded to one length, so it takes no mask.
     pads_always = False
 
     @abstractmethod
-    def call(self, model: Any, ids: Any, mask: Any) -> Any: ...
+    def call(self, model: Any, ids: Any, mask: Any) -> Any:
+        """Run the model on a batch of ids, with its attention mask."""
 
     @abstractmethod
     def result(self, output: Any) -> Any:
@@ -222,11 +239,13 @@ class Encoder(Interface):
         return self.call(model, mx.array([ids]), mx.ones((1, len(ids)), mx.int32))
 
     def logits(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
+        """The last hidden states of one text, or else its score."""
         output = self._alone(model, ids)
         states = getattr(output, "last_hidden_state", None) if self.job.task == "embed" else None
         return self.result(output).reshape(1, 1, -1) if states is None else states
 
     def short_pass(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
+        """Lazily, the results for two texts."""
         import mlx.core as mx
 
         batch = mx.array([ids, [ids[0], *ids[-2:0:-1], ids[-1]]])
@@ -262,15 +281,16 @@ def import_runtime(name: str, *, as_metal: bool = False) -> None:
 
 
 def generator_for(job: Job) -> Generator:
+    """Make the backend of a job whose model generates text."""
     backend = backend_for(job)
     assert isinstance(backend, Generator)
     return backend
 
 
-def backend_for(job: Job) -> Interface:
+def backend_for(job: Job) -> BaseBackend:
     """Make a job's backend, and write the job's config where the runtime will read it."""
     # Some releases run `model_file` unasked.
     config = {k: v for k, v in job.config.items() if k != "model_file" or job.trust_remote_code}
     Path(job.folder, "config.json").write_text(json.dumps(config))
-    backend: Interface = importlib.import_module(f"{__name__}.{job.backend}").Backend(job)
+    backend: BaseBackend = importlib.import_module(f"{__name__}.{job.backend}").Backend(job)
     return backend

@@ -50,6 +50,8 @@ def fetch(repo: str, names: list[str], settings: dict[str, Any]) -> None:
                 hf_hub_download(repo, name, tqdm_class=_Heartbeat, **settings)
     except Exception as error:
         reason = one_line(error)
-        raise Obstacle(f"{name} could not be downloaded ({reason}); try again") from None
+        raise Obstacle(
+            f"{name} could not be downloaded ({reason}); try again", "hub-error"
+        ) from None
     finally:
         signal.signal(signal.SIGTERM, usual)

@@ -4,7 +4,7 @@ from mlx_lm import tokenizer_utils
 from mlx_vlm import utils
 
 from ..compat import releases
-from . import Text, mlx_vlm
+from . import LoadedTokenizer, mlx_vlm
 
 # The engine also stops at each of these that is one token.
 _USUAL_STOPS = """<|eot_id|> <|im_end|> <|end|> <end_of_turn> <|endoftext|> <EOT> _<EOT>
@@ -13,7 +13,9 @@ _OWN_STOPS = {"gpt_oss": "<|return|> <|call|>", "muse_glimmer": "<|eot|>"}
 
 
 class Backend(mlx_vlm.Backend):
-    def load_text(self) -> Text:
+    """Loads a model as LM Studio's engine does."""
+
+    def load_text(self) -> LoadedTokenizer:
         config, options = (
             utils.load_config(self.folder),
             {"trust_remote_code": self.job.trust_remote_code},
@@ -24,7 +26,7 @@ class Backend(mlx_vlm.Backend):
         encoded = (wrapper.encode(mark, add_special_tokens=False) for mark in marks)
         stops = {*wrapper.eos_token_ids, *(ids[0] for ids in encoded if len(ids) == 1)}
         with_processor = super().load_text()
-        return Text(
+        return LoadedTokenizer(
             releases.inner_tokenizer(wrapper),
             stops,
             lambda: wrapper.detokenizer,

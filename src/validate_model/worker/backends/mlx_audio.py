@@ -11,10 +11,10 @@ from typing import Any
 import mlx.core as mx
 from mlx_audio import utils
 
-from ..compat import hooks, sound_models
+from ..compat import audio_models, hooks
 from ..compat.layer_calls import watching_layers
 from ..protocol import Obstacle, one_line
-from . import Interface, ProcessorFailed, Text, is_silent
+from . import BaseBackend, LoadedTokenizer, ProcessorFailed, is_silent
 
 _RATE = 16_000
 _SENTENCE = "The sun rises in the east."
@@ -32,14 +32,16 @@ def _rising_tone(rate: int = _RATE) -> mx.array:
     return 0.3 * mx.sin(2 * math.pi * (200 + 400 * seconds) * seconds)
 
 
-class Backend(Interface):
+class Backend(BaseBackend):
+    """Loads and runs a model with mlx-audio."""
+
     lenient = True
 
     def supplying(self, weights: dict[str, mx.array]) -> AbstractContextManager[None]:
-        return sound_models.loading_own_weights(utils, self.folder, weights)
+        return audio_models.loading_own_weights(utils, self.folder, weights)
 
     def is_loading_a_part(self) -> bool:
-        return sound_models.is_loading_a_part()
+        return audio_models.is_loading_a_part()
 
     def load(self) -> Any:
         category = "tts" if self.job.task == "speak" else "stt"
@@ -47,7 +49,7 @@ class Backend(Interface):
         parts = utils.get_model_name_parts(self.job.name or "model")
         with self._blaming_a_part():
             if self.job.is_twin:
-                return sound_models.without_parts(
+                return audio_models.without_parts(
                     lambda: load(self.folder, lazy=True, model_name_parts=parts)
                 )
             return load(self.folder, lazy=True, model_name_parts=parts)
@@ -59,22 +61,28 @@ class Backend(Interface):
         except ImportError as error:
             if (error.__cause__ and getattr(error.__cause__, "name", None)) or error.name:
                 package = getattr(error.__cause__, "name", None) or error.name
-                raise Obstacle(f"this model needs the package `{package}`; install it") from None
-            raise Obstacle(f"this model needs another package: {one_line(error)}") from None
+                raise Obstacle(
+                    f"this model needs the package `{package}`; install it", "extra-missing"
+                ) from None
+            raise Obstacle(
+                f"this model needs another package: {one_line(error)}", "extra-missing"
+            ) from None
         except Obstacle:
             raise
         except Exception as error:
             text = str(error).replace(f"{self.folder}/", "").replace(str(self.folder), ".")
-            of_a_part = sound_models.arose_in_a_part(error) or isinstance(error, OSError)
+            of_a_part = audio_models.arose_in_a_part(error) or isinstance(error, OSError)
             if of_a_part or _OF_A_PART.search(text):
                 raise ProcessorFailed from ValueError(text)
             raise
 
-    def load_text(self) -> Text:
+    def load_text(self) -> LoadedTokenizer:
         from transformers import AutoTokenizer
 
         trusted = self.job.trust_remote_code
-        return Text(AutoTokenizer.from_pretrained(self.folder, trust_remote_code=trusted))
+        return LoadedTokenizer(
+            AutoTokenizer.from_pretrained(self.folder, trust_remote_code=trusted)
+        )
 
     def has_front_end(self, model: Any) -> bool:
         return hasattr(model, "generate")
@@ -82,9 +90,9 @@ class Backend(Interface):
     def logits(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
         raise Obstacle("a speech model is not run on text")
 
-    def logits_with(self, model: Any, ids: list[int], image: dict[str, Any]) -> mx.array:
+    def logits_with(self, model: Any, ids: list[int], media: dict[str, Any]) -> mx.array:
         model.set_dtype(mx.float32)  # Whisper's loader casts to float16
-        return sound_models.outputs_for(model, image["features"], ids)
+        return audio_models.outputs_for(model, media["features"], ids)
 
     def short_pass(self, model: Any, ids: list[int], cache: list[Any]) -> mx.array:
         if self.job.is_twin or not self.has_front_end(model):
@@ -92,7 +100,7 @@ class Backend(Interface):
         with (
             self._blaming_a_part(),
             watching_layers(model) as log,
-            sound_models.watching_products() as products,
+            audio_models.watching_products() as products,
             hooks.until_a_value_is_read(lambda: bool(log.outputs or len(products) > 3)),
         ):
             self._generate(model)
@@ -121,7 +129,7 @@ class Backend(Interface):
 
 
 def _voice_asked_for(model: Any, complaint: str) -> dict[str, Any]:
-    """The arguments for a model that must be told how to sound: a sample, a name or a wish."""
+    """The arguments for a model that must be given a voice: a sample, a name or a description."""
     if _WANTS_A_SAMPLE.search(complaint):
         return {"ref_audio": _rising_tone(getattr(model, "sample_rate", _RATE)), "ref_text": "Ah."}
     if "requires 'instruct'" in complaint:

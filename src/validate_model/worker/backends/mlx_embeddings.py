@@ -6,10 +6,12 @@ import mlx.core as mx
 from mlx_embeddings import utils
 
 from ..compat import hooks, releases
-from . import Encoder, NotForTask, Text
+from . import Encoder, LoadedTokenizer, NotForTask
 
 
 class Backend(Encoder):
+    """Loads and runs a model with mlx-embeddings."""
+
     def load(self) -> Any:
         config = self.job.config
         self.pads_always = "siglip" in str(config.get("model_type"))
@@ -29,13 +31,15 @@ class Backend(Encoder):
             raise NotForTask("its model has no scoring head")
         return model
 
-    def load_text(self) -> Text:
+    def load_text(self) -> LoadedTokenizer:
         options = {"trust_remote_code": self.job.trust_remote_code}
         with hooks.without_model(utils, self.job.config):
             loaded = utils.load(str(self.folder), options)[1]
         if hasattr(type(loaded), "added_tokens_decoder"):  # transformers' own, with no wrapper
-            return Text(loaded)
-        return Text(getattr(loaded, "tokenizer", None) or releases.inner_tokenizer(loaded))
+            return LoadedTokenizer(loaded)
+        return LoadedTokenizer(
+            getattr(loaded, "tokenizer", None) or releases.inner_tokenizer(loaded)
+        )
 
     def call(self, model: Any, ids: mx.array, mask: mx.array) -> Any:
         if not self.pads_always:

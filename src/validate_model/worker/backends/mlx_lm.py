@@ -9,27 +9,31 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import make_prompt_cache
 
 from ..compat import converting, hooks, releases
-from ..protocol import Habits
+from ..protocol import LoaderBehaviour
 from ..protocol.graphs import Prefill
-from . import Generator, Text
+from . import Generator, LoadedTokenizer
 
 
 class Backend(Generator):
+    """Loads and runs a model with mlx-lm."""
+
     samplers = sample_utils
 
-    def habits(self) -> Habits:
-        return releases.habits(utils)
+    def loader_behaviour(self) -> LoaderBehaviour:
+        return releases.loader_behaviour(utils)
 
     def load(self) -> Any:
-        trust = releases.accepted(utils.load_model, trust_remote_code=self.job.trust_remote_code)
+        trust = releases.supported_options(
+            utils.load_model, trust_remote_code=self.job.trust_remote_code
+        )
         return utils.load_model(self.folder, lazy=True, **trust)[0]
 
-    def load_text(self) -> Text:
+    def load_text(self) -> LoadedTokenizer:
         # Left unset, transformers would prompt about a repo's code.
         extra = {"trust_remote_code": self.job.trust_remote_code}
         wrapper = releases.lm_tokenizer(utils, self.folder, extra)
         render = functools.partial(wrapper.apply_chat_template, tokenize=False)
-        return Text(
+        return LoadedTokenizer(
             releases.inner_tokenizer(wrapper),
             wrapper.eos_token_ids,
             lambda: wrapper.detokenizer,

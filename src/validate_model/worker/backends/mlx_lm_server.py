@@ -10,7 +10,7 @@ from mlx_lm import server
 from mlx_lm.models import cache as caches
 
 from ..compat import server_releases
-from . import CallForgotten, Lacking, Server, Step, Text
+from . import CallForgotten, LoadedTokenizer, NotOffered, Server, Step
 
 # The package has a function of the same name.
 generation: Any = importlib.import_module("mlx_lm.generate")
@@ -21,11 +21,15 @@ def _step(token: Any, logprobs: mx.array) -> Step:
 
 
 class Serving(Server):
-    def render(self, text: Text, messages: list[dict[str, Any]], **options: Any) -> str:
+    """mlx-lm's batching, prompt cache and speculative decoding."""
+
+    def render(self, text: LoadedTokenizer, messages: list[dict[str, Any]], **options: Any) -> str:
         server.process_message_content(messages)
         return str(text.wrapper.apply_chat_template(messages, tokenize=False, **options))
 
-    def tool_calls(self, text: Text, ids: list[int], tools: list[Any]) -> list[Any] | None:
+    def tool_calls(
+        self, text: LoadedTokenizer, ids: list[int], tools: list[Any]
+    ) -> list[Any] | None:
         if not text.wrapper.has_tool_calling:
             return None
         assert text.new_detokenizer is not None
@@ -42,7 +46,7 @@ class Serving(Server):
             raise CallForgotten
         return [call for one in parsed for call in (one if isinstance(one, list) else [one])]
 
-    def thinking_marks(self, text: Text) -> list[str]:
+    def thinking_marks(self, text: LoadedTokenizer) -> list[str]:
         wrapper = text.wrapper
         marks = (wrapper.think_start, wrapper.think_end) if wrapper.has_thinking else ()
         return [re.escape(mark) for mark in marks]
@@ -55,9 +59,11 @@ class Serving(Server):
         after_step: Callable[[Any], None] = lambda _: None,
     ) -> list[list[Step]]:
         if not hasattr(generation, "BatchGenerator"):
-            raise Lacking("this release has no batches")
+            raise NotOffered("this release has no batches")
         if kinds := server_releases.unbatched(server, caches.make_prompt_cache(model)):
-            raise Lacking(f"its {kinds[0]} cannot be merged, so requests are served one at a time")
+            raise NotOffered(
+                f"its {kinds[0]} cannot be merged, so requests are served one at a time"
+            )
         generator = generation.BatchGenerator(model, max_tokens=count)
         steps: dict[int, list[Step]] = {uid: [] for uid in generator.insert(prompts)}
         while responses := server_releases.next_tokens(generator):

@@ -14,8 +14,8 @@ from mlx_vlm.models.cache import make_prompt_cache
 from PIL import Image
 
 from ..compat import converting, hooks, releases
-from ..protocol import Habits, Obstacle
-from . import SQUARE, Generator, ProcessorFailed, Text
+from ..protocol import LoaderBehaviour, Obstacle
+from . import SQUARE, Generator, LoadedTokenizer, ProcessorFailed
 
 _NEEDS_AN_IMAGE = re.compile(r"(requires|specify|provide).{0,40}(pixel_values|an image)")
 # The package has a function of the same name.
@@ -25,10 +25,12 @@ _last_processor: dict[tuple[str, str], Any] = {}
 
 
 class Backend(Generator):
+    """Loads and runs a model with mlx-vlm."""
+
     samplers = releases.vlm_samplers()
 
-    def habits(self) -> Habits:
-        return releases.habits(utils)
+    def loader_behaviour(self) -> LoaderBehaviour:
+        return releases.loader_behaviour(utils)
 
     def load(self) -> Any:
         has_weights, with_towers = self.job.tensors is not None, not self.job.without_towers
@@ -57,7 +59,7 @@ class Backend(Generator):
             processor.image_processor = own
         return processor
 
-    def load_text(self) -> Text:
+    def load_text(self) -> LoadedTokenizer:
         _last_processor.clear()  # its files may have been edited
         processor = self._processor()
         tokenizer = getattr(processor, "tokenizer", processor)
@@ -73,7 +75,7 @@ class Backend(Generator):
         stop_ids = [tokenizer.eos_token_id] if stop_ids is None else stop_ids
         template = render if tokenizer.chat_template else None
         is_built_in = tokenizer.chat_template == getattr(processor, "default_chat_template", "")
-        return Text(
+        return LoadedTokenizer(
             tokenizer, stop_ids, lambda: processor.detokenizer, template, processor, is_built_in
         )
 
@@ -162,8 +164,8 @@ class Backend(Generator):
             raise ProcessorFailed from ValueError("it gives no pixel values for an image")
         return dict(inputs)
 
-    def logits_with(self, model: Any, ids: list[int], image: dict[str, Any]) -> mx.array:
-        return _whole_prompt(model, self.new_cache(model), input_ids=mx.array([ids]), **image)
+    def logits_with(self, model: Any, ids: list[int], media: dict[str, Any]) -> mx.array:
+        return _whole_prompt(model, self.new_cache(model), input_ids=mx.array([ids]), **media)
 
 
 def _any_token(_: mx.array) -> mx.array:

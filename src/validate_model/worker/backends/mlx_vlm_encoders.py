@@ -8,10 +8,12 @@ import mlx.core as mx
 from mlx_vlm import utils
 
 from ..protocol import Obstacle
-from . import Encoder, NotForTask, Text
+from . import Encoder, LoadedTokenizer, NotForTask
 
 
 class Backend(Encoder):
+    """Loads and runs an embedding model or a reranker with mlx-vlm."""
+
     def load(self) -> Any:
         if not find_spec("mlx_vlm.embedding_loader"):
             raise Obstacle("this release has no loader for embedding models; upgrade it")
@@ -34,10 +36,10 @@ class Backend(Encoder):
                 raise NotForTask(str(error)) from None
             raise
 
-    def load_text(self) -> Text:
+    def load_text(self) -> LoadedTokenizer:
         trusted = self.job.trust_remote_code
         processor = utils.load_processor(self.folder, False, trust_remote_code=trusted)
-        return Text(getattr(processor, "tokenizer", processor))
+        return LoadedTokenizer(getattr(processor, "tokenizer", processor))
 
     def set_pooling(self, model: Any) -> None:
         from mlx_vlm.models.pooling import read_pooling_config

@@ -11,17 +11,21 @@ from mlx_vlm import utils
 
 from ..compat import server_releases
 from ..protocol import Obstacle
-from . import Server, Step, Text
+from . import LoadedTokenizer, Server, Step
 
 _COMPARED_TOKENS = 16
 
 
 class Serving(Server):
-    def render(self, text: Text, messages: list[dict[str, Any]], **options: Any) -> str:
+    """mlx-vlm's batching and prompt cache."""
+
+    def render(self, text: LoadedTokenizer, messages: list[dict[str, Any]], **options: Any) -> str:
         assert text.render is not None
         return str(text.render(messages, **options))
 
-    def tool_calls(self, text: Text, ids: list[int], tools: list[Any]) -> list[Any] | None:
+    def tool_calls(
+        self, text: LoadedTokenizer, ids: list[int], tools: list[Any]
+    ) -> list[Any] | None:
         from mlx_vlm import tools as calling
 
         if (parser := server_releases.vlm_tool_parser(text.wrapper)) is None:
@@ -32,7 +36,7 @@ class Serving(Server):
             for call in calls
         ]
 
-    def thinking_marks(self, text: Text) -> list[str]:
+    def thinking_marks(self, text: LoadedTokenizer) -> list[str]:
         return server_releases.vlm_thinking_marks(text.wrapper)
 
     def batch(

@@ -15,8 +15,19 @@ from safetensors.torch import load_file, save_file
 
 from .. import channel
 from ..compat import torch_loading
-from ..module_paths import FAINT, is_kept, is_norm
-from ..protocol import Call, Draw, Failure, Job, Obstacle, Rounding, Trace, calls, one_line
+from ..module_paths import SMALL_INPUT_RMS, is_norm, is_recorded
+from ..protocol import (
+    Failure,
+    Job,
+    ModuleCall,
+    Obstacle,
+    RandomWeights,
+    Rounding,
+    Trace,
+    calls,
+    one_line,
+)
+from ..random_weights import random_weight
 from . import transformers_config, transformers_speech
 
 _MOST_PARAMETERS = 200_000_000
@@ -88,17 +99,17 @@ def _output(model: Any, ids: Any, inputs: dict[str, Any]) -> Any:
 
 @calls.reference_twin.handler
 def twin(
-    job: Job, ids: list[int], image: str | None, draw: Draw, weights: str, output: str
+    job: Job, ids: list[int], media: str | None, draw: RandomWeights, weights: str, output: str
 ) -> Trace:
     """Run a twin on random weights, and save those and its trace."""
-    with _as_obstacle("run the twin"):
-        model = _unfilled(replace(job, with_images=bool(image)))
+    with _as_obstacle("run the tiny test copy"):
+        model = _unfilled(replace(job, with_images=bool(media)))
         if (size := sum(p.numel() for p in model.parameters())) > _MOST_PARAMETERS:
-            raise Obstacle(f"the twin cannot be shrunk below {size:,} parameters")
+            raise Obstacle(f"the tiny test copy cannot be shrunk below {size:,} parameters")
         _randomise(model, *draw)
-        if image and job.task == "transcribe":
+        if media and job.task == "transcribe":
             transformers_speech.make_weights_portable(model)
-            save_file({"features": transformers_speech.features_for(model)}, image)
+            save_file({"features": transformers_speech.features_for(model)}, media)
         # A wrapper may tie the head though the text model says not to; the runtime then wants one.
         text = job.config.get("text_config") or job.config
         untied = text.get("tie_word_embeddings") is False and job.generates
@@ -106,7 +117,7 @@ def twin(
         if {"text_config", "vision_config"} <= job.config.keys() - vars(model.config).keys():
             published = {_in_the_whole_model(name): t for name, t in published.items()}
         save_file({name: t.contiguous().clone() for name, t in published.items()}, weights)
-        return _trace(model, ids, load_file(image) if image else {}, output, None)
+        return _trace(model, ids, load_file(media) if media else {}, output, None)
 
 
 def _in_the_whole_model(name: str) -> str:
@@ -123,11 +134,9 @@ def _randomise(model: Any, seed: int, zeroed: tuple[str, ...]) -> None:
             state[name] = torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor
         elif name.endswith(zeroed):
             state[name] = torch.zeros(tensor.shape)
-        elif sum(size > 1 for size in tensor.shape) > 1:
-            inputs = tensor[0].numel() if "conv" in name or tensor.ndim > 3 else tensor.shape[-1]
-            state[name] = torch.randn(tensor.shape) * inputs**-0.5
         else:
-            state[name] = torch.randn(tensor.shape) * 0.2 + (not name.endswith("bias"))
+            initial = 0 if name.endswith("bias") else 1
+            state[name] = random_weight(name, torch.randn(tensor.shape), initial)
     model.load_state_dict(state, assign=True)
     model.tie_weights()
     # In bfloat16, transformers rounds a constant such as Gemma's scale. Some runtimes always do.
@@ -140,13 +149,13 @@ def real(
     job: Job,
     files: list[str],
     ids: list[int],
-    image: str | None,
+    media: str | None,
     rounding: Rounding | None,
     output: str,
 ) -> Trace:
     """Trace the real weights: in float32, or with another copy's ``rounding`` to find the noise."""
     try:
-        return _real(job, files, ids, image, rounding, output)
+        return _real(job, files, ids, media, rounding, output)
     except Obstacle as obstacle:
         return Trace(failure=Failure("build", "Obstacle", str(obstacle)))
 
@@ -155,7 +164,7 @@ def _real(
     job: Job,
     files: list[str],
     ids: list[int],
-    image: str | None,
+    media: str | None,
     rounding: Rounding | None,
     output: str,
 ) -> Trace:
@@ -170,7 +179,7 @@ def _real(
             return weight.to(dtype)
 
         with torch_loading.streaming(model, files, prepare):
-            return _trace(model, ids, load_file(image) if image else {}, output, 1)
+            return _trace(model, ids, load_file(media) if media else {}, output, 1)
 
 
 def _quantized(weight: Any, bits: int, group: int) -> Any:
@@ -195,12 +204,17 @@ def _tensors_in(value: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def recording_calls(model: Any, deepest: int | None) -> Iterator[tuple[list[Call], dict[str, Any]]]:
-    calls: list[Call] = []
+def recording_calls(
+    model: Any, deepest: int | None
+) -> Iterator[tuple[list[ModuleCall], dict[str, Any]]]:
+    """Record each torch module's input and output, for the length of a block."""
+    calls: list[ModuleCall] = []
     arrays: dict[str, Any] = {}
     open_calls: list[int] = []
     paths = {
-        module: path for path, module in model.named_modules() if path and is_kept(path, deepest)
+        module: path
+        for path, module in model.named_modules()
+        if path and is_recorded(path, deepest)
     }
 
     def keep(name: str, tensor: Any) -> None:
@@ -214,7 +228,7 @@ def recording_calls(model: Any, deepest: int | None) -> Iterator[tuple[list[Call
         parent = open_calls[-1] if open_calls else None
         open_calls.append(len(calls))
         calls.append(
-            Call(
+            ModuleCall(
                 paths[module], type(module).__name__, parent, any(True for _ in module.parameters())
             )
         )
@@ -222,7 +236,7 @@ def recording_calls(model: Any, deepest: int | None) -> Iterator[tuple[list[Call
     def leave(module: Any, args: Any, output: Any) -> None:
         number = open_calls.pop()
         if deepest is None and is_norm(type(module).__name__) and len(args) == 1:
-            faint = args[0] * FAINT / (args[0].square().mean() + 1e-30).sqrt()
+            faint = args[0] * SMALL_INPUT_RMS / (args[0].square().mean() + 1e-30).sqrt()
             keep(f"{number}.faint", _tensors_in(module.forward(faint))[0])
         for position, tensor in enumerate(_tensors_in(output)[:3]):
             keep(f"{number}.out.{position}", tensor)
@@ -241,27 +255,28 @@ def _as_patches(pixels: Any, side: int) -> dict[str, Any]:
     return {"pixel_values": grid.flatten(3).flatten(1, 2), "image_position_ids": places[None]}
 
 
-def _image_inputs(model: Any, ids: list[int], image: dict[str, Any]) -> dict[str, Any]:
+def _image_inputs(model: Any, ids: list[int], media: dict[str, Any]) -> dict[str, Any]:
     """The arguments for ``forward``, from what mlx-vlm's processor made of an image."""
     takes = inspect.signature(model.forward).parameters
     # One prompt needs no mask.
-    inputs = {k: value for k, value in image.items() if k in takes and k != "attention_mask"}
+    inputs = {k: value for k, value in media.items() if k in takes and k != "attention_mask"}
     if model.config.model_type == "internvl" and "pixel_values" in inputs:
         inputs["pixel_values"] = inputs["pixel_values"].flatten(0, -4)  # no axis for the batch
     if "image_position_ids" in takes.keys() - inputs and "pixel_values" in inputs:
         inputs |= _as_patches(inputs["pixel_values"], model.config.vision_config.patch_size)
-    for marks in {"mm_token_type_ids", "token_type_ids"} & (takes.keys() - inputs) if image else ():
-        inputs[marks] = (torch.tensor([ids]) == model.config.image_token_id).long()
+    if media:
+        for marks in {"mm_token_type_ids", "token_type_ids"} & (takes.keys() - inputs):
+            inputs[marks] = (torch.tensor([ids]) == model.config.image_token_id).long()
     return inputs
 
 
 def _trace(
-    model: Any, ids: list[int], image: dict[str, Any], output: str, deepest: int | None
+    model: Any, ids: list[int], media: dict[str, Any], output: str, deepest: int | None
 ) -> Trace:
     with recording_calls(model, deepest) as (calls, arrays):
-        if "features" in image:
-            logits = transformers_speech.outputs_for(model, image["features"], torch.tensor([ids]))
+        if "features" in media:
+            logits = transformers_speech.outputs_for(model, media["features"], torch.tensor([ids]))
         else:
-            logits = _output(model, torch.tensor([ids]), _image_inputs(model, ids, image))
+            logits = _output(model, torch.tensor([ids]), _image_inputs(model, ids, media))
     save_file(arrays | {"logits": logits.float().contiguous()}, output)
     return Trace(tuple(calls))

@@ -1,11 +1,11 @@
-"""A transcriber in transformers, run on made-up features as ``compat.sound_models`` runs it."""
+"""A transcriber in transformers, run on made-up features as ``compat.audio_models`` runs it."""
 
 from typing import Any
 
 import torch
 import transformers
 
-from ..module_paths import SOUND_TOWERS
+from ..module_paths import AUDIO_TOWERS
 from ..protocol import Obstacle
 
 _AUTO_CLASSES = ("CTC", "SpeechSeq2Seq", "TDT", "RNNT", "Seq2SeqLM", "MultimodalLM")
@@ -13,6 +13,7 @@ _FRAMES, _SAMPLES = 64, 8000
 
 
 def auto_class(config: Any) -> Any:
+    """transformers' ``AutoModelFor...`` class that transcribes with this config."""
     for name in _AUTO_CLASSES:
         auto = getattr(transformers, f"AutoModelFor{name}", None)
         if auto and type(config) in auto._model_mapping:
@@ -29,7 +30,7 @@ def make_weights_portable(model: Any) -> None:
     """Keep to values that survive a cast to float16, and to Whisper's fixed table of positions."""
     from transformers.models.whisper.modeling_whisper import sinusoids
 
-    if (table := getattr(_part(model, *SOUND_TOWERS), "embed_positions", None)) is not None:
+    if (table := getattr(_part(model, *AUDIO_TOWERS), "embed_positions", None)) is not None:
         for weight in table.parameters():
             weight.copy_(sinusoids(*weight.shape))
     for parameter in model.parameters():
@@ -44,7 +45,7 @@ def features_for(model: Any) -> Any:
     torch.manual_seed(0)
     if model.main_input_name == "input_values":
         return torch.randn(1, _SAMPLES)
-    config = _part(model, *SOUND_TOWERS).config
+    config = _part(model, *AUDIO_TOWERS).config
     if positions := getattr(config, "max_source_positions", None):  # as in Whisper, all of them
         return torch.randn(1, config.num_mel_bins, 2 * positions)
     return torch.randn(1, _FRAMES, getattr(config, "input_dim", None) or config.num_mel_bins)
@@ -56,7 +57,7 @@ def _first(output: Any) -> Any:
 
 def outputs_for(model: Any, features: Any, ids: Any) -> Any:
     """The encoder's states, above the logits for ``ids``."""
-    blocks = [states := _first(_part(model, *SOUND_TOWERS)(features))]
+    blocks = [states := _first(_part(model, *AUDIO_TOWERS)(features))]
     if _part(model, "language_model") is not None:
         blocks.append(model(input_ids=ids, use_cache=False).logits)
     elif model.config.model_type in ("whisper", "moonshine"):

@@ -12,15 +12,13 @@ from typing import Any
 
 from ..protocol import one_line
 from ..protocol.commands import Invocation, Parsed
+from .early_stop import EarlyStop
 from .hooks import intercepting
 from .patching import patched
 
 
-class Stop(BaseException):
-    """Ends a command early. No ``except Exception`` of the runtime's catches it."""
-
-
 def module_of(invocation: Invocation) -> Any:
+    """Import the module that has a command's ``main``."""
     return importlib.import_module(invocation.module)
 
 
@@ -66,12 +64,9 @@ def _reads_yaml(module: Any) -> bool:
     return hasattr(module, "CONFIG_DEFAULTS")
 
 
-def parsed(invocation: Invocation) -> Parsed:
+def parse_arguments(invocation: Invocation) -> Parsed:
     """Parse a command. Its model is None unless it names one, whatever the runtime's default."""
     module, output = module_of(invocation), io.StringIO()
-
-    def stop(settings: Any) -> None:
-        raise Stop(vars(settings))
 
     def without_a_default_model(parse_args: Any, parser: Any, *_: Any) -> Any:
         return parse_args(parser, None, argparse.Namespace(model=None))
@@ -82,16 +77,16 @@ def parsed(invocation: Invocation) -> Parsed:
         if _reads_yaml(module):
             stack.enter_context(patched(module, "CONFIG_DEFAULTS", {}))
         try:
-            run_main(invocation, stop, output)
-        except Stop as stopped:
-            given = stopped.args[0]
+            with EarlyStop() as stop:
+                run_main(invocation, stop, output)
         except SystemExit:
             complaint = output.getvalue().rpartition(": error: ")
             return Parsed(refusal=one_line(complaint[2], 400) if complaint[1] else "it only prints")
         except Exception as error:
             return Parsed(refusal=f"{type(error).__name__}: {one_line(error, 400)}")
-        else:
-            return Parsed(refusal="it ends without reading its arguments")
+    if not stop.was_called:
+        return Parsed(refusal="it ends without reading its arguments")
+    given = vars(stop.value)
     defaults = getattr(module, "CONFIG_DEFAULTS", {})
     unset = {key: value for key, value in defaults.items() if given.get(key) is None}
     settings = given | unset | {"model": given.get("model")}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import channel
-from ..protocol import Obstacle, RefusedCode, Wanted
+from ..protocol import FileRequest, Obstacle
 
 _REPO_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*")
 
@@ -61,7 +61,7 @@ def go_offline() -> None:
 
 def _refuse_connection(host: Any, *_: Any, **__: Any) -> Any:
     reason = f"the runtime tries to reach {host}, and it is never given the network here"
-    _current.refusal = Obstacle(reason)
+    _current.refusal = Obstacle(reason, "offline")
     raise OSError(reason)
 
 
@@ -72,7 +72,7 @@ def _fetched(repo: Any, revision: Any, patterns: Any, left_out: Any = None) -> P
     if not _REPO_ID.fullmatch(str(repo)):
         raise HFValidationError(f"Repo id must be in the form 'namespace/repo_name': '{repo}'")
     lists = ([given] if isinstance(given, str) else given or () for given in (patterns, left_out))
-    return Path(channel.fetch(Wanted(str(repo), str(revision or "main"), *map(tuple, lists))))
+    return Path(channel.fetch(FileRequest(str(repo), str(revision or "main"), *map(tuple, lists))))
 
 
 def _download_file(repo_id: Any, filename: str, **options: Any) -> str:
@@ -111,7 +111,7 @@ def guard_repo_code() -> None:
         place = f"`{module_file}`" if is_local else f"`{module_file}` of {home}"
         # Without a config's own class, transformers reads the config with its base class.
         if not module_file.startswith("config"):
-            _current.refusal = RefusedCode(place)
+            _current.refusal = Obstacle(place, "repo-code")
         raise ValueError(f"{place} is custom code, which runs only with trust_remote_code")
 
     dynamic_module_utils.get_cached_module_file = locate_if_trusted

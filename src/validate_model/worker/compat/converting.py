@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_map_with_path
 
-from .releases import accepted
+from .releases import supported_options
 
 
 def cast(model: Any, dtype: Any) -> None:
@@ -48,7 +48,7 @@ def quantize(
             return block[path]
         return not is_skipped(path) and (usual(path, module, *more) if usual else True)
 
-    mode = accepted(quantizer, mode=block.get("mode") or "affine")
+    mode = supported_options(quantizer, mode=block.get("mode") or "affine")
     with contextlib.redirect_stdout(None):
         quantizer(
             model, {}, block.get("group_size"), block.get("bits"), quant_predicate=choose, **mode

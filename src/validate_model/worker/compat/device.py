@@ -29,6 +29,7 @@ def prepare_device() -> None:
 
 
 def is_on_gpu() -> bool:
+    """Whether MLX computes on a GPU."""
     return bool(mx.default_device() != mx.cpu)
 
 

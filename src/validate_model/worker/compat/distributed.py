@@ -7,27 +7,28 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..protocol.graphs import Share
-from . import rehearsing
+from ..protocol.graphs import RankShare
+from . import command_patches
 from .patching import patched
 
 
 class _Group:
-    def __init__(self, share: Share) -> None:
+    def __init__(self, share: RankShare) -> None:
         self.size, self.rank = lambda: share.ranks, lambda: share.rank
 
 
 @contextmanager
-def as_one_machine(share: Share | None) -> Iterator[None]:
+def as_one_machine(share: RankShare | None) -> Iterator[None]:
     """Replace MLX's communication with operations whose results have the same shapes."""
     with ExitStack() as stack:
-        for name, stand_in in _stand_ins(share).items() if share else ():
-            if hasattr(mx.distributed, name):
-                stack.enter_context(patched(mx.distributed, name, stand_in))
+        if share:
+            for name, stand_in in _stand_ins(share).items():
+                if hasattr(mx.distributed, name):
+                    stack.enter_context(patched(mx.distributed, name, stand_in))
         yield
 
 
-def _stand_ins(share: Share) -> dict[str, Any]:
+def _stand_ins(share: RankShare) -> dict[str, Any]:
     group = _Group(share)
     return {
         "init": lambda *_, **__: group,
@@ -45,22 +46,22 @@ def can_be_split(model: Any, way: str) -> bool:
     return hasattr(model if way == "shard" else getattr(model, "model", None), way)
 
 
-def split(model: Any, share: Share) -> None:
+def split(model: Any, share: RankShare) -> None:
     """Keep only one machine's part of a model."""
     with as_one_machine(share):
         getattr(model if share.way == "shard" else model.model, share.way)(mx.distributed.init())
 
 
-def load_split(utils: Any, folder: Path, new_model: Any, share: Share) -> Any:
+def load_split(utils: Any, folder: Path, new_model: Any, share: RankShare) -> Any:
     """Load one machine's part through mlx-lm's own ``sharded_load``, which older releases lack."""
 
     def load(*_: Any, **__: Any) -> Any:
-        return rehearsing.as_loaded(utils, new_model(), folder)
+        return command_patches.as_loaded(utils, new_model(), folder)
 
     if not hasattr(utils, "sharded_load"):
         split(model := new_model(), share)
         return model
-    with rehearsing.loading_model(utils, load), rehearsing.loading_text(utils, None):
+    with command_patches.loading_model(utils, load), command_patches.loading_text(utils, None):
         group = {"tensor_group" if share.way == "shard" else "pipeline_group": _Group(share)}
         return utils.sharded_load(str(folder), **group)[0]
 

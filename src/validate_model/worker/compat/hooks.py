@@ -3,8 +3,8 @@
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from types import SimpleNamespace
+from contextlib import ExitStack, contextmanager
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
@@ -12,6 +12,7 @@ import mlx.nn as nn
 import numpy as np
 
 from ..protocol import Obstacle
+from .early_stop import EarlyStop
 from .patching import patched
 
 
@@ -53,6 +54,11 @@ def on_new_module(intercept: Callable[..., Any]) -> Any:
     return intercepting(nn.Module, "__init__", intercept)
 
 
+def skip_sanitize(model: Any) -> None:
+    """Keep a model from converting its weights, for a load that has none to convert."""
+    model.sanitize = lambda weights: weights
+
+
 def on_load_weights(intercept: Callable[..., Any]) -> Any:
     """Intercept ``load_weights``, which stops at the first mismatch or reports none."""
     return intercepting(nn.Module, "load_weights", intercept)
@@ -66,6 +72,17 @@ def on_quantize(intercept: Callable[..., Any]) -> Any:
 def on_rope(intercept: Callable[..., Any]) -> Any:
     """Intercept ``mx.fast.rope``, in which nearly every model's rotation ends."""
     return intercepting(mx.fast, "rope", intercept)
+
+
+def calling_rope_module() -> Any:
+    """From inside an ``on_rope`` intercept: the outermost rope module that made the call."""
+    frame: FrameType | None = sys._getframe(3)
+    module = None
+    while frame is not None and isinstance(owner := frame.f_locals.get("self"), nn.Module):
+        if not any(word in type(owner).__name__.lower() for word in ("rope", "rotary")):
+            break
+        module, frame = owner, frame.f_back
+    return module
 
 
 def drawing_with(samplers: Any, draw: Callable[..., Any]) -> Any:
@@ -116,74 +133,63 @@ def without_model(utils: Any, config: dict[str, Any]) -> Any:
     return patched(utils, "load_model", lambda *_, **__: model)
 
 
-class _ValueRead(BaseException):
-    pass
-
-
 @contextmanager
 def until_a_value_is_read(has_begun: Callable[[], bool]) -> Iterator[None]:
     """End the block where a lazy value is first read, which would compute all behind it."""
 
-    def stop(read: Any, value: Any, *more: Any, **options: Any) -> Any:
+    def on_read(read: Any, value: Any, *more: Any, **options: Any) -> Any:
         if isinstance(value, mx.array) and has_begun():
-            raise _ValueRead
+            stop()
         return read(value, *more, **options)
 
-    with ExitStack() as stack, suppress(_ValueRead):
+    with ExitStack() as stack, EarlyStop() as stop:
         for name in ("item", "tolist", "__bool__", "__int__", "__float__"):
-            stack.enter_context(intercepting(mx.array, name, stop))
+            stack.enter_context(intercepting(mx.array, name, on_read))
         for name in ("array", "asarray"):
-            stack.enter_context(intercepting(np, name, stop))
+            stack.enter_context(intercepting(np, name, on_read))
         yield
-
-
-class _Evaluated(BaseException):
-    pass
 
 
 def first_evaluated(run: Callable[[], object], inside: str) -> list[Any]:
     """Run code up to the first evaluation in the function ``inside``, and return its arrays."""
 
-    def stop(*arrays: Any) -> None:
+    def on_eval(*arrays: Any) -> None:
         if sys._getframe(1).f_code.co_name == inside:
-            raise _Evaluated(*arrays)
+            stop(arrays)
 
-    try:
-        with patched(mx, "eval", stop), patched(mx, "async_eval", stop):
-            run()
-    except _Evaluated as evaluated:
-        return list(evaluated.args)
-    raise Obstacle(f"this release's `{inside}` evaluates nothing; upgrade validate-model")
+    with patched(mx, "eval", on_eval), patched(mx, "async_eval", on_eval), EarlyStop() as stop:
+        run()
+    if not stop.was_called:
+        raise Obstacle(f"this release's `{inside}` evaluates nothing; upgrade validate-model")
+    return list(stop.value)
 
 
 def first_call_of(module: Any, run: Callable[[], object], without: str) -> Any:
     """Run code until it has called a module, ``without`` one keyword, and return that output."""
 
-    def stop(call: Any, called: Any, *args: Any, **kwargs: Any) -> Any:
-        if called is not module:
-            return call(called, *args, **kwargs)
-        kept = {name: value for name, value in kwargs.items() if name != without}
-        raise _Evaluated(call(called, *args, **kept))
+    def on_call(call: Any, called: Any, *args: Any, **kwargs: Any) -> Any:
+        if called is module:
+            stop(call(called, *args, **{k: value for k, value in kwargs.items() if k != without}))
+        return call(called, *args, **kwargs)
 
-    try:
-        with intercepting(type(module), "__call__", stop):
-            run()
-    except _Evaluated as stopped:
-        return stopped.args[0]
-    raise Obstacle("this release generates without calling its model; upgrade validate-model")
+    with intercepting(type(module), "__call__", on_call), EarlyStop() as stop:
+        run()
+    if not stop.was_called:
+        raise Obstacle("this release generates without calling its model; upgrade validate-model")
+    return stop.value
 
 
 def first_two_steps(run: Callable[[], object], inside: str) -> None:
     """Run a generation until it has queued its second token."""
     queued: list[Any] = []
 
-    def note(*arrays: Any) -> None:
+    def on_eval(*arrays: Any) -> None:
         if sys._getframe(1).f_code.co_name == inside:
             queued.append(arrays)
         if len(queued) == 2:
-            raise _Evaluated
+            stop()
 
-    with patched(mx, "async_eval", note), suppress(_Evaluated):
+    with patched(mx, "async_eval", on_eval), EarlyStop() as stop:
         run()
     if not queued:
         raise Obstacle(f"this release's `{inside}` evaluates nothing; upgrade validate-model")

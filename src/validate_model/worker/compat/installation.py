@@ -12,7 +12,7 @@ from importlib import metadata
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from ..protocol import Greeting, calls
+from ..protocol import EnvironmentInfo, calls
 
 _LIBRARIES = ("mlx", "transformers", "tokenizers")
 _RUNTIMES = ("mlx-lm", "mlx-vlm", "mlx-audio", "mlx-embeddings")
@@ -20,7 +20,7 @@ _RUNTIMES = ("mlx-lm", "mlx-vlm", "mlx-audio", "mlx-embeddings")
 _CODE = re.compile(r"(?!\.\.|.*/tests?/).*\.(py|so|dylib|metallib)")
 
 
-def greeting(distribution: str) -> Greeting:
+def environment_info(distribution: str) -> EnvironmentInfo:
     """Describe the environment, without importing the runtime."""
     versions = {}
     for name in (distribution, *_LIBRARIES):
@@ -28,7 +28,7 @@ def greeting(distribution: str) -> Greeting:
             versions[name] = metadata.version(name)
     spec = importlib.util.find_spec(distribution.replace("-", "_"))
     if spec is None or spec.origin is None:
-        return Greeting(platform.python_version(), {}, "")
+        return EnvironmentInfo(platform.python_version(), {}, "")
     folder = Path(spec.origin).parent
     # A checkout on the import path has no metadata, or hides that of an installed release.
     stated = (path.read_text("utf-8") for path in sorted(folder.glob("*version.py")))
@@ -38,7 +38,7 @@ def greeting(distribution: str) -> Greeting:
     newest = max(path.stat().st_mtime_ns for path in folder.glob("*.py"))
     modules = sorted(str(path) for path in folder.glob("*/*") if path.parent.name[0] != "_")
     listing = hashlib.sha256(str([m for m in modules if "__pycache__" not in m]).encode())
-    return Greeting(
+    return EnvironmentInfo(
         platform.python_version(), versions, f"{newest} {listing.hexdigest()}", str(folder)
     )
 

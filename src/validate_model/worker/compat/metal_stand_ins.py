@@ -11,7 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..protocol.graphs import Fusion
+from ..protocol.graphs import FusedAttention
 from .hooks import intercepting
 from .patching import patched
 
@@ -41,7 +41,7 @@ def _without_custom_gradient(function: Any) -> Any:
     return plain
 
 
-def marked(kind: str, outputs: Sequence[mx.array], inputs: Sequence[Any]) -> list[mx.array]:
+def marker_node(kind: str, outputs: Sequence[mx.array], inputs: Sequence[Any]) -> list[mx.array]:
     """Make one node that reads ``inputs``, and whose outputs take after ``outputs``."""
     shape = next(shape for shape, name in MARKS.items() if name == kind)
     read = [value for value in inputs if isinstance(value, mx.array)]
@@ -50,7 +50,7 @@ def marked(kind: str, outputs: Sequence[mx.array], inputs: Sequence[Any]) -> lis
 
 def _kernel(inputs: Sequence[Any], shapes: Sequence[Any], dtypes: Sequence[Any]) -> list[mx.array]:
     pairs = zip(shapes, dtypes, strict=True)
-    return marked("Kernel", [mx.broadcast_to(mx.array(0, d), s) for s, d in pairs], inputs)
+    return marker_node("Kernel", [mx.broadcast_to(mx.array(0, d), s) for s, d in pairs], inputs)
 
 
 def _custom_kernel(*, inputs: Any, output_shapes: Any, output_dtypes: Any, **_: Any) -> Any:
@@ -67,7 +67,7 @@ def _rope(x: mx.array, *_: Any, **__: Any) -> mx.array:
 
 
 def _contiguous(x: mx.array, *_: Any, **__: Any) -> mx.array:
-    return marked("Contiguous", [x], [])[0]
+    return marker_node("Contiguous", [x], [])[0]
 
 
 def _gated_delta(q: Any, k: Any, v: Any, *more: Any, **options: Any) -> list[mx.array]:
@@ -94,7 +94,7 @@ def _sorted_experts(native: Any, a: mx.array, b: mx.array, *more: Any, **options
     return a @ b[0] if options.get("sorted_indices") else native(a, b, *more, **options)
 
 
-def _is_fused(fusion: Fusion, q: mx.array, k: mx.array, v: mx.array) -> bool:
+def _is_fused(fusion: FusedAttention, q: mx.array, k: mx.array, v: mx.array) -> bool:
     """As ``use_fallback`` decides, in MLX's ``scaled_dot_product_attention.cpp``."""
     width, queries = q.shape[-1], q.shape[2]
     if queries > _MOST_DECODED_QUERIES:
@@ -104,7 +104,7 @@ def _is_fused(fusion: Fusion, q: mx.array, k: mx.array, v: mx.array) -> bool:
 
 
 @contextmanager
-def metal_operations(fusion: Fusion | None, *, training: bool = False) -> Iterator[None]:
+def metal_operations(fusion: FusedAttention | None, *, training: bool = False) -> Iterator[None]:
     """Replace the fused operations with stand-ins. With no ``fusion``, only what cannot export."""
 
     def attention(native: Any, q: Any, k: Any, v: Any, **options: Any) -> Any:

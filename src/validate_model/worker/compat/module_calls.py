@@ -8,14 +8,16 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from ..module_paths import FAINT, is_kept, is_norm
-from ..protocol import Call
+from ..module_paths import SMALL_INPUT_RMS, is_norm, is_recorded
+from ..protocol import ModuleCall
 from .hooks import intercepting
 
 
 @dataclass
 class CallLog:
-    calls: list[Call] = field(default_factory=list)
+    """The modules that were called, with their inputs and outputs."""
+
+    calls: list[ModuleCall] = field(default_factory=list)
     arrays: dict[str, mx.array] = field(default_factory=dict)
 
 
@@ -35,7 +37,7 @@ def recording_calls(model: Any, *, deepest: int | None = None) -> Iterator[CallL
     """
     log, open_calls = CallLog(), list[tuple[int, int]]()
     modules = {
-        id(m): (path, m) for path, m in model.named_modules() if path and is_kept(path, deepest)
+        id(m): (path, m) for path, m in model.named_modules() if path and is_recorded(path, deepest)
     }
 
     def watch(call: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -43,7 +45,9 @@ def recording_calls(model: Any, *, deepest: int | None = None) -> Iterator[CallL
             return call(module, *args, **kwargs)
         number, parent = len(log.calls), open_calls[-1][0] if open_calls else None
         has_weights = bool(tree_flatten(module.parameters()))
-        log.calls.append(Call(modules[id(module)][0], type(module).__name__, parent, has_weights))
+        log.calls.append(
+            ModuleCall(modules[id(module)][0], type(module).__name__, parent, has_weights)
+        )
         log.arrays |= {f"{number}.in": array for array in _arrays_in([*args, *kwargs.values()])[:1]}
         open_calls.append((number, id(module)))
         try:
@@ -52,7 +56,7 @@ def recording_calls(model: Any, *, deepest: int | None = None) -> Iterator[CallL
             open_calls.pop()
         log.arrays |= {f"{number}.out.{n}": array for n, array in enumerate(_arrays_in(output)[:3])}
         if deepest is None and is_norm(type(module).__name__) and _arrays_in(args[:1]):
-            faint = args[0] * FAINT / mx.sqrt(mx.mean(args[0] ** 2) + 1e-30)
+            faint = args[0] * SMALL_INPUT_RMS / mx.sqrt(mx.mean(args[0] ** 2) + 1e-30)
             for array in _arrays_in(call(module, faint, *args[1:], **kwargs))[:1]:
                 log.arrays[f"{number}.faint"] = array
         return output

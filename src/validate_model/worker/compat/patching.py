@@ -12,7 +12,10 @@ def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
     """Replace an attribute for a block, without the import of asyncio that ``mock`` costs."""
     inherited = name not in vars(owner)
     if not hasattr(owner, name):
-        raise Obstacle(f"this release of the runtime has no `{name}`; upgrade validate-model")
+        raise Obstacle(
+            f"this release of the runtime has no `{name}`; upgrade validate-model",
+            "unsupported-release",
+        )
     original = getattr(owner, name)
     setattr(owner, name, replacement)
     try:

@@ -19,6 +19,7 @@ _HUB_NAMES = ("HfApi", "CommitOperationAdd", "ModelCard", "ModelCardData")
 
 @contextlib.contextmanager
 def importing_quickly(*, without_torch: bool = False) -> Iterator[None]:
+    """In this block, imports of transformers leave out the Hub client, and maybe torch."""
     import huggingface_hub
 
     vars(huggingface_hub).update({name: _Deferred(name, (), {}) for name in _HUB_NAMES})
@@ -79,9 +80,9 @@ def _remembered(list_exports: Any) -> Any:
         data = marshal.dumps(list_exports(folder))
         with contextlib.suppress(OSError):
             home.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=home, delete=False) as draft:
-                draft.write(hashlib.sha256(data).digest() + data)
-            Path(draft.name).replace(entry)
+            with tempfile.NamedTemporaryFile(dir=home, delete=False) as unfinished:
+                unfinished.write(hashlib.sha256(data).digest() + data)
+            Path(unfinished.name).replace(entry)
         return data
 
     def remembered(path: Any) -> Any:

@@ -35,6 +35,8 @@ _EPSILON_POSITION = {"rms_norm": 2, "layer_norm": 3}
 
 
 class Recorder:
+    """A hash of the MLX operations that were called, with the constants that they took."""
+
     def __init__(self) -> None:
         self.digest = hashlib.blake2b(digest_size=16)
         self.constants: set[float] = set()
@@ -47,12 +49,14 @@ class Recorder:
         self.repeated: set[tuple[Any, ...]] | None = set()
 
     def begin_pass(self) -> None:
+        """End the loading, after which every operation is recorded in full."""
         self.digest.update(repr(sorted(map(repr, self.repeated or ()))).encode())
         for name, *numbers in self.repeated or ():
             self.constants.update(numbers if name in _TAKE_CONSTANTS else ())
         self.repeated, self.is_skimming = None, False
 
     def note(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Record one call of an operation."""
         self._count += 1
         if self._count > _FULLY_RECORDED and self.repeated is not None:
             self.is_skimming = True
@@ -142,6 +146,7 @@ def _forget_cached_results() -> None:
 
 @contextmanager
 def recording() -> Iterator[Recorder]:
+    """Record every MLX operation that is called, for the length of a block."""
     execute = SourceFileLoader.exec_module
 
     def import_unrecorded(loader: Any, module: Any) -> None:

@@ -1,6 +1,7 @@
 """How the releases of mlx, mlx-lm and mlx-vlm differ. Each is asked, never told by its number."""
 
 import copy
+import importlib
 import inspect
 import sys
 from collections.abc import Callable
@@ -9,18 +10,18 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..protocol import Habits
+from ..protocol import LoaderBehaviour
 from .patching import patched
 
 
-def accepted(function: Callable[..., Any], **options: Any) -> dict[str, Any]:
+def supported_options(function: Callable[..., Any], **options: Any) -> dict[str, Any]:
     """Keep the options that a function takes; older releases lack some."""
     parameters = inspect.signature(function).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     return {name: value for name, value in options.items() if takes_any or name in parameters}
 
 
-def habits(utils: Any) -> Habits:
+def loader_behaviour(utils: Any) -> LoaderBehaviour:
     """Find how this release treats a repo's files.
 
     mlx-lm 0.30 reads ``generation_config.json``, and runs ``model_file``; 0.32 asks first.
@@ -28,7 +29,7 @@ def habits(utils: Any) -> Habits:
     source = inspect.getsource(utils)
     asks = "trust_remote_code" in inspect.getsource(utils.load_model)
     runs = '"model_file"' in source
-    return Habits(
+    return LoaderBehaviour(
         "ignored" if not runs else "run if trusted" if asks else "run",
         "generation_config" in inspect.getsource(utils.load_config),
     )
@@ -67,9 +68,8 @@ def vlm_samplers() -> Any:
 
     if hasattr(sample_utils, "make_logits_processors"):
         return sample_utils
-    from mlx_lm import sample_utils as borrowed
 
-    return borrowed
+    return importlib.import_module("mlx_lm.sample_utils")
 
 
 def vlm_stop_ids(utils: Any, config: dict[str, Any]) -> Any:
@@ -84,7 +84,7 @@ def vlm_stop_ids(utils: Any, config: dict[str, Any]) -> Any:
         made = utils.get_model_and_args(config)[0].ModelConfig.from_dict(
             copy.deepcopy(whole | config)
         )
-    except Exception:  # the dry run says what is wrong with this config
+    except Exception:  # the lazy load says what is wrong with this config
         return stated
     if hasattr(utils, "apply_generation_config_defaults"):  # from 0.6
         made = utils.apply_generation_config_defaults(made, config)

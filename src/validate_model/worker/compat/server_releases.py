@@ -77,6 +77,7 @@ def vlm_thinking_marks(processor: Any) -> list[str]:
 
 
 def vlm_can_trim(cache: list[Any], kept: int) -> bool:
+    """Whether mlx-vlm would trim a stored cache back to so many tokens."""
     from mlx_vlm.generate.dispatch import _prefix_cache_trim_amount
 
     return _prefix_cache_trim_amount(cache, kept) is not None

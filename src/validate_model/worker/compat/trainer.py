@@ -12,9 +12,9 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map
 
 from ..protocol.commands import SPLITS
-from .command_entries import Stop
+from .early_stop import EarlyStop
 from .hooks import intercepting, until_a_value_is_read
-from .metal_stand_ins import marked
+from .metal_stand_ins import marker_node
 from .patching import patched
 
 _DATA_LOADERS = ("load_local_dataset", "load_hf_dataset", "load_custom_hf_dataset")
@@ -43,6 +43,7 @@ class Rows:
         return {}
 
     def process(self, _: Any) -> tuple[list[int], int]:
+        """A row's tokens, and how many of them are masked."""
         return [1] * self._tokens, 0
 
 
@@ -86,7 +87,7 @@ def first_steps(note: Callable[[Any], None]) -> Iterator[None]:
         if sys._getframe(1).f_code.co_name != "train":
             evaluate(*arrays)  # within the compiled step, where it raises
         elif (steps := steps + 1) == _TRACED_STEPS:
-            raise Stop
+            stop()
 
     def train(start: Any, **options: Any) -> None:
         note(options["model"])
@@ -99,7 +100,7 @@ def first_steps(note: Callable[[Any], None]) -> Iterator[None]:
         finally:
             mx.disable_compile()
             mx.random.seed(0)  # its state may have been left inside a trace
-        raise Stop
+        stop()
 
     def test(start: Any, *arguments: Any) -> None:
         with until_a_value_is_read(lambda: True):
@@ -110,6 +111,7 @@ def first_steps(note: Callable[[Any], None]) -> Iterator[None]:
         intercepting(_module("lora"), "train", train),
         intercepting(_module("lora"), "evaluate_model", test),
         patched(_module("tuner.trainer"), "evaluate", lambda *_, **__: 0.0),
+        EarlyStop() as stop,
     ):
         yield
 
@@ -154,6 +156,6 @@ def _checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
         later = on_arrays(lambda array: mx.depends(array, values), (arguments, options))
         own = iter(values)
         second = function(*later[0], **later[1])
-        return on_arrays(lambda array: marked("Alias", [array], [next(own)])[0], second)
+        return on_arrays(lambda array: marker_node("Alias", [array], [next(own)])[0], second)
 
     return twice

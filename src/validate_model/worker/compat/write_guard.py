@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from ..protocol import Obstacle
+from .early_stop import EarlyStop
 from .hooks import intercepting
 from .patching import patched
 
@@ -46,10 +47,7 @@ _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _SAVERS = ("save", "savez", "savez_compressed", "save_safetensors", "save_gguf")
 # The folders that may be changed. It is empty outside a guarded block.
 _writable: list[Path] = []
-
-
-class _RefusedWrite(BaseException):
-    """No ``except Exception`` of the runtime's catches it."""
+_stops: list[EarlyStop] = []
 
 
 @contextmanager
@@ -71,10 +69,12 @@ def writing_only_in(folder: str | None) -> Iterator[None]:
             stack.enter_context(intercepting(mx, name, save_if_allowed))
         _writable.extend(Path(os.path.realpath(place)) for place in allowed if place)
         stack.callback(_writable.clear)
-        try:
+        stack.callback(_stops.clear)
+        with EarlyStop() as stop:
+            _stops.append(stop)
             yield
-        except _RefusedWrite as refused:
-            raise Obstacle(f"the command was stopped as it went to change {refused}") from None
+    if stop.was_called:
+        raise Obstacle(f"the command was stopped as it went to change {stop.value}")
 
 
 @functools.cache
@@ -97,7 +97,7 @@ def _check_event(event: str, arguments: tuple[Any, ...]) -> None:
 
 def _require_writable(path: Path) -> None:
     if not any(path.is_relative_to(place) for place in _writable):
-        raise _RefusedWrite(path)
+        _stops[-1](path)
 
 
 def _real_path(changed: _Changed, arguments: tuple[Any, ...]) -> Path:

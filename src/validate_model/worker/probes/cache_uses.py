@@ -8,14 +8,23 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backends import Generator, Lacking, Step, generator_for
+from ..backends import Generator, NotOffered, Step, generator_for
+from ..compat import caches
 from ..compat.cpu_kernels import cpu_kernels
 from ..compat.graph_export import pending_nodes
 from ..compat.hooks import never_computing
 from ..compat.metal_kernels import tracing_metal_kernels
-from ..protocol import Job, Observation, Obstacle, Seen, UseName, calls, observed, one_line
-from . import caches
-from .failures import gist, raise_unless_the_models
+from ..protocol import (
+    Job,
+    Observation,
+    ObservationKind,
+    Obstacle,
+    UseName,
+    calls,
+    observed,
+    one_line,
+)
+from .failures import raise_if_not_model_fault, short_message
 from .loading import load
 from .tokenizer import loaded_text
 from .twin import random_twin
@@ -30,11 +39,13 @@ _DOING = {"draft": "generating with a draft", "long-reply": "serving a reply"}
 def _guarded(probe: Callable[[], Observation], doing: str) -> Observation:
     try:
         return probe()
-    except Lacking as lack:
+    except NotOffered as lack:
         return observed("not-offered", reason=str(lack))
     except Exception as error:
-        raise_unless_the_models(error)
-        return observed("raised", doing=doing, error=f"{type(error).__name__}: {gist(error, 200)}")
+        raise_if_not_model_fault(error)
+        return observed(
+            "raised", doing=doing, error=f"{type(error).__name__}: {short_message(error, 200)}"
+        )
 
 
 @calls.quantized_cache.handler
@@ -50,10 +61,10 @@ def quantized(job: Job, group_size: int, bits: int) -> Observation:
         server.quantize(cache, group, bits)
         done = tuple(a is not b for a, b in zip(before, caches.leaves(cache), strict=True))
         if not any(done):
-            raise Lacking(f"the runtime leaves its {type(before[0]).__name__} as it is")
+            raise NotOffered(f"the runtime leaves its {type(before[0]).__name__} as it is")
         for ids in ([4, 5], [6]):  # the rest of a long prompt, and then generation
             backend.logits(model, ids, cache)
-        seen: Seen = "ran" if all(done) else "partly-quantized"
+        seen: ObservationKind = "ran" if all(done) else "partly-quantized"
         return observed(seen, quantized=done, done=sum(done), caches=len(done))
 
     def tried(group: int) -> Observation:
@@ -143,7 +154,7 @@ class _Trial:
 
         try:
             self.server.batch(self.model, [self.ids[:_SHORT]], _REPLY_TOKENS, count)
-        except Lacking:  # the server then generates alone
+        except NotOffered:  # the server then generates alone
             cache, ids = self.backend.new_cache(self.model), self.ids[:_SHORT]
             for _ in range(_REPLY_TOKENS):
                 ids = [self._after(cache, ids).argmax().item()]
@@ -187,9 +198,9 @@ def on_twin(job: Job, names: list[UseName], ids: list[int]) -> list[Observation]
     try:
         finite = mx.isfinite(backend.logits(twin(0), ids, backend.new_cache(twin(0))).max()).item()
     except Exception as error:
-        raise Obstacle(f"the twin does not run ({one_line(error)})") from None
+        raise Obstacle(f"the tiny test copy does not run ({one_line(error)})") from None
     if not finite:
-        raise Obstacle("the twin's logits are not finite")
+        raise Obstacle("the tiny test copy's logits are not finite")
 
     def tried(name: UseName, seed: int) -> Observation:
         probe = getattr(_Trial(backend, twin(seed), ids), name.replace("-", "_"))

@@ -9,9 +9,9 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from ..backends import CallForgotten, Server, Text, generator_for
+from ..backends import CallForgotten, LoadedTokenizer, Server, generator_for
 from ..protocol import Job, Observation, UseName, calls, observed, one_line
-from .failures import raise_unless_the_models
+from .failures import raise_if_not_model_fault
 from .tokenizer import loaded_text
 
 _RULE, _QUESTION, _ANSWER = "Answer like a pirate", "What is the weather", "It is mild"
@@ -45,7 +45,7 @@ class _Raised(Exception):
 
 
 class _Chat:
-    def __init__(self, server: Server, text: Text) -> None:
+    def __init__(self, server: Server, text: LoadedTokenizer) -> None:
         self.server, self.text = server, text
 
     def render(self, about: str, messages: list[Any], *, prompt: bool = True, **more: Any) -> str:
@@ -53,7 +53,7 @@ class _Chat:
             messages, more = copy.deepcopy((messages, more))
             return self.server.render(self.text, messages, add_generation_prompt=prompt, **more)
         except Exception as error:
-            raise_unless_the_models(error)
+            raise_if_not_model_fault(error)
             raise _Raised(about, f"{type(error).__name__}: {one_line(error)}") from None
 
     def encode(self, text: str) -> list[int]:
@@ -134,7 +134,7 @@ def _tools(chat: _Chat) -> Observation:
     except CallForgotten:
         return observed("call-forgotten", sample=sample)
     except Exception as error:
-        raise_unless_the_models(error)
+        raise_if_not_model_fault(error)
         return _unparsed(chat, sample, f"{type(error).__name__}: {one_line(error, 100)}")
     if calls is None:
         return observed("no-parser", sample=sample)
@@ -172,7 +172,7 @@ def _two_calls(chat: _Chat, prompt: str) -> Observation:
             return observed("ran")
         outcome = f"it reads {len(calls)} of them"
     except Exception as error:
-        raise_unless_the_models(error)
+        raise_if_not_model_fault(error)
         outcome = f"{type(error).__name__}: {one_line(error, 100)}"
     return observed("calls-misread", sample=one_line(text, 200), result=outcome)
 

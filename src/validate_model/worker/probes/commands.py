@@ -12,16 +12,15 @@ from typing import Any
 import mlx.core as mx
 
 from ..backends import Generator, backend_for, generator_for
-from ..compat import command_entries, hooks, rehearsing, releases
+from ..compat import caches, command_entries, command_patches, hooks, releases
 from ..compat.graph_export import export
 from ..compat.metal_kernels import tracing_metal_kernels
 from ..compat.metal_stand_ins import metal_operations
 from ..compat.shortcuts import without_collecting
 from ..protocol import MLX_DTYPES, Job, Obstacle, Tensor, calls
-from ..protocol.commands import Generation, Invocation, Parsed, Writing
-from ..protocol.graphs import Build, Fusion, Graph
-from . import caches
-from .failures import gist, raise_unless_the_models
+from ..protocol.commands import Generation, Invocation, Parsed, WriteOutcome
+from ..protocol.graphs import Build, FusedAttention, Graph
+from .failures import raise_if_not_model_fault, short_message
 from .loading import dtype_name
 from .prefill_graphs import built_model, bytes_of
 from .sample import byte_tokenizer
@@ -34,7 +33,7 @@ _REPLAYED_FILES = 3
 @calls.parse_command.handler
 def parse(invocation: Invocation) -> Parsed:
     """Read a command's arguments with its own parser."""
-    found = command_entries.parsed(invocation)
+    found = command_entries.parse_arguments(invocation)
     # YAML has dates and sets, which JSON lacks.
     plain = json.dumps(found.settings, default=str, skipkeys=True)
     return replace(found, settings=json.loads(plain))
@@ -45,8 +44,8 @@ def error_of(run: Callable[[], object]) -> str | None:
     try:
         run()
     except (Exception, SystemExit) as error:
-        raise_unless_the_models(error)
-        return f"{type(error).__name__}: {gist(error, 400)}"
+        raise_if_not_model_fault(error)
+        return f"{type(error).__name__}: {short_message(error, 400)}"
     return None
 
 
@@ -66,7 +65,7 @@ def _without_values(load: Any, *arguments: Any, **options: Any) -> dict[str, mx.
 @contextmanager
 def standing_in(job: Job, build: Build, invocation: Invocation) -> Iterator[Any]:
     """Make the command load the job's stand-in weights, or without any, the lazy ``build``."""
-    utils = rehearsing.utilities_of(command_entries.module_of(invocation))
+    utils = command_patches.utilities_of(command_entries.module_of(invocation))
     built = None if job.tensors else built_model(job, build)[1]
     if built is not None and build.foreign:
         job = replace(job, config=_as_the_loader_leaves(job.config, built))
@@ -76,11 +75,11 @@ def standing_in(job: Job, build: Build, invocation: Invocation) -> Iterator[Any]
 
     def load(load_model: Any, *arguments: Any, **options: Any) -> Any:
         if job.tensors is None:
-            return rehearsing.as_loaded(utils, built, Path(job.folder))
+            return command_patches.as_loaded(utils, built, Path(job.folder))
         with hooks.loading_from(_unread(job.tensors)):
             return load_model(*arguments, **options)
 
-    with rehearsing.loading_model(utils, load), tracing_metal_kernels(), without_collecting():
+    with command_patches.loading_model(utils, load), tracing_metal_kernels(), without_collecting():
         yield utils
 
 
@@ -99,15 +98,15 @@ def _has_tokenizer(job: Job) -> bool:
 
 @calls.write_model.handler
 def write_model(
-    job: Job, build: Build, invocation: Invocation, scratch: str, fusion: Fusion | None
-) -> Writing:
+    job: Job, build: Build, invocation: Invocation, scratch: str, fusion: FusedAttention | None
+) -> WriteOutcome:
     """Run ``convert`` or ``fuse`` lazily into ``scratch``; with a ``fusion``, keep its graphs."""
     output, lacking = io.StringIO(), []
 
     def redirect(settings: Any) -> None:
         if settings.upload_repo:
-            lacking.append(rehearsing.lacking_upload_method(utils))
-        rehearsing.keep_to_the_model(settings, trusted=job.trust_remote_code)
+            lacking.append(command_patches.lacking_upload_method(utils))
+        command_patches.keep_to_the_model(settings, trusted=job.trust_remote_code)
         source, target = (
             ("hf_path", "mlx_path") if "hf_path" in settings else ("model", "save_path")
         )
@@ -119,15 +118,15 @@ def write_model(
         shared = job.tensors and job.backend == "mlx_lm" and loaded_text(job).wrapper
         utils = stack.enter_context(standing_in(job, build, invocation))
         if shared or job.tensors is None:
-            stack.enter_context(rehearsing.loading_text(utils, shared or None))
+            stack.enter_context(command_patches.loading_text(utils, shared or None))
         if fusion:
             stack.enter_context(metal_operations(fusion))
             stack.enter_context(hooks.intercepting(mx, "load", _without_values))
-        saved = stack.enter_context(rehearsing.saving_only_in(scratch))
+        saved = stack.enter_context(command_patches.saving_only_in(scratch))
         if error := error_of(lambda: command_entries.run_main(invocation, redirect, output)):
-            return Writing(error.replace(job.folder, job.name or "the model"))
+            return WriteOutcome(error.replace(job.folder, job.name or "the model"))
     printed = re.search(r"with ([\d.]+) bits per weight", output.getvalue())
-    return Writing(
+    return WriteOutcome(
         files={file: _tensors_of(arrays) for file, arrays in saved.items()},
         printed_bits=float(printed[1]) if printed else None,
         graphs=_heaviest_graphs(list(saved.values())) if fusion else (),
@@ -166,7 +165,7 @@ def generate(job: Job, build: Build, invocation: Invocation) -> Generation:
     seen, is_lone = Generation(), not _has_tokenizer(job)
 
     def redirect(settings: Any) -> None:
-        rehearsing.keep_to_the_model(settings, trusted=job.trust_remote_code)
+        command_patches.keep_to_the_model(settings, trusted=job.trust_remote_code)
         if is_lone:
             settings.extra_eos_token = ()
         if settings.prompt == "-":
@@ -181,16 +180,16 @@ def generate(job: Job, build: Build, invocation: Invocation) -> Generation:
             options["quantized_kv_start"] = 0
 
     def run() -> None:
-        with rehearsing.until_stopped() as stack:
+        with ExitStack() as stack:
             utils = stack.enter_context(standing_in(job, build, invocation))
             if is_lone:
-                stack.enter_context(rehearsing.loading_text(utils, byte_tokenizer()))
+                stack.enter_context(command_patches.loading_text(utils, byte_tokenizer()))
             in_place = hooks.intercepting(
                 module, "load", lambda load, _, **options: load(job.folder, **options)
             )
-            for patch in (in_place, rehearsing.watching_generation(module, note)):
+            for patch in (in_place, command_patches.watching_generation(module, note)):
                 stack.enter_context(patch)
-            stack.enter_context(rehearsing.saving_only_in(None))
+            stack.enter_context(command_patches.saving_only_in(None))
             command_entries.run_main(invocation, redirect)
 
     with hooks.never_computing():

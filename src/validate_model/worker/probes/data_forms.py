@@ -81,16 +81,17 @@ def form_of_refused_chat(messages: Any) -> RowError | None:
     """Name what is odd about messages on which the chat template has raised, if anything."""
     if is_sharegpt(messages):
         return RowError("sharegpt", "turns")
-    for message in messages if isinstance(messages, list) else []:
-        if not isinstance(message, dict) or message.get("tool_calls"):
-            continue
-        if "content" not in message:
-            return RowError("turn-without-text", f"no `content`, only {_listed(message)}")
-        if isinstance(content := message["content"], list) and content:
-            is_trls = isinstance(content[0], dict) and "role" in content[0]
-            return RowError("nested-messages") if is_trls else None
-        if content is None:
-            return RowError("turn-without-text", "null for its text")
+    if isinstance(messages, list):
+        for message in messages:
+            if not isinstance(message, dict) or message.get("tool_calls"):
+                continue
+            if "content" not in message:
+                return RowError("turn-without-text", f"no `content`, only {_listed(message)}")
+            if isinstance(content := message["content"], list) and content:
+                is_trls = isinstance(content[0], dict) and "role" in content[0]
+                return RowError("nested-messages") if is_trls else None
+            if content is None:
+                return RowError("turn-without-text", "null for its text")
     return None
 
 

@@ -62,7 +62,7 @@ def on_twin(
     try:
         bare = _pooling(backend, model, ids)[0] if job.task == "embed" else None
     except Exception as error:
-        raise Obstacle(f"the twin does not run ({describe(error, 'trace')})") from None
+        raise Obstacle(f"the tiny test copy does not run ({describe(error, 'trace')})") from None
     try:
         backend.set_pooling(model)
         pooling, normalised = (
@@ -74,16 +74,16 @@ def on_twin(
         stated = any(job.config.get(key) for key in ("is_decoder", "use_bidirectional_attention"))
         ahead = not stated or _looks_ahead(backend, model, ids)
         long = [ids[place % len(ids)] for place in range(padded_to)]
-        is_spoilt = (
+        is_non_finite = (
             dtype != "float32"
             and not backend.pads_always
-            and _spoils(backend, model, long, pads_left, dtype)
+            and _padding_makes_non_finite(backend, model, long, pads_left, dtype)
         )
     except Exception as raised:
         return EncoderFacts(describe(raised, "trace"))
-    spoilt_at = padded_to if is_spoilt else None
+    non_finite_at = padded_to if is_non_finite else None
     later = None if backend.pads_always else _failure_after_a_batch(backend, ids, pads_left)
-    return EncoderFacts(None, pooling, bare, normalised, moved, ahead, spoilt_at, later)
+    return EncoderFacts(None, pooling, bare, normalised, moved, ahead, non_finite_at, later)
 
 
 def _failure_after_a_batch(backend: Encoder, ids: list[int], pads_left: bool) -> Failure | None:
@@ -109,7 +109,9 @@ def _packed_twin(backend: Encoder) -> Any:
     return model
 
 
-def _spoils(backend: Encoder, model: Any, ids: list[int], pads_left: bool, dtype: str) -> bool:
+def _padding_makes_non_finite(
+    backend: Encoder, model: Any, ids: list[int], pads_left: bool, dtype: str
+) -> bool:
     """Whether a text that is finite alone stops being so in a padded batch.
 
     A padded position whose whole window is padding has no key, and in 16 bits the mask's large

@@ -25,7 +25,7 @@ _WRONG_CALL = re.compile(
 )
 
 
-def gist(error: BaseException, limit: int) -> str:
+def short_message(error: BaseException, limit: int) -> str:
     """Shorten an error's message, without the signatures that MLX lists after it."""
     return one_line(str(error).partition(". The following argument types")[0], limit)
 
@@ -39,8 +39,8 @@ def describe(error: BaseException, phase: Phase, model: Any = None) -> Failure:
         return Failure("unsupported", "ValueError", one_line(error), lacks_task=True)
     if isinstance(error, ProcessorFailed):
         return describe(error.__cause__ or error, "processor")
-    raise_unless_the_models(error)
-    message = gist(error, 400)
+    raise_if_not_model_fault(error)
+    message = short_message(error, 400)
     frames = Traceback(error)
     if phase == "build" and frames.while_importing and not isinstance(error, TypeError):
         phase, message = _import_failure(error, message)
@@ -72,16 +72,18 @@ def _with_what_it_names(failure: Failure) -> Failure:
     )
 
 
-def raise_unless_the_models(error: BaseException) -> None:
+def raise_if_not_model_fault(error: BaseException) -> None:
     """Raise ``Obstacle`` for an error that is this machine's fault, or ours.
 
     Every probe calls this before it reports an error, so that none is blamed on the model.
     """
     if isinstance(error, Obstacle):
         raise error
-    message = gist(error, 400)
+    message = short_message(error, 400)
     if isinstance(error, MemoryError) or _THIS_MACHINE.search(message) or _lacks_kernel(error):
-        raise Obstacle(f"this machine cannot run the model: {message or 'out of memory'}")
+        raise Obstacle(
+            f"this machine cannot run the model: {message or 'out of memory'}", "machine"
+        )
     _raise_if_we_called_wrongly(error)
 
 
@@ -102,7 +104,10 @@ def _raise_if_we_called_wrongly(error: BaseException) -> None:
         r"\S+\(\) (got|takes|missing)", str(error)
     )
     if lacks_name or of_a_function or isinstance(error, ImportError):
-        raise Obstacle(f"this release of the runtime is not supported ({one_line(error)})")
+        raise Obstacle(
+            f"this release of the runtime is not supported ({one_line(error)})",
+            "unsupported-release",
+        )
 
 
 def _import_failure(error: BaseException, message: str) -> tuple[Phase, str]:
@@ -114,5 +119,7 @@ def _import_failure(error: BaseException, message: str) -> tuple[Phase, str]:
         wanted = f"the package that provides `{needed}`" if needed else "an optional package"
         return "dependency", f"its module exits on import, for want of {wanted}"
     if isinstance(cause, ImportError) and package and not package.startswith("mlx_"):
-        raise Obstacle(f"this architecture needs the package `{package}`; install it")
+        raise Obstacle(
+            f"this architecture needs the package `{package}`; install it", "extra-missing"
+        )
     return "unsupported", message

@@ -11,7 +11,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from ..backends import Encoder, Interface
+from ..backends import BaseBackend, Encoder
 from ..compat import hooks
 from ..compat.model_source import settings_read
 from ..protocol import MLX_DTYPES, Failure, Mismatch, Obstacle, Tensor, one_line
@@ -27,6 +27,8 @@ _OTHER_TOWERS = ("Vision", "Audio", "Perceiver", "Projector", "Encoder")
 
 @dataclass
 class Loaded:
+    """What a runtime's loader returned or raised, and the tensors that did not fit."""
+
     model: Any = None
     failure: Failure | None = None
     mismatches: list[Mismatch] = field(default_factory=list)
@@ -47,7 +49,7 @@ def stand_ins(tensors: dict[str, Tensor]) -> dict[str, mx.array]:
 class _Watcher:
     """Stands between a loader and MLX, to keep what the loader would drop or stop at."""
 
-    def __init__(self, backend: Interface, *, has_weights: bool) -> None:
+    def __init__(self, backend: BaseBackend, *, has_weights: bool) -> None:
         self._backend, self._has_weights = backend, has_weights
         self._mismatches: dict[int, list[Mismatch]] = {}
         self._unpackable: dict[str, str] = {}
@@ -62,7 +64,7 @@ class _Watcher:
         if self.loaded.model is None and not hooks.is_importing():
             self.loaded.model = module
             if not self._has_weights:
-                module.sanitize = lambda given: given
+                hooks.skip_sanitize(module)
         for value in hooks.locals_of_intercepted_caller().values():
             if hasattr(type(value), "__dataclass_fields__"):
                 self.arguments[id(value)] = value
@@ -102,7 +104,7 @@ class _Watcher:
             quantize(model, class_predicate=tolerant, **settings)
 
 
-def load(backend: Interface, weights: dict[str, mx.array] | None) -> Loaded:
+def load(backend: BaseBackend, weights: dict[str, mx.array] | None) -> Loaded:
     """Run the runtime's loader. With no ``weights``, the model keeps its lazy random ones."""
     watcher = _Watcher(backend, has_weights=weights is not None)
     loaded = watcher.loaded
@@ -133,7 +135,7 @@ def _with_module_folders(files: list[str], *, prefixed: bool) -> dict[str, mx.ar
     return weights
 
 
-def load_real(backend: Interface, files: list[str]) -> Any:
+def load_real(backend: BaseBackend, files: list[str]) -> Any:
     """Load the model and its adapter, on real weights that are read only when needed."""
     try:
         weights = _with_module_folders(files, prefixed=isinstance(backend, Encoder))
@@ -205,8 +207,10 @@ def _wrong_dtype(parameter: mx.array, array: mx.array) -> bool:
 
 
 def is_float(array: mx.array) -> bool:
+    """Whether an array has a floating-point dtype."""
     return bool(mx.issubdtype(array.dtype, mx.floating))
 
 
 def dtype_name(array: mx.array) -> str:
+    """An array's dtype, as in ``bfloat16``."""
     return str(array.dtype).removeprefix("mlx.core.")

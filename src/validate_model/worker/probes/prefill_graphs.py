@@ -10,15 +10,14 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_unflatten
 
 from ..backends import Generator, generator_for
-from ..compat import distributed, hooks, releases
+from ..compat import caches, distributed, hooks, releases
 from ..compat.distributed import as_one_machine
 from ..compat.graph_export import export, pending_nodes
 from ..compat.hooks import never_computing
 from ..compat.metal_stand_ins import metal_operations
 from ..protocol import Job, Obstacle, calls, one_line
 from ..protocol.codec import encode
-from ..protocol.graphs import Build, Fusion, Graph, Prefill, Sizes
-from . import caches
+from ..protocol.graphs import Build, FusedAttention, Graph, Prefill, Sizes
 from .loading import is_float, load, stand_ins
 from .stated_packing import packing_of
 
@@ -76,7 +75,7 @@ def built_model(job: Job, build: Build) -> tuple[Generator, Any]:
 def _as_stored(model: Any, build: Build) -> None:
     def settings_for(path: str, module: Any) -> Any:
         settings = hasattr(module, "to_quantized") and build.quantized.get(path)
-        return settings and releases.accepted(module.to_quantized, **settings)
+        return settings and releases.supported_options(module.to_quantized, **settings)
 
     if build.quantized:
         nn.quantize(model, class_predicate=settings_for)
@@ -95,7 +94,7 @@ def _as_stated(model: Any, block: dict[str, Any], loaders: dict[str, Any]) -> No
             return False
         settings = packing_of(path, block, loaders)
         fits = settings and module.weight.shape[-1] % settings["group_size"] == 0
-        return fits and releases.accepted(module.to_quantized, **(settings or {}))
+        return fits and releases.supported_options(module.to_quantized, **(settings or {}))
 
     nn.quantize(model, class_predicate=settings_for)
 
@@ -131,7 +130,7 @@ def weight_bytes(job: Job, build: Build) -> int:
 
 
 @contextmanager
-def tracing(fusion: Fusion | None, *, training: bool = False) -> Iterator[None]:
+def tracing(fusion: FusedAttention | None, *, training: bool = False) -> Iterator[None]:
     """Trace with stand-ins, and turn any failure into an ``Obstacle``."""
     try:
         with never_computing(), metal_operations(fusion, training=training):
@@ -143,7 +142,7 @@ def tracing(fusion: Fusion | None, *, training: bool = False) -> Iterator[None]:
 
 
 @calls.sizes.handler
-def sizes(job: Job, build: Build, fusion: Fusion | None) -> Sizes:
+def sizes(job: Job, build: Build, fusion: FusedAttention | None) -> Sizes:
     """Build a model lazily, and describe it."""
     built, loops = _built(job, build), False
     backend, model = built.backend, built.model
@@ -185,7 +184,7 @@ def _cache_holding(built: _Built, prefill: Prefill) -> list[Any]:
 
 
 @calls.prefill_graph.handler
-def prefill_graph(job: Job, build: Build, fusion: Fusion | None, prefill: Prefill) -> Graph:
+def prefill_graph(job: Job, build: Build, fusion: FusedAttention | None, prefill: Prefill) -> Graph:
     """Trace one step of the runtime's own prefill, with Metal's kernels given a ``fusion``."""
     built = _built(job, build)
     model, parameters = built.model, tree_flatten(built.model.parameters())

@@ -1,13 +1,10 @@
 """Measure the rotation that a built model applies, near the start and far into a sequence."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
 from ..compat import hooks
@@ -24,6 +21,7 @@ class RopeLog:
         self.calls: dict[tuple[int | None, int, int], tuple[Any, dict[str, Any]]] = {}
 
     def uses(self) -> tuple[RopeUse, ...]:
+        """Measure the rotation of each recorded call."""
         measured: dict[Any, tuple[Rotation, Rotation | None]] = {}
         uses = []
         for (layer, width, dims), (module, settings) in self.calls.items():
@@ -37,25 +35,17 @@ class RopeLog:
 
 @contextmanager
 def watching_rope(layers: LayerLog) -> Iterator[RopeLog]:
+    """Record each layer's calls of ``mx.fast.rope``, for the length of a block."""
     log = RopeLog()
 
     def watched(rope: Any, x: mx.array, dims: int, **settings: Any) -> mx.array:
         key = (layers.index, x.shape[-1], dims)
         if key not in log.calls:
-            log.calls[key] = _rope_module(sys._getframe(2)), settings
+            log.calls[key] = hooks.calling_rope_module(), settings
         return rope(x, dims, **settings)
 
     with hooks.on_rope(watched):
         yield log
-
-
-def _rope_module(frame: FrameType | None) -> Any:
-    module = None
-    while frame is not None and isinstance(owner := frame.f_locals.get("self"), nn.Module):
-        if not any(word in type(owner).__name__.lower() for word in ("rope", "rotary")):
-            break
-        module, frame = owner, frame.f_back
-    return module
 
 
 def _state(holder: Any) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""Write a tiny model that is known to be sound, for an environment to prove itself on."""
+"""Write a tiny model that is known to be healthy, for an environment to prove itself on."""
 
 from typing import Any
 
@@ -7,8 +7,9 @@ from mlx.utils import tree_flatten
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from ..backends import backend_for
-from ..protocol import Habits, Job, Obstacle, calls
+from ..protocol import Job, LoaderBehaviour, Obstacle, calls
 from .loading import load
+from .twin import random_weights
 
 _SPECIAL = [
     "<pad>",
@@ -37,18 +38,15 @@ def byte_tokenizer() -> Any:
 
 
 @calls.write_sample.handler
-def write(job: Job) -> Habits:
+def write(job: Job) -> LoaderBehaviour:
     """Add a vocabulary and random weights to the settings in the job's folder."""
     backend = backend_for(job)
     _vocabulary_of_bytes().save(str(backend.folder / "tokenizer.json"))
     if (loaded := load(backend, None)).failure:
         raise Obstacle(str(loaded.failure))
-    mx.random.seed(0)
     parameters = tree_flatten(loaded.model.parameters())
-    weights = {
-        name: mx.random.normal(array.shape) * 0.1 + (array.ndim == 1) for name, array in parameters
-    }
+    weights = dict(parameters) | random_weights(parameters, 0)
     for mismatch in load(backend, weights).mismatches:  # some loaders turn each convolution
         weights[mismatch.name] = weights[mismatch.name].swapaxes(-1, -2)
     mx.save_safetensors(str(backend.folder / "model.safetensors"), weights, {"format": "mlx"})
-    return backend.habits()
+    return backend.loader_behaviour()

@@ -9,7 +9,7 @@ import mlx.core as mx
 from ..backends import generator_for
 from ..compat import hooks, releases
 from ..protocol import Job, SamplingFault, calls, one_line
-from .failures import raise_unless_the_models
+from .failures import raise_if_not_model_fault
 
 _SAMPLER = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -22,6 +22,7 @@ def faults_without_weights(job: Job, ids: list[int], vocabulary: int) -> tuple[S
 
 
 def faults(job: Job, ids: list[int], logits: mx.array) -> tuple[SamplingFault, ...]:
+    """Find the settings in ``generation_config.json`` that break the runtime's sampler."""
     samplers, path = generator_for(job).samplers, Path(job.folder) / "generation_config.json"
     stated = json.loads(path.read_bytes()) if path.exists() else {}
     known = (*_SAMPLER, *_PENALTIES, "suppress_tokens")
@@ -48,7 +49,7 @@ def _fault(
             k: settings[k] for k in _PENALTIES if k in settings
         }
         suppressed = dict.fromkeys(settings.get("suppress_tokens", ()), -float("inf"))
-        penalties = releases.accepted(samplers.make_logits_processors, **penalties)
+        penalties = releases.supported_options(samplers.make_logits_processors, **penalties)
         processors = samplers.make_logits_processors(suppressed, **penalties)
         chosen = {name: settings[key] for key, name in _SAMPLER.items() if key in settings}
         sampler = samplers.make_sampler(**{"temp": 1.0} | chosen)
@@ -62,7 +63,7 @@ def _fault(
             if not mx.isfinite(mx.max(drawn_from[-1])).item():
                 return SamplingFault(keys, "all-masked")
     except Exception as error:
-        raise_unless_the_models(error)
+        raise_if_not_model_fault(error)
         return SamplingFault(keys, "raised", f"{type(error).__name__}: {one_line(error)}")
     inverted = SamplingFault(keys, "inverted")
     return inverted if chosen.get("temp", 1) < 0 else None

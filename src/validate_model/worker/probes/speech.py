@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from ..backends import backend_for, is_silent
 from ..compat.cpu_kernels import cpu_kernels
-from ..protocol import Job, Obstacle, Speech, calls
+from ..protocol import FirstAudio, Job, Obstacle, calls
 from .failures import describe
 from .loading import load_real
 
@@ -15,15 +15,15 @@ _TOO_SHORT = re.compile(r"no (valid )?(audio|speech|codes)|empty|size 0|at least
 
 
 @calls.first_audio.handler
-def first_audio(job: Job, files: list[str]) -> Speech:
+def first_audio(job: Job, files: list[str]) -> FirstAudio:
     backend = backend_for(job)
     with cpu_kernels():
         model = load_real(backend, files)
         try:
             audio = backend.first_audio(model)
-            return Speech(finite=bool(mx.isfinite(audio).all()), silent=is_silent(audio))
+            return FirstAudio(finite=bool(mx.isfinite(audio).all()), silent=is_silent(audio))
         except Exception as error:
             failure = describe(error, "trace")
     if failure.phase == "trace" and _TOO_SHORT.search(failure.message):
         raise Obstacle(f"its first tokens make no audio ({failure})")
-    return Speech(failure)
+    return FirstAudio(failure)

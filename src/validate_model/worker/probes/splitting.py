@@ -16,7 +16,7 @@ from ..compat.metal_kernels import tracing_metal_kernels
 from ..compat.shortcuts import without_collecting
 from ..protocol import Job, calls
 from ..protocol.commands import SplitTrial
-from ..protocol.graphs import Build, Share
+from ..protocol.graphs import Build, RankShare
 from .commands import error_of
 from .prefill_graphs import bytes_of, kept_model
 
@@ -40,7 +40,7 @@ def _head_widths(backend: Generator, model: Any) -> set[int]:
 
 
 @calls.split.handler
-def split(job: Job, build: Build, share: Share, index: str | None) -> SplitTrial:
+def split(job: Job, build: Build, share: RankShare, index: str | None) -> SplitTrial:
     """Split a model as mlx-lm does, given its index file, and trace it as each machine."""
     backend, whole = kept_model(job, build)
     if not distributed.can_be_split(whole, share.way):

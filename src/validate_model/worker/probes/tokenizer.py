@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
-from ..backends import Text, backend_for
+from ..backends import LoadedTokenizer, backend_for
 from ..compat.shortcuts import (
     listing_each_vocabulary_once,
     parsing_each_tokenizer_once,
@@ -36,7 +36,7 @@ _QUESTION, _ANSWER, _FOLLOW_UP = "What colour is grass", "It is green", "And the
 _MARKER = re.compile(r"<\|[^<>|\n]{2,40}(?:\|>?|>)|<[^<>\s]{2,40}>")
 
 # The last tokenizer loaded, so that its chat template can be tried under a deadline of its own.
-_loaded: dict[str, Text] = {}
+_loaded: dict[str, LoadedTokenizer] = {}
 
 
 @calls.tokenizer.handler
@@ -54,7 +54,9 @@ def examine(job: Job) -> TokenizerFacts:
             return TokenizerFacts(describe(error, "tokenizer"))
         # transformers' lazy modules hide the package's name behind that of the class.
         reason = one_line(error) + (f" ({one_line(error.__cause__)})" if error.__cause__ else "")
-        raise Obstacle(f"the tokenizer needs a package that is not installed: {reason}") from None
+        raise Obstacle(
+            f"the tokenizer needs a package that is not installed: {reason}", "extra-missing"
+        ) from None
     except (KeyboardInterrupt, MemoryError):
         raise
     except BaseException as error:  # a panic in the tokenizers library is no Exception
@@ -63,7 +65,8 @@ def examine(job: Job) -> TokenizerFacts:
     return _beside_file(facts, backend.folder / "tokenizer.json") if facts.round_trips else facts
 
 
-def loaded_text(job: Job) -> Text:
+def loaded_text(job: Job) -> LoadedTokenizer:
+    """The job's tokenizer, which is loaded unless it was the last one."""
     if job.folder not in _loaded:
         text = backend_for(job).load_text()
         _loaded.clear()
@@ -76,7 +79,7 @@ def encode(job: Job, text: str) -> list[int]:
     return list(loaded_text(job).tokenizer.encode(text))
 
 
-def _facts(text: Text) -> TokenizerFacts:
+def _facts(text: LoadedTokenizer) -> TokenizerFacts:
     tokenizer = text.tokenizer
     added = {i: (t.content, t.special) for i, t in tokenizer.added_tokens_decoder.items()}
     highest = max(len(tokenizer), tokenizer.vocab_size) - 1
@@ -103,7 +106,7 @@ def _facts(text: Text) -> TokenizerFacts:
     )
 
 
-def _round_trips(text: Text) -> Iterator[RoundTrip]:
+def _round_trips(text: LoadedTokenizer) -> Iterator[RoundTrip]:
     """Yield each sample text as it comes back, if text is generated through this tokenizer."""
     if text.new_detokenizer:
         for sample in _SAMPLES.items():
@@ -130,7 +133,7 @@ def _streamed(stream: Any, ids: list[int]) -> str:
     return "".join([*pieces, stream.last_segment])
 
 
-def _half_character_error(text: Text) -> str | None:
+def _half_character_error(text: LoadedTokenizer) -> str | None:
     """Stream the first bytes of a rare character and then a word, and name what that raises."""
     encode = functools.partial(text.tokenizer.encode, add_special_tokens=False)
     try:

@@ -1,6 +1,7 @@
 """Run mlx-lm's own ``lora`` lazily, and trace one step of it at its real size."""
 
 import contextlib
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,11 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
-from ..compat import command_entries, hooks, rehearsing, trainer
+from ..compat import command_entries, command_patches, hooks, trainer
 from ..compat.graph_export import export
 from ..protocol import Job, calls
 from ..protocol.commands import Invocation, Step, Training
-from ..protocol.graphs import Build, Fusion, Graph
+from ..protocol.graphs import Build, FusedAttention, Graph
 from .commands import error_of, standing_in
 from .prefill_graphs import built_model, bytes_of, loops_over_tokens, tracing
 
@@ -29,9 +30,9 @@ def train(
 
     def redirect(settings: Any) -> None:
         nonlocal seen
-        seen = Training(unusable_trackers=rehearsing.unusable_trackers(settings))
+        seen = Training(unusable_trackers=command_patches.unusable_trackers(settings))
         resumed.extend(filter(None, [settings.resume_adapter_file]))
-        rehearsing.keep_to_the_model(settings, trusted=job.trust_remote_code)
+        command_patches.keep_to_the_model(settings, trusted=job.trust_remote_code)
         settings.model = job.folder
         if settings.train:
             settings.adapter_path = str(Path(scratch, "adapters"))
@@ -54,13 +55,13 @@ def train(
         )
 
     def run() -> None:
-        with rehearsing.until_stopped() as stack:
+        with ExitStack() as stack:
             stack.enter_context(trainer.first_steps(note))
             stack.enter_context(hooks.never_computing())
             utils = stack.enter_context(standing_in(job, build, invocation))
-            stack.enter_context(rehearsing.loading_text(utils, None))
+            stack.enter_context(command_patches.loading_text(utils, None))
             stack.enter_context(trainer.reading(splits, _FEW_TOKENS))
-            stack.enter_context(rehearsing.saving_only_in(scratch))
+            stack.enter_context(command_patches.saving_only_in(scratch))
             command_entries.run_main(invocation, redirect)
 
     error = error_of(run)
@@ -68,7 +69,7 @@ def train(
 
 
 @calls.training_loops.handler
-def loops(job: Job, build: Build, fusion: Fusion) -> bool:
+def loops(job: Job, build: Build, fusion: FusedAttention) -> bool:
     """Whether the model loops over the tokens in Python as it trains."""
     model = built_model(job, build)[1].train()
     with tracing(fusion, training=True):
@@ -77,7 +78,12 @@ def loops(job: Job, build: Build, fusion: Fusion) -> bool:
 
 @calls.training_graph.handler
 def training_graph(
-    job: Job, build: Build, fusion: Fusion, settings: dict[str, Any], step: Step, scratch: str
+    job: Job,
+    build: Build,
+    fusion: FusedAttention,
+    settings: dict[str, Any],
+    step: Step,
+    scratch: str,
 ) -> Graph:
     """Trace one step of training, with its backward pass and its optimizer."""
     model = built_model(job, build)[1]

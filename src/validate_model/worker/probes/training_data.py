@@ -10,7 +10,7 @@ from ..compat import trainer
 from ..protocol import Job, Obstacle, calls, one_line
 from ..protocol.commands import DataFile, EncodedRow, RowFault, RowProblem, RowText
 from .data_forms import RowError, form_of_file, form_of_refused_chat, form_of_row
-from .failures import gist, raise_unless_the_models
+from .failures import raise_if_not_model_fault, short_message
 from .lost_text import RowInspector
 from .tokenizer import loaded_text
 
@@ -68,7 +68,7 @@ class _Reader:
         except RowError:
             raise
         except Exception as error:
-            raise_unless_the_models(error)
+            raise_if_not_model_fault(error)
             raise self._cause(row, error) from None
         self._check_what_is_learnt(tokenizer, row, ids, offset)
 
@@ -115,7 +115,7 @@ class _Reader:
         if own != "text" and self._text and self._text.render is None:
             return RowError("no-template")
         messages = self._tokenizer.last_messages if self._tokenizer and own != "text" else None
-        raised = RowError("raised", f"{type(error).__name__}: {gist(error, 200)}")
+        raised = RowError("raised", f"{type(error).__name__}: {short_message(error, 200)}")
         return form_of_refused_chat(messages) or raised
 
 
@@ -210,7 +210,7 @@ def encode_rows(job: Job, rows: list[Any], settings: dict[str, Any]) -> list[Enc
         except RowError:
             raise Obstacle(f"the text of row {number} of --data is not a string") from None
         except Exception as error:
-            raise_unless_the_models(error)
-            reason = f"{type(error).__name__}: {gist(error, 200)}"
+            raise_if_not_model_fault(error)
+            reason = f"{type(error).__name__}: {short_message(error, 200)}"
             raise Obstacle(f"row {number} of --data cannot be rendered ({reason})") from None
     return encoded

@@ -10,13 +10,14 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from .. import channel
-from ..backends import Interface, backend_for
+from ..backends import BaseBackend, backend_for
 from ..compat.cpu_kernels import cpu_kernels
 from ..compat.device import is_on_gpu, read_ahead
 from ..compat.hooks import never_computing
 from ..compat.layer_calls import layer_of, weights_by_layer
 from ..compat.module_calls import CallLog, recording_calls
-from ..protocol import Job, Obstacle, Slip, Trace, calls
+from ..protocol import CacheMismatch, Job, Obstacle, Trace, calls
+from ..random_weights import random_weight
 from .failures import describe
 from .loading import is_float, load, load_real
 
@@ -26,7 +27,7 @@ _MOST_PARAMETERS = 200_000_000
 _TOLERANCE = 1e-3
 
 
-def random_twin(backend: Interface) -> Callable[[int], Any]:
+def random_twin(backend: BaseBackend) -> Callable[[int], Any]:
     """Build a twin, and return a function that fills it with the random weights of a seed."""
     mx.random.seed(0)  # some vectors keep the values that they are built with
     with never_computing():
@@ -35,39 +36,40 @@ def random_twin(backend: Interface) -> Callable[[int], Any]:
     # Towers stay lazy, since text never reaches them.
     parameters = [pair for pair in parameters if "language_model" in pair[0]] or parameters
     if not 0 < sum(array.size for _, array in parameters) <= _MOST_PARAMETERS:
-        raise Obstacle(f"no twin can be built ({loaded.failure or 'it stays too large'})")
+        raise Obstacle(f"no tiny test copy can be built ({loaded.failure or 'it stays too large'})")
     return functools.lru_cache(1)(functools.partial(_randomised, loaded.model, parameters))
 
 
-@calls.twin_slip.handler
-def slips(job: Job, ids: list[int]) -> Slip | None:
+@calls.twin_cache_mismatch.handler
+def cache_mismatch(job: Job, ids: list[int]) -> CacheMismatch | None:
     """Compare a twin's whole pass with a shorter one that is followed by cached steps."""
     backend = backend_for(job)
     twin = random_twin(backend)
     try:
         # Rounding may tip a router to another expert, but hardly with two sets of weights.
-        found = _slip(backend, twin(0), ids)
-        return found and _slip(backend, twin(1), ids) and found
+        found = _first_mismatch(backend, twin(0), ids)
+        return found and _first_mismatch(backend, twin(1), ids) and found
     except Exception as error:
-        raise Obstacle(f"the twin does not run ({describe(error, 'trace')})") from None
+        raise Obstacle(f"the tiny test copy does not run ({describe(error, 'trace')})") from None
 
 
 def _randomised(model: Any, parameters: list[tuple[str, mx.array]], seed: int) -> Any:
-    """Fill a model with random weights, norms and routers too, whose defaults hide faults."""
+    return model.load_weights(list(random_weights(parameters, seed).items()), strict=False)
+
+
+def random_weights(parameters: list[tuple[str, mx.array]], seed: int) -> dict[str, mx.array]:
+    """Random float32 values for each float parameter, by its name."""
     noise = mx.random.normal((2**16 + 1,), key=mx.random.key(seed))
 
-    def varied(number: int, array: mx.array) -> mx.array:
+    def varied(number: int, name: str, array: mx.array) -> mx.array:
+        if array.size == 1:  # a gate of zero shuts out what only an image should switch on
+            return array
         # Drawing millions of numbers would take longer than the passes, so a few are reused.
         shifted = mx.roll(noise, number * 7919)
         drawn = mx.tile(shifted, array.size // noise.size + 1)[: array.size].reshape(array.shape)
-        if array.size == 1:  # a gate of zero shuts out what only an image should switch on
-            return array
-        if array.ndim < 2:
-            return array.astype(mx.float32) + 0.2 * drawn
-        return drawn * max(array.shape[-2:] if array.shape[-1] == 1 else array.shape[-1:]) ** -0.5
+        return random_weight(name, drawn, array.astype(mx.float32))
 
-    weights = [(name, varied(n, a)) for n, (name, a) in enumerate(parameters) if is_float(a)]
-    return model.load_weights(weights, strict=False)
+    return {name: varied(n, name, a) for n, (name, a) in enumerate(parameters) if is_float(a)}
 
 
 def _distance(one: mx.array, other: mx.array) -> float:
@@ -76,7 +78,7 @@ def _distance(one: mx.array, other: mx.array) -> float:
     return float((((one - other) ** 2).sum() / ((other**2).sum() + 1e-30)).item() ** 0.5)
 
 
-def _slip(backend: Interface, model: Any, ids: list[int]) -> Slip | None:
+def _first_mismatch(backend: BaseBackend, model: Any, ids: list[int]) -> CacheMismatch | None:
     def passes(record: bool) -> list[tuple[mx.array, CallLog]]:
         cache, done = backend.new_cache(model), []
         parts = [ids[:-_STEPS], *([token] for token in ids[-_STEPS:])]
@@ -87,13 +89,13 @@ def _slip(backend: Interface, model: Any, ids: list[int]) -> Slip | None:
 
     start, ((whole, _), *parts) = 0, passes(record=False)
     if not mx.isfinite(whole.max()).item():
-        raise Obstacle("the twin's logits are not finite")
+        raise Obstacle("the tiny test copy's logits are not finite")
     for number, (logits, _) in enumerate(parts):
         span = range(start, start := start + len(logits))
         if not (error := _distance(logits, whole[span.start : span.stop])) < _TOLERANCE:
             logs = [log for _, log in passes(record=True)]
             module = _first_to_differ(logs[0], logs[number + 1], span, len(ids))
-            return Slip("cache" if number else "future", module, span.start, error)
+            return CacheMismatch("cache" if number else "future", module, span.start, error)
     return None
 
 
@@ -129,7 +131,7 @@ def _first_to_differ(whole: CallLog, part: CallLog, span: range, length: int) ->
 
 @calls.trace.handler
 def trace(
-    job: Job, files: list[str], ids: list[int], image: str | None, output: str, deepest: int | None
+    job: Job, files: list[str], ids: list[int], media: str | None, output: str, deepest: int | None
 ) -> Trace:
     """Run weights and save each module's input and output, with one layer in memory at a time."""
     backend, cache_limit = backend_for(job), mx.set_cache_limit(0)
@@ -137,8 +139,8 @@ def trace(
         with never_computing(), cpu_kernels():
             model = load_real(backend, files)
             with recording_calls(model, deepest=deepest) as log:
-                if image:
-                    logits = backend.logits_with(model, ids, dict(mx.load(image)))
+                if media:
+                    logits = backend.logits_with(model, ids, dict(mx.load(media)))
                 else:
                     logits = backend.logits(model, ids, backend.new_cache(model))
         paths = {str(number): call.path for number, call in enumerate(log.calls)}

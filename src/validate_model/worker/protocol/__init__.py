@@ -27,14 +27,17 @@ MLX_DTYPES = {
 
 
 class Obstacle(Exception):
-    """Something other than the model stands in the way. The message says what to do."""
+    """Something other than the model stands in the way. The message says what to do.
+
+    ``code`` is the word for it in the report's ``stages[].code``.
+    """
+
+    def __init__(self, message: str, code: str = "other") -> None:
+        super().__init__(message)
+        self.code = code
 
 
-class RefusedCode(Obstacle):
-    """The runtime set out to run a repo's code, which is not trusted. The message names it."""
-
-
-class Wanted(NamedTuple):
+class FileRequest(NamedTuple):
     """Files of another Hub repo that the runtime asks for. No ``patterns`` means all of them."""
 
     repo: str
@@ -44,11 +47,12 @@ class Wanted(NamedTuple):
 
 
 def one_line(error: BaseException | str, limit: int | None = 200) -> str:
+    """Put a message on one line, and cut it to ``limit`` characters."""
     return " ".join(str(error).split())[:limit]
 
 
 @dataclass(frozen=True)
-class Greeting:
+class EnvironmentInfo:
     """What a worker says of its environment as it starts.
 
     ``stamp`` changes with the runtime's files, which a checkout edits under one version.
@@ -62,7 +66,7 @@ class Greeting:
 
 
 @dataclass(frozen=True)
-class Habits:
+class LoaderBehaviour:
     """How this release of a runtime treats a repo's files."""
 
     model_file: Literal["ignored", "run", "run if trusted"] = "run if trusted"
@@ -96,7 +100,7 @@ class Job:
     task: str = "generate"
     # What the model is called, from which some loaders take settings.
     name: str = ""
-    # It has random weights and no other file, so a model of sound is run without its processor.
+    # It has random weights and no other file, so an audio model is run without its processor.
     is_twin: bool = False
     # A twin that is given only text, so that its towers need not fit their weights.
     without_towers: bool = False
@@ -124,7 +128,7 @@ class Failure:
     needs_repo_code: bool = False
     # The runtime has the architecture, but not for this task; the message says what it lacks.
     lacks_task: bool = False
-    # One of the runtime's functions calls another wrongly, which no repo can mend.
+    # One of the runtime's functions calls another wrongly, which no repo can fix.
     is_own_bug: bool = False
 
     def __str__(self) -> str:
@@ -167,7 +171,7 @@ class RopeUse(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Behaviour:
+class TracedBehaviour:
     """What the built model does. Equal fingerprints mean the same operations and constants."""
 
     fingerprint: str
@@ -180,6 +184,8 @@ class Behaviour:
 
 
 class CacheCost(NamedTuple):
+    """The bytes of one layer's cache: for each token, and whatever the length."""
+
     per_token: int
     fixed: int
     window: int | None
@@ -188,8 +194,8 @@ class CacheCost(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Attempt:
-    """A dry load and trace. ``settings`` are the values in the runtime's own config classes."""
+class LazyLoad:
+    """A lazy load and trace. ``settings`` are the values in the runtime's own config classes."""
 
     failure: Failure | None = None
     mismatches: tuple[Mismatch, ...] = ()
@@ -204,7 +210,7 @@ class Attempt:
     has_head: bool = False
     layer_dtypes: dict[str, str] = field(default_factory=dict)
     caches: tuple[CacheCost, ...] = ()
-    behaviour: Behaviour | None = None
+    behaviour: TracedBehaviour | None = None
     disabled_modules: tuple[str, ...] = ()
     image_prompt: tuple[int, ...] = ()
     # The images with which ``failure`` arose, if a square one works.
@@ -247,6 +253,8 @@ class Refusal(NamedTuple):
 
 
 class RoundTrip(NamedTuple):
+    """A text, and what comes back when it is encoded and then decoded or streamed."""
+
     topic: str
     text: str
     decoded: str
@@ -307,6 +315,8 @@ class SamplingFault(NamedTuple):
 
 
 class LayerOutput(NamedTuple):
+    """The largest magnitude in a layer's output, and its dtype."""
+
     name: str
     peak: float
     dtype: str
@@ -331,7 +341,7 @@ class ForwardFacts:
 
 
 @dataclass(frozen=True)
-class Speech:
+class FirstAudio:
     """The first audio that a model made of a sentence."""
 
     failure: Failure | None = None
@@ -354,7 +364,7 @@ class AdapterFacts:
     refuses_settings: bool = False
 
 
-class Call(NamedTuple):
+class ModuleCall(NamedTuple):
     """One call of a module. The trace's file has its ``NUMBER.in`` and ``NUMBER.out.N``."""
 
     path: str
@@ -367,11 +377,11 @@ class Call(NamedTuple):
 class Trace:
     """A pass, module by module in the order of entry. Its file also holds ``logits``."""
 
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ModuleCall, ...] = ()
     failure: Failure | None = None
 
 
-class Draw(NamedTuple):
+class RandomWeights(NamedTuple):
     """A twin's random weights. Those whose names end in one of ``zeroed`` are zeros."""
 
     seed: int
@@ -379,12 +389,14 @@ class Draw(NamedTuple):
 
 
 class Rounding(NamedTuple):
+    """The dtype and the quantization that a copy of the weights was rounded to."""
+
     dtype: str
     bits: int | None = None
     group_size: int = 64
 
 
-class Slip(NamedTuple):
+class CacheMismatch(NamedTuple):
     """Where a model disagrees with itself: in a cached step, or by seeing a later token."""
 
     kind: Literal["cache", "future"]
@@ -397,7 +409,7 @@ UseName = Literal[
     "system", "tools", "thinking", "batch", "kv-quant", "draft", "prompt-cache", "long-reply",
     "shard", "pipeline",
 ]  # fmt: skip
-Seen = Literal[
+ObservationKind = Literal[
     "ran", "obstacle", "not-offered", "raised",
     "no-template", "template-raised", "message-dropped",
     "tools-left-out", "call-dropped", "answer-dropped", "no-parser", "call-misread",
@@ -414,11 +426,11 @@ Seen = Literal[
 class Observation:
     """What happened when a use was tried, with the names and numbers that go with it."""
 
-    seen: Seen
+    seen: ObservationKind
     details: dict[str, Any] = field(default_factory=dict)
 
 
-def observed(seen: Seen, **details: Any) -> Observation:
+def observed(seen: ObservationKind, **details: Any) -> Observation:
     """Make an observation, with its details as keywords."""
     return Observation(seen, details)
 

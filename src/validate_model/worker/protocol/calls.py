@@ -6,21 +6,21 @@ from typing import Any
 
 from . import (
     AdapterFacts,
-    Attempt,
+    CacheMismatch,
     ChatFacts,
-    Draw,
     EncoderFacts,
     EngineDifference,
+    FirstAudio,
     ForwardFacts,
-    Habits,
     Job,
+    LazyLoad,
+    LoaderBehaviour,
     Meaning,
     Observation,
+    RandomWeights,
     Refusal,
     Rounding,
     SamplingFault,
-    Slip,
-    Speech,
     Tensor,
     TokenizerFacts,
     Trace,
@@ -35,9 +35,9 @@ from .commands import (
     SplitTrial,
     Step,
     Training,
-    Writing,
+    WriteOutcome,
 )
-from .graphs import Build, Fusion, Graph, Prefill, Share, Sizes
+from .graphs import Build, FusedAttention, Graph, Prefill, RankShare, Sizes
 from .procedure import procedure
 
 Config = dict[str, Any]
@@ -90,7 +90,7 @@ def download(repo: str, names: list[str], settings: dict[str, Any], /) -> None:
 
 @procedure("backends.transformers_model", "twin")
 def reference_twin(
-    job: Job, ids: list[int], image: str | None, draw: Draw, weights: str, output: str, /
+    job: Job, ids: list[int], media: str | None, draw: RandomWeights, weights: str, output: str, /
 ) -> Trace:
     """Run a twin in transformers, and save its random ``weights`` and its trace."""
 
@@ -100,7 +100,7 @@ def reference_pass(
     job: Job,
     files: list[str],
     ids: list[int],
-    image: str | None,
+    media: str | None,
     rounding: Rounding | None,
     output: str,
     /,
@@ -119,21 +119,21 @@ def lost_file() -> str | None:
 
 
 @procedure("probes.sample")
-def write_sample(job: Job, /) -> Habits:
-    """Complete a tiny sound model in the job's folder, and say how this release reads repos."""
+def write_sample(job: Job, /) -> LoaderBehaviour:
+    """Complete a tiny healthy model in the job's folder, and say how this release reads repos."""
 
 
-@procedure("probes.dry_run", with_tensors=True)
-def dry_run(job: Job, /) -> Attempt:
+@procedure("probes.lazy_load", with_tensors=True)
+def lazy_load(job: Job, /) -> LazyLoad:
     """Load stand-in weights, and trace a prefill and one cached token."""
 
 
-@procedure("probes.dry_run")
+@procedure("probes.lazy_load")
 def drops_no_fp8_scales(job: Job, /) -> bool:
     """Whether the loader leaves FP8 scales over, and so cannot read such weights."""
 
 
-@procedure("probes.dry_run")
+@procedure("probes.lazy_load")
 def refusal_to_quantize(settings: dict[str, Any], /) -> str | None:
     """Say why MLX refuses these quantization settings, if it does."""
 
@@ -196,7 +196,7 @@ def embed(job: Job, files: list[str], /) -> dict[str, list[float]]:
 
 
 @procedure("probes.twin")
-def twin_slip(job: Job, ids: list[int], /) -> Slip | None:
+def twin_cache_mismatch(job: Job, ids: list[int], /) -> CacheMismatch | None:
     """Compare a twin's cached steps with its whole pass."""
 
 
@@ -205,7 +205,7 @@ def trace(
     job: Job,
     files: list[str],
     ids: list[int],
-    image: str | None,
+    media: str | None,
     output: str,
     deepest: int | None,
     /,
@@ -229,7 +229,7 @@ def forward(job: Job, files: list[str], ids: list[int], logprobs: str | None, /)
 
 
 @procedure("probes.speech", "weights", with_tensors=True)
-def first_audio(job: Job, files: list[str], /) -> Speech:
+def first_audio(job: Job, files: list[str], /) -> FirstAudio:
     """Synthesize the start of a sentence with the real weights."""
 
 
@@ -261,12 +261,14 @@ def weight_bytes(job: Job, build: Build, /) -> int:
 
 
 @procedure("probes.prefill_graphs")
-def sizes(job: Job, build: Build, fusion: Fusion | None, /) -> Sizes:
+def sizes(job: Job, build: Build, fusion: FusedAttention | None, /) -> Sizes:
     """Build a model lazily, and describe it."""
 
 
 @procedure("probes.prefill_graphs", "twin")
-def prefill_graph(job: Job, build: Build, fusion: Fusion | None, prefill: Prefill, /) -> Graph:
+def prefill_graph(
+    job: Job, build: Build, fusion: FusedAttention | None, prefill: Prefill, /
+) -> Graph:
     """Trace one step of the runtime's own prefill, with Metal's kernels given a ``fusion``."""
 
 
@@ -277,8 +279,8 @@ def parse_command(invocation: Invocation, /) -> Parsed:
 
 @procedure("probes.commands", "twin", with_tensors=True)
 def write_model(
-    job: Job, build: Build, invocation: Invocation, scratch: str, fusion: Fusion | None, /
-) -> Writing:
+    job: Job, build: Build, invocation: Invocation, scratch: str, fusion: FusedAttention | None, /
+) -> WriteOutcome:
     """Run ``convert`` or ``fuse`` lazily into ``scratch``; with a ``fusion``, keep its graphs."""
 
 
@@ -295,13 +297,13 @@ def train(
 
 
 @procedure("probes.training", "twin")
-def training_loops(job: Job, build: Build, fusion: Fusion, /) -> bool:
+def training_loops(job: Job, build: Build, fusion: FusedAttention, /) -> bool:
     """Whether the model loops over the tokens in Python as it trains."""
 
 
 @procedure("probes.training", "twin")
 def training_graph(
-    job: Job, build: Build, fusion: Fusion, settings: Config, step: Step, scratch: str, /
+    job: Job, build: Build, fusion: FusedAttention, settings: Config, step: Step, scratch: str, /
 ) -> Graph:
     """Trace one step of training, with its backward pass and its optimizer."""
 
@@ -317,5 +319,5 @@ def encode_rows(job: Job, rows: list[Any], settings: Config, /) -> list[EncodedR
 
 
 @procedure("probes.splitting", "twin")
-def split(job: Job, build: Build, share: Share, index: str | None, /) -> SplitTrial:
+def split(job: Job, build: Build, share: RankShare, index: str | None, /) -> SplitTrial:
     """Split a model as mlx-lm does, given its index file, and trace it as each machine."""

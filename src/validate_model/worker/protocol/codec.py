@@ -12,6 +12,7 @@ from . import Job, Tensor
 
 
 def encode(message: Any) -> bytes:
+    """Write a message of dataclasses, tuples and plain values as JSON."""
     return json.dumps(message, default=_plain, separators=(",", ":")).encode()
 
 
@@ -40,6 +41,7 @@ def _unchanged(value: Any) -> Any:
 
 @functools.cache
 def decoder(hint: Any) -> Callable[[Any], Any]:
+    """Make the function that rebuilds a value of a type from its JSON."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):  # only ever with None
         present = decoder(arguments[0])

@@ -1,4 +1,4 @@
-"""A command of a runtime that the worker is asked to rehearse, and what it saw in doing so."""
+"""A command of a runtime that the worker is asked to dry-run, and what it saw in doing so."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -33,7 +33,7 @@ class Parsed:
 
 
 @dataclass(frozen=True)
-class Writing:
+class WriteOutcome:
     """What a command that writes a model did. ``error`` is what it raised."""
 
     error: str | None = None

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from . import Tensor
 
 
-class Fusion(NamedTuple):
+class FusedAttention(NamedTuple):
     """The head widths for which one release of MLX computes attention in a single Metal kernel."""
 
     prefill: tuple[int, ...]
@@ -14,7 +14,7 @@ class Fusion(NamedTuple):
     in_training: bool
 
 
-class Share(NamedTuple):
+class RankShare(NamedTuple):
     """One machine's part of a model that is split by ``shard`` or by ``pipeline``."""
 
     way: str
@@ -37,7 +37,7 @@ class Build:
     # A folder with an adapter's config, and that adapter's tensors.
     adapter: str | None = None
     adapter_tensors: dict[str, Tensor] = field(default_factory=dict)
-    share: Share | None = None
+    share: RankShare | None = None
     max_kv_size: int | None = None
 
 

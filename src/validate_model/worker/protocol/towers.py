@@ -7,7 +7,7 @@ import re
 
 _VISION = re.compile(
     r"vis(ion|ual)|image_|img_|multi_?modal|projector|connector|merger|resampler|perceiver"
-    r"|patch_emb|(^|[._])(vit|vpm|mlp_AR|mlp1|aligner|sam_model)([._]|$)"
+    r"|patch_emb|(^|[._])(vit|vpm|mlp_AR|aligner|sam_model)([._]|$)|^(model\.)?mlp1\."
 )
 _AUDIO = re.compile(r"audio|speech_|sound_|(^|\.)apm(\.|$)")
 

@@ -9,6 +9,7 @@ from fixtures.vision import build_vision
 from validate_model import dry_run
 
 
+@pytest.mark.slow
 def test_a_short_reply_never_reaches_a_quantized_cache(tiny, really):
     # Its heads are narrower than a group, so quantizing its cache raises.
     words = ["mlx_lm.generate", "--model", tiny, "--kv-bits", "4", "--max-tokens", "3"]
@@ -51,6 +52,7 @@ def test_chat_needs_a_template_and_the_server_may_be_given_one(tiny):
     assert {use.name: use.status for use in served.uses}["system"] == "works"
 
 
+@pytest.mark.slow
 def test_a_servers_failing_use_warns_and_an_absent_one_does_not(tiny, tmp_path):
     sound = dry_run(["mlx_lm.server", "--model", tiny])
     assert (sound.verdict, "absent" in {use.status for use in sound.uses}) == ("pass", True)
@@ -70,6 +72,7 @@ def test_a_draft_with_another_vocabulary_fails(tiny, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_mlx_vlm_generates(tmp_path):
     words = [
         "mlx_vlm.generate",
@@ -88,6 +91,7 @@ def test_an_adapter_is_no_model_and_a_port_has_a_range(tiny, tmp_path):
     assert rules(dry_run(["mlx_lm.server", "--model", tiny, "--port", 99999])) == ["command-fails"]
 
 
+@pytest.mark.slow
 def test_a_server_on_several_machines_takes_no_draft(tiny):
     words = ["mlx_lm.server", "--model", tiny]
     assert dry_run(words, ranks=2).verdict == "pass"

@@ -13,6 +13,7 @@ from validate_model import dry_run
 TEXT = {"text": SENTENCE}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "flags", "cause"),
     [
@@ -84,6 +85,7 @@ def test_a_generation_prompt_that_is_no_prefix_masks_the_answer(lora, tiny):
     assert (finding.rule, "'Becau" in finding.message) == ("data-not-learnt", True)
 
 
+@pytest.mark.slow
 def test_each_cure_for_a_step_that_does_not_fit_works(tmp_path):
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16}
     config = build_sparse(tmp_path / "model", 1, num_hidden_layers=8, vocab_size=8000, **sizes)

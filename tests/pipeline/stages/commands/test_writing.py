@@ -110,6 +110,7 @@ def test_a_fuse_ends_as_the_real_one_does(really, tiny, tmp_path):
     assert rules(dry_run([*words[:3], "--adapter-path", "absent"])) == ["command-fails"]
 
 
+@pytest.mark.slow
 def test_mlx_vlms_converter_gives_the_real_size(tmp_path):
     from mlx_vlm.convert import convert
 

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator
 
 from validate_model.analysis.memory.macs import MemoryLimit
 from validate_model.analysis.memory.peaks import PredictedPeak
-from validate_model.pipeline.session import Session, skip
-from validate_model.pipeline.stages.memory import held_against, memory_limit
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stage import skip
+from validate_model.pipeline.stages.memory import memory_limit, report_limit
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options, flag_of
 from validate_model.schema.results import Measurements
+from validate_model.schema.workload import Workload
 
 
 def reported_peak(
@@ -24,7 +26,7 @@ def reported_peak(
         if getattr(options, name):
             reason = f"{flag_of(name)} is for a command that generates"
             yield skip("options", reason, missed=name == "fit")  # the others ask for no check
-    if options.machines:
+    if evidence[Workload].machines:
         note += "; the command itself is not split, so this is for the whole model"
     try:
         predicted = predict(limit)
@@ -34,4 +36,4 @@ def reported_peak(
         return
     peak = predicted.peak
     yield from (predicted, Measurements(peak_bytes=peak.total, working_bytes=peak.working))
-    yield from held_against(limit, note, evidence)
+    yield from report_limit(limit, note, evidence)

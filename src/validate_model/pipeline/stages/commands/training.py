@@ -6,8 +6,8 @@ from typing import Any
 
 from validate_model.analysis.commands import outputs
 from validate_model.analysis.commands.outcomes import (
+    CommandChecked,
     CommandRaised,
-    Rehearsed,
     Trained,
 )
 from validate_model.analysis.commands.outputs import Destination
@@ -19,14 +19,15 @@ from validate_model.analysis.commands.training_data import (
     absent_elsewhere,
     absent_from_folder,
 )
-from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.causes import LoadResult
 from validate_model.analysis.memory.macs import MemoryLimit
 from validate_model.analysis.memory.peaks import PredictedPeak
 from validate_model.analysis.memory.training import TracedTraining
-from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
+from validate_model.loaders.temporary_folders import temporary_folder
 from validate_model.pipeline import needs
-from validate_model.pipeline.session import Session, skip, yields
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stage import skip, stage
 from validate_model.pipeline.stages.commands.peaks import reported_peak
 from validate_model.pipeline.stages.memory import build_of
 from validate_model.schema.commands import Command
@@ -39,30 +40,34 @@ from validate_model.worker.protocol.commands import SPLITS, DataFile, Step
 # mlx-lm pads a batch to one more than a multiple of this, and trains weights in float32.
 _PADDED_TO, _TRAINED_BYTES = 32, 4
 # From `make accuracy`; docs/benchmarks.md has the method.
-_NOTE = "the peak is predicted for Metal, from the lazy graph; it is usually within 10% of a Mac's"
+_NOTE = "the peak is a prediction; it is usually within 10% of a Mac's own figure"
 
 
-@yields(
-    Rehearsed,
-    CommandRaised,
-    Trained,
-    TrainingData,
-    AbsentData,
-    UnreadSplit,
-    Destination,
-    MemoryLimit,
-    PredictedPeak,
+@stage(
+    "command",
+    applies=lambda evidence: evidence[Command].job == "lora",
+    needs=needs.model_and_tokenizer_load,
+    yields=(
+        CommandChecked,
+        CommandRaised,
+        Trained,
+        TrainingData,
+        AbsentData,
+        UnreadSplit,
+        Destination,
+        MemoryLimit,
+        PredictedPeak,
+    ),
 )
-def rehearse(session: Session, evidence: Evidence) -> Iterator[object]:
+def dry_run_command(session: Session, evidence: Evidence) -> Iterator[object]:
     """Read all of the data, and then run the trainer lazily on rows of its own."""
-    command, load = evidence[Options].command, evidence[Load]
-    assert command is not None
+    command, load = evidence[Command], evidence[LoadResult]
     files = yield from _read_data(session, evidence, command)
     splits = list(SPLITS if files is None else files)
-    scratch = str(session.cleanup.enter_context(staged({})))
-    worker = session.trials(evidence).worker
+    scratch = str(session.cleanup.enter_context(temporary_folder({})))
+    worker = session.workers(evidence).worker
     seen = worker.train(load.stated, build_of(load), command.invocation, scratch, splits)
-    yield from (Rehearsed(command, ran_through=not seen.error), Trained(command, seen))
+    yield from (CommandChecked(command, ran_through=not seen.error), Trained(command, seen))
     if seen.error:
         yield CommandRaised(command, seen.error)
         return
@@ -95,13 +100,13 @@ def _read_data(
         yield from _look_up(command, evidence.runtime)
         return None
     yield from absent_from_folder(command)
-    worker, files = session.trials(evidence).worker, []
-    has_tokenizer = needs.own_tokenizer(evidence) is not None
+    worker, files = session.workers(evidence).worker, []
+    has_tokenizer = needs.usable_tokenizer(evidence) is not None
     is_sized = isinstance(settings["max_seq_length"], int)
     for split in (split for split in SPLITS if (folder / f"{split}.jsonl").exists()):
         name, in_use = f"{split}.jsonl", bool(settings["test" if split == "test" else "train"])
         tokenize = in_use and has_tokenizer and is_sized
-        read = worker.read_data(evidence[Load].job, str(folder / name), settings, tokenize)
+        read = worker.read_data(evidence[LoadResult].job, str(folder / name), settings, tokenize)
         files.append(TrainingFile(split, str(Path(settings["data"], name)), read, in_use))
     yield TrainingData(command, tuple(files))
     if has_tokenizer:
@@ -119,7 +124,12 @@ def _look_up(command: Command, runtime: str | None) -> Iterator[object]:
     try:
         absent = list(absent_elsewhere(command))
     except CannotCheck as obstacle:
-        yield skip("data", f"it is not on disk, and could not be looked up: {obstacle}", runtime)
+        yield skip(
+            "data",
+            f"it is not on disk, and could not be looked up: {obstacle}",
+            runtime,
+            code=obstacle.code,
+        )
         return
     yield from absent
     if not absent:
@@ -139,8 +149,7 @@ def _step(settings: dict[str, Any], longest: int, all_layers: int) -> Step:
 
 
 def _traced(session: Session, evidence: Evidence, trainable: int, scratch: str) -> TracedTraining:
-    command, load = evidence[Options].command, evidence[Load]
-    assert command is not None
+    command, load = evidence[Command], evidence[LoadResult]
     (worker, fusion), build = session.tracing_worker(evidence), build_of(load)
     accumulates = command.settings.get("grad_accumulation_steps", 1) > 1
     is_recurrent = any(cache.fixed for cache in load.attempt.caches)

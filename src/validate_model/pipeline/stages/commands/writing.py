@@ -5,16 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from validate_model.analysis.commands import outputs
-from validate_model.analysis.commands.outcomes import CommandRaised, Rehearsed
+from validate_model.analysis.commands.outcomes import CommandChecked, CommandRaised
 from validate_model.analysis.commands.outputs import Destination, Written, WrittenModel
-from validate_model.analysis.diagnosis.causes import Load
+from validate_model.analysis.diagnosis.causes import LoadResult
 from validate_model.analysis.memory.footprint import bits_per_weight
 from validate_model.analysis.memory.macs import MemoryLimit
 from validate_model.analysis.memory.peaks import PredictedPeak
-from validate_model.loaders.staging import staged
 from validate_model.loaders.targets import Target
-from validate_model.pipeline.session import Session, skip, yields
-from validate_model.pipeline.stages.adapters import examine_related
+from validate_model.loaders.temporary_folders import temporary_folder
+from validate_model.pipeline import needs
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stage import skip, stage
 from validate_model.pipeline.stages.commands.peaks import reported_peak
 from validate_model.pipeline.stages.memory import build_of
 from validate_model.rules.judging import judge
@@ -23,9 +24,8 @@ from validate_model.runtimes.registry import Runtime
 from validate_model.schema.commands import Command
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
-from validate_model.schema.options import Options
 from validate_model.schema.results import Measurements, Stage
-from validate_model.worker.protocol.commands import Writing
+from validate_model.worker.protocol.commands import WriteOutcome
 
 # With no tokenizer to save, what a lone config gives can only be loaded.
 _WITHOUT_TEXT = ("config", "files", "staging", "mapping", "trace", "meaning")
@@ -35,19 +35,31 @@ _NOT_RUN = {
 }
 
 
-@yields(Rehearsed, CommandRaised, Written, WrittenModel, Destination, MemoryLimit, PredictedPeak)
-def rehearse(session: Session, evidence: Evidence) -> Iterator[object]:
+@stage(
+    "command",
+    applies=lambda evidence: evidence[Command].job in ("convert", "fuse"),
+    needs=needs.model_and_tokenizer_load,
+    yields=(
+        CommandChecked,
+        CommandRaised,
+        Written,
+        WrittenModel,
+        Destination,
+        MemoryLimit,
+        PredictedPeak,
+    ),
+)
+def dry_run_command(session: Session, evidence: Evidence) -> Iterator[object]:
     """Run the converter or the fuse on stand-ins, into a temporary folder."""
-    command, load = evidence[Options].command, evidence[Load]
-    assert command is not None
+    command, load = evidence[Command], evidence[LoadResult]
     for key, (usual, reason) in _NOT_RUN.items():
         if command.settings.get(key, usual) != usual:
             yield skip("options", reason)
-    scratch = session.cleanup.enter_context(staged({}))
+    scratch = session.cleanup.enter_context(temporary_folder({}))
     seen = _written(session, evidence, command, scratch)
     size, key = outputs.output_bytes(seen), "save_path" if command.job == "fuse" else "mlx_path"
     yield outputs.destination(command, key, evidence[Target], size, tuple(seen.files))
-    yield Rehearsed(command)
+    yield CommandChecked(command)
     if seen.error:
         yield CommandRaised(command, seen.error)
         return
@@ -65,35 +77,39 @@ def rehearse(session: Session, evidence: Evidence) -> Iterator[object]:
             held = max(size, load.attempt.weight_bytes if load.job.tensors else 0)
         return PredictedPeak(outputs.writing_peak(seen, held), f"for {command.name}")
 
-    note = "the peak is predicted for Metal, from the lazy graph of the largest files"
+    note = "the peak is a prediction, for writing the largest files on a Mac"
     yield from reported_peak(session, evidence, predict, note)
 
 
-def _written(session: Session, evidence: Evidence, command: Command, scratch: Path) -> Writing:
-    job, runtime, worker = evidence[Load].stated, evidence[Runtime], session.trials(evidence).worker
+def _written(session: Session, evidence: Evidence, command: Command, scratch: Path) -> WriteOutcome:
+    job, runtime, worker = (
+        evidence[LoadResult].stated,
+        evidence[Runtime],
+        session.workers(evidence).worker,
+    )
     if job.tensors is None and not runtime.task.generates:
         raise CannotCheck(f"converting {runtime.task.noun} needs --depth headers")
     if early := session.early_tokenizers.get(job.folder):  # it has the tokenizer loaded
         worker, job = early.worker, replace(job, folder=early.job.folder)
-    greeting = worker.process.greeting()
-    fusion = fusion_of(greeting) if exports_shapes(greeting) else None
-    build = build_of(evidence[Load])
+    environment_info = worker.process.environment_info()
+    fusion = fusion_of(environment_info) if exports_shapes(environment_info) else None
+    build = build_of(evidence[LoadResult])
     return worker.write_model(job, build, command.invocation, str(scratch), fusion)
 
 
 def _checked_output(
-    session: Session, evidence: Evidence, folder: Path, name: str, seen: Writing
+    session: Session, evidence: Evidence, folder: Path, name: str, seen: WriteOutcome
 ) -> Iterator[object]:
     source, runtime = evidence[Target], evidence[Runtime]
     trusted = session.access.trust_remote_code
     snapshot = outputs.written_snapshot("the output", folder, seen, with_code=trusted)
-    if evidence[Load].stated.tensors is None:
-        session = replace(session, plans=[p for p in session.plans if p.name in _WITHOUT_TEXT])
-    target = Target(folder, snapshot, "headers", name, source_name=source.telling_name)
-    written = examine_related(session, target, [runtime]).about(runtime.label)
+    if evidence[LoadResult].stated.tensors is None:
+        session = session.keeping_to(_WITHOUT_TEXT)
+    target = Target(folder, snapshot, "headers", name, source_name=source.original_name)
+    written = session.examine_related(target, [runtime]).about(runtime.label)
     known = frozenset((finding.rule, finding.subject) for finding, _ in judge(evidence))
     yield WrittenModel(written, known)
-    bits, load = seen.printed_bits, written.get(Load)
+    bits, load = seen.printed_bits, written.get(LoadResult)
     if bits is None and load and load.attempt.weight_count:
         bits = bits_per_weight(load.attempt)
     yield Measurements(output_bytes=outputs.output_bytes(seen), bits_per_weight=bits)

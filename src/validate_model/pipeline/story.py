@@ -1,0 +1,88 @@
+"""The story of a check: its stages, in the order in which they run.
+
+What each needs and yields is declared on its function. Those behind an option are imported only
+when it is given, since they bring NumPy and more.
+"""
+
+from collections.abc import Iterator
+
+from validate_model.loaders.targets import Target
+from validate_model.pipeline.stage import StageFunction
+from validate_model.pipeline.stages import (
+    audio,
+    config,
+    encoders,
+    files,
+    history,
+    idle_options,
+    memory,
+    model,
+    own_twin,
+    prediction,
+    serving,
+    text,
+    vision,
+    weights,
+)
+from validate_model.schema.commands import Command
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.options import Options
+
+
+def stages_for(evidence: Evidence) -> Iterator[StageFunction]:
+    """Yield the stages of a check that starts from this evidence."""
+    options = evidence[Options]
+    # Read the repo, and choose its runtimes.
+    yield from (config.read, files.find, files.find_unopened)
+    # In each runtime, build the model on weights that hold no data.
+    yield from (files.note_lost, model.prepare_job, model.load, model.trace, model.find_misreads)
+    yield from (memory.measure, text.tokenize, encoders.declare, encoders.encode, history.recall)
+    yield vision.see
+    # Run the real weights, where they are at hand.
+    yield from (weights.forward, own_twin.check_cached_steps, weights.scan, weights.compare_head)
+    yield audio.speak
+    if options.passage:
+        from validate_model.pipeline.stages import passage
+
+        yield passage.measure_loss
+    yield text.sample
+    if options.reference:
+        from validate_model.pipeline.stages import reference
+
+        yield reference.compare
+    # A runtime that is not run here is predicted from those runs.
+    yield from (prediction.predict, prediction.note_reading)
+    # Use the model as the user will.
+    if evidence.get(Command):
+        from validate_model.pipeline.stages.commands import generating, training, writing
+
+        yield from (writing.dry_run_command, training.dry_run_command, generating.dry_run_command)
+    yield from (serving.try_uses, memory.predict)
+    # Last comes what concerns the target as a whole.
+    yield config.settle_suspects
+    yield from _beside_other_models(evidence)
+    if options.pre_publish:
+        from validate_model.pipeline.stages import publishing
+
+        yield publishing.inspect
+    yield idle_options.report_idle_options
+
+
+def _beside_other_models(evidence: Evidence) -> Iterator[StageFunction]:
+    options = evidence[Options]
+    if evidence[Target].is_adapter or options.adapter:
+        from validate_model.pipeline.stages import adapters
+
+        yield from (adapters.on_its_base, adapters.on_the_target)
+    if options.reference:
+        from validate_model.pipeline.stages import reference
+
+        yield reference.refuse_predictions
+    if options.against:
+        from validate_model.pipeline.stages import conversion
+
+        yield conversion.compare
+    if options.oldest:
+        from validate_model.pipeline.stages import oldest
+
+        yield oldest.search

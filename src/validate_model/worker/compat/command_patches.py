@@ -1,0 +1,106 @@
+"""What lets a runtime's command run with no weights, and keeps it from writing or uploading."""
+
+import importlib
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import mlx.core as mx
+
+from .early_stop import EarlyStop
+from .hooks import intercepting, until_a_value_is_read
+from .patching import patched
+from .write_guard import writing_only_in
+
+
+@contextmanager
+def saving_only_in(folder: str | None) -> Iterator[dict[str, dict[str, mx.array]]]:
+    """Stop a command that writes anywhere else. Yields the arrays that it saves, by file."""
+    saved: dict[str, dict[str, mx.array]] = {}
+
+    def save(file: Any, arrays: dict[str, mx.array], *_: Any, **__: Any) -> None:
+        Path(file).touch()
+        saved[Path(file).name] = dict(arrays)
+
+    def save_gguf(file: Any, *_: Any, **__: Any) -> None:
+        if not Path(file).parent.is_dir():
+            raise RuntimeError(f"[save_gguf] there is no folder for {Path(file).name}")
+
+    with (
+        writing_only_in(folder),
+        patched(mx, "save_safetensors", save),
+        patched(mx, "save_gguf", save_gguf),
+    ):
+        yield saved
+
+
+def utilities_of(module: Any) -> Any:
+    """The ``utils`` module of a command's package, which has its loaders."""
+    return importlib.import_module(f"{module.__name__.partition('.')[0]}.utils")
+
+
+def loading_model(utils: Any, load: Callable[..., Any]) -> Any:
+    """Intercept the one function through which every command gets its model."""
+    return intercepting(utils, "load_model", load)
+
+
+def as_loaded(utils: Any, model: Any, folder: Path) -> Any:
+    """What ``load_model`` returns for this model: in mlx-lm, with its config."""
+    return (model, utils.load_config(folder)) if utils.__name__.startswith("mlx_lm") else model
+
+
+def loading_text(utils: Any, tokenizer: Any) -> Any:
+    """Give commands a tokenizer or processor that is loaded already; with None, a stand-in."""
+    name = "load_tokenizer" if utils.__name__.startswith("mlx_lm") else "load_processor"
+    given = SimpleNamespace(save_pretrained=lambda _: None) if tokenizer is None else tokenizer
+    return patched(utils, name, lambda *_, **__: given)
+
+
+def keep_to_the_model(settings: Any, *, trusted: bool) -> None:
+    """Switch off what reaches beyond the model: uploads, trackers, calibration and side models."""
+    values = vars(settings)
+    changes = {
+        **dict.fromkeys(("upload_repo", "report_to", "wandb", "revision", "draft_model")),
+        "quant_method": "rtn",
+        "mtp": False,
+        "trust_remote_code": trusted and values.get("trust_remote_code"),
+    }
+    values.update({key: value for key, value in changes.items() if key in values})
+
+
+def unusable_trackers(settings: Any) -> tuple[str, ...]:
+    """The names in ``--report-to`` that mlx-lm does not know, or whose package is not there."""
+    callbacks = importlib.import_module("mlx_lm.tuner.callbacks")
+    names = (
+        name.strip().lower() for name in str(getattr(settings, "report_to", "") or "").split(",")
+    )
+    known = getattr(callbacks, "SUPPORT_CALLBACK", ())
+    return tuple(n for n in names if n and not (n in known and getattr(callbacks, n, None)))
+
+
+def lacking_upload_method(utils: Any) -> str | None:
+    """A method that ``upload_to_hub`` calls and huggingface_hub lacks, as 2.8 does of one."""
+    from huggingface_hub import HfApi
+
+    called = re.findall(r"\bapi\.(\w+)\(", inspect.getsource(utils.upload_to_hub))
+    return next((name for name in called if not hasattr(HfApi, name)), None)
+
+
+@contextmanager
+def watching_generation(
+    module: Any, note: Callable[[Any, list[int], dict[str, Any]], None]
+) -> Iterator[None]:
+    """End ``mlx_lm.generate`` at its first token. ``note`` may change the options of the run."""
+
+    def generate(start: Any, model: Any, tokenizer: Any, prompt: Any, **options: Any) -> None:
+        note(model, prompt, options)
+        with until_a_value_is_read(lambda: True):
+            start(model, tokenizer, prompt, **options)
+        stop()
+
+    with intercepting(module, "generate", generate), EarlyStop() as stop:
+        yield

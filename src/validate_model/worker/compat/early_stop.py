@@ -1,0 +1,31 @@
+"""End a runtime's code early, from inside one of our patches."""
+
+from types import TracebackType
+from typing import Any, NoReturn
+
+
+class _Stopped(BaseException):
+    """No ``except Exception`` of the runtime's catches it."""
+
+
+class EarlyStop:
+    """A block that ends as soon as this object is called, however deep the call is.
+
+    Blocks may be nested, since each ends only on its own call.
+    """
+
+    was_called = False
+    value: Any = None
+
+    def __call__(self, value: Any = None) -> NoReturn:
+        """End the block, and keep ``value`` for the code after it."""
+        self.was_called, self.value = True, value
+        raise _Stopped(self)
+
+    def __enter__(self) -> "EarlyStop":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        return isinstance(error, _Stopped) and error.args[0] is self
