@@ -62,7 +62,7 @@ def environment_for(hub, root):
 def real_weights(_):
     folder = smol()
     figures = alternating(lambda: seconds([[OURS, folder]]), lambda: seconds([generate(folder)]), 5)
-    report("SmolLM2-135M, beside mlx_lm.generate", figures, "s", 0.6)
+    report("SmolLM2-135M, beside mlx_lm.generate", figures, "s", 0.5)
 
 
 def old_release(_):
@@ -264,7 +264,7 @@ def real_shapes(root):
         ]
         ours = [OURS, folder, "--depth", "headers"]
         figures = alternating(partial(seconds, [ours]), partial(seconds, [theirs]), 3)
-        report(f"{name} shape, beside {library}.load(lazy=True)", figures, "s", 0.8)
+        report(f"{name} shape, beside {library}.load(lazy=True)", figures, "s", 0.7)
 
 
 def large_repo(root):

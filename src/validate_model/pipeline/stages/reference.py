@@ -26,7 +26,7 @@ from validate_model.loaders.temporary_folders import temporary_folder
 from validate_model.pipeline import needs
 from validate_model.pipeline.session import Session
 from validate_model.pipeline.stage import Note, stage
-from validate_model.pipeline.stages import encoders, own_twin, real_reference
+from validate_model.pipeline.stages import own_twin, real_reference, sentence_reference
 from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.errors import CannotCheck
@@ -104,7 +104,7 @@ def _on_real_weights(
 ) -> Iterator[object]:
     yield from real_reference.compare(session, evidence, outcome)
     if evidence.get(SentenceSettings) and not evidence[Options].against:
-        yield from encoders.beside_sentence_transformers(session, evidence)
+        yield from sentence_reference.beside_sentence_transformers(session, evidence)
 
 
 def _caveats(evidence: Evidence, outcome: TwinOutcome) -> Iterator[str]:

@@ -76,7 +76,7 @@ def _trace_images(result: LazyLoad, backend: BaseBackend, model: Any) -> LazyLoa
 
 
 def _describe_model(result: LazyLoad, model: Any, stored: dict[str, mx.array]) -> LazyLoad:
-    arrays = dict(tree_flatten(model.parameters()))
+    arrays, modules = dict(tree_flatten(model.parameters())), model.named_modules()
     given, taken = (
         {id(array) for array in stored.values()},
         {id(array) for array in arrays.values()},
@@ -86,7 +86,7 @@ def _describe_model(result: LazyLoad, model: Any, stored: dict[str, mx.array]) -
     ]
     quantized = {
         path: releases.quantization_of(module) | {"mode": str(getattr(module, "mode", "affine"))}
-        for path, module in model.named_modules()
+        for path, module in modules
         if all(hasattr(module, name) for name in ("group_size", "bits", "scales"))
     }
     packed = {f"{path}.weight": settings["bits"] for path, settings in quantized.items()}
@@ -101,7 +101,7 @@ def _describe_model(result: LazyLoad, model: Any, stored: dict[str, mx.array]) -
         packed=by_mode,
         quantized=quantized,
         weight_count=sum(count for name, count in counts.items() if name not in ranges),
-        unpacked=_unpacked(model),
+        unpacked=_unpacked(modules),
         float_types={name: dtype_name(array) for name, array in arrays.items() if is_float(array)},
         parameters=sum(counts.values()),
         weight_bytes=sum(array.nbytes for array in arrays.values()),
@@ -119,10 +119,13 @@ def _describe_model(result: LazyLoad, model: Any, stored: dict[str, mx.array]) -
     )
 
 
-def _unpacked(model: Any) -> dict[int, int]:
-    """Towers for images and audio are left out, since converters pass over them on purpose."""
+def _unpacked(modules: list[tuple[str, Any]]) -> dict[int, int]:
+    """Count the weights that could be quantized and are not, by their layers' input width.
+
+    Towers for images and audio are left out, since converters pass over them on purpose.
+    """
     sizes = Counter[int]()
-    for path, module in model.named_modules():
+    for path, module in modules:
         is_plain = hasattr(module, "to_quantized") and "weight" in module and "scales" not in module
         if is_plain and not is_of_a_tower(path):
             sizes[module.weight.shape[-1]] += module.weight.size
