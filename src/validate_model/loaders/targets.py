@@ -15,7 +15,7 @@ _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 
 
 class HubName(str):
-    """A target that the Hub or its cache listed, and so is never a local path of that spelling."""
+    """A repo id from the Hub or its cache. It is never taken for a local folder of that name."""
 
 
 @dataclass(frozen=True)

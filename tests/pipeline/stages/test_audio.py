@@ -55,6 +55,7 @@ def test_a_tokenizer_from_another_repo_is_taken_from_the_cache_offline(tmp_path)
         assert validate(repo, depth="headers").verdict == "pass"
 
 
+@pytest.mark.slow
 def test_a_voice_with_a_language_models_type_is_told_by_its_name(voice, tmp_path):
     repo = voice.copy(tmp_path / "Soprano-80M")
     repo.set(model_type="qwen3", architectures=["Qwen3ForCausalLM"])

@@ -64,7 +64,9 @@ def measure(session: Session, evidence: Evidence) -> Iterator[object]:
     if evidence[LoadResult].job.tensors is not None:
         yield Footprint(built)
         per_token = sum(cache.per_token for cache in built.caches) if built.caches else None
-        if not evidence[Workload].machines:  # one machine's share comes with its peak
+        if not evidence[
+            Workload
+        ].machines:  # a split model's sizes are reported for one machine, with its peak
             yield Measurements(weight_bytes=built.weight_bytes, kv_bytes_per_token=per_token)
         if built.weight_count:
             yield Measurements(bits_per_weight=bits_per_weight(built))

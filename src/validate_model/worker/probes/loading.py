@@ -57,9 +57,9 @@ class _Watcher:
         # The runtime's config objects, by their ids.
         self.arguments: dict[int, Any] = {}
 
-    def note_module(self, initialise: Any, module: Any) -> None:
+    def init_and_record_module(self, original_init: Any, module: Any) -> None:
         """Keep the outermost module, and the config objects that each module is built from."""
-        initialise(module)
+        original_init(module)
         # A default argument such as `activation=SwiGLU()` is built as its file is imported.
         if self.loaded.model is None and not hooks.is_importing():
             self.loaded.model = module
@@ -110,7 +110,7 @@ def load(backend: BaseBackend, weights: dict[str, mx.array] | None) -> Loaded:
     loaded = watcher.loaded
     with (
         backend.supplying(weights or {}),
-        hooks.on_new_module(watcher.note_module),
+        hooks.on_new_module(watcher.init_and_record_module),
         hooks.on_load_weights(watcher.compare_and_install),
         hooks.on_quantize(watcher.quantize_what_fits),
     ):

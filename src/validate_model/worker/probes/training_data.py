@@ -201,7 +201,9 @@ def encode_rows(job: Job, rows: list[Any], settings: dict[str, Any]) -> list[Enc
     def dataset_of(row: Any) -> Any:
         try:
             return trainer.dataset_of(row, tokenizer, settings)
-        except ValueError:  # these rows are of another kind than those that it was trained on
+        except (
+            ValueError
+        ):  # the row's format does not fit the training settings, so use the defaults
             return trainer.dataset_of(row, tokenizer, {})
 
     for number, row in enumerate(rows, 1):

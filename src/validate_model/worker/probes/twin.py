@@ -46,7 +46,7 @@ def cache_mismatch(job: Job, ids: list[int]) -> CacheMismatch | None:
     backend = backend_for(job)
     twin = random_twin(backend)
     try:
-        # Rounding may tip a router to another expert, but hardly with two sets of weights.
+        # Rounding can change which expert a router picks, so a mismatch must show with both seeds.
         found = _first_mismatch(backend, twin(0), ids)
         return found and _first_mismatch(backend, twin(1), ids) and found
     except Exception as error:
