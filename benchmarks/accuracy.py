@@ -12,6 +12,7 @@ from pathlib import Path
 os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 from benchmarks import (
+    command_flags,
     commands,
     false_alarms,
     memory,
@@ -62,6 +63,14 @@ def tools(root):
     yield from uses.score_tools(root)
 
 
+def apps(root):
+    yield from uses.score_apps(root)
+
+
+def flags(root):
+    yield from command_flags.score(root)
+
+
 def peaks(root):
     yield from memory.score_published(root / "published")
     yield from memory.score_on_the_cpu(root / "miniatures")
@@ -95,7 +104,17 @@ def bug_reports(root):
 _OF_A_CHECK = (verdicts, repairs, full_size, old_releases, reference, serving, tools)
 PARTS = {
     part.__name__: part
-    for part in (*_OF_A_CHECK, other_modules, swift, bug_reports, peaks, dry_runs, splits)
+    for part in (
+        *_OF_A_CHECK,
+        other_modules,
+        swift,
+        bug_reports,
+        peaks,
+        dry_runs,
+        flags,
+        apps,
+        splits,
+    )
 }
 
 

@@ -1,18 +1,21 @@
 """``--serving`` against really serving: each architecture's twin, and each real template."""
 
+import functools
 import json
-import os
 from collections import Counter
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 from mlx_lm.utils import load_model
 
 from fixtures import served
+from fixtures.apps import APPS, app_python
+from fixtures.corpus import corpus_folder
 from fixtures.miniatures import architectures, miniature
+from fixtures.real_servers import RealServer, why_tools_fail
 from fixtures.real_tokenizers import added_tokens, text_of
 from fixtures.repos import build
 from fixtures.tokenizers import SPECIAL, write_tokenizer
-from validate_model import validate_many
+from validate_model import dry_run, validate, validate_many
 
 
 def score_twins(root):
@@ -62,25 +65,62 @@ def _with_template(base, folder, source):
     return str(template), repo.set(eos_token_id=[ids[text] for text in stops] or None)
 
 
-def score_tools(root):
-    if "VALIDATE_MODEL_CORPUS" not in os.environ:
-        print("\nTools on real templates: not run, since VALIDATE_MODEL_CORPUS is not set")
-        return []
-    base, repos = build(root / "base", vocab_size=512), {}
-    for file in sorted(Path(os.environ["VALIDATE_MODEL_CORPUS"]).glob("*/tokenizer_config.json")):
+def template_repos(root):
+    """A tiny model for each distinct chat template in the corpus."""
+    base, repos = build(root / "base", vocab_size=512, max_position_embeddings=32768), {}
+    for file in sorted(corpus_folder().glob("*/tokenizer_config.json")):
         template, repo = _with_template(base, root / file.parent.name, file.parent)
         if template:
             repos.setdefault(template, repo)
-    with served.scripted_server() as ask:
-        truths = [served.really_calls_tools(ask, repo) for repo in repos.values()]
-    results = validate_many(repos.values(), depth="headers", need="tools")
-    missed = [
-        f"{Path(result.target).name} ({result.uses[0].status}: {result.uses[0].reason})"
-        for result, truth in zip(results, truths, strict=True)
-        if (result.uses[0].status == "works") != truth
-    ]
-    print(f"\nTools on {len(repos)} real templates, of which {sum(truths)} get through the server")
-    print(f"  we say: {dict(Counter(result.uses[0].status for result in results))}")
-    print(f"  disagreements: {'; '.join(missed)}")
-    share = 1 - len(missed) / len(repos)
-    return [(f"agreement on tools with mlx_lm.server {share:.1%} (goal 99%)", share >= 0.99)]
+    return repos
+
+
+def _agreement(title, repos, truth_of, ours_of):
+    """Score our status of `tools` on each repo against a real conversation."""
+    with ThreadPoolExecutor(2) as threads:
+        rows = list(threads.map(lambda repo: (truth_of(repo), ours_of(repo)), repos))
+    print(f"\n{title}: {len(repos)} repos, of which {sum(not why for why, _ in rows)} really work")
+    missed = 0
+    for repo, (why, result) in zip(repos, rows, strict=True):
+        use = next((use for use in result.uses if use.name == "tools"), None)
+        if not use or use.status == "unchecked" or (use.status == "works") != (why is None):
+            missed += 1
+            print(f"  {repo.path.name}: really {why}; we: {use or result.obstacles}")
+    return (
+        f"{title}: {len(repos) - missed} of {len(repos)} agree with `openai`'s client",
+        not missed,
+    )
+
+
+def score_tools(root):
+    if not corpus_folder():
+        print("\nTools on real templates: not run, since VALIDATE_MODEL_CORPUS is not set")
+        return []
+
+    def truth(repo):
+        with RealServer(["mlx_lm.server", "--model", repo.path]) as server:
+            return why_tools_fail(server, repo)
+
+    repos = [repo for template, repo in template_repos(root).items() if "tool" in template]
+    ours = functools.partial(validate, depth="headers", need="tools")
+    return [_agreement("tools on mlx_lm.server", repos, truth, ours)]
+
+
+def score_apps(root):
+    if not corpus_folder():
+        print("\nThe apps: not run, since VALIDATE_MODEL_CORPUS is not set")
+        return
+    with_calls = [repo for text, repo in template_repos(root).items() if "tool_calls" in text]
+    repos = with_calls[:: max(len(with_calls) // 10, 1)]
+    for name, (_, module) in APPS.items():
+        python = app_python(name)
+        flags = ["--enable-auto-tool-choice", "--tool-call-parser", "auto"] * (name == "vllm-mlx")
+
+        def truth(repo, words=(module, "serve"), python=python, flags=flags):
+            with RealServer([*words, repo.path, *flags], python, model=str(repo.path)) as server:
+                return why_tools_fail(server, repo)
+
+        def ours(repo, name=name, python=python, flags=flags):
+            return dry_run([python.with_name(name), "serve", repo, *flags])
+
+        yield _agreement(f"tools on {name}", repos, truth, ours)

@@ -1,5 +1,6 @@
 """What is worthless, or was not tried, is no pass; and what is healthy is no failure."""
 
+import io
 import json
 import resource
 
@@ -16,6 +17,7 @@ from fixtures.sparse import build_sparse
 from validate_model import ValidationFailed, dry_run, publish, validate
 from validate_model.analysis.repo.key_names import is_inert
 from validate_model.analysis.twin.shrinking import shrink_config
+from validate_model.worker.probes import failures
 from validate_model.worker.protocol import Job, Obstacle
 from validate_model.worker.protocol.towers import is_of_a_tower, is_of_a_vision_tower
 
@@ -176,7 +178,7 @@ def test_a_converter_that_writes_no_tensors_fails(index, tiny):
 def test_a_gpu_that_runs_out_of_memory_is_never_blamed_on_the_model(error, tiny, monkeypatch):
     from mlx_lm import sample_utils
 
-    from validate_model.worker.probes import cache_uses, commands, sampling
+    from validate_model.worker.probes import cache_uses, sampling
 
     def fail(*_, **__):
         raise error
@@ -186,7 +188,7 @@ def test_a_gpu_that_runs_out_of_memory_is_never_blamed_on_the_model(error, tiny,
     for probe in (
         lambda: sampling.faults_without_weights(job, [1, 2, 3], 100),
         lambda: cache_uses._guarded(fail, "a batch"),
-        lambda: commands.error_of(fail),
+        lambda: failures.failure_of(fail, io.StringIO()),
     ):
         with pytest.raises(Obstacle, match="this machine"):
             probe()

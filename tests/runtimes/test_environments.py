@@ -222,7 +222,7 @@ with confinement.confined(trusted=False):
     python = environments.built_python("mlx-lm", version, lambda _: None)
     package = Path(environments.__file__).parents[1]
     done = subprocess.run([python, "-B", "-c", code], cwd=package, capture_output=True, text=True)
-    assert ("RefusedCode" in done.stderr, (tmp_path / "ran").exists()) == (True, False)
+    assert ("Obstacle: `planted.py`" in done.stderr, (tmp_path / "ran").exists()) == (True, False)
 
 
 def test_a_call_that_the_server_loses_is_not_blamed_on_the_repo(index, tmp_path):

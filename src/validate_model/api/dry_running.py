@@ -8,7 +8,7 @@ from validate_model.api.option_values import make_options
 from validate_model.api.validation import incomplete_on_error
 from validate_model.pipeline.command_check import check_parsed_command, parsed_command
 from validate_model.runtimes.registry import resolve
-from validate_model.schema.commands import Command, recognise_command
+from validate_model.schema.commands import Command, python_of_program, recognise_command
 from validate_model.schema.errors import UsageError
 from validate_model.schema.options import Progress
 from validate_model.schema.progress import cancellable
@@ -24,7 +24,7 @@ def dry_run(
     progress: Callable[[str], None] | None = None,
     **options: Any,
 ) -> Result:
-    """Check a command of mlx-lm or mlx-vlm, given as a list of words. Nothing is written.
+    """Check a command of a runtime or an app, given as a list of words. Nothing is written.
 
     ``options`` are those of ``validate``. A command that is unknown, that its own parser refuses
     or that names no model raises ``UsageError``.
@@ -45,12 +45,17 @@ def check_command(
     ``on_parsed`` is shown the command with its settings, and may refuse it with ``UsageError``.
     """
     options = request.options
+    own = command.declared.runtime
     for spec in options.runtimes:
-        if spec == "all" or resolve(spec).name != command.runtime:
-            raise UsageError(f"{command.name} runs on {command.runtime}, and not on {spec}")
+        if own is None:
+            raise UsageError(f"{command.name} brings its own runtime, so --runtime cannot choose")
+        if spec == "all" or resolve(spec).name != own:
+            raise UsageError(f"{command.name} runs on {own}, and not on {spec}")
+    python = options.python or command.python
+    if own is None and python is None:
+        python = python_of_program(command.name.split()[0])
     request = request.with_options(
-        runtimes=options.runtimes or (command.runtime,),
-        python=options.python or command.python,
+        runtimes=options.runtimes or ((own,) if own else ()), python=python
     )
 
     def parse_and_check() -> Result:

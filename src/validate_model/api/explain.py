@@ -6,9 +6,10 @@ import re
 import shlex
 from collections.abc import Iterator
 
+from validate_model.pipeline.uses import DECLARED_USES
 from validate_model.rules import RULES
 from validate_model.rules.rule import Rule
-from validate_model.rules.serving import USE_FAILS, WORKAROUNDS
+from validate_model.rules.serving import USE_FAILS
 from validate_model.runtimes.history import faults_of
 from validate_model.runtimes.known_errors import (
     KnownError,
@@ -141,7 +142,9 @@ def _command(text: str, runtime: str | None) -> str:
 def _of_error(known: KnownError, command: str) -> str:
     lines = [f"cause: {known.cause}"]
     if known.use:
-        lines += _of_rule(USE_FAILS, f"`{known.use}` does not work.", WORKAROUNDS[known.use])
+        lines += _of_rule(
+            USE_FAILS, f"`{known.use}` does not work.", DECLARED_USES[known.use][0].workaround
+        )
         command += f" --need {known.use}"
     if known.fix:
         lines.append(f"fix: {known.fix}")

@@ -5,10 +5,12 @@ from pathlib import Path
 
 from validate_model.loaders.opening import open_target
 from validate_model.loaders.targets import Target
+from validate_model.loaders.temporary_folders import temporary_folder
 from validate_model.pipeline.preparing import prepare_runtime
 from validate_model.pipeline.run import new_session, run_check
 from validate_model.runtimes.client import Worker
 from validate_model.runtimes.registry import resolve
+from validate_model.runtimes.tasks import text_generation
 from validate_model.schema.commands import Command
 from validate_model.schema.errors import CannotCheck, UsageError
 from validate_model.schema.options import Options, Progress
@@ -25,7 +27,7 @@ def check_parsed_command(command: Command, request: Request, progress: Progress)
     options = request.options
     if (name := command.model) is None:
         raise UsageError(f"the command names no model; give {command.name} one with --model")
-    if command.job in ("convert", "fuse") and (options.against or options.passage):
+    if command.writes_a_model and (options.against or options.passage):
         raise UsageError(
             "a dry run computes no weights, so --against, --text and --data have nothing to "
             "measure; run the command, and use them on its output"
@@ -46,14 +48,18 @@ def parsed_command(command: Command, request: Request, progress: Progress) -> Co
     """Have the runtime's own parser read a command, and return it with its settings."""
     options = request.options
     with new_session(request, progress) as session:
-        runtime = prepare_runtime(session, resolve(options.runtimes[0]), options.python)
+        spec = next(iter(options.runtimes), text_generation().default)
+        runtime = prepare_runtime(session, resolve(spec), options.python)
         if runtime.obstacle:
             raise runtime.obstacle
         worker = Worker(session.process(runtime.environment), progress, options.timeout)
-        parsed = worker.parse_command(command.invocation)
+        scratch = session.cleanup.enter_context(temporary_folder({}))
+        if command.declared.app:  # importing an app may change the runtime for good
+            session.cleanup.callback(worker.process.stop)
+        parsed = worker.parse_command(command.invocation, str(scratch))
     if parsed.refusal:
-        release = f"{runtime.name} {runtime.version}"
-        raise UsageError(f"{command.name} of {release} refuses this command: {parsed.refusal}")
+        release = "" if command.declared.app else f" of {runtime.name} {runtime.version}"
+        raise UsageError(f"{command.name}{release} refuses this command: {parsed.refusal}")
     return replace(
         command,
         settings=parsed.settings,
@@ -65,15 +71,16 @@ def parsed_command(command: Command, request: Request, progress: Progress) -> Co
 def _workload_of(command: Command, options: Options) -> Workload:
     """The workload of our own options, with what the command's flags add to it."""
     settings, workload = command.settings, Workload.of(options)
+    if command.declared.ranks_share in ("batch", "nothing"):  # each machine has the whole model
+        workload = replace(workload, ranks=None)
     if not command.generates:
         return workload
     step = settings.get("prefill_step_size") or 0
-    is_typed = any(word.startswith("--prefill-s") for word in command.invocation.arguments)
-    if is_typed and options.prefill_step_size not in (None, step):
+    if command.typed("prefill_step_size") and options.prefill_step_size not in (None, step):
         raise UsageError("--prefill-step-size is given twice; leave it to the command")
-    needs = ["system"] if command.job == "chat" and settings.get("system_prompt") else []
-    if options.ranks and "pipeline" in settings:
-        needs.append("pipeline" if settings["pipeline"] else "shard")
+    needs = []
+    if options.ranks and command.declared.ranks_share == "model":
+        needs.append("pipeline" if settings.get("pipeline") else "shard")
     return replace(
         workload,
         draft_model=settings.get("draft_model") or workload.draft_model,
@@ -81,7 +88,7 @@ def _workload_of(command: Command, options: Options) -> Workload:
         max_kv_size=settings.get("max_kv_size"),
         prefill_step_size=options.prefill_step_size or (step if step > 0 else None),
         need=(*workload.need, *needs),
-        tries_every_use=options.serving or command.job == "server",
+        tries_every_use=options.serving or command.job == "serve",
     )
 
 

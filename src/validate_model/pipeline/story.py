@@ -11,6 +11,7 @@ from validate_model.pipeline.stage import StageFunction
 from validate_model.pipeline.stages import (
     audio,
     config,
+    drafts,
     encoders,
     files,
     history,
@@ -19,7 +20,6 @@ from validate_model.pipeline.stages import (
     model,
     own_twin,
     prediction,
-    serving,
     text,
     vision,
     weights,
@@ -27,6 +27,7 @@ from validate_model.pipeline.stages import (
 from validate_model.schema.commands import Command
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
+from validate_model.schema.workload import Workload
 
 
 def stages_for(evidence: Evidence) -> Iterator[StageFunction]:
@@ -53,11 +54,17 @@ def stages_for(evidence: Evidence) -> Iterator[StageFunction]:
     # A runtime that is not run here is predicted from those runs.
     yield from (prediction.predict, prediction.note_reading)
     # Use the model as the user will.
+    yield drafts.examine_draft
     if evidence.get(Command):
         from validate_model.pipeline.stages.commands import generating, training, writing
 
         yield from (writing.dry_run_command, training.dry_run_command, generating.dry_run_command)
-    yield from (serving.try_uses, memory.predict)
+        yield generating.read_server_flags
+    if evidence.get(Command) or evidence[Workload].tried_uses:
+        from validate_model.pipeline.uses import stages as serving
+
+        yield from (serving.hold_conversation, serving.try_uses)
+    yield memory.predict
     # Last comes what concerns the target as a whole.
     yield config.settle_suspects
     yield from _beside_other_models(evidence)

@@ -1,12 +1,11 @@
 """A command under ``--dry-run``: what stops it, and what it would do wrong in silence."""
 
 import difflib
+import math
 from collections.abc import Iterator
-from pathlib import Path
 
 from validate_model.analysis.commands.outcomes import CommandChecked, CommandRaised, Generated
 from validate_model.analysis.commands.outputs import Destination, Written
-from validate_model.analysis.commands.training_data import AbsentData
 from validate_model.analysis.repo.adapter_layouts import AdapterTrial, NoAdapterWeights, PeftLayout
 from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.rules.rule import RULES, Claim, Rule
@@ -34,65 +33,15 @@ def command_raises(
     trial: AdapterTrial | None,
     foreign: PeftLayout | None,
     empty: NoAdapterWeights | None,
-    absent: AbsentData | None,
 ) -> Iterator[Claim]:
-    if absent and "set not found" in raised.error:
-        return  # `data-invalid` says what the folder has instead
     if foreign or empty or (trial and trial.facts.failure):
         return  # the adapter's own rules name the cause
-    name, error = raised.command.name, raised.error
+    name, error = raised.command.name, str(raised.failure)
     if known := first_known(f"{name} {error}", command_errors()):
-        yield Claim(f"{name} would stop: {known.cause} ({error})", known.fix, subject=name)
+        message, fix = f"{name} {raised.outcome}: {known.cause} ({error})", known.fix
     else:
-        yield Claim(f"{name} would stop with {error}", subject=name)
-
-
-@COMMAND_FAILS.check
-def command_lacks_what_it_reads(
-    seen: CommandChecked, tokenizer: Tokenizer | None
-) -> Iterator[Claim]:
-    command = seen.command
-    if command.job in ("chat", "server") or command.runtime == "mlx-vlm":  # their code is not run
-        if command.adapter and not command.adapter.is_dir():
-            message = (
-                f"`--adapter-path` names {command.settings['adapter_path']}, which is no folder"
-            )
-            yield Claim(message, "Name the adapter's folder on disk.")
-        if command.job == "chat" and tokenizer and not tokenizer.facts.has_template:
-            message = f"{command.name} would stop at the first message: there is no chat template"
-            yield Claim(message, "Use the model's chat version, or `mlx_lm.generate`.")
-
-
-@COMMAND_FAILS.check
-def value_is_out_of_range(seen: CommandChecked) -> Iterator[Claim]:
-    """Only for the commands whose own code is not run."""
-    command, settings = seen.command, seen.command.settings
-    if command.name == "mlx_lm.generate":
-        return
-    counts = ("prefill_step_size", "decode_concurrency", "prompt_concurrency")
-    wrong = [key for key in counts if settings.get(key) is not None and settings[key] < 1]
-    wrong += ["port"] if not 0 <= settings.get("port", 0) < 2**16 else []
-    if command.runtime == "mlx-lm":
-        for key in wrong:
-            flag = flag_of(key)
-            yield Claim(f"`{flag}` cannot be {settings[key]}", "Leave it out.", subject=flag)
-    for image in settings.get("image") or ():
-        if ":" not in image and not Path(command.invocation.folder, image).exists():
-            yield Claim(f"`--image` names {image}, which is no file", subject="--image")
-
-
-@COMMAND_FAILS.check
-def split_model_takes_no_adapter_or_draft(
-    seen: CommandChecked, options: Options
-) -> Iterator[Claim]:
-    settings = seen.command.settings
-    # Only the commands that have `--pipeline` split a model.
-    if options.ranks and "pipeline" in settings:
-        for key in ("adapter_path", "draft_model"):
-            if settings.get(key):
-                flag = flag_of(key)
-                message = f"{seen.command.name} refuses `{flag}` on several machines"
-                yield Claim(message, "Leave it out; an adapter can be fused first.", subject=flag)
+        message, fix = f"{name} {raised.outcome} with {error}", None
+    yield Claim(message, fix, subject=name, failure=raised.failure, is_symptom=True)
 
 
 @COMMAND_FAILS.check
@@ -130,12 +79,8 @@ COMMAND_MISLEADS = Rule(
 @COMMAND_MISLEADS.check
 def quantization_flags_do_nothing(written: Written) -> Iterator[Claim]:
     settings, packed = written.command.settings, written.source.quantized.values()
-    flags = [flag_of(key) for key in ("q_bits", "q_group_size", "quant_predicate")]
-    typed = [
-        flag
-        for flag in flags
-        if any(word.startswith(flag) for word in written.command.invocation.arguments)
-    ]
+    keys = ("q_bits", "q_group_size", "quant_predicate")
+    typed = [flag_of(key) for key in keys if written.command.typed(key) is not None]
     if typed and not settings.get("quantize"):
         message = f"without `-q`, {quote_names(typed)} is ignored, and nothing is quantized"
         yield Claim(message, "Add `-q`.", subject=typed[0])
@@ -152,10 +97,29 @@ def _is_mostly_plain(written: Written) -> bool:
 
 
 @COMMAND_MISLEADS.check
-def cache_bound_does_nothing(generated: Generated) -> Iterator[Claim]:
-    if generated.seen.ignores_bound:
-        message = "`--max-kv-size` is ignored: this architecture makes its own cache, which grows"
-        yield Claim(message, "Shorten the prompt or `--max-tokens`.", subject="--max-kv-size")
+def flag_has_no_effect(generated: Generated) -> Iterator[Claim]:
+    command, effects = generated.command, generated.effects
+    step = command.typed("prefill_step_size") or math.inf
+    # For each flag: whether the model showed no sign of it, and what happens instead.
+    unseen = {
+        "adapter_path": (not effects.adapter_applied, "the base model answers"),
+        "draft_model": (not effects.draft_called, "no token is drafted"),
+        "kv_bits": (
+            generated.should_quantize and effects.cache_grows and not effects.cache_quantized,
+            "the cache is never quantized",
+        ),
+        "max_kv_size": (effects.cache_grows, "the model's cache still grows without bound"),
+        "prefill_step_size": (
+            effects.largest_step > step + 1,
+            f"{effects.largest_step:,} tokens are read at once",
+        ),
+    }
+    for key, (is_unseen, instead) in unseen.items():
+        if is_unseen and command.typed(key):
+            flag, is_wrong = flag_of(key), key == "adapter_path"
+            fix = "Fuse the adapter first, or upgrade." if is_wrong else "Do not count on it."
+            message = f"`{flag}` is accepted, but ignored: {instead}"
+            yield Claim(message, fix, subject=flag, effect="wrong-output" if is_wrong else None)
 
 
 @COMMAND_MISLEADS.check
@@ -191,13 +155,13 @@ OUTPUT_UNUSABLE = Rule(
 def destination_is_taken_or_full(place: Destination) -> Iterator[Claim]:
     flag = flag_of(place.key)
     named = f"`{flag}` is {place.command.settings[place.key]}"
-    if place.exists and place.command.name == "mlx_lm.convert":
+    if place.exists and place.command.declared.refuses_existing_destination:
         yield Claim(f"{named}, which exists, so the converter refuses to start", subject=flag)
     elif place.blocked_by:
         yield Claim(
             f"{named}, but {place.blocked_by} is no folder that can be written", subject=flag
         )
-    elif place.key != "adapter_path" and (place.is_source or place.stale):
+    elif place.command.writes_a_model and (place.is_source or place.stale):
         harm = (
             "which is the model itself, and would be written over"
             if place.is_source

@@ -22,6 +22,8 @@ from validate_model.schema.secrets import safe_to_report
 from validate_model.schema.snapshot import CONFIG
 
 _BROKEN_OUTPUT_FIX = "The command itself does this: try it with other flags, or on another release."
+# These crash the real command, and not our run of it, so they explain no failure of that run.
+_NEVER_MET_BY_A_TWIN = ("memory-limit", "output-unusable", "split-fails", "metal-fault")
 _SEVERITY_RANK = {"info": 0, "warning": 1, "error": 2}
 
 
@@ -87,7 +89,18 @@ def _not_superseded(evidence: Evidence, ignored: Collection[str]) -> list[_MadeC
             standing.append(made)
         if made.severity == "error":
             with_errors.add(made.runtime)
-    return standing
+    return _without_explained_symptoms(standing)
+
+
+def _without_explained_symptoms(claims: list[_MadeClaim]) -> list[_MadeClaim]:
+    """Drop each symptom whose runtime has another error that says why it crashes."""
+    crashing = {
+        made.runtime
+        for made in claims
+        if (made.severity, made.claim.effect or made.check.rule.effect) == ("error", "crash")
+        if not made.claim.is_symptom and made.check.rule.name not in _NEVER_MET_BY_A_TWIN
+    }
+    return [m for m in claims if not (m.claim.is_symptom and {None, m.runtime} & crashing)]
 
 
 def _claims(evidence: Evidence, ignored: Collection[str]) -> Iterator[_MadeClaim]:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from validate_model.schema.edits import Edit
 from validate_model.schema.results import Effect, Severity
+from validate_model.worker.protocol import Failure
 
 Test = TypeVar("Test", bound=Callable[..., Iterable["Claim"]])
 # Among the names that a check supersedes: whatever says that tensors do not fit the config.
@@ -40,6 +41,10 @@ class Claim:
     misfit: frozenset[str] = frozenset()
     # It has a cause of its own, so nothing supersedes it.
     independent: bool = False
+    # What the runtime raised, where the claim is about an exception.
+    failure: Failure | None = None
+    # It only says that something stops, so any other claim of a crash stands in its place.
+    is_symptom: bool = False
 
 
 @dataclass(frozen=True)

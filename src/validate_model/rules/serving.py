@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from validate_model.analysis.commands.outcomes import HeldConversation, RereadCure
 from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.analysis.splits import Splits
 from validate_model.analysis.uses import TriedUse
@@ -14,19 +15,7 @@ from validate_model.schema.commands import Command
 from validate_model.schema.options import WAYS_TO_SPLIT
 from validate_model.schema.results import Effect
 from validate_model.schema.workload import Workload
-
-WORKAROUNDS = {
-    "system": "Put the instructions in the first user message, or fix the template.",
-    "tools": "Use a template that writes tools, calls and answers, as the model's makers give it.",
-    "thinking": "Use a model whose template has the switch.",
-    "batch": "Serve one request at a time: `--decode-concurrency 1 --prompt-concurrency 1`.",
-    "kv-quant": "Serve it without `--kv-bits`.",
-    "draft": "Serve it without a draft model.",
-    "prompt-cache": "Only extend a stored prompt; compute any other from its start.",
-    "long-reply": "Limit the length of a reply with `max_tokens`.",
-    "shard": "Split it by `pipeline`, or run it on one machine.",
-    "pipeline": "Split it by `shard`, or run it on one machine.",
-}
+from validate_model.worker.protocol.conversation import MUCH_REREAD
 
 USE_FAILS = Rule(
     "use-fails",
@@ -51,7 +40,7 @@ def needed_use_does_not_work(
     if use.name in workload.needed_uses and status in ways:
         verb, effect = ways[status]
         message = f"`{use.name}` is needed, but {verb}: {reason}"
-        claim = Claim(message, workaround or WORKAROUNDS[use.name], subject=use.name, effect=effect)
+        claim = Claim(message, use.workaround, subject=use.name, effect=effect)
         if text and (stop := use.outcome.lacking_stop) is not None:
             edit = adding_stop(stop, text.facts, target.snapshot, runtime)
             claim = replace(claim, fix=with_fix_hint(str(workaround), certain=True), edits=(edit,))
@@ -71,13 +60,37 @@ USE_AT_RISK = Rule(
 def server_has_use_that_fails(
     use: TriedUse, workload: Workload, command: Command
 ) -> Iterator[Claim]:
-    status, reason, workaround = use.outcome[:3]
-    is_served = command.job == "server"
+    status, reason = use.outcome[:2]
+    is_served = command.job == "serve" and not use.outcome.server_is_down
     is_optional = use.name not in (*workload.needed_uses, *WAYS_TO_SPLIT)
     if is_served and is_optional and status in ("crashes", "wrong"):
         verb = "crashes" if status == "crashes" else "goes wrong"
-        claim = Claim(f"`{use.name}` {verb}: {reason}", workaround or WORKAROUNDS[use.name])
+        claim = Claim(f"`{use.name}` {verb}: {reason}", use.workaround)
         yield replace(claim, subject=use.name, effect="crash" if status == "crashes" else None)
+
+
+PROMPT_REREAD = Rule(
+    "prompt-reread",
+    "warning",
+    "none",
+    "The server of `--dry-run` reads most of the prompt again in some turn of an agent's loop, "
+    "which is then nearly as slow as the first.",
+    "No flag of this server was seen to cure it. Keep chats short, or use another server.",
+)
+
+
+@PROMPT_REREAD.check
+def most_of_the_prompt_is_read_again(
+    held: HeldConversation, command: Command, cure: RereadCure | None
+) -> Iterator[Claim]:
+    reread = held.conversation.reread
+    if command.job == "serve" and reread and reread.share > MUCH_REREAD:
+        message = (
+            f"in the worst turn of an agent's loop, the server reads {reread.share:.0%} of the "
+            f"prompt again ({reread.tokens:,} of {reread.prompt_tokens:,} tokens)"
+        )
+        fix = f"{cure.change}, with which it read {cure.reread.share:.0%} again." if cure else None
+        yield Claim(message, fix, subject="prompt-cache")
 
 
 SPLIT_FAILS = Rule(

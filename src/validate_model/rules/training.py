@@ -12,17 +12,17 @@ from validate_model.schema.phrasing import quote_names
 @COMMAND_MISLEADS.check
 def training_settings_do_nothing(trained: Trained) -> Iterator[Claim]:
     settings = trained.command.settings
-    if idle := trained.seen.idle_keys:
+    if idle := trained.setup.idle_keys:
         message = f"`lora_parameters.keys` has {quote_names(idle)}, which no trained layer has"
         fix = "Give each key as its path within a layer, such as `self_attn.q_proj`."
         yield Claim(message, fix, subject="lora_parameters.keys")
-    if trained.seen.trainable_parameters is None:
+    if not trained.setup.trainable_parameters:
         return
     given = settings["lora_parameters"] if settings["fine_tune_type"] != "full" else {}
     if unread := [str(key) for key in given if key not in ("rank", "scale", "dropout", "keys")]:
         message = f"`lora_parameters` has {quote_names(unread)}, which the trainer ignores"
         yield Claim(message, "It reads `rank`, `scale`, `dropout` and `keys`.", subject=unread[0])
-    if dropped := trained.seen.not_resumed:
+    if dropped := trained.setup.not_resumed:
         message = (
             f"{len(dropped):,} tensors of `--resume-adapter-file`, such as `{dropped[0]}`, fit no "
             "parameter, and are dropped in silence"
@@ -42,6 +42,6 @@ def validation_data_has_another_name(unread: UnreadSplit) -> Iterator[Claim]:
 
 @COMMAND_FAILS.check
 def tracker_is_unknown_or_not_installed(trained: Trained) -> Iterator[Claim]:
-    if names := trained.seen.unusable_trackers:
+    if names := trained.unusable_trackers:
         message = f"`--report-to` names {quote_names(names)}, which is unknown or not installed"
         yield Claim(message, "Name `wandb` or `swanlab`, and install it.", subject="--report-to")

@@ -12,6 +12,8 @@ from validate_model.schema.json_text import untagged
 from validate_model.schema.options import Progress
 from validate_model.worker.protocol import ForwardFacts, Job, calls
 from validate_model.worker.protocol.codec import decoder
+from validate_model.worker.protocol.commands import WholeRun
+from validate_model.worker.protocol.conversation import Conversation, Topic
 from validate_model.worker.protocol.procedure import Procedure
 
 P = ParamSpec("P")
@@ -124,9 +126,8 @@ class Worker(Client):
     encode = Method(calls.encode)
     chat = Method(calls.chat)
     sampling = Method(calls.sampling)
-    chat_use = Method(calls.chat_use)
     quantized_cache = Method(calls.quantized_cache)
-    twin_uses = Method(calls.twin_uses)
+    twin_use = Method(calls.twin_use)
     vocabularies = Method(calls.vocabularies)
     encoder_twin = Method(calls.encoder_twin)
     longest_input = Method(calls.longest_input)
@@ -147,6 +148,7 @@ class Worker(Client):
     write_model = Method(calls.write_model)
     generate = Method(calls.generate)
     train = Method(calls.train)
+    training_setup = Method(calls.training_setup)
     training_loops = Method(calls.training_loops)
     training_graph = Method(calls.training_graph)
     read_data = Method(calls.read_data)
@@ -162,3 +164,10 @@ class Worker(Client):
         if facts.failure:  # an error in mid-computation can corrupt MLX's heap, as in 0.28
             self.process.stop()
         return facts
+
+    def converse(self, run: WholeRun, model_name: str | None, topics: list[Topic]) -> Conversation:
+        """Speak to a server. Its threads and its port go only with the worker, which is ended."""
+        try:
+            return self.ask(calls.converse, run.twin.job, run, model_name, topics)
+        finally:
+            self.process.stop()

@@ -1,20 +1,71 @@
-"""Recognise the command of a runtime that follows ``--dry-run``, in any of its spellings."""
+"""The commands that ``--dry-run`` knows, and how to recognise one in any of its spellings."""
 
+import functools
 import os
 import re
 import shlex
+import shutil
+import tomllib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
 
 from validate_model.schema.errors import UsageError
 from validate_model.worker.protocol.commands import Invocation
 
-_JOBS = {
-    "mlx_lm": ("convert", "lora", "fuse", "generate", "chat", "server"),
-    "mlx_vlm": ("convert", "generate", "server"),
-}
+JobName = Literal["convert", "fuse", "train", "generate", "chat", "serve"]
+
+
+class DeclaredCommand(BaseModel):
+    """An entry of ``commands.toml``. Settings go by the names that the command's parser gives."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    job: JobName
+    # The runtime that it belongs to. An app has none: it picks the one that suits the model.
+    runtime: str | None = None
+    # The distribution of an app that is built on the runtimes.
+    app: str | None = None
+    # The module that has its `main`, where that is not the command's name.
+    module: str | None = None
+    # The settings that may name the model, and the folder to which the result is written.
+    model: tuple[str, ...] = ("model",)
+    destination: str = ""
+    refuses_existing_destination: bool = False
+    # Further settings that name a file or a folder to write. They are moved to our own folder.
+    outputs: tuple[str, ...] = ()
+    # Settings that would start another process or listen elsewhere.
+    switched_off: tuple[str, ...] = ()
+    # Environment variables that keep it off the network.
+    variables: dict[str, str] = {}
+    # What is typed at its prompt.
+    typed: str = "Hello\n"
+    # What several machines share among them, if the command itself has a way.
+    ranks_share: Literal["model", "batch", "nothing"] | None = None
+
+    # The rest is for servers. First, the `model` of a request, if that is not the model's name.
+    model_in_requests: str | None = None
+    # The flag that passes settings to the chat template, as JSON.
+    template_settings_flag: str | None = None
+    # Flags, or variables as NAME=VALUE, that may stop it from reading each prompt again.
+    caching_cures: tuple[str, ...] = ()
+    # The settings that bound the requests in a batch, and the prompts whose caches are stored.
+    concurrency: tuple[str, ...] = ()
+    stored_prompts: str | None = None
+    tools_advice: str = "Parse the calls in the client, or set `tool_parser_type` if a parser fits."
+    thinking_advice: str = (
+        "Use a tokenizer that has the marks as tokens, or split the text in the client."
+    )
+
+
+@functools.cache
+def declared_commands() -> dict[str, DeclaredCommand]:
+    """Every command that can be dry-run, by its name."""
+    entries = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+    return {name: DeclaredCommand(**entry) for name, entry in entries.items()}
 
 
 @dataclass(frozen=True)
@@ -31,31 +82,42 @@ class Command:
 
     @property
     def name(self) -> str:
-        """Such as ``mlx_lm.lora``."""
-        return self.invocation.module
+        """Such as ``mlx_lm.lora`` or ``rapid-mlx serve``."""
+        return self.invocation.name
 
     @property
-    def job(self) -> str:
-        """Such as ``lora``."""
-        return self.name.partition(".")[2]
+    def declared(self) -> DeclaredCommand:
+        """Its entry in ``commands.toml``."""
+        return declared_commands()[self.name]
 
     @property
-    def runtime(self) -> str:
-        return self.name.partition(".")[0].replace("_", "-")
+    def job(self) -> JobName:
+        """The kind of work that it does."""
+        return self.declared.job
+
+    @property
+    def model_as_typed(self) -> str | None:
+        """The path or the id by which it names its model."""
+        name = next(filter(None, map(self.settings.get, self.declared.model)), None)
+        return str(name) if name else None
 
     @property
     def model(self) -> str | None:
         """The model that it names, with any revision."""
-        name = self.settings.get("hf_path") or self.settings.get("model")
-        revision = self.settings.get("revision")
+        name, revision = self.model_as_typed, self.settings.get("revision")
         if name and revision and not Path(self.invocation.folder, name).exists():
             return f"{name}@{revision}"
-        return str(name) if name else None
+        return name
 
     @property
     def generates(self) -> bool:
         """Whether it runs the model to produce text."""
-        return self.job in ("generate", "chat", "server")
+        return self.job in ("generate", "chat", "serve")
+
+    @property
+    def writes_a_model(self) -> bool:
+        """Whether its result is a whole model."""
+        return self.job in ("convert", "fuse")
 
     @property
     def adapter(self) -> Path | None:
@@ -69,9 +131,21 @@ class Command:
         words = (word.partition("=")[2] or word for word in self.invocation.arguments)
         return [*words, *_texts_in(self.settings)]
 
+    def typed(self, key: str) -> Any:
+        """The value of a setting that the user gave; None if it is at its default."""
+        return None if key in self.default_keys else self.settings.get(key)
+
     def path(self, key: str) -> Path:
         """A setting that names a file or a folder, made absolute."""
         return Path(self.invocation.folder, str(self.settings[key]))
+
+    def with_word(self, word: str) -> "Command":
+        """Return the command with a further flag, or with a variable given as ``NAME=VALUE``."""
+        given = self.invocation
+        if word.startswith("-"):
+            return replace(self, invocation=replace(given, arguments=(*given.arguments, word)))
+        name, _, value = word.partition("=")
+        return replace(self, invocation=replace(given, variables=given.variables | {name: value}))
 
 
 def _texts_in(value: Any) -> Iterator[str]:
@@ -82,8 +156,42 @@ def _texts_in(value: Any) -> Iterator[str]:
             yield from _texts_in(item)
 
 
+def command_named(name: str, arguments: Iterable[str], python: str | None = None) -> Command:
+    """Make a declared command with these arguments, to be run in the working folder."""
+    declared = declared_commands()[name]
+    invocation = Invocation(
+        name,
+        declared.module or name,
+        (*name.split()[1:], *arguments),
+        str(Path.cwd()),
+        declared.model,
+        declared.outputs,
+        declared.switched_off,
+        declared.variables,
+        declared.typed,
+    )
+    return Command(invocation, python)
+
+
+def server_of(runtime: str) -> str | None:
+    """The name of a runtime's own server, if it has one."""
+    commands = declared_commands().items()
+    return next((n for n, one in commands if (one.runtime, one.job) == (runtime, "serve")), None)
+
+
+def declared_name(words: list[str]) -> tuple[str | None, list[str]]:
+    """Split words into the name of a declared command, if they start with one, and the rest."""
+    first, *rest = words
+    modules = {one.module: name.split()[0] for name, one in declared_commands().items()}
+    first = modules.get(first, first)
+    if first in declared_commands():
+        return first, rest
+    spellings = [f"{first}{joint}{rest[0]}" for joint in ". "] if rest else []
+    return next((name for name in spellings if name in declared_commands()), None), rest[1:]
+
+
 def recognise_command(given: str | Iterable[str | os.PathLike[str]]) -> Command:
-    """Split a command into its module and its arguments. Raises ``UsageError`` for any other."""
+    """Split a command into its name and its arguments. Raises ``UsageError`` for any other."""
     words = (
         [given]
         if isinstance(given, str)
@@ -102,14 +210,18 @@ def recognise_command(given: str | Iterable[str | os.PathLike[str]]) -> Command:
         place = arguments.index("-m")
         if all(flag.startswith("-") for flag in arguments[:place]):  # such as -u
             module, *arguments = arguments[place + 1 :]
-    if module in _JOBS and arguments:
-        module = f"{module}.{arguments.pop(0)}"
-    package, _, job = module.partition(".")
-    if job not in _JOBS.get(package, ()):
-        known = ", ".join(f"{name}.{job}" for name, jobs in _JOBS.items() for job in jobs)
+    name, arguments = declared_name([module, *arguments])
+    if name is None:
+        known = ", ".join(declared_commands())
         raise UsageError(f"--dry-run cannot run {module!r}; it knows {known}")
     python = None if "/" not in program else program if is_python else _python_beside(program)
-    return Command(Invocation(module, tuple(arguments), str(Path.cwd())), python)
+    return command_named(name, arguments, python)
+
+
+def python_of_program(name: str) -> str | None:
+    """The interpreter of a program that the shell would find; None if there is none."""
+    found = shutil.which(name)
+    return _python_beside(found) if found else None
 
 
 def _python_beside(program: str) -> str:

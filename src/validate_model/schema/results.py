@@ -156,6 +156,7 @@ class Measurements(FrozenModel):
     output_bytes: int | None = None
     bits_per_weight: float | None = None
     trainable_parameters: int | None = None
+    reread_share: float | None = None
 
 
 class Result(FrozenModel):

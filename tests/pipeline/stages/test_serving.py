@@ -6,6 +6,7 @@ from fixtures import served
 from fixtures.explained import assert_explained
 from fixtures.findings import notable, rules
 from fixtures.miniatures import miniature
+from fixtures.real_servers import really_calls_tools
 from fixtures.repos import build
 from fixtures.tokenizers import CHAT_TEMPLATE, write_tokenizer
 from fixtures.vision import build_vision
@@ -15,7 +16,8 @@ from validate_model.analysis.twin.twin_layers import with_few_layers
 JSON_CALL = "{{ {'name': tool_call.name, 'arguments': tool_call.arguments} | tojson }}"
 XML_CALL = (
     "<function={{ tool_call.name }}>\n{% for key, value in tool_call.arguments.items() %}"
-    "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>"
+    "<parameter={{ key }}>\n{{ value if value is string else value | tojson }}\n</parameter>\n{% "
+    "endfor %}</function>"
 )
 THINKING = CHAT_TEMPLATE + "{% if enable_thinking is false %}<think>\n\n</think>{% endif %}"
 
@@ -44,9 +46,9 @@ def statuses(result):
         (
             "gemma3_text",
             {"head_dim": 64, "sliding_window": 12},
-            {"kv-quant", "draft", "prompt-cache"},
+            {"kv-quant", "draft"},
         ),
-        ("mamba", {}, {"batch", "kv-quant", "draft", "prompt-cache"}),
+        ("mamba", {}, {"batch", "kv-quant", "draft"}),
     ],
 )
 def test_the_uses_of_the_cache_are_those_of_really_serving(model_type, settings, failing, tmp_path):
@@ -69,12 +71,6 @@ def test_a_small_vocabulary_under_another_name_raises_no_alarm(tmp_path):
     assert statuses(validate(repo, depth="headers", serving=True)).items() >= truth.items()
 
 
-@pytest.fixture(scope="module")
-def ask():
-    with served.scripted_server() as asking:
-        yield asking
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "settings", "status"),
@@ -89,15 +85,13 @@ def ask():
     ],
     ids=["json", "xml", "other-parser", "no-parser", "no-stop", "raises", "no-tools"],
 )
-def test_tools_work_when_a_round_gets_through_the_real_server(
-    template, settings, status, tiny, ask
-):
+def test_tools_work_when_a_round_gets_through_the_real_server(template, settings, status, tiny):
     marks = ["<tool_call>", "</tool_call>", "<|eom|>"]
     write_tokenizer(tiny.path, chat_template=template, extra_special=marks, **settings)
     result = validate(tiny, depth="headers", need="tools")
     assert statuses(result) == {"tools": status}
     assert rules(result) == (["use-fails"] if status != "works" else [])
-    assert served.really_calls_tools(ask, tiny) == (status == "works")
+    assert really_calls_tools(tiny) == (status == "works")
 
 
 @pytest.mark.slow
@@ -209,11 +203,12 @@ def test_a_twin_keeps_a_kind_of_layer_that_a_nested_list_names():
     assert 4 <= twin["num_hidden_layers"] < 8
 
 
-def test_a_calling_turns_stop_id_is_repaired(tiny, ask):
+@pytest.mark.slow
+def test_a_calling_turns_stop_id_is_repaired(tiny):
     marks = ["<tool_call>", "</tool_call>", "<|eom|>"]
     write_tokenizer(tiny.path, chat_template=calling(JSON_CALL, end="<|eom|>"), extra_special=marks)
     assert repair(tiny, need="tools", depth="headers").verdict == "pass"
-    assert served.really_calls_tools(ask, tiny)
+    assert really_calls_tools(tiny)
 
 
 def test_the_server_does_not_batch_with_a_draft(tiny):

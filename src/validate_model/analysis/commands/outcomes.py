@@ -1,22 +1,27 @@
-"""How a command's lazy run ended."""
+"""How a command's run ended."""
 
 from dataclasses import dataclass
 
 from validate_model.schema.commands import Command
-from validate_model.worker.protocol.commands import Generation, Training
+from validate_model.schema.errors import CannotCheck
+from validate_model.worker.protocol import Failure
+from validate_model.worker.protocol.commands import Effects, TrainingSetup
+from validate_model.worker.protocol.conversation import Conversation, Reread
 
 
 @dataclass(frozen=True)
 class CommandRaised:
-    """The runtime's own code raised this ``error``, as the real command would."""
+    """The command's own code ended in this ``failure``, as the real run would."""
 
     command: Command
-    error: str
+    failure: Failure
+    # Such as "would stop", or for a server that starts, "would fail every request".
+    outcome: str = "would stop"
 
 
 @dataclass(frozen=True)
 class CommandChecked:
-    """A command that was looked at. ``ran_through``: its own code was run, and raised nothing."""
+    """A command that was run. ``ran_through``: it used the chat as it will, and raised nothing."""
 
     command: Command
     ran_through: bool = False
@@ -24,15 +29,41 @@ class CommandChecked:
 
 @dataclass(frozen=True)
 class Generated:
-    """What a run of ``generate`` showed."""
+    """A command that generated text, with the ``effects`` that its flags had on the model."""
 
     command: Command
-    seen: Generation
+    effects: Effects
+    # The run went past the token from which its cache should be quantized.
+    should_quantize: bool = False
 
 
 @dataclass(frozen=True)
 class Trained:
-    """What the first steps of training showed."""
+    """What a run of the trainer showed."""
 
     command: Command
-    seen: Training
+    setup: TrainingSetup
+    unusable_trackers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class HeldConversation:
+    """A conversation with the server that a ``command`` starts."""
+
+    command: Command
+    conversation: Conversation
+
+
+@dataclass(frozen=True)
+class RereadCure:
+    """A ``change`` to a server's command, after which only so much was read again."""
+
+    change: str
+    reread: Reread
+
+
+@dataclass(frozen=True)
+class NoConversation:
+    """What kept us from speaking to the server."""
+
+    obstacle: CannotCheck

@@ -73,10 +73,10 @@ def written_snapshot(name: str, folder: Path, seen: WriteOutcome, *, with_code: 
 
 
 def destination(
-    command: Command, key: str, source: Target, size: int, files: tuple[str, ...] = ()
+    command: Command, source: Target, size: int, files: tuple[str, ...] = ()
 ) -> Destination:
-    """Look at the folder that a setting names, for weight ``files`` of so many bytes in all."""
-    path = command.path(key)
+    """Look at the folder that a command writes to, for weight ``files`` of so many bytes in all."""
+    path = command.path(key := command.declared.destination)
     home = nearest_existing(path)
     is_open = home.is_dir() and os.access(home, os.W_OK | os.X_OK)
     there = sorted(file.name for file in path.iterdir()) if is_open and home == path else []

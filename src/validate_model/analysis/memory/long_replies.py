@@ -3,16 +3,18 @@
 from collections import Counter
 
 from validate_model.analysis.uses import UseOutcome
-from validate_model.worker.protocol import LazyLoad, Observation
+from validate_model.worker.protocol import CacheGrowth, LazyLoad
 
 # Metal's default limit on the buffers of one process, as `mx.device_info()` reports it.
 _MOST_BUFFERS = 499_000
 
 
-def long_reply_outcome(observed: Observation, model: LazyLoad, reach: int | None) -> UseOutcome:
+def long_reply_outcome(
+    growth: tuple[CacheGrowth, ...], model: LazyLoad, reach: int | None
+) -> UseOutcome:
     """Judge whether a reply of ``reach`` tokens gets through; None stands for any length."""
     rates: dict[str, list[int]] = {}
-    for kind, rate in observed.details["growth"]:
+    for kind, rate in growth:
         rates.setdefault(kind.removeprefix("Batch"), []).append(rate)
     real, leaked = Counter(cache.kind for cache in model.caches), 0
     for kind, each in rates.items():

@@ -40,15 +40,17 @@ class TracedTraining:
         graph = self._trace(step)
         return graph.kept_bytes, *replay(graph)
 
-    def cures(self, step: Step, limit: MemoryLimit) -> list[str]:
+    def cures(self, step: Step, limit: MemoryLimit, ranks: int = 1) -> list[str]:
         """Settings at which a replay fits: each alone, and those that cost least together."""
         if self.peak(step).weights >= limit.size:
             return []
         series = [_together(step), *(list(_halved(step, name)) for name in _FLAGS)]
-        found = (self._first_fitting(step, steps, limit) for steps in series)
+        found = (self._first_fitting(step, steps, limit, ranks) for steps in series)
         return list(dict.fromkeys(filter(None, found)))
 
-    def _first_fitting(self, given: Step, steps: list[Step], limit: MemoryLimit) -> str | None:
+    def _first_fitting(
+        self, given: Step, steps: list[Step], limit: MemoryLimit, ranks: int
+    ) -> str | None:
         # Each is smaller than the one before, so a bisection spares most of the replays.
         place = bisect.bisect_left(steps, True, key=lambda step: limit.allows(self.peak(step)))
         if place == len(steps):
@@ -57,7 +59,10 @@ class TracedTraining:
         flags = ["--grad-checkpoint"] if step.checkpointed != given.checkpointed else []
         for name, flag in _FLAGS.items():
             if getattr(step, name) != getattr(given, name):
-                flags.append(f"{flag} {getattr(step, name)}")
+                # The flag gives the rows of all the machines together.
+                flags.append(
+                    f"{flag} {getattr(step, name) * (ranks if name == 'batch_size' else 1)}"
+                )
         return f"pass `{' '.join(flags)}` ({size_in_words(self.peak(step).total)})"
 
 

@@ -41,15 +41,25 @@ _DROPPED = re.compile(rf"quantiz|^_name_or_path$|dtype$|^_attn_impl|{OUTPUT_SWIT
 _TOKEN = re.compile(r"token_(id|index)s?$")
 
 
+class _UnchangedIds(dict[int, int]):
+    def setdefault(self, key: int, default: int = 0, /) -> int:
+        return key
+
+
 def shrink_config(
-    config: dict[str, Any], defaults: dict[str, Any], *, gently: bool = False
+    config: dict[str, Any],
+    defaults: dict[str, Any],
+    *,
+    gently: bool = False,
+    keeps_ids: bool = False,
 ) -> tuple[dict[str, Any], dict[int, int]]:
     """Shrink a config to its twin's, and map the special token ids into the small vocabulary.
 
     ``defaults`` fill in absent sizes.
     ``gently`` keeps every width and head count, for a model whose sizes are tied in unknown ways.
+    ``keeps_ids`` leaves the token ids as they are, for a twin that is given the real tokenizer.
     """
-    ids: dict[int, int] = {}
+    ids = _UnchangedIds() if keeps_ids else dict[int, int]()
     text = value_at(config, text_section(config))
     stated = (defaults.get("text_config") or defaults) | text
     width = next((stated[key] for key in _HIDDEN if type(stated.get(key)) is int), 0)

@@ -80,7 +80,7 @@ def _is_built_or_has_no_tensors(evidence: Evidence) -> bool:
 
 def _needs_metal_graphs(evidence: Evidence) -> bool:
     command = evidence.get(Command)
-    return needs.wants_memory(evidence) or bool(command and command.job == "lora")
+    return needs.wants_memory(evidence) or bool(command and command.job == "train")
 
 
 @stage(

@@ -24,15 +24,11 @@ _BEYOND_ROUNDING = 0.25  # in bfloat16, which leaves about 0.02
 
 def with_twin(session: Session, evidence: Evidence, use: Callable[[Job, dict[int, int]], T]) -> T:
     """Call ``use`` with a twin's job and special ids; if it cannot check, with a larger twin's."""
-    load = evidence[LoadResult]
-    defaults = _defaults(load, session.transformers.with_defaults(load.job.config))
-
-    if not load.job.generates:  # some encoders refuse a key that they have no use for
-        defaults = _without_token_ids(defaults)
 
     def attempt(*, gently: bool) -> T:
-        config, ids = shrink_config(load.job.config, defaults, gently=gently)
-        return use(replace(load.job, config=config, tensors=None, is_twin=True), ids)
+        config, ids = twin_config(session, evidence, gently=gently)
+        job = evidence[LoadResult].job
+        return use(replace(job, config=config, tensors=None, is_twin=True), ids)
 
     try:
         return attempt(gently=False)
@@ -41,6 +37,17 @@ def with_twin(session: Session, evidence: Evidence, use: Callable[[Job, dict[int
             return attempt(gently=True)
         except CannotCheck:
             raise obstacle from None
+
+
+def twin_config(
+    session: Session, evidence: Evidence, *, gently: bool, keeps_ids: bool = False
+) -> tuple[dict[str, Any], dict[int, int]]:
+    """Shrink the model's config to its twin's. The options are those of ``shrink_config``."""
+    load = evidence[LoadResult]
+    defaults = _defaults(load, session.transformers.with_defaults(load.job.config))
+    if not load.job.generates:  # some encoders refuse a key that they have no use for
+        defaults = _without_token_ids(defaults)
+    return shrink_config(load.job.config, defaults, gently=gently, keeps_ids=keeps_ids)
 
 
 def _without_token_ids(config: dict[str, Any]) -> dict[str, Any]:

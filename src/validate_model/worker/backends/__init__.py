@@ -50,26 +50,8 @@ class NotOffered(Exception):
     """The runtime does not offer this feature for this model."""
 
 
-class CallForgotten(Exception):
-    """The parser would read a tool call, but the server never hands it over."""
-
-
 class Server(ABC):
     """What a runtime's server does beyond one plain generation."""
-
-    @abstractmethod
-    def render(self, text: LoadedTokenizer, messages: list[dict[str, Any]], **options: Any) -> str:
-        """The prompt for a request's messages, which may be changed."""
-
-    @abstractmethod
-    def tool_calls(
-        self, text: LoadedTokenizer, ids: list[int], tools: list[Any]
-    ) -> list[Any] | None:
-        """Parse tool calls as the server does, each with its name; None if it has no parser."""
-
-    @abstractmethod
-    def thinking_marks(self, text: LoadedTokenizer) -> list[str]:
-        """Regular expressions for the marks by which it tells reasoning from the answer."""
 
     @abstractmethod
     def batch(

@@ -1,7 +1,6 @@
 """The parts of mlx-lm that ``mlx_lm.server`` is made of."""
 
 import importlib
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from mlx_lm import server
 from mlx_lm.models import cache as caches
 
 from ..compat import server_releases
-from . import CallForgotten, LoadedTokenizer, NotOffered, Server, Step
+from . import NotOffered, Server, Step
 
 # The package has a function of the same name.
 generation: Any = importlib.import_module("mlx_lm.generate")
@@ -22,34 +21,6 @@ def _step(token: Any, logprobs: mx.array) -> Step:
 
 class Serving(Server):
     """mlx-lm's batching, prompt cache and speculative decoding."""
-
-    def render(self, text: LoadedTokenizer, messages: list[dict[str, Any]], **options: Any) -> str:
-        server.process_message_content(messages)
-        return str(text.wrapper.apply_chat_template(messages, tokenize=False, **options))
-
-    def tool_calls(
-        self, text: LoadedTokenizer, ids: list[int], tools: list[Any]
-    ) -> list[Any] | None:
-        if not text.wrapper.has_tool_calling:
-            return None
-        assert text.new_detokenizer is not None
-        stream, pieces = text.new_detokenizer(), []
-        stream.reset()
-        for token in ids:
-            stream.add_token(token)
-            pieces.append(stream.last_segment)
-        stream.finalize()
-        pieces.append(stream.last_segment)
-        spans = server_releases.tool_spans(generation, text.wrapper, pieces)
-        parsed = [server_releases.parsed_call(text.wrapper, span, tools) for span in spans]
-        if parsed and server_releases.forgets_calls(generation, text.wrapper):
-            raise CallForgotten
-        return [call for one in parsed for call in (one if isinstance(one, list) else [one])]
-
-    def thinking_marks(self, text: LoadedTokenizer) -> list[str]:
-        wrapper = text.wrapper
-        marks = (wrapper.think_start, wrapper.think_end) if wrapper.has_thinking else ()
-        return [re.escape(mark) for mark in marks]
 
     def batch(
         self,

@@ -111,7 +111,7 @@ class Backend(Generator):
         except ValueError as error:
             if not _NEEDS_AN_IMAGE.search(str(error)):
                 raise
-        if self.job.tensors is None:
+        if self.job.tensors is None and not self.job.has_processor:
             raise Obstacle("this model runs only on an image, and a lone config has no processor")
         return _first_steps(model, self.new_cache(model), **self.image_inputs(model.config, 1)[0])
 
@@ -124,7 +124,8 @@ class Backend(Generator):
             raise
 
     def _takes_images(self) -> bool:
-        return self.job.tensors is not None and self.job.with_images and not self.disabled_modules
+        has_processor = self.job.tensors is not None or self.job.has_processor
+        return has_processor and self.job.with_images and not self.disabled_modules
 
     def image_logits(self, model: Any, count: int) -> list[mx.array]:
         inputs = self.image_inputs(model.config, count) if self._takes_images() else []

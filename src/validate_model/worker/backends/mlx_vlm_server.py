@@ -1,7 +1,6 @@
 """The parts of mlx-vlm that its server is made of."""
 
 import copy
-import json
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -11,33 +10,13 @@ from mlx_vlm import utils
 
 from ..compat import server_releases
 from ..protocol import Obstacle
-from . import LoadedTokenizer, Server, Step
+from . import Server, Step
 
 _COMPARED_TOKENS = 16
 
 
 class Serving(Server):
     """mlx-vlm's batching and prompt cache."""
-
-    def render(self, text: LoadedTokenizer, messages: list[dict[str, Any]], **options: Any) -> str:
-        assert text.render is not None
-        return str(text.render(messages, **options))
-
-    def tool_calls(
-        self, text: LoadedTokenizer, ids: list[int], tools: list[Any]
-    ) -> list[Any] | None:
-        from mlx_vlm import tools as calling
-
-        if (parser := server_releases.vlm_tool_parser(text.wrapper)) is None:
-            return None
-        calls = calling.process_tool_calls(text.tokenizer.decode(ids), parser, tools).calls
-        return [
-            call["function"] | {"arguments": json.loads(call["function"]["arguments"])}
-            for call in calls
-        ]
-
-    def thinking_marks(self, text: LoadedTokenizer) -> list[str]:
-        return server_releases.vlm_thinking_marks(text.wrapper)
 
     def batch(
         self,

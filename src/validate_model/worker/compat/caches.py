@@ -95,3 +95,15 @@ def caches_within(holder: Any, depth: int = 4) -> Iterator[Any]:
         inside = holder if isinstance(holder, list) else getattr(holder, "__dict__", {}).values()
         for value in inside:
             yield from caches_within(value, depth - 1)
+
+
+def forget_values(caches: Any) -> None:
+    """Put zeros in the place of all that caches wait to compute. Offsets and padding stay."""
+
+    def zeroed(value: Any) -> Any:
+        is_state = isinstance(value, mx.array) and value.ndim > 2
+        return mx.broadcast_to(mx.array(0, value.dtype), value.shape) if is_state else value
+
+    for cache in leaves(caches):
+        held = {k: v for k, v in vars(cache).items() if isinstance(v, mx.array | list | tuple)}
+        vars(cache).update(tree_map(zeroed, held))

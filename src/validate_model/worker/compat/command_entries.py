@@ -4,13 +4,12 @@ import argparse
 import importlib
 import inspect
 import io
-import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from typing import Any
 
-from ..protocol import one_line
+from ..protocol import Obstacle, one_line
 from ..protocol.commands import Invocation, Parsed
 from .early_stop import EarlyStop
 from .hooks import intercepting
@@ -22,22 +21,11 @@ def module_of(invocation: Invocation) -> Any:
     return importlib.import_module(invocation.module)
 
 
-@contextmanager
-def _in_folder(folder: str) -> Iterator[None]:
-    before = os.open(".", os.O_RDONLY)  # by descriptor, since it may have been deleted
-    try:
-        os.chdir(folder)
-        yield
-    finally:
-        os.chdir(before)
-        os.close(before)
+def run_main(invocation: Invocation, change: Callable[[Any], None], output: io.StringIO) -> None:
+    """Run a command's ``main``. ``change`` gets its settings, before anything acts on them.
 
-
-def run_main(
-    invocation: Invocation, change: Callable[[Any], None], output: io.StringIO | None = None
-) -> None:
-    """Run a command's ``main``. ``change`` gets its settings, before anything acts on them."""
-    module, output = module_of(invocation), output or io.StringIO()
+    Raises what the command does. If it exits with an error, that is ``SystemExit``.
+    """
 
     def parse(parse_args: Any, parser: Any, *given: Any, **options: Any) -> Any:
         change(settings := parse_args(parser, *given, **options))
@@ -48,16 +36,20 @@ def run_main(
         start(settings)
 
     with ExitStack() as stack:
+        stack.enter_context(patched(sys, "argv", [invocation.module, *invocation.arguments]))
+        stack.enter_context(patched(sys, "stdin", io.StringIO(invocation.typed)))
+        stack.enter_context(redirect_stdout(output))
+        stack.enter_context(redirect_stderr(output))
+        module = module_of(invocation)
         if _reads_yaml(module):  # its settings are whole only when `run` gets them
             stack.enter_context(intercepting(module, "run", run))
         else:
             stack.enter_context(intercepting(argparse.ArgumentParser, "parse_args", parse))
-        stack.enter_context(patched(sys, "argv", [invocation.module, *invocation.arguments]))
-        stack.enter_context(patched(os, "environ", dict(os.environ)))
-        stack.enter_context(_in_folder(invocation.folder))
-        stack.enter_context(redirect_stdout(output))
-        stack.enter_context(redirect_stderr(output))
-        module.main()
+        try:
+            module.main()
+        except SystemExit as ending:
+            if ending.code:
+                raise
 
 
 def _reads_yaml(module: Any) -> bool:
@@ -66,10 +58,17 @@ def _reads_yaml(module: Any) -> bool:
 
 def parse_arguments(invocation: Invocation) -> Parsed:
     """Parse a command. Its model is None unless it names one, whatever the runtime's default."""
-    module, output = module_of(invocation), io.StringIO()
+    try:
+        module, output = module_of(invocation), io.StringIO()
+    except ImportError as error:
+        reason = f"{invocation.name} does not import in {sys.executable} ({error})"
+        raise Obstacle(f"{reason}; name its environment with --python", "extra-missing") from None
+    typed: set[str] = set()
 
-    def without_a_default_model(parse_args: Any, parser: Any, *_: Any) -> Any:
-        return parse_args(parser, None, argparse.Namespace(model=None))
+    def without_a_default_model(parse_args: Any, parser: Any, words: Any = None, *_: Any) -> Any:
+        settings = parse_args(parser, words, argparse.Namespace(model=None))
+        typed.update(_typed_keys(parser, invocation.arguments))
+        return settings
 
     with ExitStack() as stack:
         parser = argparse.ArgumentParser
@@ -80,17 +79,30 @@ def parse_arguments(invocation: Invocation) -> Parsed:
             with EarlyStop() as stop:
                 run_main(invocation, stop, output)
         except SystemExit:
-            complaint = output.getvalue().rpartition(": error: ")
-            return Parsed(refusal=one_line(complaint[2], 400) if complaint[1] else "it only prints")
+            complaint = output.getvalue().rpartition("error: ")[2]
+            return Parsed(refusal=one_line(complaint, 400))
         except Exception as error:
             return Parsed(refusal=f"{type(error).__name__}: {one_line(error, 400)}")
     if not stop.was_called:
-        return Parsed(refusal="it ends without reading its arguments")
+        return Parsed(refusal="it only prints")
     given = vars(stop.value)
     defaults = getattr(module, "CONFIG_DEFAULTS", {})
     unset = {key: value for key, value in defaults.items() if given.get(key) is None}
     settings = given | unset | {"model": given.get("model")}
-    return Parsed(settings, unread_keys=_unread_keys(module, given), default_keys=tuple(unset))
+    untyped = unset if _reads_yaml(module) else sorted(settings.keys() - typed)
+    return Parsed(settings, unread_keys=_unread_keys(module, given), default_keys=tuple(untyped))
+
+
+def _typed_keys(parser: Any, words: tuple[str, ...]) -> Iterator[str]:
+    """Yield the settings whose flags are among the words, whole or abbreviated."""
+    flags = [word.partition("=")[0] for word in words if word.startswith("-")]
+    known = {flag: action.dest for flag, action in parser._option_string_actions.items()}
+    for flag in flags:
+        longer = [key for full, key in known.items() if full.startswith(flag) and len(flag) > 2]
+        yield from [known[flag]] if flag in known else longer[:1]
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction) and words[0] in action.choices:
+            yield from _typed_keys(action.choices[words[0]], words)
 
 
 def _unread_keys(module: Any, settings: dict[Any, Any]) -> tuple[str, ...]:

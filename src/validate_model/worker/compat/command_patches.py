@@ -1,5 +1,6 @@
 """What lets a runtime's command run with no weights, and keeps it from writing or uploading."""
 
+import contextlib
 import importlib
 import inspect
 import re
@@ -11,15 +12,15 @@ from typing import Any
 
 import mlx.core as mx
 
-from .early_stop import EarlyStop
-from .hooks import intercepting, until_a_value_is_read
+from ..protocol import Refused
+from ..protocol.commands import Invocation
+from .hooks import intercepting
 from .patching import patched
-from .write_guard import writing_only_in
 
 
 @contextmanager
-def saving_only_in(folder: str | None) -> Iterator[dict[str, dict[str, mx.array]]]:
-    """Stop a command that writes anywhere else. Yields the arrays that it saves, by file."""
+def keeping_saved_arrays() -> Iterator[dict[str, dict[str, mx.array]]]:
+    """Keep the arrays that a command saves, by their file, instead of computing them."""
     saved: dict[str, dict[str, mx.array]] = {}
 
     def save(file: Any, arrays: dict[str, mx.array], *_: Any, **__: Any) -> None:
@@ -31,7 +32,6 @@ def saving_only_in(folder: str | None) -> Iterator[dict[str, dict[str, mx.array]
             raise RuntimeError(f"[save_gguf] there is no folder for {Path(file).name}")
 
     with (
-        writing_only_in(folder),
         patched(mx, "save_safetensors", save),
         patched(mx, "save_gguf", save_gguf),
     ):
@@ -60,16 +60,25 @@ def loading_text(utils: Any, tokenizer: Any) -> Any:
     return patched(utils, name, lambda *_, **__: given)
 
 
-def keep_to_the_model(settings: Any, *, trusted: bool) -> None:
-    """Switch off what reaches beyond the model: uploads, trackers, calibration and side models."""
+def resolve_model(utils: Any, name: str) -> None:
+    """Have the runtime find a model by its path or its id, and raise what it would."""
+    resolve = getattr(utils, "_download", None) or getattr(utils, "get_model_path", None)
+    # mlx-lm 0.26 to 0.27 looks the card up too, which the converter then does for itself.
+    if resolve and not Path(name).exists():
+        with contextlib.suppress(Refused):
+            resolve(name)
+
+
+def keep_to_the_model(settings: Any, invocation: Invocation, *, trusted: bool) -> None:
+    """Switch off what reaches beyond the model: uploads, trackers, calibration and processes."""
     values = vars(settings)
     changes = {
-        **dict.fromkeys(("upload_repo", "report_to", "wandb", "revision", "draft_model")),
+        **dict.fromkeys(("upload_repo", "report_to", "wandb", *invocation.switched_off)),
         "quant_method": "rtn",
         "mtp": False,
         "trust_remote_code": trusted and values.get("trust_remote_code"),
     }
-    values.update({key: value for key, value in changes.items() if key in values})
+    values.update({key: value for key, value in changes.items() if values.get(key)})
 
 
 def unusable_trackers(settings: Any) -> tuple[str, ...]:
@@ -88,19 +97,3 @@ def lacking_upload_method(utils: Any) -> str | None:
 
     called = re.findall(r"\bapi\.(\w+)\(", inspect.getsource(utils.upload_to_hub))
     return next((name for name in called if not hasattr(HfApi, name)), None)
-
-
-@contextmanager
-def watching_generation(
-    module: Any, note: Callable[[Any, list[int], dict[str, Any]], None]
-) -> Iterator[None]:
-    """End ``mlx_lm.generate`` at its first token. ``note`` may change the options of the run."""
-
-    def generate(start: Any, model: Any, tokenizer: Any, prompt: Any, **options: Any) -> None:
-        note(model, prompt, options)
-        with until_a_value_is_read(lambda: True):
-            start(model, tokenizer, prompt, **options)
-        stop()
-
-    with intercepting(module, "generate", generate), EarlyStop() as stop:
-        yield

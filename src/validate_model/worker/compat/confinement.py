@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import channel
-from ..protocol import FileRequest, Obstacle
+from ..protocol import FileRequest, Obstacle, Refused
 
 _REPO_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*")
 
@@ -19,6 +19,8 @@ _REPO_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*")
 class _Call:
     trusted: bool = False
     refusal: Obstacle | None = None
+    # While a command runs: the folder that stands for each Hub repo that it names.
+    held: dict[str, str] | None = None
 
 
 _current = _Call()
@@ -71,6 +73,10 @@ def _fetched(repo: Any, revision: Any, patterns: Any, left_out: Any = None) -> P
     # Some processors try the Hub with a local path, and expect the library's complaint.
     if not _REPO_ID.fullmatch(str(repo)):
         raise HFValidationError(f"Repo id must be in the form 'namespace/repo_name': '{repo}'")
+    if _current.held is not None:
+        if str(repo) not in _current.held:
+            raise Refused(f"download {repo}")
+        return Path(_current.held[str(repo)])
     lists = ([given] if isinstance(given, str) else given or () for given in (patterns, left_out))
     return Path(channel.fetch(FileRequest(str(repo), str(revision or "main"), *map(tuple, lists))))
 
@@ -115,3 +121,19 @@ def guard_repo_code() -> None:
         raise ValueError(f"{place} is custom code, which runs only with trust_remote_code")
 
     dynamic_module_utils.get_cached_module_file = locate_if_trusted
+
+
+def raise_if_code_was_refused() -> None:
+    """Raise the refusal to run a repo's code, for a call that answers before it returns."""
+    if _current.refusal and _current.refusal.code == "repo-code":
+        raise _current.refusal
+
+
+@contextmanager
+def hub_holding(folders: dict[str, str]) -> Iterator[None]:
+    """Answer a download of one of these repos with its folder, and refuse any other."""
+    _current.held = folders
+    try:
+        yield
+    finally:
+        _current.held = None

@@ -46,6 +46,10 @@ def _product_on_every_core(x: mx.array, weight: mx.array, bias: mx.array | None 
     return mx.concatenate(parts, axis=-1)
 
 
+def _product_on_one_core(x: mx.array, weight: mx.array) -> mx.array:
+    return x @ weight.T
+
+
 def _shared_out(native: Any) -> Any:
     def product(module: Any, x: mx.array) -> Any:
         weight, bias = module["weight"], module.get("bias")
@@ -58,8 +62,12 @@ def _shared_out(native: Any) -> Any:
 
 
 @contextmanager
-def cpu_kernels() -> Iterator[None]:
-    """On a CPU, replace the kernels that are missing or slow, for the length of a block."""
+def cpu_kernels(*, on_every_core: bool = True) -> Iterator[None]:
+    """On a CPU, replace the kernels that are missing or slow, for the length of a block.
+
+    Code that computes in threads of its own cannot use our streams, and so not ``on_every_core``.
+    """
+    multiply = _product_on_every_core if on_every_core else _product_on_one_core
     gather_mm, quantized_matmul = mx.gather_mm, mx.quantized_matmul
 
     def gather_in_float32(a: mx.array, b: mx.array, *args: Any, **kwargs: Any) -> mx.array:
@@ -73,8 +81,10 @@ def cpu_kernels() -> Iterator[None]:
         scales: Any,
         biases: Any = None,
         transpose: bool = True,
+        *packing: Any,
         **how: Any,
     ) -> mx.array:
+        how |= dict(zip(("group_size", "bits", "mode"), packing, strict=False))
         # Traced but never computed, so that MLX still checks the arguments and picks the dtype.
         native = quantized_matmul(x, w, scales, biases, transpose=transpose, **how)
         # For one token the native product is fast, but MLX 0.30 gets mxfp8 and nvfp4 wrong.
@@ -92,15 +102,16 @@ def cpu_kernels() -> Iterator[None]:
                 else [a[rows].astype(mx.float32) for a in (scales, biases)]
             )
             unpacked = mx.dequantize(packed, *ranges, **how).astype(mx.float32)
-            parts.append(_product_on_every_core(x.astype(mx.float32), unpacked))
+            parts.append(multiply(x.astype(mx.float32), unpacked))
         return mx.concatenate(parts, axis=-1).astype(native.dtype)
 
     with ExitStack() as stack:
         if mx.default_device() == mx.cpu:
             if not _has_16_bit_addmm():
                 stack.enter_context(patched(mx, "addmm", lambda c, a, b: a @ b + c))
-            for owner, name in ((nn.Linear, "__call__"), (nn.Embedding, "as_linear")):
-                stack.enter_context(patched(owner, name, _shared_out(getattr(owner, name))))
+            if on_every_core:
+                for owner, name in ((nn.Linear, "__call__"), (nn.Embedding, "as_linear")):
+                    stack.enter_context(patched(owner, name, _shared_out(getattr(owner, name))))
             stack.enter_context(patched(mx, "gather_mm", gather_in_float32))
             stack.enter_context(patched(mx, "quantized_matmul", unpack_and_multiply))
         yield

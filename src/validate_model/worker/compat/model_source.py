@@ -5,7 +5,11 @@ import inspect
 import linecache
 import re
 import traceback
+from collections.abc import Iterable
 from typing import Any
+
+_RUNTIME_FILE = re.compile(r".*/((?:mlx_(?:lm|vlm|audio|embeddings)|\w+_mlx)/[\w/]+\.py)$")
+_MOST_VALUES = 4
 
 
 @functools.cache
@@ -50,3 +54,40 @@ class Traceback:
             if "/models/" in frame.f_code.co_filename and (not lines or " in range(" not in text):
                 lines.append(text)
         return lines
+
+    def place(self) -> str | None:
+        """The innermost file and line of a runtime on the way to the error."""
+        return place_among((frame.f_code.co_filename, line) for frame, line in self._frames)
+
+    def values(self) -> tuple[str, ...]:
+        """The variables that this line names, each with its shape or its plain value."""
+        for frame, line in reversed(self._frames):
+            if _RUNTIME_FILE.search(file := frame.f_code.co_filename):
+                names = re.findall(r"[A-Za-z_][\w.]*", linecache.getline(file, line))
+                shown = (_shown(name, frame.f_locals) for name in dict.fromkeys(names))
+                return tuple(filter(None, shown))[:_MOST_VALUES]
+        return ()
+
+
+def place_among(frames: Iterable[tuple[str, int]]) -> str | None:
+    """Name the last of these files and lines that is a runtime's, from its package on."""
+    found = [(_RUNTIME_FILE.search(file), line) for file, line in frames]
+    return next((f"{file[1]}:{line}" for file, line in reversed(found) if file), None)
+
+
+def _shown(name: str, variables: dict[str, Any]) -> str | None:
+    """Show a variable, or the longest start of a dotted name that is a plain value or an array."""
+    first, *attributes = name.split(".")
+    if first not in variables:
+        return None
+    value, shown = variables[first], first
+    for attribute in attributes:
+        # Only stored attributes are read, since a property may run anything.
+        own = (value if isinstance(value, dict) else {}) | getattr(value, "__dict__", {})
+        if attribute not in own:
+            break
+        value, shown = own[attribute], f"{shown}.{attribute}"
+    if type(value).__name__ == "array":
+        return f"`{shown}` is {str(value.dtype).rpartition('.')[2]} of shape {tuple(value.shape)}"
+    is_plain = value is None or isinstance(value, int | float | str)
+    return f"`{shown}` is {repr(value)[:60]}" if is_plain else None

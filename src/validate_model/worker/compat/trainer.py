@@ -1,7 +1,8 @@
-"""Run mlx-lm's trainer lazily: on made-up rows, and with a graph that can be exported."""
+"""Shorten a run of mlx-lm's trainer, and take one of its steps lazily."""
 
+import functools
 import importlib
-import sys
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -12,13 +13,14 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map
 
 from ..protocol.commands import SPLITS
-from .early_stop import EarlyStop
-from .hooks import intercepting, until_a_value_is_read
+from .hooks import intercepting
 from .metal_stand_ins import marker_node
 from .patching import patched
 
-_DATA_LOADERS = ("load_local_dataset", "load_hf_dataset", "load_custom_hf_dataset")
-_TRACED_STEPS = 2
+_HUB_LOADERS = ("load_hf_dataset", "load_custom_hf_dataset")
+# With two rows, enough tokens for the experts to be sorted, which is another path.
+FEW_ROWS, FEW_TOKENS = 2, 33
+_STEPS = 2
 
 
 def _module(name: str) -> Any:
@@ -48,15 +50,16 @@ class Rows:
 
 
 @contextmanager
-def reading(splits: list[str], tokens: int) -> Iterator[None]:
-    """Give the trainer a batch of made-up rows for each of the ``splits``, whatever its data."""
+def leaving_hub_rows_unread() -> Iterator[None]:
+    """Give the trainer made-up rows in the place of a dataset that it would download."""
 
     def load(*arguments: Any) -> list[Rows]:
-        size = next(given.batch_size for given in arguments if hasattr(given, "batch_size"))
-        return [Rows(max(size, 1) if name in splits else 0, tokens) for name in SPLITS]
+        sizes = (given.batch_size for given in arguments if hasattr(given, "batch_size"))
+        size = next((size for size in sizes if isinstance(size, int)), 1)
+        return [Rows(max(size, 1), FEW_TOKENS) for _ in SPLITS]
 
     with ExitStack() as stack:
-        for name in _DATA_LOADERS:
+        for name in _HUB_LOADERS:
             stack.enter_context(patched(_module("tuner.datasets"), name, load))
         yield
 
@@ -75,45 +78,77 @@ def _undoing_checkpoints() -> Iterator[None]:
 
 
 @contextmanager
-def first_steps(note: Callable[[Any], None]) -> Iterator[None]:
-    """Let training trace its first steps, and then stop it. ``note`` is shown the model.
+def few_steps(vocabulary: int) -> Iterator[None]:
+    """End training and each evaluation after a few small batches, for a twin's ``vocabulary``.
 
-    The step is compiled as it really is, since a model that reads its own values fails only then.
+    The loops start with the settings as they are given, and then simply run out of batches.
     """
-    evaluate, steps = mx.eval, 0
+    batches = _module("tuner.trainer").iterate_batches
 
-    def count_step(*arrays: Any) -> None:
-        nonlocal steps
-        if sys._getframe(1).f_code.co_name != "train":
-            evaluate(*arrays)  # within the compiled step, where it raises
-        elif (steps := steps + 1) == _TRACED_STEPS:
-            stop()
+    def few_batches(settings: Any, *arguments: Any, **options: Any) -> Iterator[Any]:
+        is_training = options.get("loop") or options.get("train")
+        drawn = itertools.islice(batches(*arguments, **options), _STEPS if is_training else 1)
+        for number, (ids, lengths) in enumerate(drawn, 1):
+            if is_training and number == _STEPS:
+                _make_the_last(settings, number)
+            # The mask is widened, or a row whose answer is cut off here would give a NaN.
+            kept = mx.minimum(lengths[:FEW_ROWS], FEW_TOKENS) * mx.array([0, 1])
+            yield ids[:FEW_ROWS, :FEW_TOKENS] % vocabulary, kept
 
     def train(start: Any, **options: Any) -> None:
-        note(options["model"])
-        # Or the second step, whose state is larger, would be compiled anew.
-        options["optimizer"].init(options["model"].trainable_parameters())
-        mx.enable_compile()
-        try:
-            with patched(mx, "eval", count_step), until_a_value_is_read(lambda: bool(steps)):
-                start(**options)
-        finally:
-            mx.disable_compile()
-            mx.random.seed(0)  # its state may have been left inside a trace
-        stop()
+        settings = options["args"]
+        if isinstance(steps := getattr(settings, "grad_accumulation_steps", None), int):
+            settings.grad_accumulation_steps = min(steps, _STEPS)  # so the optimizer is reached
+        start(**options, iterate_batches=functools.partial(few_batches, settings))
 
-    def test(start: Any, *arguments: Any) -> None:
-        with until_a_value_is_read(lambda: True):
-            start(*arguments)
+    def evaluate(start: Any, **options: Any) -> Any:
+        return start(**options, iterate_batches=functools.partial(few_batches, None))
 
     with (
         _undoing_checkpoints(),
         intercepting(_module("lora"), "train", train),
-        intercepting(_module("lora"), "evaluate_model", test),
-        patched(_module("tuner.trainer"), "evaluate", lambda *_, **__: 0.0),
-        EarlyStop() as stop,
+        intercepting(_module("lora"), "evaluate", evaluate),
     ):
         yield
+
+
+def training_every_layer_at_most() -> Any:
+    """Cut ``--num-layers`` down to a twin's. It is used as given on the full-size model."""
+
+    def train_model(start: Any, settings: Any, model: Any, *more: Any, **options: Any) -> Any:
+        if isinstance(settings.num_layers, int):
+            settings.num_layers = min(settings.num_layers, len(model.layers))
+        return start(settings, model, *more, **options)
+
+    return intercepting(_module("lora"), "train_model", train_model)
+
+
+def _make_the_last(settings: Any, step: int) -> None:
+    """Have a step validate, report and save a checkpoint, as the real run would later."""
+    if 0 < settings.steps_per_save <= settings.iters:
+        settings.steps_per_save = step
+    settings.iters = step
+
+
+def compile_step(model: Any, optimizer: Any, batch: Any, *, checkpointed: bool) -> None:
+    """Trace a step as ``train`` compiles it, which a model that reads its own values fails."""
+    trainer = _module("tuner.trainer")
+
+    def step(ids: mx.array, lengths: mx.array) -> mx.array:
+        (loss, _), gradients = nn.value_and_grad(model, trainer.default_loss)(model, ids, lengths)
+        optimizer.update(model, gradients)
+        return loss
+
+    state = [model.state, optimizer.state, mx.random.state]
+    mx.enable_compile()
+    try:
+        with _undoing_checkpoints():
+            if checkpointed:
+                trainer.grad_checkpoint(model.layers[0])
+            mx.compile(step, inputs=state, outputs=state)(*batch)
+    finally:
+        mx.disable_compile()
+        mx.random.seed(0)  # its state may have been left inside a trace
 
 
 def optimizer_for(model: Any, settings: dict[str, Any]) -> Any:

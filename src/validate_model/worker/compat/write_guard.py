@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ..protocol import Obstacle
-from .early_stop import EarlyStop
+from ..protocol import Obstacle, Refused
 from .hooks import intercepting
 from .patching import patched
 
@@ -41,18 +40,18 @@ _EVENTS = {
     "os.chflags": [_Changed(0, follows_link=True)],
     "os.setxattr": [_Changed(0, follows_link=True)],
     "os.removexattr": [_Changed(0, follows_link=True)],
+    "sqlite3.connect": [_Changed(0, follows_link=True)],
 }
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 # MLX writes these files itself, so Python raises no audit event for them.
 _SAVERS = ("save", "savez", "savez_compressed", "save_safetensors", "save_gguf")
 # The folders that may be changed. It is empty outside a guarded block.
 _writable: list[Path] = []
-_stops: list[EarlyStop] = []
 
 
 @contextmanager
 def writing_only_in(folder: str | None) -> Iterator[None]:
-    """End the block with an ``Obstacle`` as soon as it goes to change a file anywhere else."""
+    """Refuse each change to a file anywhere else. If that ends the block, raise ``Obstacle``."""
     from transformers.utils import HF_MODULES_CACHE
 
     def save_if_allowed(save: Any, file: Any, *arguments: Any, **options: Any) -> Any:
@@ -69,12 +68,10 @@ def writing_only_in(folder: str | None) -> Iterator[None]:
             stack.enter_context(intercepting(mx, name, save_if_allowed))
         _writable.extend(Path(os.path.realpath(place)) for place in allowed if place)
         stack.callback(_writable.clear)
-        stack.callback(_stops.clear)
-        with EarlyStop() as stop:
-            _stops.append(stop)
+        try:
             yield
-    if stop.was_called:
-        raise Obstacle(f"the command was stopped as it went to change {stop.value}")
+        except Refused as refusal:
+            raise Obstacle(str(refusal)) from None
 
 
 @functools.cache
@@ -88,6 +85,8 @@ def _check_event(event: str, arguments: tuple[Any, ...]) -> None:
         return
     if event == "open" and (isinstance(arguments[0], int) or not arguments[2] & _WRITING_FLAGS):
         return
+    if event == "sqlite3.connect" and arguments[0] == ":memory:":
+        return
     for changed in _EVENTS[event]:
         path = _real_path(changed, arguments)
         leads_to_writable = any(place.is_relative_to(path) for place in _writable)
@@ -97,7 +96,7 @@ def _check_event(event: str, arguments: tuple[Any, ...]) -> None:
 
 def _require_writable(path: Path) -> None:
     if not any(path.is_relative_to(place) for place in _writable):
-        _stops[-1](path)
+        raise Refused(f"change {path}")
 
 
 def _real_path(changed: _Changed, arguments: tuple[Any, ...]) -> Path:

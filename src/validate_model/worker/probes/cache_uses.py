@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,14 @@ from ..compat.graph_export import pending_nodes
 from ..compat.hooks import never_computing
 from ..compat.metal_kernels import tracing_metal_kernels
 from ..protocol import (
+    CacheGrowth,
+    CacheTrial,
     Job,
-    Observation,
-    ObservationKind,
     Obstacle,
     UseName,
+    VocabularyDifference,
+    WrongNumbers,
     calls,
-    observed,
     one_line,
 )
 from .failures import raise_if_not_model_fault, short_message
@@ -33,28 +35,32 @@ from .twin import random_twin
 _TOLERANCE = 2e-3
 _GROUP_SIZES = (128, 64, 32)
 _SHORT, _STEPS, _DRAFTED, _REPLY_TOKENS = 5, 2, 6, 8
-_DOING = {"draft": "generating with a draft", "long-reply": "serving a reply"}
+_TRIALS = {
+    "batch": ("batch", ""),
+    "draft": ("draft", "generating with a draft"),
+    "long-reply": ("long_reply", "serving a reply"),
+    "prompt-cache": ("prompt_cache", "reusing it"),
+}
+_WORKED = CacheTrial()
 
 
-def _guarded(probe: Callable[[], Observation], doing: str) -> Observation:
+def _guarded(probe: Callable[[], CacheTrial], doing: str) -> CacheTrial:
     try:
         return probe()
     except NotOffered as lack:
-        return observed("not-offered", reason=str(lack))
+        return CacheTrial(not_offered=str(lack))
     except Exception as error:
         raise_if_not_model_fault(error)
-        return observed(
-            "raised", doing=doing, error=f"{type(error).__name__}: {short_message(error, 200)}"
-        )
+        return CacheTrial(doing=doing, error=f"{type(error).__name__}: {short_message(error, 200)}")
 
 
 @calls.quantized_cache.handler
-def quantized(job: Job, group_size: int, bits: int) -> Observation:
+def quantized(job: Job, group_size: int, bits: int) -> CacheTrial:
     """Quantize the cache of the lazy model at its real size, whose graph checks every shape."""
     backend = generator_for(job)
     server = backend.server()
 
-    def run(group: int) -> Observation:
+    def run(group: int) -> CacheTrial:
         cache = backend.new_cache(model)
         backend.logits(model, [1, 2, 3], cache)
         before = list(caches.leaves(cache))
@@ -64,24 +70,22 @@ def quantized(job: Job, group_size: int, bits: int) -> Observation:
             raise NotOffered(f"the runtime leaves its {type(before[0]).__name__} as it is")
         for ids in ([4, 5], [6]):  # the rest of a long prompt, and then generation
             backend.logits(model, ids, cache)
-        seen: ObservationKind = "ran" if all(done) else "partly-quantized"
-        return observed(seen, quantized=done, done=sum(done), caches=len(done))
+        return CacheTrial(quantized=done)
 
-    def tried(group: int) -> Observation:
+    def tried(group: int) -> CacheTrial:
         return _guarded(functools.partial(run, group), "quantizing the cache")
 
     with never_computing(), tracing_metal_kernels():
         if (loaded := load(backend, None)).failure:
             raise Obstacle(f"the model is not built from its config: {loaded.failure}")
         model = loaded.model
-        if (first := tried(group_size)).seen != "raised":
+        if not (first := tried(group_size)).error:
             return first
         others = (size for size in _GROUP_SIZES if size != group_size)
-        return observed(
-            "quantizing-raised",
-            error=first.details["error"],
+        return replace(
+            first,
             has_window=any(map(caches.window_of, caches.leaves(backend.new_cache(model)))),
-            working_group=next((n for n in others if "quantized" in tried(n).details), None),
+            working_group=next((size for size in others if tried(size).quantized), None),
         )
 
 
@@ -116,13 +120,13 @@ class _Trial:
                 return position, max(gaps)
         return None
 
-    def batch(self) -> Observation:
-        def together(*prompts: list[int]) -> Observation:
+    def batch(self) -> CacheTrial:
+        def together(*prompts: list[int]) -> CacheTrial:
             results = self.server.batch(self.model, list(prompts), _STEPS)
             for prompt, steps in zip(prompts, results, strict=True):
                 if wrong := self._first_wrong(prompt, steps):
-                    return observed("batch-differs", prompts=len(prompts), gap=wrong[1])
-            return observed("ran")
+                    return CacheTrial(wrong=WrongNumbers(str(len(prompts)), wrong[1]))
+            return _WORKED
 
         # A mask that is broadcast over the wrong axis may fit two prompts, or three.
         prompts = (self.ids, self.ids[1 : _SHORT + 1], self.ids[2 : 2 * _SHORT])
@@ -130,18 +134,18 @@ class _Trial:
             _guarded(functools.partial(together, *prompts[:n]), f"a batch of {n} prompts")
             for n in (2, 3)
         )
-        if (two.seen, three.seen) == ("batch-differs", "raised"):
-            return Observation("batch-differs-then-raised", two.details | three.details)
-        return three if two.seen == "ran" else two
+        if two.wrong and three.error:
+            return replace(three, wrong=two.wrong)
+        return three if two == _WORKED else two
 
-    def draft(self) -> Observation:
+    def draft(self) -> CacheTrial:
         for prompt, count in ((self.ids[:_SHORT], _STEPS), (self.ids, _DRAFTED)):
             steps = self.server.speculate(self.model, _Draft(), prompt, count)
             if self._first_wrong(prompt, steps):
-                return observed("long-draft-differs" if prompt == self.ids else "draft-differs")
-        return observed("ran")
+                return CacheTrial(wrong=WrongNumbers("", past_window=prompt == self.ids))
+        return _WORKED
 
-    def long_reply(self) -> Observation:
+    def long_reply(self) -> CacheTrial:
         """Count, by kind of cache, the buffers that each token leaves waiting in a lazy graph."""
         seen: list[list[tuple[str, int]]] = []
 
@@ -164,11 +168,10 @@ class _Trial:
         # The first tokens still settle what the prompt left.
         early, late, tokens = seen[2], seen[-1], len(seen) - 3
         pairs = zip(early, late, strict=True)
-        growth = [(kind, round((after - before) / tokens)) for (kind, before), (_, after) in pairs]
-        leaks = any(rate > 0 for _, rate in growth)
-        return observed("buffers-pile-up" if leaks else "ran", growth=growth)
+        rates = ((kind, round((after - before) / tokens)) for (kind, before), (_, after) in pairs)
+        return CacheTrial(growth=tuple(CacheGrowth(*rate) for rate in rates))
 
-    def prompt_cache(self) -> Observation:
+    def prompt_cache(self) -> CacheTrial:
         file, tail = str(Path(self.backend.folder, "prefix.cache.safetensors")), self.ids[-3:]
         for prefix in (self.ids[:_SHORT], self.ids[:-3]):
             cache = self.backend.new_cache(self.model)
@@ -177,23 +180,24 @@ class _Trial:
             mx.eval([entry.state for entry in cache])
             Path(file).unlink(missing_ok=True)
             if self._differs(cache, prefix, tail):
-                return observed("prefix-differs", change="extended")
+                return CacheTrial(wrong=WrongNumbers("extended"))
             if not self.server.trim(cache, len(prefix) + 3, 4):
                 is_short = len(prefix) == _SHORT
-                return observed("never-trimmed" if is_short else "long-prefix-not-trimmed")
+                return CacheTrial(not_trimmed="ever" if is_short else "past-window")
             if self._differs(cache, prefix[:-1], tail):
-                return observed("prefix-differs", change="trimmed")
-        return observed("ran")
+                return CacheTrial(wrong=WrongNumbers("trimmed"))
+        return _WORKED
 
     def _differs(self, cache: list[Any], held: list[int], more: list[int]) -> bool:
         logprobs = dict(enumerate(self._after(cache, more).tolist()))
         return self._first_wrong(held + more, [Step(0, logprobs)]) is not None
 
 
-@calls.twin_uses.handler
+@calls.twin_use.handler
 @cpu_kernels()
-def on_twin(job: Job, names: list[UseName], ids: list[int]) -> list[Observation]:
-    backend = generator_for(job)
+def on_twin(job: Job, name: UseName, ids: list[int]) -> CacheTrial:
+    """Try one use of the cache on a twin with random weights."""
+    backend, (method, doing) = generator_for(job), _TRIALS[name]
     twin = random_twin(backend)
     try:
         finite = mx.isfinite(backend.logits(twin(0), ids, backend.new_cache(twin(0))).max()).item()
@@ -202,27 +206,28 @@ def on_twin(job: Job, names: list[UseName], ids: list[int]) -> list[Observation]
     if not finite:
         raise Obstacle("the tiny test copy's logits are not finite")
 
-    def tried(name: UseName, seed: int) -> Observation:
-        probe = getattr(_Trial(backend, twin(seed), ids), name.replace("-", "_"))
+    def tried(seed: int) -> CacheTrial:
         try:
-            return _guarded(probe, _DOING.get(name, "reusing it"))
-        except Obstacle as obstacle:
-            return observed("obstacle", reason=str(obstacle))
+            return _guarded(getattr(_Trial(backend, twin(seed), ids), method), doing)
+        except Obstacle as obstacle:  # a larger twin would meet it too
+            return CacheTrial(obstacle=str(obstacle))
 
-    # Rounding may tip a router to another expert, but hardly with two sets of weights.
-    first = [tried(name, 0) for name in names]
-    pairs = zip(names, first, strict=True)
-    return [tried(name, 1) if one.seen.endswith("differs") else one for name, one in pairs]
+    # Rounding can change which expert a router picks, so wrong numbers must show with both seeds.
+    first = tried(0)
+    return tried(1) if first.wrong and not first.error else first
 
 
 @calls.vocabularies.handler
-def vocabularies(job: Job, draft: Job) -> Observation:
+def vocabularies(job: Job, draft: Job) -> VocabularyDifference | None:
+    """Compare a model's vocabulary with its draft's, token by token."""
     ours, theirs = (loaded_text(model).tokenizer for model in (job, draft))
-    if ours.vocab_size != theirs.vocab_size:
-        return observed("vocabulary-sizes-differ", ours=ours.vocab_size, theirs=theirs.vocab_size)
+    sizes = (ours.vocab_size, theirs.vocab_size)
+    if sizes[0] != sizes[1]:
+        return VocabularyDifference(sizes)
     here, there = ({i: text for text, i in t.get_vocab().items()} for t in (ours, theirs))
     if differing := sorted(i for i in here.keys() | there.keys() if here.get(i) != there.get(i)):
         first = differing[0]
-        tokens = {"ours": here.get(first), "theirs": there.get(first)}
-        return observed("vocabularies-differ", count=len(differing), first=first, **tokens)
-    return observed("ran")
+        return VocabularyDifference(
+            sizes, len(differing), first, (here.get(first), there.get(first))
+        )
+    return None

@@ -1,9 +1,10 @@
-"""Run a runtime's own ``convert``, ``fuse`` or ``generate`` on weights that hold no data."""
+"""Parse a command, and run ``convert`` or ``fuse`` at full size, on weights that hold no data."""
 
+import functools
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -11,19 +12,20 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..backends import Generator, backend_for, generator_for
-from ..compat import caches, command_entries, command_patches, hooks, releases
+from ..backends import backend_for
+from ..compat import command_entries, command_patches, hooks, releases
+from ..compat.confinement import hub_holding
 from ..compat.graph_export import export
 from ..compat.metal_kernels import tracing_metal_kernels
 from ..compat.metal_stand_ins import metal_operations
+from ..compat.sandbox import sandboxed
 from ..compat.shortcuts import without_collecting
 from ..protocol import MLX_DTYPES, Job, Obstacle, Tensor, calls
-from ..protocol.commands import Generation, Invocation, Parsed, WriteOutcome
+from ..protocol.commands import Invocation, Parsed, WriteOutcome
 from ..protocol.graphs import Build, FusedAttention, Graph
-from .failures import raise_if_not_model_fault, short_message
+from .failures import failure_of
 from .loading import dtype_name
 from .prefill_graphs import built_model, bytes_of
-from .sample import byte_tokenizer
 from .tokenizer import loaded_text
 
 _STORED_AS = {name: stored for stored, name in MLX_DTYPES.items()}
@@ -31,22 +33,13 @@ _REPLAYED_FILES = 3
 
 
 @calls.parse_command.handler
-def parse(invocation: Invocation) -> Parsed:
+def parse(invocation: Invocation, scratch: str) -> Parsed:
     """Read a command's arguments with its own parser."""
-    found = command_entries.parse_arguments(invocation)
+    with sandboxed(invocation, scratch):
+        found = command_entries.parse_arguments(invocation)
     # YAML has dates and sets, which JSON lacks.
     plain = json.dumps(found.settings, default=str, skipkeys=True)
     return replace(found, settings=json.loads(plain))
-
-
-def error_of(run: Callable[[], object]) -> str | None:
-    """Run the runtime's code, and return what it raises, unless that is this machine's fault."""
-    try:
-        run()
-    except (Exception, SystemExit) as error:
-        raise_if_not_model_fault(error)
-        return f"{type(error).__name__}: {short_message(error, 400)}"
-    return None
 
 
 def _unread(tensors: dict[str, Tensor]) -> dict[str, mx.array]:
@@ -90,12 +83,6 @@ def _as_the_loader_leaves(config: dict[str, Any], model: Any) -> dict[str, Any]:
     return plain if packed is None else plain | {"quantization": releases.quantization_of(packed)}
 
 
-def _has_tokenizer(job: Job) -> bool:
-    """Whether the job's folder has more than a lone config and its code."""
-    names = (file.name for file in Path(job.folder).iterdir() if file.is_file())
-    return any(not name.endswith(("config.json", ".safetensors", ".py")) for name in names)
-
-
 @calls.write_model.handler
 def write_model(
     job: Job, build: Build, invocation: Invocation, scratch: str, fusion: FusedAttention | None
@@ -106,25 +93,33 @@ def write_model(
     def redirect(settings: Any) -> None:
         if settings.upload_repo:
             lacking.append(command_patches.lacking_upload_method(utils))
-        command_patches.keep_to_the_model(settings, trusted=job.trust_remote_code)
+        command_patches.keep_to_the_model(settings, invocation, trusted=job.trust_remote_code)
         source, target = (
             ("hf_path", "mlx_path") if "hf_path" in settings else ("model", "save_path")
         )
+        name = getattr(settings, source)
+        with hub_holding({name: job.folder}):
+            command_patches.resolve_model(utils, name)
         vars(settings).update({source: job.folder, target: str(Path(scratch, "model"))})
 
     with ExitStack() as stack:
         stack.enter_context(hooks.never_computing())
-        # mlx-vlm's converter loads its processor in a way of its own.
-        shared = job.tensors and job.backend == "mlx_lm" and loaded_text(job).wrapper
+        # mlx-vlm's converter loads its processor in a way of its own, and a tokenizer that is a
+        # repo's code is loaded only if the command trusts it too.
+        is_shared = job.tensors and job.backend == "mlx_lm" and not job.trust_remote_code
+        shared = is_shared and loaded_text(job).wrapper
         utils = stack.enter_context(standing_in(job, build, invocation))
         if shared or job.tensors is None:
             stack.enter_context(command_patches.loading_text(utils, shared or None))
         if fusion:
             stack.enter_context(metal_operations(fusion))
             stack.enter_context(hooks.intercepting(mx, "load", _without_values))
-        saved = stack.enter_context(command_patches.saving_only_in(scratch))
-        if error := error_of(lambda: command_entries.run_main(invocation, redirect, output)):
-            return WriteOutcome(error.replace(job.folder, job.name or "the model"))
+        stack.enter_context(sandboxed(invocation, scratch))
+        saved = stack.enter_context(command_patches.keeping_saved_arrays())
+        run = functools.partial(command_entries.run_main, invocation, redirect, output)
+        if failure := failure_of(run, output):
+            message = failure.message.replace(job.folder, job.name or "the model")
+            return WriteOutcome(replace(failure, message=message))
     printed = re.search(r"with ([\d.]+) bits per weight", output.getvalue())
     return WriteOutcome(
         files={file: _tensors_of(arrays) for file, arrays in saved.items()},
@@ -156,48 +151,3 @@ def _heaviest_graphs(files: list[dict[str, mx.array]]) -> tuple[Graph, ...]:
         return tuple(graph(distinct[key]) for key in sorted(distinct)[-_REPLAYED_FILES:])
     except Obstacle:
         return ()
-
-
-@calls.generate.handler
-def generate(job: Job, build: Build, invocation: Invocation) -> Generation:
-    """Run ``mlx_lm.generate`` lazily, up to its first token."""
-    module, backend = command_entries.module_of(invocation), generator_for(job)
-    seen, is_lone = Generation(), not _has_tokenizer(job)
-
-    def redirect(settings: Any) -> None:
-        command_patches.keep_to_the_model(settings, trusted=job.trust_remote_code)
-        if is_lone:
-            settings.extra_eos_token = ()
-        if settings.prompt == "-":
-            settings.prompt = "Hello"
-
-    def note(model: Any, prompt: list[int], options: dict[str, Any]) -> None:
-        nonlocal seen
-        bound, most = options["max_kv_size"], options["max_tokens"]
-        seen = Generation(None, len(prompt), bool(bound) and _ignores_bound(backend, model, bound))
-        # Only the first token is traced, so a cache that the reply would reach is quantized now.
-        if most < 0 or len(prompt) + most >= options["quantized_kv_start"]:
-            options["quantized_kv_start"] = 0
-
-    def run() -> None:
-        with ExitStack() as stack:
-            utils = stack.enter_context(standing_in(job, build, invocation))
-            if is_lone:
-                stack.enter_context(command_patches.loading_text(utils, byte_tokenizer()))
-            in_place = hooks.intercepting(
-                module, "load", lambda load, _, **options: load(job.folder, **options)
-            )
-            for patch in (in_place, command_patches.watching_generation(module, note)):
-                stack.enter_context(patch)
-            stack.enter_context(command_patches.saving_only_in(None))
-            command_entries.run_main(invocation, redirect)
-
-    with hooks.never_computing():
-        error = error_of(run)
-    return replace(seen, error=error)
-
-
-def _ignores_bound(backend: Generator, model: Any, bound: int) -> bool:
-    backend.max_kv_size = bound
-    leaves = caches.leaves(backend.new_cache(model))
-    return any(hasattr(cache, "keys") and not caches.window_of(cache) for cache in leaves)

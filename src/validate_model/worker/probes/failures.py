@@ -1,14 +1,16 @@
 """Turn an exception from the runtime into evidence."""
 
+import io
 import re
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
 from ..backends import NotForTask, ProcessorFailed
-from ..compat.model_source import Traceback
-from ..protocol import Failure, Obstacle, Phase, one_line
+from ..compat.model_source import Traceback, place_among
+from ..protocol import Failure, Obstacle, Phase, Refused, one_line
 
 _THIS_MACHINE = re.compile(
     r"bad_alloc|Unable to allocate|Attempting to allocate|Insufficient Memory|out of memory"
@@ -22,6 +24,12 @@ _THIS_MACHINE = re.compile(
 # Config classes are left out, since their keywords come from the repo.
 _WRONG_CALL = re.compile(
     r"(__call__|Kwargs\.__init__)\(\) (missing \d+ required|got an unexpected keyword|got multiple)"
+)
+
+
+_TRACEBACK = re.compile(
+    r"Traceback \(most recent call last\):\n(?P<frames>(?: .*\n)+)"
+    r"(?:\w+\.)*(?P<kind>\w+)(?:: (?P<message>.*))?"
 )
 
 
@@ -50,7 +58,48 @@ def describe(error: BaseException, phase: Phase, model: Any = None) -> Failure:
         dict.fromkeys(re.findall(r"[A-Za-z_]\w+", " ".join([message, *frames.model_lines()])))
     )
     kind, module = type(error).__name__, frames.module_path(model)
-    return _with_what_it_names(Failure(phase, kind, message, module, words, frames.in_config_class))
+    failure = Failure(phase, kind, message, module, words, frames.in_config_class)
+    return _with_what_it_names(replace(failure, place=frames.place(), values=frames.values()))
+
+
+def failure_of(run: Callable[[], object], output: io.StringIO, model: Any = None) -> Failure | None:
+    """Run a command's code, and describe what stops it. ``output`` is what it has printed."""
+    try:
+        run()
+    except SystemExit as ending:
+        printed = ending.code if isinstance(ending.code, str) else output.getvalue()
+        return logged_failure(printed) or _exit_message(printed, ending)
+    except Exception as error:
+        return describe(error, "command", model)
+    return None
+
+
+def logged_failure(log: str) -> Failure | None:
+    """Describe the last traceback in a program's log, if it has one."""
+    *_, last = None, *_TRACEBACK.finditer(log)
+    if last is None:
+        return None
+    frames = re.findall(r'File "([^"]+)", line (\d+)', last["frames"])
+    failure = Failure("command", last["kind"], one_line(last["message"] or "", 400))
+    raise_if_machine_is_at_fault(str(failure))
+    return replace(failure, place=place_among((file, int(line)) for file, line in frames))
+
+
+def _exit_message(printed: str, ending: SystemExit) -> Failure:
+    """Pick the reason out of what a command printed before it exited."""
+    lines = [line.strip() for line in printed.splitlines() if line.strip()][-12:]
+    start = next((n for n, line in enumerate(lines) if re.search("(?i)error", line)), -1)
+    message = one_line(" ".join(lines[start:]), 400) or f"exit code {ending.code}"
+    raise_if_machine_is_at_fault(message)
+    return Failure("command", "", message)
+
+
+def raise_if_machine_is_at_fault(message: str) -> None:
+    """Raise ``Obstacle`` for an error's text that tells of this machine, or of our sandbox."""
+    if Refused.WORDS in message:
+        raise Obstacle(message[message.index(Refused.WORDS) :])
+    if _THIS_MACHINE.search(message):
+        raise Obstacle(f"this machine cannot run the model: {message}", "machine")
 
 
 def _with_what_it_names(failure: Failure) -> Failure:
@@ -80,7 +129,9 @@ def raise_if_not_model_fault(error: BaseException) -> None:
     if isinstance(error, Obstacle):
         raise error
     message = short_message(error, 400)
-    if isinstance(error, MemoryError) or _THIS_MACHINE.search(message) or _lacks_kernel(error):
+    for linked in filter(None, (error, error.__cause__)):
+        raise_if_machine_is_at_fault(short_message(linked, 400))
+    if isinstance(error, MemoryError) or _lacks_kernel(error):
         raise Obstacle(
             f"this machine cannot run the model: {message or 'out of memory'}", "machine"
         )

@@ -1,5 +1,7 @@
 """Write a tiny model that is known to be healthy, for an environment to prove itself on."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -28,13 +30,15 @@ def _vocabulary_of_bytes() -> Any:
     return tokenizer
 
 
-def byte_tokenizer() -> Any:
-    """A tokenizer of mlx-lm's for a lone config, which comes with none."""
-    from mlx_lm.tokenizer_utils import TokenizerWrapper
-    from transformers import PreTrainedTokenizerFast
-
-    inner = PreTrainedTokenizerFast(tokenizer_object=_vocabulary_of_bytes(), eos_token="<end>")
-    return TokenizerWrapper(inner)
+def add_byte_tokenizer(folder: Path) -> None:
+    """Give a folder a tokenizer and a chat template, as a lone config needs to be run."""
+    _vocabulary_of_bytes().save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": "<end>",
+        "chat_template": "{% for turn in messages %}{{ turn.content }}{% endfor %}",
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 @calls.write_sample.handler

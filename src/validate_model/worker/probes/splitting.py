@@ -1,6 +1,7 @@
 """Split a lazy model among machines with mlx-lm's own code, and trace it as each of them."""
 
 import importlib
+import io
 import json
 from collections import Counter
 from copy import deepcopy
@@ -17,7 +18,7 @@ from ..compat.shortcuts import without_collecting
 from ..protocol import Job, calls
 from ..protocol.commands import SplitTrial
 from ..protocol.graphs import Build, RankShare
-from .commands import error_of
+from .failures import failure_of
 from .prefill_graphs import bytes_of, kept_model
 
 _INDEX = "model.safetensors.index.json"
@@ -63,8 +64,8 @@ def split(job: Job, build: Build, share: RankShare, index: str | None) -> SplitT
         file.write_text(index or json.dumps({"weight_map": homes}))
     try:
         with hooks.never_computing(), tracing_metal_kernels(), without_collecting():
-            if error := error_of(as_each_machine):
-                return SplitTrial(error=error.replace(f"{job.folder}/", ""))
+            if error := failure_of(as_each_machine, io.StringIO()):
+                return SplitTrial(error=str(error).replace(f"{job.folder}/", ""))
             with hooks.restoring_attributes(whole):
                 meant = _head_widths(backend, whole)
     finally:

@@ -1,7 +1,7 @@
-"""Run mlx-lm's own ``lora`` lazily, and trace one step of it at its real size."""
+"""Set the full-size model up as mlx-lm's trainer does, and trace its steps lazily."""
 
 import contextlib
-from contextlib import ExitStack
+import io
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,63 +9,59 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
-from ..compat import command_entries, command_patches, hooks, trainer
+from ..compat import trainer
 from ..compat.graph_export import export
+from ..compat.hooks import never_computing
+from ..compat.metal_stand_ins import metal_operations
 from ..protocol import Job, calls
-from ..protocol.commands import Invocation, Step, Training
+from ..protocol.commands import Step, TrainingSetup
 from ..protocol.graphs import Build, FusedAttention, Graph
-from .commands import error_of, standing_in
+from .failures import failure_of
 from .prefill_graphs import built_model, bytes_of, loops_over_tokens, tracing
 
-# With two rows, enough for the experts to be sorted, which is another path.
-_FEW_TOKENS = 32
 
+@calls.training_setup.handler
+def setup(
+    job: Job,
+    build: Build,
+    fusion: FusedAttention,
+    settings: dict[str, Any],
+    folder: str,
+    scratch: str,
+) -> TrainingSetup:
+    """Prepare the full-size model as the trainer does, and compile one lazy step as on Metal."""
+    model, seen = built_model(job, build)[1], TrainingSetup()
+    resumed = settings["resume_adapter_file"] and str(Path(folder, settings["resume_adapter_file"]))
 
-@calls.train.handler
-def train(
-    job: Job, build: Build, invocation: Invocation, scratch: str, splits: list[str]
-) -> Training:
-    """Run the first steps of ``mlx_lm.lora`` lazily, on made-up rows for each of the ``splits``."""
-    seen, keys, resumed = Training(), list[str](), list[str]()
-
-    def redirect(settings: Any) -> None:
+    def prepare_and_step() -> None:
         nonlocal seen
-        seen = Training(unusable_trackers=command_patches.unusable_trackers(settings))
-        resumed.extend(filter(None, [settings.resume_adapter_file]))
-        command_patches.keep_to_the_model(settings, trusted=job.trust_remote_code)
-        settings.model = job.folder
-        if settings.train:
-            settings.adapter_path = str(Path(scratch, "adapters"))
-        if isinstance(steps := getattr(settings, "grad_accumulation_steps", None), int):
-            settings.grad_accumulation_steps = min(steps, 2)  # so that the optimizer is reached
-        if settings.fine_tune_type != "full" and isinstance(settings.lora_parameters, dict):
-            keys.extend(map(str, settings.lora_parameters.get("keys") or ()))
+        changed = {"adapter_path": scratch, "resume_adapter_file": resumed}
+        with never_computing():
+            optimizer = trainer.optimizer_for(model.train(), settings | changed)
+        seen = _described(model, settings, resumed)
+        optimizer.init(model.trainable_parameters())
+        batch = trainer.batch_of(trainer.FEW_ROWS, trainer.FEW_TOKENS, trainer.FEW_TOKENS)
+        with metal_operations(fusion, training=True):
+            checkpointed = bool(settings["grad_checkpoint"])
+            trainer.compile_step(model.train(), optimizer, batch, checkpointed=checkpointed)
 
-    def note(model: Any) -> None:
-        nonlocal seen
-        trained = dict(tree_flatten(model.trainable_parameters()))
-        idle = tuple(key for key in keys if not any(f".{key}." in f".{name}" for name in trained))
-        stored = {name for file in resumed for name in mx.load(file)}
-        seen = replace(
-            seen,
-            trainable_parameters=sum(array.size for array in trained.values()),
-            idle_keys=idle,
-            layers=len(model.layers),
-            not_resumed=tuple(sorted(stored - dict(tree_flatten(model.parameters())).keys())),
-        )
+    with contextlib.redirect_stdout(output := io.StringIO()):
+        failure = failure_of(prepare_and_step, output, model)
+    return replace(seen, failure=failure)
 
-    def run() -> None:
-        with ExitStack() as stack:
-            stack.enter_context(trainer.first_steps(note))
-            stack.enter_context(hooks.never_computing())
-            utils = stack.enter_context(standing_in(job, build, invocation))
-            stack.enter_context(command_patches.loading_text(utils, None))
-            stack.enter_context(trainer.reading(splits, _FEW_TOKENS))
-            stack.enter_context(command_patches.saving_only_in(scratch))
-            command_entries.run_main(invocation, redirect)
 
-    error = error_of(run)
-    return replace(seen, error=error)
+def _described(model: Any, settings: dict[str, Any], resumed: str | None) -> TrainingSetup:
+    trained = dict(tree_flatten(model.trainable_parameters()))
+    lora = settings["lora_parameters"] if settings["fine_tune_type"] != "full" else {}
+    keys = map(str, lora.get("keys") or ())
+    stored = set(mx.load(resumed)) if resumed else set()
+    return TrainingSetup(
+        trainable_parameters=sum(array.size for array in trained.values()),
+        trainable_bytes=bytes_of(trained),
+        idle_keys=tuple(key for key in keys if not any(f".{key}." in f".{n}" for n in trained)),
+        layers=len(model.layers),
+        not_resumed=tuple(sorted(stored - dict(tree_flatten(model.parameters())).keys())),
+    )
 
 
 @calls.training_loops.handler

@@ -22,7 +22,7 @@ from .failures import describe
 from .loading import is_float, load, load_real
 
 _STEPS = 3
-_MOST_PARAMETERS = 200_000_000
+MOST_PARAMETERS = 200_000_000
 # Of the relative distance in float32. Rounding leaves about 1e-6.
 _TOLERANCE = 1e-3
 
@@ -35,7 +35,7 @@ def random_twin(backend: BaseBackend) -> Callable[[int], Any]:
     parameters = [] if loaded.failure else tree_flatten(loaded.model.parameters())
     # Towers stay lazy, since text never reaches them.
     parameters = [pair for pair in parameters if "language_model" in pair[0]] or parameters
-    if not 0 < sum(array.size for _, array in parameters) <= _MOST_PARAMETERS:
+    if not 0 < sum(array.size for _, array in parameters) <= MOST_PARAMETERS:
         raise Obstacle(f"no tiny test copy can be built ({loaded.failure or 'it stays too large'})")
     return functools.lru_cache(1)(functools.partial(_randomised, loaded.model, parameters))
 

@@ -8,8 +8,9 @@ from typing import Any, Literal, NamedTuple
 
 Shape = tuple[int, ...]
 Phase = Literal[
-    "unsupported", "dependency", "build", "convert", "trace", "tokenizer", "processor", "image"
-]
+    "unsupported", "dependency", "build", "convert", "trace", "tokenizer", "processor", "image",
+    "command",
+]  # fmt: skip
 
 
 # What mx.load of MLX 0.32.5 makes of each dtype. Any other makes it refuse the whole file.
@@ -35,6 +36,16 @@ class Obstacle(Exception):
     def __init__(self, message: str, code: str = "other") -> None:
         super().__init__(message)
         self.code = code
+
+
+class Refused(PermissionError):
+    """A command went to do something that a dry run never lets it, such as reach another host."""
+
+    # By these words it is known in a server's reply or log, where only its text is left.
+    WORDS = "the command was stopped as it went to"
+
+    def __init__(self, action: str) -> None:
+        super().__init__(f"{self.WORDS} {action}")
 
 
 class FileRequest(NamedTuple):
@@ -104,6 +115,8 @@ class Job:
     is_twin: bool = False
     # A twin that is given only text, so that its towers need not fit their weights.
     without_towers: bool = False
+    # Its folder has the repo's processor, though no tensors are given.
+    has_processor: bool = False
 
     @property
     def generates(self) -> bool:
@@ -130,9 +143,17 @@ class Failure:
     lacks_task: bool = False
     # One of the runtime's functions calls another wrongly, which no repo can fix.
     is_own_bug: bool = False
+    # The runtime's file and line that raised it, and the values that this line names.
+    place: str | None = None
+    values: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return f"{self.kind}: {self.message}"
+        return f"{self.kind}: {self.message}" if self.kind else self.message
+
+    @property
+    def is_in_model_code(self) -> bool:
+        """Whether an architecture's own code raised it."""
+        return "models/" in (self.place or "") and "models/cache.py" not in str(self.place)
 
 
 class Mismatch(NamedTuple):
@@ -409,30 +430,50 @@ UseName = Literal[
     "system", "tools", "thinking", "batch", "kv-quant", "draft", "prompt-cache", "long-reply",
     "shard", "pipeline",
 ]  # fmt: skip
-ObservationKind = Literal[
-    "ran", "obstacle", "not-offered", "raised",
-    "no-template", "template-raised", "message-dropped",
-    "tools-left-out", "call-dropped", "answer-dropped", "no-parser", "call-misread",
-    "calls-misread", "call-forgotten",
-    "call-has-no-end", "call-ends-in-no-stop",
-    "marks-unknown", "no-thinking", "switch-without-marks", "switch-idle", "other-switch",
-    "partly-quantized", "quantizing-raised", "batch-differs", "batch-differs-then-raised",
-    "draft-differs", "long-draft-differs", "vocabulary-sizes-differ", "vocabularies-differ",
-    "prefix-differs", "never-trimmed", "long-prefix-not-trimmed", "buffers-pile-up",
-]  # fmt: skip
+
+
+class WrongNumbers(NamedTuple):
+    """How far log-probabilities are from those of generating alone, and in which ``case``."""
+
+    case: str
+    gap: float = 0.0
+    # It shows only once the sliding window is full.
+    past_window: bool = False
+
+
+class CacheGrowth(NamedTuple):
+    """The buffers that one kind of cache leaves waiting in a lazy graph, with each token."""
+
+    kind: str
+    buffers: int
 
 
 @dataclass(frozen=True)
-class Observation:
-    """What happened when a use was tried, with the names and numbers that go with it."""
+class CacheTrial:
+    """What happened when a use of the KV cache was tried. With nothing set, it worked."""
 
-    seen: ObservationKind
-    details: dict[str, Any] = field(default_factory=dict)
+    obstacle: str | None = None
+    not_offered: str | None = None
+    # What was being done, and what it raised.
+    doing: str = ""
+    error: str | None = None
+    wrong: WrongNumbers | None = None
+    # For a stored prefix: the cache cannot be cut back, at all or once its window is full.
+    not_trimmed: Literal["ever", "past-window"] | None = None
+    growth: tuple[CacheGrowth, ...] = ()
+    # For a quantized cache: which caches were, and after an error, a group size that works.
+    quantized: tuple[bool, ...] = ()
+    working_group: int | None = None
+    has_window: bool = False
 
 
-def observed(seen: ObservationKind, **details: Any) -> Observation:
-    """Make an observation, with its details as keywords."""
-    return Observation(seen, details)
+class VocabularyDifference(NamedTuple):
+    """How a draft's vocabulary differs from the model's. Each pair has the model's first."""
+
+    sizes: tuple[int, ...]
+    differing: int = 0
+    first_id: int = 0
+    first_tokens: tuple[str | None, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 from . import (
     AdapterFacts,
     CacheMismatch,
+    CacheTrial,
     ChatFacts,
     EncoderFacts,
     EngineDifference,
@@ -16,7 +17,6 @@ from . import (
     LazyLoad,
     LoaderBehaviour,
     Meaning,
-    Observation,
     RandomWeights,
     Refusal,
     Rounding,
@@ -25,6 +25,7 @@ from . import (
     TokenizerFacts,
     Trace,
     UseName,
+    VocabularyDifference,
 )
 from .commands import (
     DataFile,
@@ -35,8 +36,11 @@ from .commands import (
     SplitTrial,
     Step,
     Training,
+    TrainingSetup,
+    WholeRun,
     WriteOutcome,
 )
+from .conversation import Conversation, Topic
 from .graphs import Build, FusedAttention, Graph, Prefill, RankShare, Sizes
 from .procedure import procedure
 
@@ -158,23 +162,18 @@ def sampling(job: Job, ids: list[int], vocabulary: int, /) -> tuple[SamplingFaul
     """Take made-up logits through the runtime's sampler, with the repo's settings."""
 
 
-@procedure("probes.chat_uses")
-def chat_use(job: Job, name: UseName, /) -> Observation:
-    """Try roles, tools or thinking, through the server's own handling of the template."""
-
-
 @procedure("probes.cache_uses")
-def quantized_cache(job: Job, group_size: int, bits: int, /) -> Observation:
+def quantized_cache(job: Job, group_size: int, bits: int, /) -> CacheTrial:
     """Quantize the lazy model's cache, and trace the steps that follow."""
 
 
 @procedure("probes.cache_uses", "twin")
-def twin_uses(job: Job, names: list[UseName], ids: list[int], /) -> list[Observation]:
-    """Try batches, a draft or a stored prefix on a twin with random weights."""
+def twin_use(job: Job, name: UseName, ids: list[int], /) -> CacheTrial:
+    """Try batches, a draft, a long reply or a stored prefix on a twin with random weights."""
 
 
 @procedure("probes.cache_uses")
-def vocabularies(job: Job, draft: Job, /) -> Observation:
+def vocabularies(job: Job, draft: Job, /) -> VocabularyDifference | None:
     """Compare a model's vocabulary with its draft's."""
 
 
@@ -273,7 +272,7 @@ def prefill_graph(
 
 
 @procedure("probes.commands")
-def parse_command(invocation: Invocation, /) -> Parsed:
+def parse_command(invocation: Invocation, scratch: str, /) -> Parsed:
     """Read a command's arguments with its own parser."""
 
 
@@ -284,16 +283,28 @@ def write_model(
     """Run ``convert`` or ``fuse`` lazily into ``scratch``; with a ``fusion``, keep its graphs."""
 
 
-@procedure("probes.commands", "twin")
-def generate(job: Job, build: Build, invocation: Invocation, /) -> Generation:
-    """Run ``mlx_lm.generate`` lazily, up to its first token."""
+@procedure("probes.whole_runs", "twin")
+def generate(job: Job, run: WholeRun, /) -> Generation:
+    """Run ``generate`` or ``chat`` to its end, on a twin."""
+
+
+@procedure("probes.whole_runs", "twin")
+def train(job: Job, run: WholeRun, /) -> Training:
+    """Run ``lora`` on a twin, for a few steps, with its validation and its checkpoints."""
+
+
+@procedure("conversation.serving", "twin")
+def converse(
+    job: Job, run: WholeRun, model_name: str | None, topics: list[Topic], /
+) -> Conversation:
+    """Start a server on a twin, and speak to it about these ``topics``. The worker then ends."""
 
 
 @procedure("probes.training", "twin")
-def train(
-    job: Job, build: Build, invocation: Invocation, scratch: str, splits: list[str], /
-) -> Training:
-    """Run the first steps of ``mlx_lm.lora`` lazily, on made-up rows for each of the ``splits``."""
+def training_setup(
+    job: Job, build: Build, fusion: FusedAttention, settings: Config, folder: str, scratch: str, /
+) -> TrainingSetup:
+    """Prepare the full-size model as the trainer does, and compile one lazy step as on Metal."""
 
 
 @procedure("probes.training", "twin")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from . import Tensor
+from . import Failure, Job, Tensor
 from .graphs import Graph
 
 # The trainer's sets of data, each in a JSONL file of that name.
@@ -12,12 +12,59 @@ SPLITS = ("train", "valid", "test")
 
 @dataclass(frozen=True)
 class Invocation:
-    """A command as it was typed: its module, such as ``mlx_lm.lora``, and its arguments."""
+    """A command as it was typed, with the parts of its declaration that the worker needs."""
 
+    name: str
     module: str
     arguments: tuple[str, ...]
     # The working folder, from which relative paths start.
     folder: str
+    model_keys: tuple[str, ...] = ("model",)
+    outputs: tuple[str, ...] = ()
+    switched_off: tuple[str, ...] = ()
+    variables: dict[str, str] = field(default_factory=dict)
+    typed: str = ""
+
+
+@dataclass(frozen=True)
+class Twin:
+    """A tiny model with random weights, which a command loads in the place of the real one."""
+
+    # The real model's small files and config.
+    job: Job
+    # The path or the id by which the command names it. With None, it is given our own folder.
+    called: str | None
+    config: dict[str, Any]
+    # The real model's dtype, width of logits, and usual quantization.
+    dtype: str
+    vocabulary: int
+    quantization: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class WholeRun:
+    """A command that is run to its end on a twin. It may write only into ``scratch``."""
+
+    invocation: Invocation
+    twin: Twin
+    scratch: str
+    draft: Twin | None = None
+    ranks: int | None = None
+    # Whether the real run would reach the token from which its cache is quantized.
+    reaches_quantized_cache: bool = True
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What the twin saw of the flags that it was run with."""
+
+    adapter_applied: bool = False
+    draft_called: bool = False
+    cache_quantized: bool = False
+    # Some cache of keys and values had no bound on its tokens.
+    cache_grows: bool = False
+    # The longest piece of a prompt that the model was given at once.
+    largest_step: int = 0
 
 
 @dataclass(frozen=True)
@@ -28,15 +75,15 @@ class Parsed:
     refusal: str | None = None
     # Keys of the YAML file that nothing reads.
     unread_keys: tuple[str, ...] = ()
-    # For a command that takes a YAML file: the settings that neither that nor a flag gives.
+    # The settings that neither a flag nor a YAML file gives.
     default_keys: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class WriteOutcome:
-    """What a command that writes a model did. ``error`` is what it raised."""
+    """What a command that writes a model did. ``failure`` is what it raised."""
 
-    error: str | None = None
+    failure: Failure | None = None
     # The tensors of each weight file. The other files are in the scratch folder.
     files: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     printed_bits: float | None = None
@@ -48,24 +95,32 @@ class WriteOutcome:
 
 @dataclass(frozen=True)
 class Generation:
-    """What a lazy run of ``generate`` did. ``ignores_bound``: ``--max-kv-size`` limits nothing."""
+    """What a whole run of ``generate`` or ``chat`` did."""
 
-    error: str | None = None
-    prompt_tokens: int | None = None
-    ignores_bound: bool = False
+    failure: Failure | None = None
+    prompt_tokens: int = 0
+    effects: Effects = Effects()
 
 
 @dataclass(frozen=True)
-class Training:
-    """What the first lazy steps of ``lora`` did."""
+class TrainingSetup:
+    """What the trainer makes of the model at its full size, and of one lazy step."""
 
-    error: str | None = None
-    trainable_parameters: int | None = None
+    failure: Failure | None = None
+    trainable_parameters: int = 0
+    trainable_bytes: int = 0
     # Entries of `lora_parameters.keys` that name no module.
     idle_keys: tuple[str, ...] = ()
     layers: int = 0
     # Tensors of `--resume-adapter-file` for which the model has no parameter.
     not_resumed: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a whole run of ``lora`` did."""
+
+    failure: Failure | None = None
     unusable_trackers: tuple[str, ...] = ()
 
 

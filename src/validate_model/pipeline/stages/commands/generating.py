@@ -1,8 +1,7 @@
-"""Dry-run ``generate``, ``chat`` and ``server``, whose flags ask for the uses that follow."""
+"""Dry-run ``generate`` and ``chat``, and turn a generating command's flags into a workload."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from validate_model.analysis.commands.outcomes import CommandChecked, CommandRaised, Generated
 from validate_model.analysis.diagnosis.causes import LoadResult
@@ -10,54 +9,90 @@ from validate_model.analysis.memory.fitting import UNBOUNDED_CONTEXT
 from validate_model.pipeline import needs
 from validate_model.pipeline.session import Session
 from validate_model.pipeline.stage import Note, skip, stage
-from validate_model.pipeline.stages.memory import build_of
+from validate_model.pipeline.stages.commands.twin_runs import run_on_twin, within_its_window
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.commands import Command
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.workload import Workload
+from validate_model.worker.protocol.commands import Generation, WholeRun
 
 
 @stage(
     "command",
-    applies=lambda evidence: evidence[Command].generates,
+    applies=lambda evidence: evidence[Command].job in ("generate", "chat"),
     needs=needs.model_and_tokenizer_load,
     yields=(CommandChecked, CommandRaised, Generated, Workload),
 )
 def dry_run_command(session: Session, evidence: Evidence) -> Iterator[object]:
-    """Find how far the command's text reaches, and yield the workload that stand for its flags."""
-    workload, load = evidence[Workload], evidence[LoadResult]
-    command, worker = evidence[Command], session.workers(evidence).worker
-    if not evidence[Runtime].task.generates:
-        raise CannotCheck(f"{command.name} is tried on models that generate text only")
-    prompt, ran_through = None, False
-    if command.name == "mlx_lm.generate":
-        seen = worker.generate(load.stated, build_of(load), command.invocation)
-        prompt, ran_through = seen.prompt_tokens, True
-        if seen.error:
-            yield from (CommandRaised(command, seen.error), CommandChecked(command))
-            return
-        yield Generated(command, seen)
-    elif command.job == "generate":
-        prompt = _prompt_with_images(session, evidence, command.settings)
-    yield CommandChecked(command, ran_through)
-    if command.settings.get("prompt") == "-" or command.settings.get("prompt_cache_file"):
-        prompt = None  # its length is not known
-    if command.job == "generate":
-        reply, context = command.settings["max_tokens"], workload.context_length or prompt
-        reply = reply if reply >= 0 else UNBOUNDED_CONTEXT
+    """Run the command on a twin, and yield the workload that its prompt and flags stand for."""
+    workload, command = evidence[Workload], evidence[Command]
+    _require_text_generation(evidence)
+    start = needs.quantized_kv_start(evidence)
+    if command.job == "chat":
+        seen, reach = _generation(session, evidence, None), None
+    else:
+        reply = command.settings["max_tokens"]
+        reply = reply if isinstance(reply, int) and reply >= 0 else UNBOUNDED_CONTEXT
+        seen = _generation(session, evidence, reply)
+        # The prompt's length is known only now, and with it the real run may get further.
+        reach = seen.prompt_tokens + reply
+        if not seen.failure and _limits_passed(evidence, reach) != _limits_passed(evidence, reply):
+            seen = _generation(session, evidence, reach)
+        is_known = command.settings.get("prompt") != "-" and not command.typed("prompt_cache_file")
+        context = workload.context_length or (seen.prompt_tokens if is_known else None)
         workload = replace(workload, context_length=context, reply_tokens=reply)
-    yield from _with_its_cache(command, workload, needs.quantized_kv_start(evidence))
+    yield CommandChecked(command, ran_through=not seen.failure)
+    if seen.failure:
+        yield CommandRaised(command, seen.failure)
+        return
+    yield Generated(command, seen.effects, should_quantize=reach is None or reach >= start)
+    yield from _with_its_cache(command, workload, start)
 
 
-def _prompt_with_images(session: Session, evidence: Evidence, settings: dict[str, Any]) -> int:
-    """Roughly the tokens of mlx-vlm's prompt, with each image as small as that of our check."""
-    load, words = evidence[LoadResult], settings.get("prompt") or ""
-    text = words if isinstance(words, str) else " ".join(words)
-    count = len(text)
-    if needs.usable_tokenizer(evidence):
-        count = len(session.workers(evidence).worker.encode(load.job, text))
-    return max(count + len(load.attempt.image_prompt) * len(settings.get("image") or ()), 1)
+def _require_text_generation(evidence: Evidence) -> None:
+    if not evidence[Runtime].task.generates:
+        raise CannotCheck(f"{evidence[Command].name} is tried on models that generate text only")
+
+
+def _smallest_window(evidence: Evidence) -> int | None:
+    behaviour = evidence[LoadResult].attempt.behaviour
+    return min(behaviour.windows if behaviour else (), default=None)
+
+
+def _limits_passed(evidence: Evidence, reach: int | None) -> tuple[bool, bool]:
+    """Whether a run of so many tokens fills the sliding window, and gets its cache quantized."""
+    window, start = _smallest_window(evidence), needs.quantized_kv_start(evidence)
+    quantizes = bool(evidence[Command].settings.get("kv_bits"))
+    return (
+        bool(window) and (reach is None or reach >= (window or 0)),
+        quantizes and (reach is None or reach >= start),
+    )
+
+
+def _generation(session: Session, evidence: Evidence, reach: int | None) -> Generation:
+    """Run the command so briefly that it meets just the limits which ``reach`` tokens would."""
+    fills_window, quantizes = _limits_passed(evidence, reach)
+    worker, window = session.workers(evidence).worker, _smallest_window(evidence)
+
+    def attempt(run: WholeRun) -> Generation:
+        run = within_its_window(run, window) if window and not fills_window else run
+        return worker.generate(run.twin.job, replace(run, reaches_quantized_cache=quantizes))
+
+    return run_on_twin(session, evidence, evidence[Command], attempt, lambda seen: seen.failure)
+
+
+@stage(
+    "command",
+    applies=lambda evidence: evidence[Command].job == "serve",
+    needs=needs.model_and_tokenizer_load,
+    yields=(CommandChecked, Workload),
+)
+def read_server_flags(session: Session, evidence: Evidence) -> Iterator[object]:
+    """Yield the workload of a server's flags. The conversation with it comes in the next stage."""
+    _require_text_generation(evidence)
+    yield CommandChecked(command := evidence[Command])
+    yield from _with_its_cache(command, evidence[Workload], needs.quantized_kv_start(evidence))
 
 
 def _with_its_cache(command: Command, workload: Workload, start: int) -> Iterator[object]:
@@ -65,15 +100,16 @@ def _with_its_cache(command: Command, workload: Workload, start: int) -> Iterato
     is_bounded = command.job == "generate" and workload.context_length
     is_reached = not is_bounded or (workload.context_length or 0) + workload.reply_tokens >= start
     if bits and (bits != int(bits) or settings.get("kv_quant_scheme", "uniform") != "uniform"):
-        yield skip("serving", "only a cache of uniform, whole bits can be tried")
-    elif bits and is_reached:
+        yield skip("memory", "only a cache of uniform, whole bits can be sized", missed=False)
+    elif bits and is_reached and not command.declared.app:
         workload = replace(workload, kv_bits=int(bits), kv_group_size=settings.get("kv_group_size"))
-    elif bits:
+    elif bits and not is_reached:
         yield Note(f"the reply ends before token {start:,}, from which the cache is quantized")
-    if command.job == "server":
-        one_at_a_time = (
-            settings.get("decode_concurrency") == settings.get("prompt_concurrency") == 1
-        )
+    if command.job == "serve":
+        counts = [
+            settings.get(key) for key in (*command.declared.concurrency, "prompt_concurrency")
+        ]
+        one_at_a_time = {count for count in counts if count} == {1}
         unused = {"kv-quant", "draft", *(["batch"] if one_at_a_time else [])}
         workload = replace(workload, switched_off=tuple(sorted(unused - workload.needed_uses)))
     yield workload

@@ -1,5 +1,6 @@
-"""Dry-run ``lora``: read its data, trace its first steps, and predict its peak."""
+"""Dry-run ``lora``: read its data, train a twin on it, and size a step of the real model."""
 
+import math
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -29,23 +30,24 @@ from validate_model.pipeline import needs
 from validate_model.pipeline.session import Session
 from validate_model.pipeline.stage import skip, stage
 from validate_model.pipeline.stages.commands.peaks import reported_peak
+from validate_model.pipeline.stages.commands.twin_runs import run_on_twin
 from validate_model.pipeline.stages.memory import build_of
 from validate_model.schema.commands import Command
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
 from validate_model.schema.results import Measurements, Stage
-from validate_model.worker.protocol.commands import SPLITS, DataFile, Step
+from validate_model.worker.protocol.commands import SPLITS, DataFile, Step, TrainingSetup
 
-# mlx-lm pads a batch to one more than a multiple of this, and trains weights in float32.
-_PADDED_TO, _TRAINED_BYTES = 32, 4
+# mlx-lm pads a batch to one more than a multiple of this.
+_PADDED_TO = 32
 # From `make accuracy`; docs/benchmarks.md has the method.
 _NOTE = "the peak is a prediction; it is usually within 10% of a Mac's own figure"
 
 
 @stage(
     "command",
-    applies=lambda evidence: evidence[Command].job == "lora",
+    applies=lambda evidence: evidence[Command].job == "train",
     needs=needs.model_and_tokenizer_load,
     yields=(
         CommandChecked,
@@ -60,32 +62,50 @@ _NOTE = "the peak is a prediction; it is usually within 10% of a Mac's own figur
     ),
 )
 def dry_run_command(session: Session, evidence: Evidence) -> Iterator[object]:
-    """Read all of the data, and then run the trainer lazily on rows of its own."""
-    command, load = evidence[Command], evidence[LoadResult]
+    """Read all of the data, run the trainer whole on a twin, and set it up at full size."""
+    command, worker = evidence[Command], session.workers(evidence).worker
     files = yield from _read_data(session, evidence, command)
-    splits = list(SPLITS if files is None else files)
     scratch = str(session.cleanup.enter_context(temporary_folder({})))
-    worker = session.workers(evidence).worker
-    seen = worker.train(load.stated, build_of(load), command.invocation, scratch, splits)
-    yield from (CommandChecked(command, ran_through=not seen.error), Trained(command, seen))
-    if seen.error:
-        yield CommandRaised(command, seen.error)
-        return
-    if (count := seen.trainable_parameters) is None:
+    ran = run_on_twin(
+        session, evidence, command, lambda run: worker.train(run.twin.job, run), lambda r: r.failure
+    )
+    setup = TrainingSetup()
+    if command.settings["train"] and not ran.failure:
+        load, (tracer, fusion) = evidence[LoadResult], session.tracing_worker(evidence)
+        given = command.settings, command.invocation.folder, scratch
+        setup = tracer.training_setup(load.job, build_of(load), fusion, *given)
+    failure = ran.failure or setup.failure
+    yield CommandChecked(command, ran_through=not failure)
+    yield Trained(command, setup, ran.unusable_trackers)
+    if failure:
+        yield CommandRaised(command, failure)
+    elif command.settings["train"]:
+        longest = files["train"].longest if files and "train" in files else 0
+        yield from _sizes(session, evidence, setup, longest, scratch)
+    else:
         reason = "the peak is predicted for training only"
         has_limit = bool(evidence[Options].mac or evidence[Options].max_memory)
         yield skip("memory", reason, evidence.runtime, missed=has_limit)
-        return
-    yield Measurements(trainable_parameters=count)
-    yield outputs.destination(command, "adapter_path", evidence[Target], count * _TRAINED_BYTES)
-    longest = files["train"].longest if files and "train" in files else 0
+
+
+def _sizes(
+    session: Session, evidence: Evidence, setup: TrainingSetup, longest_row: int, scratch: str
+) -> Iterator[object]:
+    """Yield what training takes on the disk, with every checkpoint, and in memory."""
+    command, ranks = evidence[Command], evidence[Options].ranks or 1
+    settings = command.settings
+    yield Measurements(trainable_parameters=setup.trainable_parameters)
+    files = 1 + max(int(settings["iters"] // abs(settings["save_every"] or math.inf)), 0)
+    yield outputs.destination(command, evidence[Target], files * setup.trainable_bytes)
 
     def predict(limit: MemoryLimit | None) -> PredictedPeak:
-        traced = _traced(session, evidence, count, scratch)
-        step = _step(command.settings, longest, seen.layers)
+        traced = _traced(session, evidence, setup.trainable_bytes, scratch)
+        step = _largest_step(settings, longest_row, setup.layers)
+        step = step._replace(batch_size=max(step.batch_size // ranks, 1))
         peak = traced.peak(step)
-        cures = traced.cures(step, limit) if limit and not limit.allows(peak) else []
+        cures = traced.cures(step, limit, ranks) if limit and not limit.allows(peak) else []
         doing = f"for a batch of {step.batch_size} rows of {step.tokens:,} tokens"
+        doing += f" on each of {ranks} machines" if ranks > 1 else ""
         return PredictedPeak(peak, doing, tuple(cures))
 
     yield from reported_peak(session, evidence, predict, _NOTE)
@@ -139,7 +159,7 @@ def _look_up(command: Command, runtime: str | None) -> Iterator[object]:
         yield skip("data", reason, runtime, missed=False)
 
 
-def _step(settings: dict[str, Any], longest: int, all_layers: int) -> Step:
+def _largest_step(settings: dict[str, Any], longest: int, all_layers: int) -> Step:
     """The largest step that the command would take, given its longest row if that is known."""
     tokens = settings["max_seq_length"]
     if longest:
@@ -148,7 +168,9 @@ def _step(settings: dict[str, Any], longest: int, all_layers: int) -> Step:
     return Step(settings["batch_size"], tokens, layers, bool(settings["grad_checkpoint"]))
 
 
-def _traced(session: Session, evidence: Evidence, trainable: int, scratch: str) -> TracedTraining:
+def _traced(
+    session: Session, evidence: Evidence, trained_bytes: int, scratch: str
+) -> TracedTraining:
     command, load = evidence[Command], evidence[LoadResult]
     (worker, fusion), build = session.tracing_worker(evidence), build_of(load)
     accumulates = command.settings.get("grad_accumulation_steps", 1) > 1
@@ -158,5 +180,5 @@ def _traced(session: Session, evidence: Evidence, trainable: int, scratch: str) 
             load.job, build, fusion, command.settings, step, scratch
         ),
         loops=is_recurrent and worker.training_loops(load.job, build, fusion),
-        gradient_bytes=trainable * _TRAINED_BYTES if accumulates else 0,
+        gradient_bytes=trained_bytes if accumulates else 0,
     )

@@ -37,7 +37,7 @@ _NOT_RUN = {
 
 @stage(
     "command",
-    applies=lambda evidence: evidence[Command].job in ("convert", "fuse"),
+    applies=lambda evidence: evidence[Command].writes_a_model,
     needs=needs.model_and_tokenizer_load,
     yields=(
         CommandChecked,
@@ -57,11 +57,11 @@ def dry_run_command(session: Session, evidence: Evidence) -> Iterator[object]:
             yield skip("options", reason)
     scratch = session.cleanup.enter_context(temporary_folder({}))
     seen = _written(session, evidence, command, scratch)
-    size, key = outputs.output_bytes(seen), "save_path" if command.job == "fuse" else "mlx_path"
-    yield outputs.destination(command, key, evidence[Target], size, tuple(seen.files))
+    size, key = outputs.output_bytes(seen), command.declared.destination
+    yield outputs.destination(command, evidence[Target], size, tuple(seen.files))
     yield CommandChecked(command)
-    if seen.error:
-        yield CommandRaised(command, seen.error)
+    if seen.failure:
+        yield CommandRaised(command, seen.failure)
         return
     yield Written(command, seen, load.attempt)
     if not size:

@@ -1,0 +1,96 @@
+"""Run a command whole on a twin, and make sure that a fault of the twin is not blamed on it."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from validate_model.analysis.diagnosis.causes import LoadResult
+from validate_model.analysis.twin.shrinking import VOCABULARY, with_window
+from validate_model.loaders.targets import Target
+from validate_model.loaders.temporary_folders import temporary_folder
+from validate_model.pipeline import needs
+from validate_model.pipeline.session import Session
+from validate_model.pipeline.stages.drafts import ExaminedDraft
+from validate_model.pipeline.stages.memory import build_of
+from validate_model.pipeline.stages.own_twin import twin_config
+from validate_model.schema.commands import Command
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.options import Options
+from validate_model.worker.protocol import Failure
+from validate_model.worker.protocol.commands import Twin, WholeRun
+
+T = TypeVar("T")
+
+
+def run_on_twin(
+    session: Session,
+    evidence: Evidence,
+    command: Command,
+    attempt: Callable[[WholeRun], T],
+    failure_in: Callable[[T], Failure | None],
+) -> T:
+    """Call ``attempt`` with a narrow twin, and if that is in doubt, with one of the real widths."""
+
+    def run(*, gently: bool) -> T:
+        return attempt(_whole_run(session, evidence, command, gently=gently))
+
+    try:
+        first = run(gently=False)
+    except CannotCheck as obstacle:
+        if "tiny test copy" in str(obstacle):
+            with contextlib.suppress(CannotCheck):
+                return run(gently=True)
+        raise
+    if (failure := failure_in(first)) and failure.is_in_model_code:
+        with contextlib.suppress(CannotCheck):
+            return run(gently=True)
+    return first
+
+
+def _whole_run(session: Session, evidence: Evidence, command: Command, *, gently: bool) -> WholeRun:
+    # A lone config stands for a folder, and our own server is given our copy of the files.
+    called = command.model_as_typed
+    if called and Path(command.invocation.folder, called).is_file():
+        called = None
+    twin, draft = _twin(session, evidence, called, gently=gently), None
+    if (name := command.settings.get("draft_model")) and (found := evidence.get(ExaminedDraft)):
+        if found.obstacle or not needs.model_loads(found.evidence):
+            raise found.obstacle or CannotCheck("the draft does not load", "blocked")
+        # A model that drafts for itself gets another path, so that the two loads are told apart.
+        is_own = found.evidence[Target].location == evidence[Target].location
+        draft = _twin(session, found.evidence, None if is_own else name, gently=gently)
+    scratch = session.cleanup.enter_context(temporary_folder({}))
+    is_shared = command.settings and command.declared.ranks_share in ("model", "batch")
+    ranks = evidence[Options].ranks if is_shared else None
+    return WholeRun(command.invocation, twin, str(scratch), draft, ranks)
+
+
+def _twin(session: Session, evidence: Evidence, called: str | None, *, gently: bool) -> Twin:
+    load = evidence[LoadResult]
+    config, build = twin_config(session, evidence, gently=gently, keeps_ids=True)[0], build_of(load)
+    job = replace(
+        load.job,
+        tensors=None,
+        with_images=load.stated.with_images,
+        has_processor=load.job.tensors is not None,
+    )
+    packing = _usual([*build.quantized.values()]) or _of_a_block(build.converted)
+    return Twin(job, called, config, build.dtype, load.attempt.vocabulary or VOCABULARY, packing)
+
+
+def _usual(layers: list[dict[str, Any]]) -> dict[str, Any] | None:
+    counts = Counter(tuple(layer.items()) for layer in layers)
+    return dict(counts.most_common(1)[0][0]) if counts else None
+
+
+def _of_a_block(block: dict[str, Any] | None) -> dict[str, Any] | None:
+    return block and {key: block[key] for key in ("group_size", "bits", "mode") if key in block}
+
+
+def within_its_window(run: WholeRun, window: int) -> WholeRun:
+    """Give a run's twin the real model's sliding window, which the real run would not fill."""
+    return replace(run, twin=replace(run.twin, config=with_window(run.twin.config, window)))

@@ -1,0 +1,158 @@
+"""Make a twin write a given text, whatever code calls it and samples from it.
+
+The twin's own graph is still built in each call, so it raises what it would. Its logits are then
+replaced, and unless ``computes`` is set its cache is emptied of work, so nothing is computed.
+"""
+
+import copy
+import threading
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from ..protocol import Obstacle
+from ..protocol.commands import Effects
+from . import caches
+
+# A longer input is a piece of a prompt, and never a draft's proposal.
+_MOST_DRAFTED = 16
+# A logit so far below the chosen one is not drawn at any temperature, and float16 can hold it.
+_UNLIKELY = -1000.0
+_MOST_COMPUTED_TOKENS = 64
+# A program that is still asking by then has no stop token.
+_MOST_STEPS_PAST_THE_END = 600
+
+
+class Script(NamedTuple):
+    """The tokens to write after a prompt that ends like ``prompt``. The last one repeats."""
+
+    prompt: list[int]
+    ids: list[int]
+
+
+class Endless(BaseException):
+    """The program goes on generating after its script's end."""
+
+
+class ScriptedReplies:
+    """The scripts of the request in hand, and a record of what the model was given."""
+
+    def __init__(self) -> None:
+        self.effects = Effects()
+        self.ends_endless_runs = False
+        self._lock = threading.Lock()
+        self.begin([Script([], [0])])
+
+    def begin(self, scripts: list[Script], *, computes: bool = False) -> None:
+        """Start a request. Of several ``scripts``, the one whose prompt fits best is followed."""
+        self._scripts, self._computes = scripts, computes
+        self.script = scripts[0]
+        # The prompt's tokens that the model was given, and how many steps of the script it took.
+        self.read: list[int] = []
+        self.reached = 0
+        self.first_prompt_tokens = 0
+        # For each sequence that is being generated, the place of the token that it was last given.
+        self._places: list[int] = []
+
+    def attach(self, model: Any, width: int, *, is_draft: bool = False) -> None:
+        """Script a model's logits, which are ``width`` wide, from now on."""
+        kind = type(model)
+
+        def call(called: Any, *inputs: Any, **options: Any) -> Any:
+            output = kind.__call__(called, *inputs, **options)
+            logits = getattr(output, "logits", output)
+            if not isinstance(logits, mx.array) or logits.ndim != 3:
+                return output
+            given = [*inputs, *options.values()]
+            with self._lock:
+                chosen = self._drafted(logits) if is_draft else self._chosen(called, given, logits)
+                self._drop_work(given, is_draft=is_draft)
+            scripted = _logits_for(chosen, logits, width)
+            if logits is output:
+                return scripted
+            (output := copy.copy(output)).logits = scripted
+            return output
+
+        # A subclass leaves the real class free for an app's own patches. mlx-vlm's shortcut for
+        # greedy decoding makes no logits, so it is switched off.
+        members = {"__call__": call, "__module__": kind.__module__, "fused_greedy_decode": None}
+        object.__setattr__(model, "__class__", type(kind.__name__, (kind,), members))
+
+    def _drafted(self, logits: mx.array) -> list[list[int]]:
+        """Propose a token that no script has, so that the cache has to be rewound."""
+        self.effects = replace(self.effects, draft_called=True)
+        unused = next(token for token in range(32, 2**16) if token not in self.script.ids)
+        return [[unused]] * logits.shape[0]
+
+    def _chosen(self, model: Any, given: list[Any], logits: mx.array) -> list[list[int]]:
+        rows = _token_rows(given)
+        self.effects = replace(self.effects, adapter_applied=hasattr(model, "has_adapter"))
+        chosen = [self._next_tokens(row) for row in rows]
+        longest = max(map(len, chosen))
+        return [(row + row[-1:] * longest)[:longest][-logits.shape[1] :] for row in chosen]
+
+    def _next_tokens(self, row: list[int]) -> list[int]:
+        """The token after each of one sequence's inputs; for a prompt, only after its last."""
+        place = next((p for p in reversed(self._places) if self._token_at(p) == row[0]), None)
+        if place is None or len(row) > _MOST_DRAFTED:
+            return [self._after_prompt(row)]
+        self._places.remove(place)
+        self.first_prompt_tokens = self.first_prompt_tokens or len(self.read)
+        accepted = next((n for n, t in enumerate(row) if t != self._token_at(place + n)), len(row))
+        self._places.append(place + accepted)
+        self.reached = max(self.reached, place + accepted)
+        if self.ends_endless_runs and place > len(self.script.ids) + _MOST_STEPS_PAST_THE_END:
+            raise Endless
+        return [self._token_at(place + 1 + n) for n in range(len(row))]
+
+    def _after_prompt(self, row: list[int]) -> int:
+        self.read += row
+        largest = max(self.effects.largest_step, len(row))
+        self.effects = replace(self.effects, largest_step=largest)
+        self.script = max(self._scripts, key=lambda one: _shared_ending(one.prompt, self.read))
+        self._places.append(0)
+        return self.script.ids[0]
+
+    def _token_at(self, place: int) -> int:
+        return self.script.ids[min(place, len(self.script.ids) - 1)]
+
+    def _drop_work(self, given: list[Any], *, is_draft: bool) -> None:
+        held = [one for value in given if isinstance(value, list) for one in value]
+        held = [leaf for leaf in caches.leaves(held) if "Cache" in type(leaf).__name__]
+        if not is_draft:
+            self.effects = replace(
+                self.effects,
+                cache_quantized=self.effects.cache_quantized or any(map(_is_quantized, held)),
+                cache_grows=any(hasattr(c, "keys") and not caches.window_of(c) for c in held),
+            )
+        if not self._computes or len(self.read) > _MOST_COMPUTED_TOKENS:
+            caches.forget_values(held)
+
+
+def _is_quantized(cache: Any) -> bool:
+    return "Quant" in type(cache).__name__
+
+
+def _token_rows(given: list[Any]) -> list[list[int]]:
+    """The token ids among a call's arguments. Embeddings alone count as so many unknown tokens."""
+    arrays = [value for value in given if isinstance(value, mx.array)]
+    ids = next((a for a in arrays if a.ndim == 2 and mx.issubdtype(a.dtype, mx.integer)), None)
+    if ids is not None:
+        return list(ids.tolist())
+    if (embedded := next((array for array in arrays if array.ndim == 3), None)) is None:
+        raise Obstacle("this model is given neither tokens nor embeddings, and cannot be scripted")
+    return [[-1] * embedded.shape[1]] * embedded.shape[0]
+
+
+def _shared_ending(one: list[int], other: list[int]) -> int:
+    pairs = enumerate(zip(reversed(one), reversed(other), strict=False))
+    return next((count for count, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
+def _logits_for(chosen: list[list[int]], like: mx.array, width: int) -> mx.array:
+    """Logits that make each choice certain. One choice for a row stands at all its positions."""
+    width = max(width, 1 + max(map(max, chosen)))
+    is_chosen = mx.array(chosen)[..., None] == mx.arange(width)
+    logits = mx.where(is_chosen, 0.0, _UNLIKELY).astype(like.dtype)
+    return mx.broadcast_to(logits, (len(chosen), like.shape[1], width))

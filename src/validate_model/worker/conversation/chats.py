@@ -1,0 +1,159 @@
+"""The chats that are held with a server, one for each topic. Each is as an agent would send it."""
+
+import base64
+import io
+from collections.abc import Callable
+from typing import Any
+
+from ..protocol.conversation import ToolCall, Topic
+from .http_client import Message
+from .speaker import Chat, Speaker
+from .turns import calling, results_of
+
+_RULE = "Answer like a pirate"
+
+
+def _pasted(name: str) -> str:
+    """A file's text. In an agent's loop, such results soon outweigh the rest of the prompt."""
+    return "\n".join(f"{name} line {n}: total = total + item[{n}] * 2" for n in range(12))
+
+
+def _user(content: Any) -> Message:
+    return {"role": "user", "content": content}
+
+
+def _tool(name: str, **types: Any) -> dict[str, Any]:
+    kinds = {key: {"type": kind} if isinstance(kind, str) else kind for key, kind in types.items()}
+    properties = {key: kind | {"description": key} for key, kind in kinds.items()}
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    function = {"name": name, "description": "Does it.", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+_LINES = {"type": "array", "items": {"type": "integer"}, "description": "lines"}
+_TOOLS = [
+    _tool("get_forecast", city="string", days="integer"),
+    _tool("edit-file", text="string", span={"type": "object", "properties": {"lines": _LINES}}),
+    _tool("list_files"),
+]
+_FORECAST = ToolCall("get_forecast", {"city": "New York", "days": 3})
+_CODE = "if a < b:\n    print(\"x, {y}\", 'Zoë 東京')"
+_EDIT = ToolCall("edit-file", {"span": {"lines": [1, 2]}, "text": _CODE})
+# Each turn of the loop, and whether it is streamed. The first is plain, so that a server which
+# reads no call at all is not blamed for an awkward one.
+_LOOP: list[tuple[str, tuple[ToolCall, ...], bool]] = [
+    ("a call", (_FORECAST,), False),
+    ("a call with a hyphen in its name, and code and an object for arguments", (_EDIT,), False),
+    ("a streamed call with no arguments", (ToolCall("list_files", {}),), True),
+]
+_TWO_CALLS = (_FORECAST, ToolCall("get_forecast", {"city": "Lisbon, PT", "days": 5}))
+
+
+def greet(speaker: Speaker) -> None:
+    """Send the simplest requests. A server that fails both does not work at all."""
+    speaker.say(Chat("greeting"), 'the prompt "hi"', [_user("hi")])
+    question = _user("Could you tell me what the weather will be like this week")
+    speaker.say(Chat("greeting"), "a streamed request", [question], stream=True)
+
+
+def _roles(speaker: Speaker, *, sees_images: bool) -> Chat:
+    parts = [{"type": "text", "text": "Is it "}, {"type": "text", "text": "raining"}]
+    must_read = {"the user's text": "raining"}
+    speaker.say(Chat("system"), "content in parts", [_user(parts)], must_read=must_read)
+    if sees_images:
+        image = {"type": "image_url", "image_url": {"url": _image_address()}}
+        shown = Chat("system")
+        if reply := speaker.say(shown, "an image", [_user([image, *parts])]):
+            speaker.say(shown, "an image in an earlier turn", [reply, _user("And its colour")])
+    chat, about = Chat("system"), "a system message"
+    new = [{"role": "system", "content": _RULE}, _user(_pasted("notes"))]
+    must_read = {"the system message": _RULE, "the user's message": "notes line 11"}
+    for question in ("And tomorrow", "And next week", None):
+        reply = speaker.say(chat, about, new, must_read=must_read)
+        if reply is None or question is None:
+            break
+        new, must_read = [reply, _user(question)], {"the user's message": question}
+        about = "a second turn, with the first reply sent back as it came"
+    return chat
+
+
+def _image_address() -> str:
+    from PIL import Image
+
+    Image.new("RGB", (112, 112), "teal").save(data := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}"
+
+
+def agent_loop(speaker: Speaker, template_settings: dict[str, Any] | None = None) -> Chat:
+    """Go through three calls and their results, an answer, and the user's next message."""
+    chat = Chat("tools", settings={"tools": _TOOLS})
+    # Another opening keeps a second loop from finding the first in the server's cache.
+    new = [_user("Plan my trip again" if template_settings else "Plan my trip")]
+    if template_settings:
+        chat.settings["chat_template_kwargs"] = template_settings
+    must_read = {"the tools": "edit-file"}
+    for number, (about, calls, stream) in enumerate(_LOOP):
+        reply = speaker.say(chat, about, new, calls=calls, must_read=must_read, stream=stream)
+        if reply is None or speaker.exchanges[-1].dropped:
+            return chat
+        # After a call that is lost, the loop goes on as it should have, to measure the rest.
+        reply = reply if reply.get("tool_calls") else calling(calls, as_text=True)
+        new = [reply, *results_of(reply, _pasted(f"file{number}"))]
+        must_read = {"a tool's answer": f"file{number} line 11"}
+    if reply := speaker.say(chat, "a tool's answer", new, must_read=must_read):
+        speaker.say(chat, "the user's turn after three calls", [reply, _user("Now the way back")])
+    return chat
+
+
+def _tools(speaker: Speaker) -> Chat:
+    chat = agent_loop(speaker)
+    if len(chat.messages) > 1:
+        both = Chat("tools", settings=chat.settings)
+        speaker.say(both, "two calls in one turn", [_user("Compare them")], calls=_TWO_CALLS)
+        streamed = Chat("tools", settings=chat.settings | {"stream": True})
+        speaker.say(streamed, "a streamed call with code in it", [_user("Mend it")], calls=(_EDIT,))
+    return chat
+
+
+def _thinking(speaker: Speaker) -> None:
+    traits = speaker.writer.traits
+    if not (traits.switch or traits.thinking_mark):
+        return
+
+    def switched(on: bool) -> dict[str, Any]:
+        # mlx-lm and the apps take the switch among the template's settings, and mlx-vlm by itself.
+        return {"chat_template_kwargs": {traits.switch or "enable_thinking": on}} | {
+            "enable_thinking": on
+        }
+
+    for about, stream in (("reasoning", False), ("streamed reasoning", True)):
+        chat = Chat("thinking", settings=switched(True))
+        speaker.say(chat, about, [_user(f"Think it over, for {about}")], stream=stream)
+    if traits.switch:
+        speaker.say(Chat("thinking", settings=switched(False)), "thinking off", [_user("Be quick")])
+
+
+def _batch(speaker: Speaker) -> None:
+    texts = ["Is it cold", "Will it be windy on the coast this evening", _pasted("log")[:150]]
+    speaker.say_at_once("batch", "three requests at once", texts)
+
+
+def _prompt_cache(speaker: Speaker) -> None:
+    opening = _pasted("list")[:150]
+    for about, ending in (
+        ("a new prompt", " and so on"),
+        ("the same prompt again", " and so on"),
+        ("a prompt that shares only its start with an earlier one", " but no more"),
+    ):
+        speaker.say(Chat("prompt-cache"), about, [_user(opening + ending)])
+
+
+def chats_by_topic(*, sees_images: bool) -> dict[Topic, Callable[[Speaker], Chat | None]]:
+    """The function that holds each topic's chats. One that has several turns returns its chat."""
+    return {
+        "system": lambda speaker: _roles(speaker, sees_images=sees_images),
+        "thinking": _thinking,
+        "tools": _tools,
+        "prompt-cache": _prompt_cache,
+        "batch": _batch,
+    }

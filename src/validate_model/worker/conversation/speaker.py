@@ -1,0 +1,168 @@
+"""Make requests of a server whose model is scripted, and record each exchange."""
+
+import threading
+import time
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from .. import channel
+from ..probes.whole_runs import RunningCommand
+from ..protocol import Obstacle
+from ..protocol.conversation import REASONING, Exchange, Reply, Reread, ToolCall, Topic
+from .http_client import Message, post_chat
+from .turns import Turn, TurnWriter
+
+# Servers ask for the next token or two before they see that a reply has ended.
+_LOOK_AHEAD = 4
+_POLL_SECONDS, _LAST_WORDS_SECONDS = 0.002, 0.5
+_BUSY = (429, 503)
+_LOADING_SECONDS = 60
+
+
+class ServerEnded(Exception):
+    """The server has died, or its generating thread has, so no further request can be made."""
+
+
+@dataclass
+class Chat:
+    """One chat: its messages so far, and the settings that each of its requests has."""
+
+    topic: Topic
+    messages: list[Message] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    # The last prompt with its reply, in tokens, and what each later turn read again.
+    known_tokens: int | None = None
+    rereads: list[Reread] = field(default_factory=list)
+    # All that the model has been given of its prompts.
+    read: str = ""
+
+
+class Speaker:
+    """A client of one running server. ``has_died`` is set when any thread of the server does."""
+
+    def __init__(self, running: RunningCommand, model_name: str, has_died: threading.Event) -> None:
+        self._running, self._model_name, self._has_died = running, model_name, has_died
+        self._threads = ThreadPoolExecutor(4)
+        self.writer = TurnWriter(running.text)
+        self.exchanges: list[Exchange] = []
+
+    def say(
+        self,
+        chat: Chat,
+        about: str,
+        new: Iterable[Message],
+        *,
+        calls: tuple[ToolCall, ...] = (),
+        must_read: dict[str, str] | None = None,
+        **settings: Any,
+    ) -> Message | None:
+        """Add messages to a chat, ask for the next turn, and return it unless the request fails.
+
+        ``must_read`` names parts of the request, each with a text by which it is known.
+        """
+        channel.progress(f"asking the server: {about}")
+        chat.messages += new
+        turns = self._begin(chat, calls)
+        reply, message = self._awaited(self._posted(chat, turns, settings))
+        replies = self._running.replies
+        chat.read += self.writer.decode(replies.read)
+        dropped = tuple(part for part, text in (must_read or {}).items() if text not in chat.read)
+        turn = next(turn for turn in turns if turn.script is replies.script)
+        self._record(chat, about, reply, turn, calls, dropped)
+        _note_reread(chat, reply, len(replies.read))
+        return None if reply.error else message
+
+    def say_at_once(self, topic: Topic, about: str, texts: list[str]) -> None:
+        """Send several chats of one message each, all at the same moment."""
+        chats = [Chat(topic, [{"role": "user", "content": text}]) for text in texts]
+        turns = self._begin(chats[0], ())
+        # One script for all, since the prompts' ends are not told apart within a batch.
+        turn = next((turn for turn in turns if turn.text == self.exchanges[-1].written), turns[0])
+        self._running.replies.begin([turn.script])
+        replies = [self._awaited(one)[0] for one in [self._posted(c, turns, {}) for c in chats]]
+        # A server may turn a second request away by design, and a client then tries again.
+        answered = [reply for reply in replies if reply.status not in _BUSY] or replies
+        worst = min(answered, key=lambda reply: (not reply.error, len(reply.content)))
+        self._record(chats[0], about, worst, turn, (), ())
+
+    def _begin(self, chat: Chat, calls: tuple[ToolCall, ...]) -> list[Turn]:
+        tools, thinks = chat.settings.get("tools"), chat.topic == "thinking"
+        turns = self.writer.turns(chat.messages, calls, tools, thinks=thinks)
+        # The first request is computed for real, which shows faults in the values.
+        self._running.replies.begin([turn.script for turn in turns], computes=not self.exchanges)
+        return turns
+
+    def _posted(
+        self, chat: Chat, turns: list[Turn], settings: dict[str, Any]
+    ) -> Future[tuple[Reply, Message]]:
+        body = {"model": self._model_name, "messages": chat.messages} | chat.settings | settings
+        # A greeting leaves the length to the server's own setting, so that this is used as given.
+        if chat.topic != "greeting" or not self._running.text.stop_ids:
+            body["max_tokens"] = max(len(turn.script.ids) for turn in turns)
+        if body.get("stream"):
+            body["stream_options"] = {"include_usage": True}
+        return self._threads.submit(self._post, body)
+
+    def _post(self, body: dict[str, Any]) -> tuple[Reply, Message]:
+        port, key = self._running.sandbox.ports[-1], self._running.settings.get("api_key")
+        deadline = time.monotonic() + _LOADING_SECONDS
+        while True:
+            reply, message = post_chat(port, body, key)
+            # An open port is not ready: mlx-vlm answers 503 while it loads.
+            is_loading = reply.status == _BUSY[1] and "loading" in str(reply.error).lower()
+            if self.exchanges or not is_loading or time.monotonic() > deadline:
+                return reply, message
+            time.sleep(0.05)
+
+    def _awaited(self, posted: Future[tuple[Reply, Message]]) -> tuple[Reply, Message]:
+        """Wait for a reply. mlx-lm 0.31 never sends one once its generating thread has died."""
+        while not posted.done() and not self._has_died.wait(_POLL_SECONDS):
+            pass
+        waited = time.monotonic() + _LAST_WORDS_SECONDS
+        while not posted.done() and time.monotonic() < waited:
+            time.sleep(_POLL_SECONDS)
+        return posted.result() if posted.done() else (Reply(None, "no reply ever comes"), {})
+
+    def _record(
+        self,
+        chat: Chat,
+        about: str,
+        reply: Reply,
+        turn: Turn,
+        calls: tuple[ToolCall, ...],
+        dropped: tuple[str, ...],
+    ) -> None:
+        replies = self._running.replies
+        if reply.error:
+            reply = replace(reply, error=self._running.explained(reply.error))
+        elif not replies.read and not replies.reached and not self.exchanges:
+            raise Obstacle("the server generates without calling the model, so it is not scripted")
+        ran_on = replies.reached > turn.ends_at + _LOOK_AHEAD
+        end = self.writer.ending_token(turn, calls) if ran_on and calls else None
+        self.exchanges.append(
+            Exchange(
+                chat.topic,
+                about,
+                reply,
+                written=turn.text,
+                calls=calls,
+                has_reasoning=REASONING in turn.text,
+                dropped=dropped,
+                was_written=replies.reached + 1 >= turn.said_at,
+                ran_on=ran_on,
+                end_token=end,
+                end_text="" if end is None else self.writer.decode([end]),
+            )
+        )
+        if reply.error and self._has_died.is_set():
+            raise ServerEnded
+
+
+def _note_reread(chat: Chat, reply: Reply, read: int) -> None:
+    """Count what the model was given of this prompt beyond the part that is new in it."""
+    known, total = chat.known_tokens, reply.prompt_tokens
+    chat.known_tokens = total and total + (reply.completion_tokens or 0)
+    if known and total:
+        chat.rereads.append(Reread(max(min(read, total) - max(total - known, 0), 0), total))
