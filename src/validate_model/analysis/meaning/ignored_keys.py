@@ -10,16 +10,19 @@ from validate_model.schema.problems import KeyPath, show_value
 from validate_model.schema.results import Effect, Severity
 from validate_model.worker.protocol import Meaning, TracedBehaviour
 
-_ACTIVATION = re.compile(r"(^|_)(act|activation|activation_function)$")
-_WITHOUT_ATTENTION = ("mamba", "linear_attention")
-_EPSILON = re.compile(r"(norm|rms).*_eps(ilon)?$")
-_WINDOW = re.compile(r"^(sliding_window|attention_window_size)$")
-_CAP = re.compile(r"soft_?cap|^clip_|_limit$")
+_ACTIVATION_KEY = re.compile(r"(^|_)(act|activation|activation_function)$")
+_LAYER_TYPES_WITHOUT_ATTENTION = ("mamba", "linear_attention")
+_EPSILON_KEY = re.compile(r"(norm|rms).*_eps(ilon)?$")
+_WINDOW_KEY = re.compile(r"^(sliding_window|attention_window_size)$")
+_CAP_KEY = re.compile(r"soft_?cap|^clip_|_limit$")
 
 
 @dataclass(frozen=True)
 class UnseenKey:
-    """A key whose value did not show in the trace. It is ignored if ``other`` builds the same."""
+    """A config key whose value does not appear in the trace of the runtime's forward pass.
+
+    The runtime ignores the key if setting it to ``other`` builds the same model.
+    """
 
     key: str
     meant: Any
@@ -40,9 +43,9 @@ class IgnoredKey:
 
 @dataclass(frozen=True)
 class OtherDefault:
-    """A key that is absent, and for which the runtime's default is not transformers'.
+    """An absent config key for which the runtime and transformers have different defaults.
 
-    An absent key. ``dropped`` are trained tensors that the runtime's default discards.
+    ``dropped`` are trained tensors that the runtime's default discards.
     """
 
     path: KeyPath
@@ -50,22 +53,27 @@ class OtherDefault:
     used: Any
     dropped: tuple[str, ...] = ()
     certain: bool = False
-    # The stored tensors fit only the value that is meant.
+    # True if the stored tensors fit only the ``meant`` value, so that the runtime fails to load
+    # them.
     crashes: bool = False
 
     @property
     def slight(self) -> bool:
-        return any(kind.search(self.path[-1]) for kind in (_EPSILON, _WINDOW, _CAP))
+        return any(kind.search(self.path[-1]) for kind in (_EPSILON_KEY, _WINDOW_KEY, _CAP_KEY))
 
 
 def unseen_keys(meaning: Meaning, behaviour: TracedBehaviour) -> list[UnseenKey]:
     """List the keys that transformers uses, and whose values the runtime's trace lacks."""
     keys = [key for key, value in meaning.values.items() if value is not None]
     kinds = meaning.values.get("layer_types")
-    if isinstance(kinds, list) and kinds and all(kind in _WITHOUT_ATTENTION for kind in kinds):
+    if (
+        isinstance(kinds, list)
+        and kinds
+        and all(kind in _LAYER_TYPES_WITHOUT_ATTENTION for kind in kinds)
+    ):
         keys = [key for key in keys if key != "attention_multiplier"]
     found = (
-        _unseen(key, meaning, behaviour)
+        _key_missing_from_trace(key, meaning, behaviour)
         for key in keys
         if key in meaning.used and not is_inert(key)
     )
@@ -73,23 +81,27 @@ def unseen_keys(meaning: Meaning, behaviour: TracedBehaviour) -> list[UnseenKey]
 
 
 def activation_family(name: str) -> str:
-    """Name an activation's family. GELU's approximations are one, as bfloat16 cannot tell."""
+    """Return an activation function's family, such as "gelu" or "silu".
+
+    GELU's approximations are one family, since they cannot be told apart in bfloat16.
+    """
     name = name.strip().lower()
     if "gelu" in name and "quick" not in name:
         return "gelu"
     return {"swish": "silu", "swiglu": "silu", "relu_squared": "relu2"}.get(name, name)
 
 
-def _near(value: float, seen: frozenset[float]) -> bool:
+def _is_close_to_any(value: float, seen: frozenset[float]) -> bool:
     return any(math.isclose(value, other, rel_tol=1e-6) for other in seen)
 
 
-def _unseen(key: str, meaning: Meaning, seen: TracedBehaviour) -> UnseenKey | None:
+def _key_missing_from_trace(key: str, meaning: Meaning, seen: TracedBehaviour) -> UnseenKey | None:
     value, default = meaning.values[key], meaning.defaults.get(key)
-    if isinstance(value, str) and _ACTIVATION.search(key):
-        return _unseen_activation(key, value, str(default), seen)
+    if isinstance(value, str) and _ACTIVATION_KEY.search(key):
+        return _activation_missing_from_trace(key, value, str(default), seen)
     if isinstance(value, bool):
-        # These show in the tensors, which the mapping checks, or in the window.
+        # Bias, tying and width flags change the tensors, which the mapping stage checks. The
+        # sliding window has a check of its own.
         return (
             None
             if value == bool(default) or re.search("bias|^tie_|_wide_|sliding_window", key)
@@ -97,28 +109,28 @@ def _unseen(key: str, meaning: Meaning, seen: TracedBehaviour) -> UnseenKey | No
         )
     if not isinstance(value, int | float) or not math.isfinite(value):
         return None
-    if _WINDOW.search(key):
-        return _unseen_window(key, meaning, seen)
-    if _EPSILON.search(key):
-        if not seen.epsilons or _near(value, seen.epsilons | seen.constants):
+    if _WINDOW_KEY.search(key):
+        return _window_missing_from_trace(key, meaning, seen)
+    if _EPSILON_KEY.search(key):
+        if not seen.epsilons or _is_close_to_any(value, seen.epsilons | seen.constants):
             return None
         used = min(seen.epsilons)
         grave = not used / 50 < value < used * 50
         return UnseenKey(key, value, 2 * value + 1e-9, f"{used:g}", "error" if grave else "warning")
     powers = (1, -1, -0.5) if key == "query_pre_attn_scalar" and value > 0 else (1, -1)
-    if value == 0 or any(_near(value**power, seen.constants) for power in powers):
+    if value == 0 or any(_is_close_to_any(value**power, seen.constants) for power in powers):
         return None
-    if _CAP.search(key):
+    if _CAP_KEY.search(key):
         return UnseenKey(
             key, value, 2 * value, "no such bound", "warning" if value >= 30 else "error"
         )
-    # A size that was ignored would show in the tensors.
+    # Sizes are not reported here, since an ignored size shows as a tensor of the wrong shape.
     if value != default and re.search(r"multiplier|scal|factor|alpha|(?<!size)_base$", key):
         return UnseenKey(key, value, 2 * value, "a fixed value in its place")
     return None
 
 
-def _unseen_activation(
+def _activation_missing_from_trace(
     key: str, value: str, default: str, seen: TracedBehaviour
 ) -> UnseenKey | None:
     family, usual = activation_family(value), activation_family(default)
@@ -141,7 +153,9 @@ def window_matters(key: str, meaning: Meaning) -> bool:
     return window > 0 and not (isinstance(context, int) and window >= context)
 
 
-def _unseen_window(key: str, meaning: Meaning, seen: TracedBehaviour) -> UnseenKey | None:
+def _window_missing_from_trace(
+    key: str, meaning: Meaning, seen: TracedBehaviour
+) -> UnseenKey | None:
     window = meaning.values[key]
     if window in seen.windows or not window_matters(key, meaning):
         return None
@@ -153,7 +167,7 @@ def _unseen_window(key: str, meaning: Meaning, seen: TracedBehaviour) -> UnseenK
 
 
 def window_layers_differ(meaning: Meaning, seen: TracedBehaviour) -> UnseenKey | None:
-    """Report it if the runtime's windows are in other layers than ``layer_types`` says."""
+    """Return ``layer_types`` as an ignored key if the runtime gives other layers a window."""
     kinds, built = meaning.values.get("layer_types"), seen.windowed_layers
     if not isinstance(kinds, list) or len(kinds) != len(built) or not any(built):
         return None

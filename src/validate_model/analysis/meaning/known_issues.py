@@ -1,4 +1,4 @@
-"""Published faults of a runtime, by version range."""
+"""Match a repo against the published bugs of a runtime's version."""
 
 import json
 import re
@@ -14,9 +14,9 @@ from validate_model.worker.protocol import Tensor
 
 @dataclass(frozen=True)
 class MatchedIssue:
-    """A known fault of the runtime that this repo meets.
+    """A published bug of the runtime whose conditions this repo meets.
 
-    ``file`` and ``tensor`` are those that meet its conditions, if it has such.
+    ``file`` and ``tensor`` name the file and the tensor that match, if the issue asks for one.
     """
 
     issue: Issue
@@ -35,20 +35,25 @@ def matching_issues(
     """Yield the runtime's published faults whose conditions this repo meets."""
     for issue in runtime.profile.issues:
         in_force = issue.reported and issue.holds_for(str(runtime.version))
-        if not (in_force and _meets(issue, config, architecture, method)):
+        if not (in_force and _meets_conditions(issue, config, architecture, method)):
             continue
         described = (f"{n} {t.dtype} {'x'.join(map(str, t.shape))}" for n, t in tensors.items())
-        file, tensor = _first(issue.file, files), _first(issue.tensor, described)
+        file, tensor = (
+            _first_full_match(issue.file, files),
+            _first_full_match(issue.tensor, described),
+        )
         if file is not None and tensor is not None:
             yield MatchedIssue(issue, file, tensor.partition(" ")[0])
 
 
-def _first(pattern: str | None, texts: Iterable[str]) -> str | None:
+def _first_full_match(pattern: str | None, texts: Iterable[str]) -> str | None:
     """Find the first text that matches: empty if there is no pattern, None if none matches."""
     return "" if pattern is None else next(filter(re.compile(pattern).fullmatch, texts), None)
 
 
-def _meets(issue: Issue, config: ParsedConfig, architecture: str, method: str | None) -> bool:
+def _meets_conditions(
+    issue: Issue, config: ParsedConfig, architecture: str, method: str | None
+) -> bool:
     return (
         (not issue.architectures or architecture in issue.architectures)
         and architecture not in issue.except_architectures

@@ -29,14 +29,16 @@ from validate_model.worker.protocol import LazyLoad, Meaning
 
 @dataclass(frozen=True)
 class RopeMisread:
-    """The built model rotates positions otherwise than the config means.
+    """A difference between the RoPE that the runtime applies and the RoPE in the config.
 
-    ``cure`` is an edit that lessens the difference; after it, ``remains`` may be left.
+    ``cure`` is a config edit that lessens the difference, and ``remains`` is the difference that is
+    left after that edit.
     """
 
     subject: str
     difference: rope.RopeDifference
-    # transformers has the architecture, or an edit shows that the runtime reads the setting.
+    # True if transformers has the architecture, or if a config edit shows that the runtime reads
+    # the setting.
     confirmed: bool
     cure: Changes | None = None
     certain: bool = False
@@ -44,67 +46,74 @@ class RopeMisread:
 
 
 class MisreadSearch:
-    """Finds the settings that the runtime reads otherwise than transformers.
+    """Finds the config settings that the runtime reads differently from transformers.
 
-    Each cure is applied before the next check, so that one cause is found once.
+    Each correcting edit is applied before the next check, so that one cause is reported once.
     """
 
     def __init__(self, workers: Workers, load: LoadResult) -> None:
-        self._trials, self.job, self._built = workers, load.job, load.attempt
+        self._workers, self.job, self._built = workers, load.job, load.attempt
         self._section = text_section(load.job.config)
 
     def misreads(self) -> Iterator[OtherDefault | RopeMisread | IgnoredKey]:
         """Yield each setting that the runtime applies otherwise than transformers."""
-        meaning = self._trials.transformers.meaning(self.job.config)
+        meaning = self._workers.transformers.meaning(self.job.config)
         if meaning:
-            yield from self._defaults(meaning)
+            yield from self._differing_defaults(meaning)
             yield from self._unwanted_rope(meaning)
         if not meaning or "rope_parameters" in meaning.used:
-            yield from self._rope(meaning)
+            yield from self._rope_misreads(meaning)
         if meaning:
             yield from self._ignored_keys(meaning)
 
-    def _rebuilt(self, changes: Changes) -> LazyLoad:
-        return self._trials.worker.lazy_load(
+    def _lazy_load_with(self, changes: Changes) -> LazyLoad:
+        return self._workers.worker.lazy_load(
             replace(self.job, config=with_changes(self.job.config, changes))
         )
 
-    def _differs(self, other: LazyLoad) -> bool:
+    def _builds_another_model(self, other: LazyLoad) -> bool:
         return (self._built.behaviour, self._built.parameters) != (
             other.behaviour,
             other.parameters,
         )
 
-    def _adopt(self, meaning: Meaning | None, changes: Changes, after: LazyLoad) -> bool:
-        """Go on with an edit applied, and return whether it is safe to write."""
-        certain = keeps_meaning(self._trials, meaning, self.job.config, changes)
+    def _apply_edit(self, meaning: Meaning | None, changes: Changes, after: LazyLoad) -> bool:
+        """Apply a config edit for the later checks, and return whether it is safe to write."""
+        certain = keeps_meaning(self._workers, meaning, self.job.config, changes)
         self.job, self._built = (
             replace(self.job, config=with_changes(self.job.config, changes)),
             after,
         )
         return certain
 
-    def _defaults(self, meaning: Meaning) -> Iterator[OtherDefault]:
+    def _differing_defaults(self, meaning: Meaning) -> Iterator[OtherDefault]:
         config, used = self.job.config, self._built.settings
         absent = {
             key: value
-            for key, value in _meant(self._built, meaning.values).items()
+            for key, value in _differing_settings(self._built, meaning.values).items()
             if not (is_rope_key(key) or is_inert(key) or isinstance(value, dict))
             if value_at(config, (*self._section, key)) is None
-            # transformers passes over the author's value at the top level, and the runtime uses it.
+            # Skip a key whose top-level value the runtime uses: that value is the author's, even
+            # though transformers ignores it.
             if config.get(key) is None or config[key] != used[key]
-            # The runtime derives these as transformers does, or the shapes would not have fitted.
+            # The runtime derives `head_dim` and `num_key_value_heads` as transformers does, or the
+            # tensor shapes would not have fitted.
             if not (used[key] is None and key in ("head_dim", "num_key_value_heads"))
         }
         for key, value in absent.items():
             for place in dict.fromkeys((self._section, ())):
-                before, after = self._built, self._rebuilt({(*place, key): value})
-                # transformers itself keeps a stored head, even where its default is to tie.
-                if after.clean and self._differs(after) and after.has_head >= before.has_head:
-                    certain = self._adopt(meaning, {(*place, key): value}, after)
+                before, after = self._built, self._lazy_load_with({(*place, key): value})
+                # An edit must not drop `lm_head`: transformers keeps a stored head even where it
+                # ties the embeddings by default.
+                if (
+                    after.clean
+                    and self._builds_another_model(after)
+                    and after.has_head >= before.has_head
+                ):
+                    certain = self._apply_edit(meaning, {(*place, key): value}, after)
                     certain = certain and is_attested((*place, key), value, config, meaning, used)
                     gains_head = after.has_head and not before.has_head
-                    # Without the weights, a head that is missing cannot be told from one discarded.
+                    # Without the weights, a missing `lm_head` cannot be told from a discarded one.
                     certain = certain and not (gains_head and self.job.tensors is None)
                     heads = tuple(
                         n for n in self.job.tensors or () if gains_head and "lm_head" in n
@@ -113,30 +122,35 @@ class MisreadSearch:
                     break
 
     def _unwanted_rope(self, meaning: Meaning) -> Iterator[OtherDefault]:
-        """Yield it if the runtime applies rope to a hybrid model that has no positions."""
+        """Yield a difference if the runtime applies RoPE to a hybrid model that has none."""
         path = (*self._section, key := "position_embedding_type")
         if key in meaning.used and meaning.values.get(key, "rope") is None:
-            after = self._rebuilt({path: "nope"})
-            if after.clean and self._differs(after):
-                certain = self._adopt(meaning, {path: "nope"}, after)
+            after = self._lazy_load_with({path: "nope"})
+            if after.clean and self._builds_another_model(after):
+                certain = self._apply_edit(meaning, {path: "nope"}, after)
                 yield OtherDefault(path, "nope", "rope", certain=certain)
 
-    def _rope(self, meaning: Meaning | None) -> Iterator[RopeMisread]:
+    def _rope_misreads(self, meaning: Meaning | None) -> Iterator[RopeMisread]:
         config = self.job.config
         stated = parse_values(config).text
-        # Where transformers lacks the architecture, the file's own words are all there is to go by.
-        meant = _as_meant(meaning) if meaning and _keeps_rope(meaning, stated) else stated
+        # Where transformers lacks the architecture, the values in config.json are the reference.
+        meant = (
+            _config_as_transformers_reads_it(meaning)
+            if meaning and _transformers_keeps_rope_settings(meaning, stated)
+            else stated
+        )
         partial = meaning is not None and "partial_rotary_factor" in meaning.used
 
         def compare(attempt: LazyLoad, meant: ModelConfig = meant) -> rope.RopeDifference | None:
             uses = attempt.behaviour.ropes if attempt.behaviour else ()
             if not uses and attempt.behaviour:
                 return rope.base_difference(meant, attempt.settings, attempt.behaviour.constants)
-            return rope.difference(meant, uses, partial=partial)
+            return rope.find_rope_difference(meant, uses, partial=partial)
 
         if (differs := compare(self._built)) is None:
             return
-        # Where transformers passes over the author's base for its default, the author's counts.
+        # Where transformers ignores the author's `rope_theta` and uses its own default, a runtime
+        # that uses the author's value is right.
         bases = stated_values(config, "rope_theta")
         if meaning and meant.rope_theta is not None and meant.rope_theta not in bases:
             authored = (
@@ -150,11 +164,14 @@ class MisreadSearch:
         elif differs.key == "rope_type":
             path = path[:-1]
         values = meaning.values if meaning else meant.model_dump(exclude_none=True)
-        for changes in _rope_cures(config, self._built, values):
-            after = self._rebuilt(changes)
+        for changes in _candidate_rope_edits(config, self._built, values):
+            after = self._lazy_load_with(changes)
             if after.clean and (left := compare(after)) != differs:
-                # The right base under the wrong scaling can be further off than both wrong.
-                certain = self._adopt(meaning, changes, after) and (left is None or left.limited)
+                # Only a full correction is safe to write, since the right rope base with the wrong
+                # scaling can be further off than both wrong.
+                certain = self._apply_edit(meaning, changes, after) and (
+                    left is None or left.limited
+                )
                 yield RopeMisread(dotted(path), differs, True, changes, certain, left)
                 return
         yield RopeMisread(dotted(path), differs, confirmed=meaning is not None)
@@ -166,17 +183,22 @@ class MisreadSearch:
         stated = value_at(self.job.config, section)
         for unseen in ignored_keys.unseen_keys(meaning, built.behaviour):
             if stated.get(unseen.key, unseen.meant) != unseen.meant:
-                continue  # transformers counts this one in its own way
+                # transformers converts this key's value, so the stated value would not be in the
+                # trace.
+                continue
             if unseen.key == "use_bidirectional_attention" and not self.job.generates:
-                continue  # an encoder's twin shows which tokens see each other
+                # For an encoder, the tiny test copy checks which tokens attend to each other.
+                continue
             if isinstance(unseen.meant, bool) and unseen.key in built.settings_read:
-                continue  # a flag for a part that this config switches off
+                # The model's code reads this flag, but only in a part that this config switches
+                # off.
+                continue
             if isinstance(unseen.meant, int | float) and unseen.key in built.folded:
                 continue
             # The runtime may know the setting by another name, or from the other level.
             fields = [k for k in built.settings if k == unseen.key or is_synonym(k, unseen.key)]
             changes = {(*place, key): unseen.other for key in fields for place in (section, ())}
-            if changes and self._differs(self._rebuilt(changes)):
+            if changes and self._builds_another_model(self._lazy_load_with(changes)):
                 continue
             synonyms = (key for key in stated if is_synonym(key, unseen.key))
             spelt = unseen.key if unseen.key in stated else next(synonyms, unseen.key)
@@ -185,7 +207,7 @@ class MisreadSearch:
             yield IgnoredKey(dotted((*section, layers.key)), layers)
 
 
-def _meant(built: LazyLoad, values: dict[str, Any]) -> dict[str, Any]:
+def _differing_settings(built: LazyLoad, values: dict[str, Any]) -> dict[str, Any]:
     """Map each of the runtime's settings that differs from transformers' to the value meant."""
     found = {}
     for key, used in built.settings.items():
@@ -197,10 +219,12 @@ def _meant(built: LazyLoad, values: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _rope_cures(config: dict[str, Any], built: LazyLoad, values: dict[str, Any]) -> list[Changes]:
+def _candidate_rope_edits(
+    config: dict[str, Any], built: LazyLoad, values: dict[str, Any]
+) -> list[Changes]:
     """List edits that write the rope settings where the runtime reads them."""
     section = text_section(config)
-    meant = _meant(built, values)
+    meant = _differing_settings(built, values)
     hoisted = {
         (*section, key): value
         for key, value in meant.items()
@@ -218,33 +242,36 @@ def _rope_cures(config: dict[str, Any], built: LazyLoad, values: dict[str, Any])
             hoisted[(*section, key, "rope_theta")] = base
     unscaled = {path: value for path, value in hoisted.items() if path[-1] != "rope_scaling"}
     if unscaled != hoisted:
-        # transformers takes `rope_scaling` in place of `rope_parameters`, and the rest from
-        # outside.
+        # transformers lets `rope_scaling` replace `rope_parameters` whole, so the base and the
+        # partial factor must be written beside that block.
         for key in ("rope_theta", "partial_rotary_factor"):
             if (value := value_at(values, ("rope_parameters", key))) is not None:
                 hoisted[(*section, key)] = value
     cures = [hoisted] if unscaled == hoisted else [hoisted, unscaled]
-    cures = [{p: _merged(value_at(config, p), v) for p, v in cure.items()} for cure in cures]
+    cures = [
+        {p: _merge_into_block(value_at(config, p), v) for p, v in cure.items()} for cure in cures
+    ]
     cures = [{p: v for p, v in cure.items() if value_at(config, p) != v} for cure in cures]
     return [cure for cure in cures if cure]
 
 
-def _merged(stated: Any, meant: Any) -> Any:
+def _merge_into_block(stated: Any, meant: Any) -> Any:
     """Merge the values that are meant into a stated block, which keeps its other keys."""
     if not (isinstance(stated, dict) and isinstance(meant, dict)):
         return meant
-    return stated | {key: _merged(stated.get(key), value) for key, value in meant.items()}
+    return stated | {key: _merge_into_block(stated.get(key), value) for key, value in meant.items()}
 
 
-def _as_meant(meaning: Meaning) -> ModelConfig:
+def _config_as_transformers_reads_it(meaning: Meaning) -> ModelConfig:
     values = dict(meaning.values)
-    # transformers has given each kind of layer its share, so one without it rotates the whole head.
+    # transformers has copied `partial_rotary_factor` into each layer type that has one, so a layer
+    # type without it rotates the whole head.
     if isinstance(value_at(values, ("rope_parameters", "full_attention")), dict):
         values.pop("partial_rotary_factor", None)
     return parse_values(values)
 
 
-def _keeps_rope(meaning: Meaning, stated: ModelConfig) -> bool:
-    """False where a null `rope_scaling` makes transformers forget each kind of layer's settings."""
+def _transformers_keeps_rope_settings(meaning: Meaning, stated: ModelConfig) -> bool:
+    """Whether transformers keeps the per-layer rope settings, which a null `rope_scaling` drops."""
     is_by_layer = isinstance(stated.rope_parameters, dict)
     return not is_by_layer or meaning.values.get("rope_parameters") is not None

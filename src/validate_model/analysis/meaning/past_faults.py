@@ -12,7 +12,7 @@ from validate_model.runtimes.registry import Runtime
 
 @dataclass(frozen=True)
 class PastFault:
-    """A tiny repo that is like this one met the ``fault`` on this release."""
+    """A recorded ``fault`` that a tiny test repo like this one hit on this runtime release."""
 
     fault: Fault
 
@@ -20,7 +20,7 @@ class PastFault:
 def matching_faults(
     runtime: Runtime, kinds: Collection[Any], settings: dict[str, Any], traits: Collection[str]
 ) -> Iterator[PastFault]:
-    """Yield the faults of these model types that the language model's settings meet.
+    """Yield the recorded faults of this release that match the model's types and settings.
 
     ``traits`` are the variations, other than of rope, that the repo has.
     """

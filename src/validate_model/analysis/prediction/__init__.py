@@ -1,1 +1,1 @@
-"""A runtime that cannot run here, predicted by applying its profile to a repo."""
+"""Predict a runtime that cannot run on this machine, by applying its profile to a repo."""

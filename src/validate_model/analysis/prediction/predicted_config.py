@@ -1,4 +1,4 @@
-"""What a predicted runtime makes of a config: dispatch, known issues, rope and unread keys."""
+"""Predict how a runtime reads a config: which rope settings and keys it refuses or ignores."""
 
 import math
 import re
@@ -20,7 +20,7 @@ from validate_model.worker.protocol import Meaning
 
 @dataclass(frozen=True)
 class NotKnown:
-    """A question that the profile cannot answer. It rules out a pass."""
+    """Something that a runtime's profile cannot predict, so the repo cannot be said to pass."""
 
     reason: str
     code: MissCode = "not-known"
@@ -38,7 +38,7 @@ class DecodedConfig:
     decoded: Decoded
     meant: ModelConfig
     meaning: Meaning | None
-    # Whether it builds the tower that the config has, rather than the text model alone.
+    # Whether the runtime builds the config's vision tower, and not the text model alone.
     sees_images: bool
     # Keys of the wrong type that an executed runtime fails on too.
     known_bad: frozenset[str | None] = frozenset()
@@ -48,12 +48,12 @@ class DecodedConfig:
         return self.decoded.fields.get((), {}) | self.decoded.fields.get(self.section, {})
 
     def stated(self, key: str) -> Any:
-        """The file's value for a key, from the section where the runtime reads it."""
+        """Return a key's value in config.json, from the section where the runtime reads it."""
         place = self.section if key in self.decoded.fields.get(self.section, {}) else ()
         return value_at(self.raw, (*place, key))
 
     def name(self, key: str) -> str:
-        """A key of the language model, with its section's name before it."""
+        """Return a language model key's dotted path, such as ``text_config.rope_theta``."""
         return dotted((*self.section, key))
 
 
@@ -72,7 +72,8 @@ class RefusedScaling:
 class LostRope:
     """A rope setting that a predicted runtime does not apply.
 
-    ``scaling`` is a kind that is not applied; ``bases`` are the one meant and the one used.
+    ``scaling`` is the scaling type that it ignores. ``bases`` are the config's `rope_theta` and the
+    one that the runtime uses.
     """
 
     scaling: str | None
@@ -134,7 +135,7 @@ def _applied_scaling(key: str, support: RopeSupport, block: dict[str, Any]) -> s
 
 
 def unread_keys(config: DecodedConfig) -> Iterator[IgnoredKey | OtherDefault]:
-    """Yield the keys of the maths that a predicted runtime lacks, or has another default for."""
+    """Yield the output-changing keys that a predicted runtime ignores or defaults differently."""
     meaning, fields, policy = config.meaning, config.fields, config.facts.tensors
     if meaning is None:
         return
@@ -156,7 +157,7 @@ def unread_keys(config: DecodedConfig) -> Iterator[IgnoredKey | OtherDefault]:
             usual
         ):
             yield ignored(key, usual)
-    for key, in_use in _lifted_limits(unread, fields, meaning):
+    for key, in_use in _ignored_limit_keys(unread, fields, meaning):
         yield ignored(key, in_use, severity="warning")
     for key in ("attention_bias", "mlp_bias"):
         if (
@@ -174,7 +175,7 @@ def unread_keys(config: DecodedConfig) -> Iterator[IgnoredKey | OtherDefault]:
     yield from _other_defaults(config, values)
 
 
-def _lifted_limits(
+def _ignored_limit_keys(
     unread: dict[str, Any], fields: dict[str, Field], meaning: Meaning
 ) -> Iterator[tuple[str, str]]:
     """Yield each unread key that only sets a limit, and what the runtime does without it."""

@@ -1,4 +1,4 @@
-"""The evidence of a prediction."""
+"""The facts that the prediction stage yields for the rules to judge."""
 
 import re
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class PredictedInputs:
 class PredictedPacking:
     """The quantized tensors, to be judged by a predicted runtime's profile.
 
-    ``actual`` has each layer's settings as the shapes show them.
+    ``actual`` has each layer's quantization settings, as derived from its tensor shapes.
     """
 
     config: DecodedConfig
@@ -54,13 +54,13 @@ class PredictedLayout:
 
     @property
     def head(self) -> str | None:
-        # InternLM2 calls it `output`.
+        # InternLM2 names its output head `output`, and not `lm_head`.
         heads = (n for n in self.tensors if n.endswith("lm_head.weight") or n == "output.weight")
         return next(heads, None)
 
     @property
     def ties(self) -> tuple[Any, Any]:
-        """``tie_word_embeddings`` as stated, and as the runtime takes it."""
+        """``tie_word_embeddings`` as the config states it, and as the runtime takes it."""
         if (field := self.config.fields.get("tie_word_embeddings")) is None:
             return None, None
         stated = self.config.stated("tie_word_embeddings")
@@ -68,7 +68,7 @@ class PredictedLayout:
 
     @property
     def strays(self) -> list[str]:
-        """The tensors that lie outside the one layout which the runtime has."""
+        """The tensors whose names do not fit the only layout that the runtime supports."""
         only = self.config.facts.tensors.only
         return [name for name in self.tensors if only and not re.fullmatch(only, name)]
 
@@ -83,14 +83,14 @@ class PredictedStops:
 
 @dataclass(frozen=True)
 class HalfPrecisionPass:
-    """A pass in the weights' own dtype, for a runtime that computes in float16."""
+    """A forward pass in the weights' own dtype, to judge a runtime that computes in float16."""
 
     facts: ForwardFacts
 
 
 @dataclass(frozen=True)
 class ReusedRun:
-    """An executed run on the very files that a predicted runtime opens.
+    """The results of running another runtime on the same files that a predicted runtime opens.
 
     ``part`` says which findings carry over: of tensors that do not fit, or of the repo itself.
     """

@@ -1,4 +1,4 @@
-"""Decode a config as a typed runtime would, by its key tables."""
+"""Decode a config as a Swift or Rust runtime would, from tables of its config structs."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from validate_model.runtimes.profile import Field, Prediction, Tables
 from validate_model.schema.problems import KeyPath
 
-_WORDS = {
+_TYPE_DESCRIPTIONS = {
     "int": "an integer",
     "uint": "a non-negative integer",
     "float": "a number",
@@ -44,10 +44,12 @@ class Decoder:
         tries = []
         for name in structs:
             tries.append(Decoded())
-            self._struct(name, config, (), tries[-1])
+            self._decode_struct(name, config, (), tries[-1])
         return min(tries, key=lambda tried: len(tried.missing) + len(tried.mistyped))
 
-    def _struct(self, name: str, value: dict[str, Any], path: KeyPath, into: Decoded) -> None:
+    def _decode_struct(
+        self, name: str, value: dict[str, Any], path: KeyPath, into: Decoded
+    ) -> None:
         struct = self._tables.structs[name]
         into.complete &= struct.complete
         if struct.prefers and isinstance(value.get(struct.prefers), dict):
@@ -62,29 +64,33 @@ class Decoder:
                 if spec.required and (*path, key) not in into.missing:
                     into.missing.append((*path, key))
             else:
-                self._value(spec.type, value[spelt], (*path, spelt), into)
+                self._decode_value(spec.type, value[spelt], (*path, spelt), into)
         flat = () if isinstance(value.get("text_config"), dict) else struct.otherwise
         for part in (*struct.includes, *flat):
-            self._struct(part.removeprefix("@"), value, path, into)
+            self._decode_struct(part.removeprefix("@"), value, path, into)
 
-    def _value(self, kind: str, value: Any, path: KeyPath, into: Decoded) -> None:
+    def _decode_value(self, kind: str, value: Any, path: KeyPath, into: Decoded) -> None:
         if kind.startswith("@") and isinstance(value, dict):
-            self._struct(kind[1:], value, path, into)
+            self._decode_struct(kind[1:], value, path, into)
         elif kind.startswith("{") and isinstance(value, dict):
             for key, item in value.items():
-                self._value(kind[1:-1], item, (*path, key), into)
-        elif not self._fits(kind, value):
-            into.mistyped[path] = _in_words(kind)
-        elif kind == "float" and self._facts.floats_have_32_bits and _beyond_32_bits(value):
+                self._decode_value(kind[1:-1], item, (*path, key), into)
+        elif not self._fits_type(kind, value):
+            into.mistyped[path] = _describe_type(kind)
+        elif (
+            kind == "float" and self._facts.floats_have_32_bits and _is_outside_float32_range(value)
+        ):
             into.mistyped[path] = "a 32-bit float, which cannot hold it"
 
-    def _fits(self, kind: str, value: Any) -> bool:
+    def _fits_type(self, kind: str, value: Any) -> bool:
         if kind.startswith("["):
-            return isinstance(value, list) and all(self._fits(kind[1:-1], item) for item in value)
+            return isinstance(value, list) and all(
+                self._fits_type(kind[1:-1], item) for item in value
+            )
         if kind.startswith(("@", "{")):
             return isinstance(value, dict)
         if "|" in kind:
-            return any(self._fits(option, value) for option in kind.split("|"))
+            return any(self._fits_type(option, value) for option in kind.split("|"))
         whole = type(value) is int or (
             self._facts.whole_floats_are_integers and type(value) is float and value.is_integer()
         )
@@ -96,21 +102,21 @@ class Decoder:
             "bool": type(value) is bool,
             "string": isinstance(value, str),
             "scalar": kind == "scalar"
-            and (isinstance(value, int | float | str) or self._fits("[float]", value)),
+            and (isinstance(value, int | float | str) or self._fits_type("[float]", value)),
         }.get(kind, isinstance(value, str) and kind == f"'{value}'")
 
 
-def _beyond_32_bits(value: float) -> bool:
+def _is_outside_float32_range(value: float) -> bool:
     return 0 < abs(value) < 1e-45 or 3.4028235e38 < abs(value) < float("inf")
 
 
-def _in_words(kind: str) -> str:
+def _describe_type(kind: str) -> str:
     if kind.startswith("["):
-        return f"a list, each item {_in_words(kind[1:-1])}"
+        return f"a list, each item {_describe_type(kind[1:-1])}"
     if kind.startswith(("@", "{")):
         return "an object"
     return (
-        " or ".join(_in_words(part) for part in kind.split("|"))
+        " or ".join(_describe_type(part) for part in kind.split("|"))
         if "|" in kind
-        else _WORDS.get(kind, kind)
+        else _TYPE_DESCRIPTIONS.get(kind, kind)
     )

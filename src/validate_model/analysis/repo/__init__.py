@@ -1,1 +1,1 @@
-"""What the files are: the task, the weights, the tokenizer and an adapter's layout."""
+"""Work out a repo's task, weights, tokenizer and adapter layout from its files."""

@@ -1,4 +1,4 @@
-"""Tell an adapter's layout, and which of its tensors fit the base."""
+"""Recognise a LoRA adapter's layout, and find which of its tensors fit the base model."""
 
 import re
 from collections.abc import Collection
@@ -12,7 +12,7 @@ from validate_model.schema.problems import value_at
 from validate_model.schema.snapshot import MLX_ADAPTER, PEFT_ADAPTER
 from validate_model.worker.protocol import AdapterFacts, Shape, Tensor
 
-_PEFT_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
+_PEFT_TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class AdapterWithConfig:
 
 @dataclass(frozen=True)
 class AdapterLosses:
-    """The loss on the user's text, which ``flag`` gave."""
+    """The loss on the user's text with and without the adapter; ``flag`` gave the text."""
 
     flag: str
     with_adapter: float
@@ -45,7 +45,7 @@ class AdapterLosses:
 
 @dataclass(frozen=True)
 class AdapterTrial:
-    """An adapter's settings and tensors, with what happened when it was put on its base."""
+    """An adapter's settings and tensors, and the result of loading it onto its base model."""
 
     settings: dict[str, Any]
     file: str
@@ -79,24 +79,25 @@ def is_for_vlm(settings: dict[str, Any]) -> bool:
 
 
 def needed_shapes(trial: AdapterTrial) -> dict[str, Shape | None]:
-    """For each LoRA tensor, the shape that the base needs; None where it has no such module."""
+    """Map each LoRA tensor to the shape that the base model needs; None if no module matches."""
     if trial.file != PEFT_ADAPTER:
         return {name: trial.facts.parameters.get(name) for name in trial.tensors}
-    # `sanitize` may change how a path starts, but not what follows the layer's number.
-    # It may also take a stored weight apart, and leave no module of that name.
+    # A model's `sanitize` may change how a path starts, but not what follows the layer number.
+    # `sanitize` may also split a stored weight, which leaves no module of that name.
     modules = {
-        _tail(name.removesuffix(".weight")): (tensor.shape[0], tensor.shape[1])
+        _path_from_layer_number(name.removesuffix(".weight")): (tensor.shape[0], tensor.shape[1])
         for name, tensor in trial.base_tensors.items()
         if len(tensor.shape) == 2 and tensor.dtype in FLOAT_DTYPES
-    } | {_tail(path): widths for path, widths in trial.facts.modules.items()}
-    # A tied head is no module of its own, and has the embedding's widths.
+    } | {_path_from_layer_number(path): widths for path, widths in trial.facts.modules.items()}
+    # A tied `lm_head` is not a module of its own, and has the embedding's shape.
     modules.setdefault("lm_head", modules.get("embed_tokens") or modules.get("wte") or (0, 0))
     stated = None if trial.settings.get("rank_pattern") else trial.settings.get("r")
     needed: dict[str, Shape | None] = {}
     for name, tensor in trial.tensors.items():
-        if (match := _PEFT_NAME.fullmatch(name)) and len(tensor.shape) == 2:
-            widths, is_down = modules.get(_tail(match[1])), match[2] == "A"
-            # The adapter brings that weight itself, or the runtime stacks it with other experts.
+        if (match := _PEFT_TENSOR_NAME.fullmatch(name)) and len(tensor.shape) == 2:
+            widths, is_down = modules.get(_path_from_layer_number(match[1])), match[2] == "A"
+            # Skip a module whose base weight the adapter itself holds, and an expert that the
+            # runtime stacks with the other experts.
             if f"{name.partition('.lora_')[0]}.base_layer.weight" in trial.tensors or (
                 ".experts." in name and (widths is None or trial.settings.get("target_parameters"))
             ):
@@ -114,6 +115,6 @@ def idle_keys(trial: AdapterTrial) -> list[str]:
     return [key for key in stated if not any(path.endswith(f".{key}") for path in paths)]
 
 
-def _tail(path: str) -> str:
+def _path_from_layer_number(path: str) -> str:
     match = re.search(r"\.\d+\..*", as_in_memory(path))
     return match.group() if match else path.rpartition(".")[2]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from validate_model.schema.config import ModelConfig
 from validate_model.worker.protocol import Tensor
 
-_TELLTALES = {
+_TENSOR_SUFFIXES_BY_METHOD = {
     "bitsandbytes": (".absmax", ".quant_map", ".SCB", "bitsandbytes__nf4", "bitsandbytes__fp4"),
     "gptq": (".g_idx",),
     "awq": (".qweight",),
@@ -16,9 +16,10 @@ _TELLTALES = {
 
 @dataclass(frozen=True)
 class ForeignFormat:
-    """The weights are quantized by another library's ``method``.
+    """Weights that are quantized by another library's ``method``, such as GPTQ.
 
-    ``tensor`` shows it, if there are weights. ``refusal`` is the runtime's reason, if known.
+    ``tensor`` is a tensor whose name or dtype shows the method, if there are weights. ``refusal``
+    is the runtime's reason for refusing them, if known.
     """
 
     method: str
@@ -37,7 +38,7 @@ def foreign_format(config: ModelConfig, tensors: dict[str, Tensor] | None) -> Fo
     declared = declared_method(config)
     if tensors is None:
         return ForeignFormat(declared) if declared and not config.quantization else None
-    for method, endings in _TELLTALES.items():
+    for method, endings in _TENSOR_SUFFIXES_BY_METHOD.items():
         if name := next((name for name in tensors if name.endswith(endings)), None):
             return ForeignFormat(declared or method, name)
     eight_bit = (name for name, t in tensors.items() if t.dtype in ("F8_E4M3", "I8", "U8"))

@@ -1,4 +1,4 @@
-"""Find transformers' value for a key, under the name by which a runtime asks for it."""
+"""Look up transformers' value of a config key, under any name that a runtime uses for it."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -8,12 +8,13 @@ from validate_model.schema.key_aliases import OUTPUT_SWITCHES, synonyms_of
 from validate_model.schema.problems import KeyPath
 from validate_model.schema.rope import by_layer_type
 
-_TEXT_SECTIONS = synonyms_of("text_config")
-_LOCAL_BASE = re.compile(r"(local|swa|sliding).*(theta|base)|rope_local")
+_TEXT_CONFIG_NAMES = synonyms_of("text_config")
+_LOCAL_ROPE_BASE_KEY = re.compile(r"(local|swa|sliding).*(theta|base)|rope_local")
 
 
-# Training, initialisation, kernels and precision: none changes what inference should compute.
-_INERT = re.compile(
+# Keys for training, initialisation, kernels and precision, which do not change what inference
+# should compute.
+_INERT_KEY = re.compile(
     rf"{OUTPUT_SWITCHES}"
     r"|drop|init|loss|jitter|token_i(d|ndex)|^use_(cache|mamba|assoc)|fp32|upcast|^_"
     r"|^time_step_(min|max|floor|scale)|rescale_prenorm|pretraining|chunk_size$|^max_|dtype"
@@ -25,12 +26,12 @@ _INERT = re.compile(
 
 def is_inert(key: str) -> bool:
     """Whether a config key has no effect on what inference computes."""
-    return bool(_INERT.search(key))
+    return bool(_INERT_KEY.search(key))
 
 
 def text_section(config: dict[str, Any]) -> KeyPath:
     """The path of the language model's section of a config; empty if the config is flat."""
-    return next(((name,) for name in _TEXT_SECTIONS if isinstance(config.get(name), dict)), ())
+    return next(((name,) for name in _TEXT_CONFIG_NAMES if isinstance(config.get(name), dict)), ())
 
 
 def rope_spellings(values: dict[str, Any]) -> dict[str, Any]:
@@ -48,7 +49,7 @@ def rope_spellings(values: dict[str, Any]) -> dict[str, Any]:
     flat = {key: value for key, value in flat.items() if value is not None}
     flat["rope_scaling"] = None
     if (kind := rope.get("rope_type", "default")) != "default":
-        # Model classes read either spelling of the kind, and some only one.
+        # Write both `type` and `rope_type`, since some model classes read only one of them.
         shared = (
             ("rope_theta",) if kind == "proportional" else ("rope_theta", "partial_rotary_factor")
         )
@@ -57,7 +58,7 @@ def rope_spellings(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def other_names(key: str, fields: Collection[str] = ()) -> list[str]:
-    """The synonyms of a key, less those for which the runtime has ``fields`` of their own.
+    """List a config key's synonyms, except those that the runtime has as separate ``fields``.
 
     A runtime that has both `rms_norm_eps` and `layer_norm_epsilon` means two settings by them.
     """
@@ -65,9 +66,9 @@ def other_names(key: str, fields: Collection[str] = ()) -> list[str]:
 
 
 def lookup(key: str, values: dict[str, Any], fields: Collection[str] = ()) -> Any:
-    """The value that ``values`` give a key, under any of its names. Raises ``KeyError`` if none."""
+    """Return a config key's value under any of its synonyms; raise ``KeyError`` if it has none."""
     known = values | rope_spellings(values)
-    if _LOCAL_BASE.search(key):
+    if _LOCAL_ROPE_BASE_KEY.search(key):
         key = key if key in known else "rope_local_base_freq"
     if key in known:
         return known[key]

@@ -1,4 +1,4 @@
-"""What a PEFT adapter's tensors are, by PEFT 0.22's names for them."""
+"""Sort a PEFT adapter's tensors by module and role, using the tensor names of PEFT 0.22."""
 
 import math
 import re
@@ -12,33 +12,35 @@ from validate_model.schema.header import FLOAT_DTYPES
 from validate_model.worker.protocol import Tensor
 from validate_model.worker.protocol.towers import is_of_a_tower
 
-_PREFIX = "base_model.model."
-_PART = re.compile(
+_PEFT_PREFIX = "base_model.model."
+_ADAPTER_TENSOR_NAME = re.compile(
     r"(.+?)\.(lora_[AB](?=\.weight|\.default\.weight)|lora_B\.bias|lora_embedding_[AB]"
     r"|lora_magnitude_vector"
     r"|ia3_l|hada_w[12]_[ab]|lokr_w[12](?:_[ab])?|token_adapter\.trainable_tokens_delta)"
     r"(?:\.default)?(?:\.weight)?"
 )
-_WHOLE = re.compile(r"(.+?)(?:\.token_adapter)?(?:\.base_layer)?\.(weight|bias)")
-_KINDS = ("LORA", "IA3", "LOHA", "LOKR")
-# With these, the adapter is no fixed change to the published base's weights.
-_NOT_A_DELTA = """alora_invocation_tokens layer_replication use_qalora use_bdlora
+_REPLACED_TENSOR_NAME = re.compile(r"(.+?)(?:\.token_adapter)?(?:\.base_layer)?\.(weight|bias)")
+_SUPPORTED_PEFT_TYPES = ("LORA", "IA3", "LOHA", "LOKR")
+# With any of these settings, the adapter cannot be expressed as a fixed change to the base model's
+# weights.
+_UNMERGEABLE_SETTINGS = """alora_invocation_tokens layer_replication use_qalora use_bdlora
     arrow_config kasa_config"""
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+_INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 
 @dataclass(frozen=True)
 class PeftAdapter:
     """A PEFT adapter's settings, and its tensors' names.
 
-    ``parts`` has each adapted module's tensors by role; ``whole``, those that replace one.
+    ``parts`` has each adapted module's tensors by role, such as `lora_A`. ``whole`` has the tensors
+    that replace a tensor of the base model outright.
     """
 
     settings: dict[str, Any]
     parts: dict[str, dict[str, str]]
     whole: dict[str, str]
 
-    def _by_pattern(self, key: str, module: str, usual: Any) -> Any:
+    def _setting_for_module(self, key: str, module: str, usual: Any) -> Any:
         patterns = self.settings.get(key) or {}
         return next((v for p, v in patterns.items() if re.match(rf"(.*\.)?({p})$", module)), usual)
 
@@ -51,13 +53,13 @@ class PeftAdapter:
         """The factor on a module's LoRA update, from its alpha and its rank."""
         if self.targets(f"{module}.weight"):
             module += ".weight"
-        rank = self._by_pattern("rank_pattern", module, self.settings.get("r", 8))
+        rank = self._setting_for_module("rank_pattern", module, self.settings.get("r", 8))
         usual = self.settings.get("lora_alpha", self.settings.get("alpha", 8))
-        alpha = self._by_pattern("alpha_pattern", module, usual)
+        alpha = self._setting_for_module("alpha_pattern", module, usual)
         return float(alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank))
 
     def is_trained_apart(self, module: str) -> bool:
-        """Whether a tied module was trained as a copy of its own, and so is tied no more."""
+        """Whether `modules_to_save` trained a tied module as a separate copy, which unties it."""
         saved = self.settings.get("modules_to_save") or ()
         return module.endswith(tuple(saved)) and not self.settings.get("ensure_weight_tying")
 
@@ -77,15 +79,15 @@ def read_peft(settings: dict[str, Any], tensors: dict[str, Tensor]) -> PeftAdapt
     """
     kind = str(settings.get("peft_type", "LORA"))
     start = str(settings.get("init_lora_weights")).lower()
-    odd = [f"`{key}`" for key in _NOT_A_DELTA.split() if settings.get(key)]
-    if kind not in _KINDS:
+    odd = [f"`{key}`" for key in _UNMERGEABLE_SETTINGS.split() if settings.get(key)]
+    if kind not in _SUPPORTED_PEFT_TYPES:
         odd.append(f"the method {kind}")
-    if start.startswith(_CHANGES_THE_BASE):
+    if start.startswith(_INITS_THAT_CHANGE_THE_BASE):
         odd.append(f"a base that {start} has changed")
     adapter = PeftAdapter(settings, {}, {})
     for stored, tensor in tensors.items():
-        name = stored.removeprefix(_PREFIX)
-        part, whole = _PART.fullmatch(name), _WHOLE.fullmatch(name)
+        name = stored.removeprefix(_PEFT_PREFIX)
+        part, whole = _ADAPTER_TENSOR_NAME.fullmatch(name), _REPLACED_TENSOR_NAME.fullmatch(name)
         if tensor.dtype not in FLOAT_DTYPES or not (part or (whole and "lora_" not in name)):
             odd.append(f"`{stored}`")
         elif part:
@@ -94,11 +96,11 @@ def read_peft(settings: dict[str, Any], tensors: dict[str, Tensor]) -> PeftAdapt
             adapter.whole[f"{whole[1]}.{whole[2]}"] = stored
     if odd:
         raise refusal(odd[0])
-    _require_whole(adapter)
+    _require_complete_modules(adapter)
     return adapter
 
 
-def _require_whole(adapter: PeftAdapter) -> None:
+def _require_complete_modules(adapter: PeftAdapter) -> None:
     """Raise ``CannotCheck`` unless each module has a readable scale, and both of its factors."""
     try:
         for module, roles in adapter.parts.items():
@@ -112,14 +114,14 @@ def _require_whole(adapter: PeftAdapter) -> None:
 
 
 def as_in_memory(name: str) -> str:
-    """Rename a stored tensor as transformers 5 does on loading, which PEFT goes by."""
+    """Rename a stored tensor as transformers 5 does on loading, since PEFT uses those names."""
     roles = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
     name = re.sub(r"(experts\.\d+\.)(w[123])\b", lambda m: m[1] + roles[m[2]], name)
     return name.replace(".block_sparse_moe.", ".mlp.")
 
 
 def counterparts(names: Iterable[str]) -> Callable[[str], str | None]:
-    """Make a function that finds a name's match among ``names``, whatever its prefix."""
+    """Return a function that finds a tensor's match among ``names``, ignoring path prefixes."""
     by_tail = defaultdict(list)
 
     def tail(name: str) -> tuple[str, bool]:

@@ -13,13 +13,19 @@ from validate_model.schema.snapshot import (
     matches,
 )
 
-_ALWAYS_LOADED = (
+_ALWAYS_LOADED_FILES = (
     *("model*.safetensors", INDEX, GENERATION_CONFIG, "hf_quant_config.json"),
     *(TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"),
     *(CHAT_TEMPLATE, "chat_template.json", "additional_chat_templates/*.jinja"),
 )
-_WITHOUT_TOKENIZER = ("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "tekken.json")
-_PROCESSORS = (
+_LOADED_WITHOUT_TOKENIZER_JSON = (
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "tokenizer.model",
+    "tekken.json",
+)
+_PROCESSOR_FILES = (
     "preprocessor_config.json",
     "processor_config.json",
     "video_preprocessor_config.json",
@@ -35,12 +41,15 @@ def replaced_files(older: set[str], names: list[str], readers: list[Files]) -> l
                 "of its own, or fuse it first"
             )
         return []
-    loaded = _ALWAYS_LOADED + (_WITHOUT_TOKENIZER if TOKENIZER not in names else ())
-    if any(name in names for name in _PROCESSORS):
-        loaded += _PROCESSORS
+    loaded = _ALWAYS_LOADED_FILES + (
+        _LOADED_WITHOUT_TOKENIZER_JSON if TOKENIZER not in names else ()
+    )
+    if any(name in names for name in _PROCESSOR_FILES):
+        loaded += _PROCESSOR_FILES
     left = sorted(older.difference(names))
     stale = [name for name in left if any(matches(name, pattern) for pattern in loaded)]
-    # Weights under other names may be another model's, so they are not ours to delete.
+    # Weight files under other names may be another model's, so the upload refuses rather than
+    # deleting them.
     for reader in (r for r in readers if r.index == "ignored" or INDEX not in names):
         opened = set(reader.opened([*names, *left])) - {*names, *stale}
         if opened:

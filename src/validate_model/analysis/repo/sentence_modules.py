@@ -14,7 +14,7 @@ from validate_model.schema.snapshot import (
     Snapshot,
 )
 
-_OLDER_MODES = {
+_LEGACY_POOLING_FLAGS = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
     "pooling_mode_mean_tokens": "mean",
@@ -22,7 +22,8 @@ _OLDER_MODES = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
-_NO_LIMIT = 100_000  # transformers writes 1e30 for a tokenizer that has none
+# transformers writes 1e30 as the `model_max_length` of a tokenizer that has no limit.
+_UNLIMITED_LENGTH = 100_000
 
 
 class Module(NamedTuple):
@@ -49,7 +50,7 @@ class SentenceSettings:
     longest: int | None
     unreadable: str | None = None
     lower_cases: bool = False
-    # The vectors are cut to this length.
+    # The length to which sentence-transformers cuts each embedding (`truncate_dim`).
     dimensions: int | None = None
 
     def first(self, kind: str) -> Module | None:
@@ -59,7 +60,7 @@ class SentenceSettings:
 
 @dataclass(frozen=True)
 class Truncation:
-    """The most tokens of a text that the repo declares, and that the runtime keeps."""
+    """The maximum input length in tokens, as the repo declares it and as the runtime applies it."""
 
     declared: int
     used: int
@@ -67,7 +68,7 @@ class Truncation:
 
 @dataclass(frozen=True)
 class SentencesDiffer:
-    """The runtime's embedding beside sentence-transformers': their cosine and their sizes."""
+    """The runtime's embedding compared with sentence-transformers': cosine and both lengths."""
 
     cosine: float
     length: int
@@ -87,7 +88,7 @@ def declared(snapshot: Snapshot) -> SentenceSettings | None:
     prompt = value_at(prompts, ("prompts", str(prompts.get("default_prompt_name"))))
     longest = snapshot.json(SENTENCE_CONFIG).get("max_seq_length")
     longest = longest or snapshot.json(TOKENIZER_CONFIG).get("model_max_length")
-    if type(longest) is not int or not 0 < longest < _NO_LIMIT:
+    if type(longest) is not int or not 0 < longest < _UNLIMITED_LENGTH:
         longest = None
     elif type(positions := snapshot.json(CONFIG).get("max_position_embeddings")) is int:
         longest = min(longest, positions)
@@ -103,7 +104,7 @@ def declared(snapshot: Snapshot) -> SentenceSettings | None:
     if not (settings := snapshot.json(module.config)):
         return replace(found, unreadable=module.config)
     modes = settings.get("pooling_mode") or [
-        m for key, m in _OLDER_MODES.items() if settings.get(key)
+        m for key, m in _LEGACY_POOLING_FLAGS.items() if settings.get(key)
     ]
     return replace(
         found, pooling="+".join(map(str, modes if isinstance(modes, list) else [modes])) or "mean"

@@ -1,4 +1,4 @@
-"""What the real weights show, once they are read or run."""
+"""The facts that come from reading the real weights, or running a forward pass on them."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +21,7 @@ class ForwardPass:
 
     facts: ForwardFacts
     parameters: int
-    # The bits that most of the quantized weights have, if any are.
+    # The bit width of most of the quantized weights; None if the model is not quantized.
     bits: int | None = None
 
     @property
@@ -32,9 +32,9 @@ class ForwardPass:
 
 @dataclass(frozen=True)
 class Scan:
-    """The faults that were found in the stored values.
+    """The NaNs, infinities and runs of zeros that a scan of the stored weights found.
 
-    ``rows`` is the embedding's size, and ``tokens`` how many of them ordinary text reaches.
+    ``rows`` is the number of embedding rows, and ``tokens`` how many of them ordinary text uses.
     """
 
     faults: tuple[TensorFault, ...]
@@ -60,7 +60,7 @@ HEAD_WEIGHT = "lm_head.weight"
 
 
 def head_beside_embedding(folder: Path, headers: dict[str, Header]) -> tuple[str, str, bool] | None:
-    """Name the stored head and the embedding, and say whether their bytes are equal."""
+    """Return the names of the stored `lm_head` and embedding, and whether they are identical."""
     from validate_model.loaders.scan import digest
 
     stored = {

@@ -1,4 +1,4 @@
-"""What a repo is for, by its architecture, its sentence-transformers files and its card."""
+"""Detect a repo's task from its architecture, sentence-transformers files and model card."""
 
 import re
 from collections.abc import Sequence
@@ -12,26 +12,29 @@ from validate_model.runtimes.tasks import Task, TaskSignal, tasks
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.snapshot import MODULES, README
 
-_GENERATES = re.compile(r"CausalLM|LMHead|ConditionalGeneration")
+_GENERATIVE_CLASS_NAME = re.compile(r"CausalLM|LMHead|ConditionalGeneration")
 _TEXT_REGISTRIES = ("mlx_lm/models", "mlx_vlm/models")
 
 
 @dataclass(frozen=True)
 class TargetTask:
-    """What a repo is for. ``also_generates``: it has a text generator's class all the same."""
+    """A repo's task, such as text generation or embedding.
+
+    ``also_generates`` is true if the task is another, but the model class can generate text too.
+    """
 
     task: Task
     has_images: bool = False
     also_generates: bool = False
 
     def suits(self, runtime: Runtime) -> bool:
-        """Whether the runtime is one that such a repo is meant for."""
+        """Whether the runtime supports this repo's task."""
         return runtime.task == self.task or (self.also_generates and runtime.task.generates)
 
 
 @dataclass(frozen=True)
 class OtherTask:
-    """The runtime does not do the ``task`` that the repo is for."""
+    """The repo's ``task``, where the runtime does not support it."""
 
     task: Task
 
@@ -44,17 +47,17 @@ class GgufOnly:
 
 
 def purpose(target: Target, config: ParsedConfig, runtimes: Sequence[str] = ()) -> TargetTask:
-    """Recognise a repo's task, by the first in the table of which it shows a sign."""
-    repo = _Repo(target, config, {spec.partition("@")[0] for spec in runtimes})
+    """Detect a repo's task: the first in the table of tasks that has a matching signal."""
+    repo = _TaskClues(target, config, {spec.partition("@")[0] for spec in runtimes})
     task = next(task for task in tasks().values() if any(map(repo.shows, task.signs)))
-    # mlx-vlm's converter marks a text model with an empty section, and renames its tensors so
+    # mlx-vlm's converter gives a text model an empty `vision_config`, and renames its tensors so
     # that only mlx-vlm loads them.
     is_for_vlm = config.has_tower or (config.raw or {}).get("vision_config") == {}
     return TargetTask(task, is_for_vlm, task.may_also_generate and repo.generates)
 
 
 def why_unchecked(task: Task, config: ParsedConfig) -> str:
-    """Say what a model of an unchecked task is, and which runtime has it."""
+    """Explain that a model's task is not checked, and name a runtime that has its architecture."""
     reason = f"this is {task.noun}, and validate-model does not check that task"
     if home := runtime_with(str((config.raw or {}).get("model_type")), besides=""):
         return f"{reason}; {home} has this architecture"
@@ -63,61 +66,63 @@ def why_unchecked(task: Task, config: ParsedConfig) -> str:
     return f"{reason}; no MLX runtime here has this architecture"
 
 
-class _Repo:
-    """A repo, as far as it tells of its task."""
+class _TaskClues:
+    """The parts of a repo's config, model card and file list that reveal its task."""
 
     def __init__(self, target: Target, config: ParsedConfig, runtimes: set[str]) -> None:
         self._snapshot, self._raw = target.snapshot, config.raw or {}
         self._name, self._runtimes = target.original_name, runtimes
         classes, text = self._raw.get("architectures"), config.config and config.config.text
-        self._type = str(self._raw.get("model_type"))
-        self._class = str(classes[0]) if isinstance(classes, list) and classes else ""
-        # The lack of a vocabulary says nothing where a config states no size at all.
+        self._model_type = str(self._raw.get("model_type"))
+        self._class_name = str(classes[0]) if isinstance(classes, list) and classes else ""
+        # A missing `vocab_size` does not rule out a text model if the config states no sizes at
+        # all.
         is_bare = not any(isinstance(value, int | list | dict) for value in self._raw.values())
         self._has_text = is_bare or config.has_tower or bool(text and text.vocab_size)
-        self.generates = bool(_GENERATES.search(self._class))
+        self.generates = bool(_GENERATIVE_CLASS_NAME.search(self._class_name))
 
     def shows(self, sign: TaskSignal) -> bool:
-        """Whether every condition of a sign holds."""
+        """Whether the repo meets every condition of a task signal."""
         modules = self._snapshot.contents.get(MODULES, b"")
         return bool(
-            re.search(sign.model_type, self._type)
-            and re.search(sign.architecture, self._class)
+            re.search(sign.model_type, self._model_type)
+            and re.search(sign.architecture, self._class_name)
             and sign.generates in (None, self.generates)
             and sign.has_text in (None, self._has_text)
             and (sign.has_key is None or sign.has_key in self._raw)
             and (sign.true_key is None or self._raw.get(sign.true_key) is True)
             and (sign.has_module is None or sign.has_module.encode() in modules)
-            and (sign.pipeline_tag is None or self._is_tagged(sign.pipeline_tag))
-            and (sign.registry is None or self._is_only_in(sign.registry))
+            and (sign.pipeline_tag is None or self._has_pipeline_tag(sign.pipeline_tag))
+            and (sign.registry is None or self._model_type_is_only_in(sign.registry))
             and (sign.only_runtime is None or self._runtimes == {sign.only_runtime})
-            and (sign.named_in is None or self._is_named_in(sign.named_in))
-            and self._vocabulary >= sign.least_vocabulary
+            and (sign.named_in is None or self._repo_name_matches_registry(sign.named_in))
+            and self._vocab_size >= sign.least_vocabulary
             and (sign.has_tensor is None or self._has_tensor(sign.has_tensor))
         )
 
     @property
-    def _vocabulary(self) -> int:
+    def _vocab_size(self) -> int:
         size = self._raw.get("vocab_size")
         return max(size, 0) if isinstance(size, int) else 0
 
-    def _is_named_in(self, registry: str) -> bool:
+    def _repo_name_matches_registry(self, registry: str) -> bool:
         words = re.split(r"[-_/]", self._name.lower())
-        return any(registry_has(registry, word) for word in words if word != self._type)
+        return any(registry_has(registry, word) for word in words if word != self._model_type)
 
     def _has_tensor(self, pattern: str) -> bool:
         headers = self._snapshot.headers.values()
         return any(re.search(pattern, name) for header in headers for name in header.tensors)
 
-    def _is_tagged(self, tag: str) -> bool:
+    def _has_pipeline_tag(self, tag: str) -> bool:
         card = self._snapshot.contents.get(README, b"")
-        try:  # the parser is slow to import, so it is asked only where the word occurs
+        try:
+            # The model card parser is slow to import, so it runs only if the tag is in the text.
             return tag.encode() in card and card_metadata(card).get("pipeline_tag") == tag
         except ValueError:
             return False
 
-    def _is_only_in(self, registry: str) -> bool:
+    def _model_type_is_only_in(self, registry: str) -> bool:
         others = (other for other in _TEXT_REGISTRIES if other != registry)
-        if any(registry_has(other, self._type) for other in others):
+        if any(registry_has(other, self._model_type) for other in others):
             return False
-        return registry_has(registry, self._type)
+        return registry_has(registry, self._model_type)

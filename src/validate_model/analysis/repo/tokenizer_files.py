@@ -47,7 +47,7 @@ class TokenizerFailure:
     kind: Literal["config-code", "tokenizer-code", "config-value", "files"]
     file: str | None = None
     key: str | None = None
-    # Only this runtime's loader fails on that key.
+    # True if only this runtime's tokenizer loader fails on ``key``.
     own_setting: bool = False
 
 
@@ -60,7 +60,7 @@ class EmptyTokenizer:
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """A tokenizer that loaded, with its chat.
+    """A tokenizer that loaded, and the results of rendering its chat template.
 
     ``rows`` is the size of the model's vocabulary, where that is known.
     """
@@ -89,7 +89,7 @@ def vocabulary_file(snapshot: Snapshot) -> str | None:
 
 
 def is_empty(facts: TokenizerFacts) -> bool:
-    """Whether a tokenizer has next to no tokens besides its special ones."""
+    """Whether a tokenizer has almost no tokens besides its special ones."""
     return facts.size - len(facts.added) < 4 or len(facts.sentence_ids) < 3
 
 

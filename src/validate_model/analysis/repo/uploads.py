@@ -1,4 +1,4 @@
-"""What an upload would send: secrets, files and the model card."""
+"""Inspect the files that an upload would send, for secrets and for the model card."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,7 +24,8 @@ class Secret:
 class Upload:
     """The files that an upload would send.
 
-    ``omitted`` would be loaded but are not sent, and ``unloaded`` the reverse.
+    ``omitted`` are files that a runtime would load but that are not sent. ``unloaded`` are weight
+    files that are sent but that no runtime loads.
     """
 
     names: tuple[str, ...]
@@ -50,7 +51,7 @@ _CHUNK_BYTES = 2**22
 _OVERLAP_BYTES = 256
 
 
-_WEIGHTS = (".gguf", ".npz", ".onnx")
+_OTHER_WEIGHT_SUFFIXES = (".gguf", ".npz", ".onnx")
 
 
 def read_card(path: Path, derived: bool) -> Card:
@@ -62,11 +63,11 @@ def read_card(path: Path, derived: bool) -> Card:
 
 
 def text_chunks(snapshot: Snapshot, folder: Path, name: str) -> Iterator[tuple[int, bytes]]:
-    """Yield a file's bytes, less its tensors, each piece with the line that it starts on."""
+    """Yield a file's bytes in chunks, each with its first line number, skipping tensor data."""
     if name.endswith(".safetensors"):
         header = snapshot.headers.get(name)
         yield 1, repr(header and header.metadata).encode()
-    elif not name.endswith(_WEIGHTS):
+    elif not name.endswith(_OTHER_WEIGHT_SUFFIXES):
         line, carried = 1, b""
         with (folder / name).open("rb") as file:
             while fresh := file.read(_CHUNK_BYTES):

@@ -1,1 +1,1 @@
-"""Shrinking a model, comparing two traces of it, and placing a divergence."""
+"""Shrink a model to a tiny copy (its twin), and find where it differs from transformers."""

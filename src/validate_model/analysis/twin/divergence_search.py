@@ -1,4 +1,4 @@
-"""Tell a twin's difference from one that is already explained, and look for the key behind it."""
+"""Find the module and the config key that make a tiny model copy differ from transformers."""
 
 import itertools
 import re
@@ -19,16 +19,17 @@ from validate_model.schema.rope import by_layer_type
 from validate_model.worker.protocol import Meaning
 from validate_model.worker.protocol.towers import is_of_a_vision_tower
 
-# An image of real size makes a trial take far longer, so the values that they trace count too.
-_MOST_TRIALS, _MOST_VALUES = 20, 100_000_000
-_NO_WINDOW = 2**20
+# The search is bounded by the number of traced values too, since a full-size image makes each trial
+# far slower.
+_MAX_TRIALS, _MAX_TRACED_VALUES = 20, 100_000_000
+_UNLIMITED_WINDOW = 2**20
 
 
 @dataclass(frozen=True)
 class TwinOutcome:
-    """The result of comparing a twin with transformers.
+    """The result of comparing a tiny copy of the model (its twin) with transformers.
 
-    ``excused`` are the changes that take known differences out of the comparison.
+    ``excused`` are the config edits that take known differences out of the comparison.
     """
 
     run: TwinRun
@@ -40,9 +41,9 @@ class TwinOutcome:
 
 @dataclass(frozen=True)
 class DivergenceSearch:
-    """Finds whether a twin differs for a reason that no finding gives, and by which key.
+    """Finds a difference from transformers that no finding explains, and the key behind it.
 
-    ``flagged`` are the keys that findings name already, and whether each is an error.
+    ``flagged`` are the config keys that findings name already, and whether each is an error.
     """
 
     twins: Twins
@@ -59,64 +60,71 @@ class DivergenceSearch:
         for path, is_error in self.flagged.items():
             best = run, Changes()
             if not run.agrees:
-                for changes in self._neutral(run.config, path):
-                    if (tried := self._tried(run, changes)) and tried.error < best[0].error:
+                for changes in self._edits_that_disable(run.config, path):
+                    if (tried := self._rerun_with(run, changes)) and tried.error < best[0].error:
                         best = tried, changes
                         if tried.agrees:
                             break
             explained |= is_error and not best[1]
             run, excused = best[0], excused | best[1]
         if run.agrees or explained:
-            return TwinOutcome(run, excused, unread, epsilon=self._other_epsilon(run))
-        # Rounding may tip a router to another expert, but hardly with two sets of weights.
+            return TwinOutcome(run, excused, unread, epsilon=self._find_differing_epsilon(run))
+        # Retry with other random weights: rounding may send a token to another expert once, but
+        # hardly twice.
         if (again := self.twins.run(run.config, seed=1)).agrees:
             return TwinOutcome(again, excused, unread)
-        return TwinOutcome(run, excused, unread, self._divergence(run))
+        return TwinOutcome(run, excused, unread, self._locate_divergence(run))
 
-    def _other_epsilon(self, run: TwinRun) -> OtherEpsilon | None:
+    def _find_differing_epsilon(self, run: TwinRun) -> OtherEpsilon | None:
         is_named = any("eps" in path[-1] for path in self.flagged)
         if is_named or not run.agrees or not (differing := run.sides.faint_differences()):
             return None
         if (name := run.config.get("model_file")) and self.twins.job.trust_remote_code:
-            own = self._tried(run, {("model_file",): REMOVE})
+            own = self._rerun_with(run, {("model_file",): REMOVE})
             shared = own.sides.faint_differences() if own else {}
             for module in (module for module in differing if module not in shared):
                 return OtherEpsilon(module, differing[module], name)
         return OtherEpsilon(*next(iter(differing.items())))
 
-    def _tried(self, run: TwinRun, changes: Changes) -> TwinRun | None:
+    def _rerun_with(self, run: TwinRun, changes: Changes) -> TwinRun | None:
         try:
             return self.twins.run(with_changes(run.config, changes))
         except CannotCheck:
             return None
 
     def _without_unread_keys(self, run: TwinRun) -> tuple[TwinRun, Changes]:
-        """Drop the keys that only the runtime reads, since transformers is then the wrong one."""
+        """Remove the config keys that only the runtime reads, which transformers cannot check."""
         section, removed = text_section(run.config), Changes()
-        # Older spellings, such as `rope_theta`, are converted and so are not among its values.
+        # transformers converts older spellings such as `rope_theta`, so those are not in
+        # `meaning.values` and do not count as unread.
         unread = self.meaning.values.keys() - self.meaning.used - self.meaning.defaults.keys()
         keys = [k for k in value_at(run.config, section) if k in self.settings and k in unread]
         for group in dict.fromkeys([tuple(keys), *((key,) for key in keys)]):
             changes = {(*section, key): REMOVE for key in group if (*section, key) not in removed}
-            tried = self._tried(run, changes) if changes and not run.agrees else None
+            tried = self._rerun_with(run, changes) if changes and not run.agrees else None
             if tried and tried.has_reference_of(run) and tried.gets_further_than(run):
                 run, removed = tried, removed | changes
         return run, removed
 
-    def _neutral(self, config: dict[str, Any], path: KeyPath) -> Iterator[Changes]:
+    def _edits_that_disable(self, config: dict[str, Any], path: KeyPath) -> Iterator[Changes]:
         section = text_section(config)
         stated = value_at(config, section)
         if path == ("rope_parameters",):
-            yield from ({(*section, k): v for k, v in rope.items()} for rope in self._plain_ropes())
+            yield from (
+                {(*section, k): v for k, v in rope.items()}
+                for rope in self._unscaled_rope_settings()
+            )
         elif path[-1] == "layer_types" or WINDOWS.search(path[-1]):
             yield {
-                (*section, key): _NO_WINDOW for key in (*stated, path[-1]) if WINDOWS.search(key)
+                (*section, key): _UNLIMITED_WINDOW
+                for key in (*stated, path[-1])
+                if WINDOWS.search(key)
             }
         else:
             value = value_at(config, path, self.meaning.values.get(path[-1]))
-            yield from ({path: other} for other in self._others(path[-1], value))
+            yield from ({path: other} for other in self._alternative_values(path[-1], value))
 
-    def _plain_ropes(self) -> Iterator[dict[str, Any]]:
+    def _unscaled_rope_settings(self) -> Iterator[dict[str, Any]]:
         """Yield settings for unscaled rope, in both layouts, with and without a scaling block."""
         plain = {"rope_type": "default", "rope_theta": 10000.0}
         blocks = self.meaning.values.get("rope_parameters") or {}
@@ -128,14 +136,14 @@ class DivergenceSearch:
             for scaling in (None, {"rope_type": "linear", "type": "linear", "factor": 1.0}):
                 yield flat | {"rope_parameters": plain | flat, "rope_scaling": scaling}
 
-    def _others(self, key: str, value: Any) -> list[Any]:
-        """List values with which the feature behind a key is off, or is as it usually is."""
+    def _alternative_values(self, key: str, value: Any) -> list[Any]:
+        """List values that switch off the feature behind a config key, or restore its default."""
         default = self.meaning.defaults.get(key, value)
         others: list[Any] = []
         if isinstance(value, bool):
             others = [not value]
         elif WINDOWS.search(key):
-            others = [_NO_WINDOW] if value == WINDOW else []
+            others = [_UNLIMITED_WINDOW] if value == WINDOW else []
         elif key == "rope_scaling":
             others = [None]
         elif key == "rope_parameters" and isinstance(value, dict) and "rope_theta" in value:
@@ -152,7 +160,7 @@ class DivergenceSearch:
             others = [type(value)(1), default] if isinstance(value, int | float) else []
         return [v for n, v in enumerate(others) if v != value and v not in others[:n]]
 
-    def _cure(self, run: TwinRun, module: str) -> tuple[KeyPath, Any] | None:
+    def _find_edit_that_agrees(self, run: TwinRun, module: str) -> tuple[KeyPath, Any] | None:
         in_tower = is_of_a_vision_tower(module) and isinstance(
             run.config.get("vision_config"), dict
         )
@@ -168,14 +176,18 @@ class DivergenceSearch:
         keys = [key for key in keys if in_tower or key in read or is_rope_key(key)]
         keys.sort(key=lambda key: self.meaning.defaults.get(key) == values[key])
         keys.sort(key=lambda key: not WINDOWS.search(key))
-        guesses = (((*section, k), other) for k in keys for other in self._others(k, values[k]))
+        guesses = (
+            ((*section, k), other) for k in keys for other in self._alternative_values(k, values[k])
+        )
         traced = sum(array.size for array in run.sides.ours.arrays.values())
-        for path, other in itertools.islice(guesses, min(_MOST_TRIALS, _MOST_VALUES // traced)):
-            if (tried := self._tried(run, {path: other})) and tried.agrees:
-                return path, None if other == _NO_WINDOW else other
+        for path, other in itertools.islice(
+            guesses, min(_MAX_TRIALS, _MAX_TRACED_VALUES // traced)
+        ):
+            if (tried := self._rerun_with(run, {path: other})) and tried.agrees:
+                return path, None if other == _UNLIMITED_WINDOW else other
         return None
 
-    def _divergence(self, run: TwinRun) -> Divergence:
+    def _locate_divergence(self, run: TwinRun) -> Divergence:
         module, error = run.sides.culprit()
         position = int(np.argmax(run.errors > TOLERANCE))
         stated = value_at(self.real, text_section(self.real))
@@ -185,12 +197,12 @@ class DivergenceSearch:
             error,
             run.error,
             position,
-            cure=self._cure(run, module),
+            cure=self._find_edit_that_agrees(run, module),
             window=next(windows, None) if WINDOW - 1 <= position <= WINDOW + 1 else None,
         )
         if not (name := run.config.get("model_file")) or not self.twins.job.trust_remote_code:
             return found
-        own = self._tried(run, {("model_file",): REMOVE})
+        own = self._rerun_with(run, {("model_file",): REMOVE})
         same = own and np.allclose(own.errors, run.errors, atol=TOLERANCE)
         built_in: Any = "agrees" if own and own.agrees else "same" if same else "other"
         return replace(found, model_file=name, built_in=built_in)

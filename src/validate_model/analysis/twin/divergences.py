@@ -1,4 +1,4 @@
-"""Where a runtime's numbers part from transformers', as evidence."""
+"""The facts that record where a runtime's outputs differ from transformers'."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -20,19 +20,20 @@ class Divergence:
     position: int
     noise: float | None = None
     source: str | None = None
-    # A change after which the two agree, and the real window if the twin's marks the start.
+    # ``cure`` is a config edit after which the runtime and transformers agree. ``window`` is the
+    # real model's sliding window, if the difference starts where the tiny copy's window ends.
     cure: tuple[KeyPath, Any] | None = None
     window: int | None = None
     model_file: str | None = None
-    # What the runtime's own module does, in place of that file.
+    # The result with the runtime's built-in model code in place of the repo's ``model_file``.
     built_in: Literal["agrees", "same", "other"] = "other"
 
 
 @dataclass(frozen=True)
 class OtherEpsilon:
-    """A norm that agrees with transformers' on an input of the usual size, but not on a faint one.
+    """A norm layer whose epsilon differs from transformers', which only a tiny input reveals.
 
-    ``model_file`` is set if the runtime's own module does not share the fault.
+    ``model_file`` is set if the runtime's built-in model code does not share the fault.
     """
 
     module: str
@@ -42,14 +43,14 @@ class OtherEpsilon:
 
 @dataclass(frozen=True)
 class TwinCompared:
-    """The twin ran on both sides, which outranks the runtime's published faults."""
+    """The tiny copy ran in both the runtime and transformers, which overrules published bugs."""
 
     agrees: bool
 
 
 @dataclass(frozen=True)
 class SourceCompared:
-    """The model's predictions, compared with its source's as transformers runs that."""
+    """The model's predictions, compared with those of its source model run in transformers."""
 
     kl: float
     agreement: float
@@ -60,9 +61,9 @@ class SourceCompared:
 
 @dataclass(frozen=True)
 class SelfDisagreement:
-    """A model whose cached steps differ from its whole pass.
+    """A model whose outputs with a KV cache differ from its outputs without one.
 
-    The runtime disagrees with itself; with a ``window``, only past so many tokens.
+    ``window`` is set if they differ only past that many tokens.
     """
 
     mismatch: CacheMismatch

@@ -1,10 +1,10 @@
-"""How far apart two models' predictions are."""
+"""Measure the KL divergence, top-1 agreement and loss of models' logits."""
 
 import numpy as np
 
 
 def kl_and_agreement(source: np.ndarray, other: np.ndarray) -> tuple[float, float]:
-    """Compute the KL divergence in nats a token, and the top-1 agreement, from logits."""
+    """Compute the mean KL divergence (nats per token) and the top-1 agreement of two logits."""
     width = min(source.shape[-1], other.shape[-1])
     source, other = _logprobs(source[:, :width]), _logprobs(other[:, :width])
     kl = float((np.exp(source) * (source - other)).sum(axis=-1).mean())

@@ -1,4 +1,4 @@
-"""Compare two passes on real weights, allowing for the rounding that a third one measures."""
+"""Compare the runtime with transformers on real weights, allowing for measured rounding error."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -11,9 +11,11 @@ from validate_model.analysis.twin.traces import RecordedTrace, SideBySide, dista
 from validate_model.schema.results import LayerError
 from validate_model.worker.protocol import LazyLoad, Rounding
 
-# docs/benchmarks.md has the ratios that healthy conversions reach.
-_TIMES_THE_NOISE = 3
-_LEAST = 2e-3  # another approximation of GELU, in float32
+# A layer is wrong if its error is this many times the rounding error. docs/benchmarks.md has the
+# ratios that healthy conversions reach.
+_MAX_ERROR_TO_NOISE_RATIO = 3
+# This much error is always allowed, to cover another approximation of GELU in float32.
+_MIN_TOLERANCE = 2e-3
 
 
 def rounding_of(attempt: LazyLoad, stored: str | None) -> Rounding:
@@ -24,7 +26,7 @@ def rounding_of(attempt: LazyLoad, stored: str | None) -> Rounding:
     if not attempt.quantized:
         return Rounding(dtype)
     coarsest = min(attempt.quantized.values(), key=lambda q: (q["bits"], -q["group_size"]))
-    # Three bits of mantissa are as fine as five of a uniform grid.
+    # mxfp8's three mantissa bits are about as precise as 5-bit affine quantization.
     bits = 5 if coarsest["mode"] == "mxfp8" else coarsest["bits"]
     return Rounding(dtype, bits, coarsest["group_size"])
 
@@ -49,9 +51,13 @@ class RealTraces:
 
     @property
     def sides(self) -> SideBySide:
-        # The median, since the first token's activations dwarf the others'.
+        # Errors are summarised by their median, since the first token's activations dwarf the
+        # others'.
         return SideBySide(
-            self.ours, self.exact, lambda n: _TIMES_THE_NOISE * self.noise(n) + _LEAST, np.median
+            self.ours,
+            self.exact,
+            lambda n: _MAX_ERROR_TO_NOISE_RATIO * self.noise(n) + _MIN_TOLERANCE,
+            np.median,
         )
 
     def layers(self) -> tuple[LayerError, ...]:
@@ -78,10 +84,10 @@ class RealTraces:
         wrong = [
             layer
             for layer in (*self.layers(), ends)
-            if layer.error > _TIMES_THE_NOISE * (layer.noise or 0) + _LEAST
+            if layer.error > _MAX_ERROR_TO_NOISE_RATIO * (layer.noise or 0) + _MIN_TOLERANCE
         ]
         if not wrong:
             return None
         module, error = self.sides.culprit()
-        position = int(np.argmax(errors > _TIMES_THE_NOISE * noise + _LEAST))
+        position = int(np.argmax(errors > _MAX_ERROR_TO_NOISE_RATIO * noise + _MIN_TOLERANCE))
         return Divergence(module, error, ends.error, position, wrong[0].noise, source)

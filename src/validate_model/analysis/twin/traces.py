@@ -1,4 +1,4 @@
-"""Lay two traces side by side, and find the first module whose output alone disagrees.
+"""Compare two traces, and find the first module with the right input but a wrong output.
 
 The two libraries name and nest their modules differently, so calls are paired by their values.
 """
@@ -13,17 +13,18 @@ from safetensors.numpy import load_file
 
 from validate_model.worker.protocol import ModuleCall, Trace
 
-_LAYER = re.compile(r"(?:^|\.)(?:layers?|blocks|h)\.(\d+)$")
-_ROLES = (
+_LAYER_PATH = re.compile(r"(?:^|\.)(?:layers?|blocks|h)\.(\d+)$")
+_MODULE_ROLE_PATTERNS = (
     r"attn|attention|mixer|mamba|conv",
     r"mlp|moe|feed_forward|ffn",
     r"proj|merger|connector",
     r"vis",
     r"model",
 )
-# An epsilon of 1e-5 in place of 1e-6 moves a faint output by 0.57, and 1e-6 for none by 0.29.
-_FAINT_TOLERANCE = 0.05
-_PLAIN = re.compile(r"(Quantized)?Linear|Conv1D")
+# For a tiny input, a norm's output moves by 0.57 with an epsilon of 1e-5 in place of 1e-6, and by
+# 0.29 with 1e-6 in place of none. Both are well above this tolerance.
+_SMALL_INPUT_TOLERANCE = 0.05
+_LINEAR_CLASS_NAME = re.compile(r"(Quantized)?Linear|Conv1D")
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class RecordedTrace:
         return [self.arrays[key] for n in range(3) if (key := f"{number}.out.{n}") in self.arrays]
 
     def faint_outputs(self) -> dict[int, np.ndarray]:
-        """What each norm of a twin made of its input, once that was scaled down."""
+        """Each norm's output for a scaled-down input, which reveals its epsilon, by call number."""
         keys = (key for key in self.arrays if key.endswith(".faint"))
         return dict(sorted((int(key.partition(".")[0]), self.arrays[key]) for key in keys))
 
@@ -68,9 +69,11 @@ class RecordedTrace:
         return sorted(number for number in found - {parent} if number is not None)
 
     def layers(self) -> list[int]:
-        """The calls of the model's layers."""
+        """The numbers of the calls that run one of the model's numbered layers."""
         return [
-            n for n, call in enumerate(self.calls) if _LAYER.search(call.path) and self.outputs(n)
+            n
+            for n, call in enumerate(self.calls)
+            if _LAYER_PATH.search(call.path) and self.outputs(n)
         ]
 
 
@@ -94,7 +97,8 @@ def distance(
     """Summarise the relative distance of two arrays; None if their sizes differ."""
     if ours is None or theirs is None or ours.size != theirs.size or not theirs.ndim:
         return None
-    if ours.ndim == theirs.ndim == 4 and ours.shape != theirs.shape:  # an image, channels last
+    if ours.ndim == theirs.ndim == 4 and ours.shape != theirs.shape:
+        # MLX keeps an image's channels last, and torch keeps them first.
         ours = ours.transpose(0, 3, 1, 2)
     return float(summary(errors_by_row(ours.reshape(theirs.shape), theirs)))
 
@@ -103,7 +107,7 @@ def distance(
 class SideBySide:
     """Two traces of one model, the runtime's and the reference's, to be compared.
 
-    ``tolerance`` is the distance that rounding explains in the reference's call of a number.
+    ``tolerance`` maps the number of a reference call to the error that rounding explains in it.
     """
 
     ours: RecordedTrace
@@ -112,7 +116,7 @@ class SideBySide:
     summary: Callable[[np.ndarray], float] = np.mean
 
     def paired_layers(self) -> list[tuple[int, int]]:
-        """Pair the two traces' layers by number, from the last, since a tower's come first."""
+        """Pair the two traces' layers by index, last first, since a vision tower's run first."""
         left, pairs = self.theirs.layers(), []
         for own in reversed(self.ours.layers()):
             index, size = (
@@ -137,24 +141,27 @@ class SideBySide:
             (d for a, b in pairs if (d := distance(a, b, self.summary)) is not None), default=None
         )
 
-    def _same(self, ours: np.ndarray | None, theirs: np.ndarray | None, other: int) -> bool:
+    def _is_within_tolerance(
+        self, ours: np.ndarray | None, theirs: np.ndarray | None, other: int
+    ) -> bool:
         error = distance(ours, theirs, self.summary)
         return error is not None and error <= self.tolerance(other)
 
-    def _known(self, array: np.ndarray | None, others: list[int]) -> bool:
+    def _appears_in_reference(self, array: np.ndarray | None, others: list[int]) -> bool:
         return any(
-            self._same(array, found, n)
+            self._is_within_tolerance(array, found, n)
             for n in others
             for found in (self.theirs.input(n), *self.theirs.outputs(n))
         )
 
-    def _counterpart(self, own: int, others: list[int]) -> int | None:
+    def _matching_reference_call(self, own: int, others: list[int]) -> int | None:
         call = self.ours.calls[own]
         fitting = [
             n
             for n in others
-            if _related(call, self.theirs.calls[n]) and self.output_error(own, n) is not None
-            if self._same(self.ours.input(own), self.theirs.input(n), n)
+            if _may_be_same_module(call, self.theirs.calls[n])
+            and self.output_error(own, n) is not None
+            if self._is_within_tolerance(self.ours.input(own), self.theirs.input(n), n)
         ]
         name = call.path.rpartition(".")[2]
         return min(
@@ -169,25 +176,25 @@ class SideBySide:
         for position, child in enumerate(siblings):
             outputs = self.ours.outputs(child)
             if not self.ours.calls[child].has_weights or any(
-                self._known(o, others) for o in outputs[:1]
+                self._appears_in_reference(o, others) for o in outputs[:1]
             ):
                 continue
-            if (counterpart := self._counterpart(child, others)) is None:
-                # One that only holds the layers has no need of a counterpart.
+            if (counterpart := self._matching_reference_call(child, others)) is None:
+                # A container of the layers needs no matching reference call, so search inside it.
                 if set(self.ours.inside(child)) & set(self.ours.layers()) and (
                     found := self.first_wrong(child, other)
                 ):
                     return found
-            elif not self._made_good(siblings, position, others):
+            elif not self._is_corrected_before_next_module(siblings, position, others):
                 return self.first_wrong(child, counterpart) or (child, counterpart)
         return None
 
     def culprit(self) -> tuple[str, float]:
-        """The path of the module at fault, and the distance of its output."""
+        """Return the path of the first module that computes wrongly, and its output's error."""
         wrong = (
             p for p in self.paired_layers() if (self.output_error(*p) or 0) > self.tolerance(p[1])
         )
-        if pair := self.first_wrong() or next(wrong, None) or self._stops_early():
+        if pair := self.first_wrong() or next(wrong, None) or self._module_skipping_last_step():
             return self.ours.calls[pair[0]].path, self.output_error(*pair) or 0.0
         heads = (call.path for call in self.ours.calls if call.path.endswith("lm_head"))
         return next(heads, "lm_head"), float(self.summary(self.logit_errors()))
@@ -195,10 +202,10 @@ class SideBySide:
     def logit_errors(self) -> np.ndarray:
         """The relative distance of the two sides' logits, at each position."""
         ours, theirs = self.ours.logits, self.theirs.logits
-        # Of a transcriber, one side may have run the encoder alone, whose rows come first.
+        # For a speech-to-text model, one side may have run only the encoder, whose rows come first.
         return errors_by_row(ours[: len(theirs)], theirs[: len(ours)])
 
-    def _stops_early(self) -> tuple[int, int] | None:
+    def _module_skipping_last_step(self) -> tuple[int, int] | None:
         """Find an outer module that skips its last step, and so returns an earlier value."""
         for layer, counterpart in self.paired_layers()[-1:]:
             own, other = self.ours.calls[layer].parent, self.theirs.calls[counterpart].parent
@@ -209,17 +216,17 @@ class SideBySide:
         return None
 
     def faint_differences(self) -> dict[str, float]:
-        """The norms whose outputs differ for a faint input, each with that distance."""
+        """Map each norm whose output differs for a scaled-down input to the size of that error."""
         ours, theirs = (side.faint_outputs() for side in (self.ours, self.theirs))
         found = {}
         for own, output in ours.items():
             alike = [
                 distance(output, other_output, self.summary) or 0.0
                 for other, other_output in theirs.items()
-                if self._same(self.ours.input(own), self.theirs.input(other), other)
-                and self._known(self.ours.outputs(own)[0], [other])
+                if self._is_within_tolerance(self.ours.input(own), self.theirs.input(other), other)
+                and self._appears_in_reference(self.ours.outputs(own)[0], [other])
             ]
-            if min(alike, default=0) > _FAINT_TOLERANCE:
+            if min(alike, default=0) > _SMALL_INPUT_TOLERANCE:
                 found[self.ours.calls[own].path] = min(alike)
         return found
 
@@ -228,7 +235,9 @@ class SideBySide:
         pairs = self.paired_layers()
         return {self.ours.calls[a].path: self.output_error(a, b) or 0.0 for a, b in pairs}
 
-    def _made_good(self, siblings: list[int], position: int, others: list[int]) -> bool:
+    def _is_corrected_before_next_module(
+        self, siblings: list[int], position: int, others: list[int]
+    ) -> bool:
         """Whether a differing output is right again by the next module's input."""
         if position + 1 == len(siblings):
             return False
@@ -239,14 +248,18 @@ class SideBySide:
         )
         after = None if following is None else self.ours.input(following)
         is_new = after is not None and not any(distance(after, array) == 0 for array in seen)
-        return is_new and self._known(after, others)
+        return is_new and self._appears_in_reference(after, others)
 
 
-def _related(ours: ModuleCall, theirs: ModuleCall) -> bool:
+def _may_be_same_module(ours: ModuleCall, theirs: ModuleCall) -> bool:
     one, other = (call.path.rpartition(".")[2] for call in (ours, theirs))
-    if bool(_PLAIN.fullmatch(ours.kind)) != bool(_PLAIN.fullmatch(theirs.kind)):
+    if bool(_LINEAR_CLASS_NAME.fullmatch(ours.kind)) != bool(
+        _LINEAR_CLASS_NAME.fullmatch(theirs.kind)
+    ):
         return False
     if "Norm" in ours.kind or "Norm" in theirs.kind:
         return "Norm" in ours.kind and "Norm" in theirs.kind
-    shares_role = any(re.search(role, one) and re.search(role, other) for role in _ROLES)
-    return one == other or (shares_role and not _PLAIN.fullmatch(ours.kind))
+    shares_role = any(
+        re.search(role, one) and re.search(role, other) for role in _MODULE_ROLE_PATTERNS
+    )
+    return one == other or (shares_role and not _LINEAR_CLASS_NAME.fullmatch(ours.kind))

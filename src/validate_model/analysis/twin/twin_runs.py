@@ -1,4 +1,4 @@
-"""Run a model's twin in the runtime and in transformers, on the same random weights."""
+"""Run a tiny copy of a model in the runtime and in transformers, on the same random weights."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -18,7 +18,8 @@ from validate_model.runtimes.client import Reference, Worker
 from validate_model.schema.errors import CannotCheck
 from validate_model.worker.protocol import Job, Meaning, Mismatch, RandomWeights, Tensor
 
-# Rounding leaves 2e-6, another approximation of GELU 2e-4, and slips 3e-2 or more.
+# Rounding gives a relative error of 2e-6, another approximation of GELU 2e-4, and real bugs 3e-2 or
+# more.
 TOLERANCE = 2e-3
 
 
@@ -28,7 +29,8 @@ class TwinRun:
 
     config: dict[str, Any]
     sides: SideBySide
-    # The runtime changes some values as it loads them, so its own saves differ from the published.
+    # True if the runtime changes tensor values as it loads them, so that the weights it saves
+    # differ from transformers' checkpoints.
     converts: bool
 
     @cached_property
@@ -45,7 +47,7 @@ class TwinRun:
         return self.error < TOLERANCE
 
     def gets_further_than(self, other: "TwinRun") -> bool:
-        """Whether the two sides agree for more of this run than of the other."""
+        """Whether the runtime matches transformers up to a later module than in ``other``."""
         here, there = (
             run.sides.first_wrong() or (len(run.sides.ours.calls),) for run in (self, other)
         )
@@ -72,11 +74,12 @@ class Twins:
     meaning: Meaning | None = None
 
     def run(self, config: dict[str, Any], seed: int = 0, *, resizing: bool = False) -> TwinRun:
-        """Run one twin on both sides, with the same random weights.
+        """Run one tiny copy in the runtime and in transformers, with the same random weights.
 
-        ``resizing`` lets a size be corrected that the shrinking left at odds with another.
+        ``resizing`` allows correcting a config size that shrinking left inconsistent with another.
         """
-        # Hidden, since the loaders of encoders open the weights in every other folder.
+        # The folder is hidden, since the loaders of encoders open the weights in every visible
+        # subfolder.
         (folder := Path(self.job.folder, ".twin")).mkdir(exist_ok=True)
         weights, ours, theirs = (
             folder / f"{name}.safetensors" for name in ("weights", "ours", "theirs")
@@ -86,7 +89,7 @@ class Twins:
             job, self.ids, self.media, RandomWeights(seed, self.zeroed), str(weights), str(theirs)
         )
         job = replace(job, tensors=read_header(weights, weights.stat().st_size).tensors)
-        found = self._diagnosis(job, resizing)
+        found = self._find_tensor_renamings(job, resizing)
         if found.job.config != config:
             return self.run(found.job.config, seed)
         sources = {name: rewriting.stored(weights, t) for name, t in (job.tensors or {}).items()}
@@ -94,19 +97,22 @@ class Twins:
             sources = rewriting.apply_recipes(sources, cause.candidate.recipes)
         if lacking := found.attempt.mismatches:
             # transformers 5 saves no tensor that it does not use, though a runtime may load one.
-            traced, other = (self._traced(job, sources | _noise(lacking, n), ours) for n in (0, 1))
+            traced, other = (
+                self._trace_in_runtime(job, sources | _random_tensors_for(lacking, n), ours)
+                for n in (0, 1)
+            )
             if not np.array_equal(traced.logits, other.logits):
                 raise CannotCheck(
                     f"the tiny test copy does not load: `{lacking[0].name}` is missing"
                 )
         else:
-            traced = self._traced(job, sources if found.causes else weights, ours)
+            traced = self._trace_in_runtime(job, sources if found.causes else weights, ours)
         sides = SideBySide(traced, RecordedTrace.read(expected, theirs), lambda _: TOLERANCE / 4)
         if not np.isfinite(sides.theirs.logits.max()):
             raise CannotCheck("the tiny test copy's logits are not finite in transformers")
         return TwinRun(config, sides, bool(found.attempt.converted))
 
-    def _diagnosis(self, job: Job, resizing: bool) -> Diagnosis:
+    def _find_tensor_renamings(self, job: Job, resizing: bool) -> Diagnosis:
         """Find the renamings that make transformers' saved twin load in the runtime."""
         kinds = ("renamed", "transposed", "rearranged", *(["size"] if resizing else []))
         found = diagnose(
@@ -118,7 +124,7 @@ class Twins:
             raise CannotCheck(f"the tiny test copy does not load: {reason}")
         return found
 
-    def _traced(
+    def _trace_in_runtime(
         self, job: Job, weights: Path | dict[str, TensorSource], output: Path
     ) -> RecordedTrace:
         if isinstance(sources := weights, dict):
@@ -130,7 +136,7 @@ class Twins:
         return RecordedTrace.read(trace, output)
 
 
-def _noise(lacking: Iterable[Mismatch], seed: int) -> dict[str, TensorSource]:
+def _random_tensors_for(lacking: Iterable[Mismatch], seed: int) -> dict[str, TensorSource]:
     def drawn(shape: tuple[int, ...]) -> TensorSource:
         values = np.random.default_rng(seed).standard_normal(shape, np.float32)
         return TensorSource(Tensor("F32", shape), lambda: iter([values.tobytes()]))
