@@ -1,1 +1,1 @@
-"""All that yields or stores a snapshot: folders, the Hub, downloads and uploads."""
+"""Read and write model repos: local folders, the Hub, downloads and uploads."""

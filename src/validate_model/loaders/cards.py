@@ -8,7 +8,8 @@ def card_metadata(card: bytes) -> dict[str, object]:
     try:
         text = card.decode("utf-8-sig", errors="replace")
         return dict(ModelCard(text).data.to_dict())  # type: ignore[no-untyped-call]
-    except Exception as error:  # YAML's errors, and the card class's own for odd values
+    except Exception as error:
+        # Both the YAML parser and `ModelCard` raise errors of their own types for odd values.
         mark = getattr(error, "problem_mark", None)
         # The error's text quotes the file, which may hold a secret.
         raise ValueError(f"at line {mark.line + 2}" if mark else "as a mapping") from None

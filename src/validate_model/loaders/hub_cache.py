@@ -31,7 +31,7 @@ Download = Callable[[str, list[str], dict[str, Any], float], None]
 
 def cached_snapshot(repo: HubRepo, commit: str) -> Path:
     """The cache's folder for a commit, whether or not it exists."""
-    return _repo_cache(repo) / "snapshots" / commit
+    return _repo_cache_folder(repo) / "snapshots" / commit
 
 
 def cached_folder(repo: HubRepo, snapshot: Snapshot, names: list[str]) -> Path | None:
@@ -55,9 +55,10 @@ def download(
     }
     fetch(repo.id, names, settings, _DOWNLOAD_SILENCE_SECONDS)
     if folder := cached_folder(repo, snapshot, names):
-        # A download by commit leaves no note of the branch, without which it is lost offline.
+        # A download by commit does not write `refs/<branch>`, without which the branch cannot be
+        # found offline.
         if repo.revision != snapshot.revision and stays_inside(repo.revision):
-            reference = _repo_cache(repo) / "refs" / repo.revision
+            reference = _repo_cache_folder(repo) / "refs" / repo.revision
             reference.parent.mkdir(parents=True, exist_ok=True)
             reference.write_text(str(snapshot.revision))
         return folder
@@ -91,13 +92,13 @@ def is_whole(path: Path, size: int | None) -> bool:
     return path.is_file() and size in (None, path.stat().st_size)
 
 
-def _repo_cache(repo: HubRepo) -> Path:
+def _repo_cache_folder(repo: HubRepo) -> Path:
     return Path(cache_folder()) / f"models--{repo.id.replace('/', '--')}"
 
 
 def cached_revision(repo: HubRepo) -> Path | None:
     """The cache's folder for a branch, tag or commit, if it has one."""
-    reference = _repo_cache(repo) / "refs" / repo.revision
+    reference = _repo_cache_folder(repo) / "refs" / repo.revision
     try:
         commit = reference.read_text().strip() if reference.is_file() else repo.revision
         folder = cached_snapshot(repo, commit)
@@ -107,14 +108,14 @@ def cached_revision(repo: HubRepo) -> Path | None:
 
 
 def is_known_absent(folder: Path, name: str) -> bool:
-    """Whether the Hub's client has noted that the revision in ``folder`` has no such file."""
+    """Whether huggingface_hub has cached that the revision in ``folder`` has no such file."""
     return (folder.parents[1] / ".no_exist" / folder.name / name).is_file()
 
 
 def cached_models() -> list[HubName]:
-    """List the models in the Hub cache.
+    """List the ids of the models in the Hub cache.
 
-    The id of each cached model; with the commit fetched last, where ``main`` is not cached.
+    Where ``main`` is not cached, the id ends in the commit that was fetched last.
     """
     names = []
     for home in sorted(Path(cache_folder()).glob("models--*")):
@@ -126,9 +127,12 @@ def cached_models() -> list[HubName]:
             if cached_revision(HubRepo(name)) is None:
                 name += f"@{max(commits, key=lambda path: path.stat().st_mtime).name}"
         except FileNotFoundError:
-            continue  # nothing of it was ever downloaded
+            # The repo has no `snapshots` folder, so none of its files was ever downloaded.
+            continue
         except (OSError, CannotCheck):
-            pass  # its own check says what is wrong with it
+            # The repo is listed anyway, so that checking it reports what is wrong with its cached
+            # copy.
+            pass
         names.append(HubName(name))
     return names
 
@@ -138,13 +142,15 @@ def read_cached(
 ) -> Snapshot:
     """Read a repo's snapshot from the cache alone; raise ``CannotCheck`` if it is partial.
 
-    A file that the cache lacks may well be in the repo: that is no fault.
+    A file that the cache lacks may well be on the Hub, so it must not be reported as missing.
     """
     if (folder := cached_revision(repo)) is None:
         raise CannotCheck(f"{repo.id} is not a local path and is not cached, and {why}", "offline")
     snapshot = read_folder(name, folder, with_code=with_code, with_headers=with_headers)
     described = not snapshot.contents.keys().isdisjoint((CONFIG, ADAPTER_CONFIG))
-    whole = described and (not with_headers or _has_all(repo, folder.name, snapshot))
+    whole = described and (
+        not with_headers or _cache_has_every_loaded_file(repo, folder.name, snapshot)
+    )
     if not (whole or gguf_files(snapshot.sizes)):
         raise CannotCheck(f"only part of {repo.id} is cached, and {why}", "offline")
     suspect = [*snapshot.contents, *(n for n, header in snapshot.headers.items() if header.defect)]
@@ -153,16 +159,18 @@ def read_cached(
     return replace(snapshot, caveat=f"the cached copy was checked, which may be out of date: {why}")
 
 
-def _has_all(repo: HubRepo, commit: str, snapshot: Snapshot) -> bool:
+def _cache_has_every_loaded_file(repo: HubRepo, commit: str, snapshot: Snapshot) -> bool:
     """Whether the cache holds every file of a repo that a runtime would open.
 
-    By the listing that ``snapshot_download`` keeps; without one, by what a model needs.
+    This uses the file listing that ``snapshot_download`` caches. Without that listing, it looks for
+    the files that any model needs.
     """
     from huggingface_hub import get_cached_repo_tree
 
     try:
         listing = get_cached_repo_tree(repo.id, revision=commit, cache_dir=cache_folder())
-    except (CachedRepoTreeNotFoundError, ValueError):  # absent, or damaged
+    except (CachedRepoTreeNotFoundError, ValueError):
+        # The cached file listing is absent or damaged.
         listing = []
     lacking = {file.path for file in listing if is_loaded(file.path)} - snapshot.sizes.keys()
     # Beside tokenizer.json, the older vocabulary files go unread.

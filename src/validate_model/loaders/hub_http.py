@@ -21,9 +21,9 @@ from validate_model.worker.protocol import one_line
 
 SILENCE_SECONDS = 10.0
 PATIENCE_SECONDS = 30.0
-_ATTEMPTS = 4
-_LONGEST_WINDOW_SECONDS = 330  # the Hub counts requests in windows of five minutes
-_MOST_WINDOWS = 5
+_MAX_ATTEMPTS = 4
+_MAX_RATE_LIMIT_WAIT_SECONDS = 330  # the Hub counts requests in windows of five minutes
+_MAX_RATE_LIMIT_WAITS = 5
 _announce_wait: ContextVar[Callable[[str], None] | None] = ContextVar("announce_wait", default=None)
 _SLOWEST_BYTES_PER_SECOND = 20_000
 
@@ -42,11 +42,10 @@ class NotFound(CannotCheck):
 
 @dataclass(frozen=True)
 class Reply:
-    """The answer to one request.
+    """The Hub's response to one request.
 
-    ``total`` is the size of the whole file, where the server tells it.
-
-    ``unframed`` says that only the connection's end marked the body's, so a cut would not show.
+    ``total`` is the size of the whole file, where the server tells it. ``unframed`` is true if the
+    response had neither a length nor chunked encoding, so that truncation cannot be detected.
     """
 
     body: bytes
@@ -55,19 +54,19 @@ class Reply:
     unframed: bool = False
 
 
-class _Transient(Exception):
+class _TransientError(Exception):
     def __init__(self, reason: str, wait: float | None = None) -> None:
         super().__init__(reason)
         self.wait = wait
 
 
-class _RateLimited(_Transient):
+class _RateLimitError(_TransientError):
     pass
 
 
 @contextmanager
 def waiting_out_rate_limits(progress: Callable[[str], None]) -> Iterator[None]:
-    """In this block, wait for the Hub's rate limit to pass, as a sweep must."""
+    """Make requests in this block wait out the Hub's rate limit, as checking many repos needs."""
     token = _announce_wait.set(progress)
     try:
         yield
@@ -77,7 +76,7 @@ def waiting_out_rate_limits(progress: Callable[[str], None]) -> Iterator[None]:
 
 def endpoint() -> str:
     """The Hub's address."""
-    # The library reads its variables once, on import; a caller may have set them since.
+    # huggingface_hub reads HF_ENDPOINT once, on import, and a caller may have set it since.
     return (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
 
 
@@ -95,7 +94,7 @@ def cache_folder() -> str:
 
 
 class HubClient:
-    """Makes the requests for one target. Once one has failed for good, the others stop too."""
+    """Makes the Hub requests for one repo, and stops them all once one has failed for good."""
 
     def __init__(self, subject: str) -> None:
         self.subject = subject
@@ -105,34 +104,34 @@ class HubClient:
             self._headers["authorization"] = f"Bearer {token}"
         self._given_up = threading.Event()
         self._announce, self._announced_until = _announce_wait.get(), 0.0
-        _clients.add(self)
+        _live_clients.add(self)
 
     def give_up(self) -> None:
         """Stop this client's requests and retries, from any thread."""
         self._given_up.set()
 
     def get(self, url: str, limit: int, start: int | None = None, **params: Any) -> Reply:
-        """Fetch a URL, with a few retries.
+        """Fetch at most ``limit`` bytes of a URL, with a few retries.
 
-        At most ``limit`` bytes: of the whole body, or of the range that begins at ``start``.
+        With ``start``, this fetches the byte range that begins there.
         """
         if is_offline():
             raise Unreachable("HF_HUB_OFFLINE is set; unset it to reach the Hub")
         deadline = time.monotonic() + PATIENCE_SECONDS
         reason = "the check was interrupted"
         answered: MissCode | None = None
-        for attempt in range(_ATTEMPTS):
+        for attempt in range(_MAX_ATTEMPTS):
             if self._given_up.is_set():
                 break
             try:
                 return self._request_within_rate_limit(url, limit, start, params)
-            except _Transient as error:
+            except _TransientError as error:
                 reason, wait = str(error), error.wait
-                answered = "rate-limited" if isinstance(error, _RateLimited) else "hub-error"
+                answered = "rate-limited" if isinstance(error, _RateLimitError) else "hub-error"
             except httpx2.HTTPError as error:
                 reason, wait = f"{endpoint()} did not answer in full ({type(error).__name__})", None
             pause = 0.25 * 3**attempt if wait is None else wait
-            if attempt + 1 == _ATTEMPTS or time.monotonic() + pause > deadline:
+            if attempt + 1 == _MAX_ATTEMPTS or time.monotonic() + pause > deadline:
                 break
             self._given_up.wait(pause)
         if answered:
@@ -140,21 +139,23 @@ class HubClient:
         raise Unreachable(f"{reason}; check the network and HF_ENDPOINT, then try again")
 
     def _request_within_rate_limit(self, *request: Any) -> Reply:
-        for _ in range(_MOST_WINDOWS if self._announce else 0):
+        for _ in range(_MAX_RATE_LIMIT_WAITS if self._announce else 0):
             try:
-                return self._once(*request)
-            except _RateLimited as limit:
-                if limit.wait is None or limit.wait > _LONGEST_WINDOW_SECONDS:
+                return self._request_once(*request)
+            except _RateLimitError as limit:
+                if limit.wait is None or limit.wait > _MAX_RATE_LIMIT_WAIT_SECONDS:
                     raise
                 if self._announce and time.monotonic() >= self._announced_until:
                     self._announced_until = time.monotonic() + limit.wait
                     self._announce(f"note: waiting {limit.wait:.0f} s for the Hub's rate limit")
-                # The header rounds down to whole seconds.
+                # The rate limit header rounds down to whole seconds, so wait a little longer.
                 if self._given_up.wait(limit.wait + 0.5):
                     raise
-        return self._once(*request)
+        return self._request_once(*request)
 
-    def _once(self, url: str, limit: int, start: int | None, params: dict[str, Any]) -> Reply:
+    def _request_once(
+        self, url: str, limit: int, start: int | None, params: dict[str, Any]
+    ) -> Reply:
         headers = dict(self._headers)
         # httpx drops the token on a redirect to another origin; a page link needs the same care.
         if not url.startswith(f"{endpoint()}/"):
@@ -176,18 +177,18 @@ class HubClient:
             if ranged and not response.headers.get("Content-Range", "").startswith(
                 f"bytes {start}-"
             ):
-                raise _Transient("the Hub answered with another range than the one asked for")
+                raise _TransientError("the Hub answered with another range than the one asked for")
             is_page = response.headers.get("Content-Type", "").startswith("text/html")
             if is_page and start is not None and not ranged:
-                raise _Transient("the Hub answered with a web page in place of a file")
-            body = self._read(response, skip + limit)[skip : skip + limit]
+                raise _TransientError("the Hub answered with a web page in place of a file")
+            body = self._read_body(response, skip + limit)[skip : skip + limit]
             size = response.headers.get("Content-Range" if ranged else "Content-Length", "")
             size = size.rpartition("/")[2]
             link = response.links.get("next", {}).get("url")
             unframed = not size and "Transfer-Encoding" not in response.headers
             return Reply(body, int(size) if size.isdigit() else None, link, unframed)
 
-    def _read(self, response: httpx2.Response, limit: int) -> bytes:
+    def _read_body(self, response: httpx2.Response, limit: int) -> bytes:
         body, started = bytearray(), time.monotonic()
         # Reading a short body to its end lets the connection be used again.
         drain = response.headers.get("Content-Length") == str(limit)
@@ -197,7 +198,7 @@ class HubClient:
                 break
             allowed = SILENCE_SECONDS + len(body) / _SLOWEST_BYTES_PER_SECOND
             if self._given_up.is_set() or time.monotonic() - started > allowed:
-                raise _Transient("the Hub's answer slowed to a trickle")
+                raise _TransientError("the Hub's answer slowed to a trickle")
         return bytes(body)
 
     def _raise_for_status(self, response: httpx2.Response) -> None:
@@ -212,7 +213,7 @@ class HubClient:
             wait = int(after) if after.isdigit() else window.reset_in_seconds if window else None
             reason = "is limiting the rate of requests" if status == 429 else "has a fault"
             asked = "" if wait is None else f", and asks for a wait of {wait} s"
-            kind = _RateLimited if status == 429 else _Transient
+            kind = _RateLimitError if status == 429 else _TransientError
             raise kind(f"the Hub {reason} ({said}){asked}", wait)
         if code == "GatedRepo":
             raise CannotCheck(
@@ -244,10 +245,10 @@ class HubClient:
         )
 
 
-_clients: weakref.WeakSet[HubClient] = weakref.WeakSet()
+_live_clients: weakref.WeakSet[HubClient] = weakref.WeakSet()
 
 
 def give_up_all() -> None:
     """Stop every client's retries, since Ctrl-C reaches the main thread alone."""
-    for client in list(_clients):
+    for client in list(_live_clients):
         client.give_up()

@@ -1,4 +1,4 @@
-"""The user's own text, on which losses and divergences are measured."""
+"""Read the files that ``--text`` and ``--data`` name, on which the loss is measured."""
 
 import json
 import sys
@@ -8,18 +8,21 @@ from typing import Any, TextIO
 
 from validate_model.schema.errors import UsageError
 
-# Far more than fill the tokens that are scored.
-_MOST_CHARACTERS = 200_000
+# This is far more text than is ever scored, so the rest of a large file is not read.
+_MAX_CHARACTERS = 200_000
 
 
 def read_passage(name: str) -> str:
     """Read the file that ``--text`` names."""
-    return _read(name, "--text", lambda file: file.read(_MOST_CHARACTERS)).strip()
+    return _read_text_file(name, "--text", lambda file: file.read(_MAX_CHARACTERS)).strip()
 
 
 def read_rows(name: str) -> tuple[Any, ...]:
     """Read the first rows of the JSONL file that ``--data`` names."""
-    text, rows = _read(name, "--data", lambda file: "".join(file.readlines(_MOST_CHARACTERS))), []
+    text, rows = (
+        _read_text_file(name, "--data", lambda file: "".join(file.readlines(_MAX_CHARACTERS))),
+        [],
+    )
     for number, line in enumerate(text.split("\n"), 1):
         try:
             rows += [json.loads(line)] if line.strip() else []
@@ -29,7 +32,7 @@ def read_rows(name: str) -> tuple[Any, ...]:
     return tuple(rows)
 
 
-def _read(name: str, flag: str, read: Callable[[TextIO], str]) -> str:
+def _read_text_file(name: str, flag: str, read: Callable[[TextIO], str]) -> str:
     advice = "save it as plain text in UTF-8"
     source = sys.stdin.fileno() if name == "-" else Path(name).expanduser()
     try:

@@ -17,7 +17,7 @@ _CHUNK_BYTES = 2**22
 
 
 class TensorSource(NamedTuple):
-    """A tensor to be written, whose bytes are read or computed only then.
+    """A tensor whose bytes are read or computed only when it is written.
 
     ``chunks`` gives its bytes in order.
     """
@@ -68,13 +68,13 @@ def _apply_recipe(recipe: Recipe, parts: Sequence[TensorSource], tensor: Tensor)
     def chunks() -> Iterator[bytes | memoryview]:
         for part in parts:
             reshaped = recipe.transposed or recipe.half is not None
-            for chunk in _matrices(part, recipe) if reshaped else part.chunks():
-                yield _cast(chunk, old.dtype) if tensor.dtype != old.dtype else chunk
+            for chunk in _transformed_matrices(part, recipe) if reshaped else part.chunks():
+                yield _cast_to_mlx_dtype(chunk, old.dtype) if tensor.dtype != old.dtype else chunk
 
     return TensorSource(tensor, chunks)
 
 
-def _matrices(source: TensorSource, recipe: Recipe) -> Iterator[bytes]:
+def _transformed_matrices(source: TensorSource, recipe: Recipe) -> Iterator[bytes]:
     """Yield a tensor's matrices one at a time, transposed or halved as the recipe says."""
     width, shape = DTYPE_BITS[source.tensor.dtype] // 8, source.tensor.shape[-2:]
     size, pending = math.prod(shape) * width, bytearray()
@@ -87,12 +87,13 @@ def _matrices(source: TensorSource, recipe: Recipe) -> Iterator[bytes]:
             yield (matrix if recipe.half is None else np.split(matrix, 2)[recipe.half]).tobytes()
 
 
-def _cast(data: bytes | memoryview, dtype: str) -> bytes:
+def _cast_to_mlx_dtype(data: bytes | memoryview, dtype: str) -> bytes:
     """Convert raw values of a dtype that MLX lacks to the one that ``CASTS`` gives."""
     if dtype == "F64":
         return np.frombuffer(data, "<f8").astype("<f4").tobytes()
     codes = np.arange(256)
-    if dtype == "F8_E5M2":  # the upper half of a float16
+    if dtype == "F8_E5M2":
+        # An F8_E5M2 value has the same bits as the upper byte of a float16.
         values = (codes << 8).astype("<u2").view("<f2").astype("<f4")
     else:  # the FNUZ types have no infinity, and NaN in place of minus zero
         digits, bias = (3, 8) if dtype == "F8_E4M3FNUZ" else (2, 16)
@@ -120,7 +121,8 @@ def computed(dtype: str, shape: Shape, compute: Callable[[], np.ndarray]) -> Ten
         exact = np.ascontiguousarray(compute(), "<f4").reshape(-1)
         for start in range(0, exact.size, _CHUNK_BYTES):
             part = exact[start : start + _CHUNK_BYTES]
-            if dtype == "BF16":  # to the nearest, and ties to even
+            if dtype == "BF16":
+                # Round to the nearest bfloat16, with ties to even.
                 bits = part.view("<u4")
                 yield ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2").tobytes()
             else:
@@ -136,11 +138,13 @@ def write_file(
     tick: Callable[[int], None] = lambda _: None,
 ) -> None:
     """Write a safetensors file, and call ``tick`` with the size of each chunk."""
-    # Wider types first, as the safetensors library writes them, so that each tensor is aligned.
+    # Wider dtypes come first, as the safetensors library writes them, so that each tensor is
+    # aligned.
     ordered = sorted(sources.items(), key=lambda item: -DTYPE_BITS[item[1].tensor.dtype])
     file.write(encode_header({name: source.tensor for name, source in ordered}, metadata))
     chunks = (chunk for _, source in ordered for chunk in source.chunks())
-    with ThreadPoolExecutor(1) as reader:  # reads the next chunk while this one is written
+    with ThreadPoolExecutor(1) as reader:
+        # A second thread reads the next chunk while the current one is written.
         ahead = reader.submit(next, chunks, None)
         while (chunk := ahead.result()) is not None:
             ahead = reader.submit(next, chunks, None)

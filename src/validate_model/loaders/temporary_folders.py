@@ -1,4 +1,4 @@
-"""A temporary folder for the runtime to open, so that it never touches the target."""
+"""Make a temporary model folder for the runtime to open, so that it never touches the repo."""
 
 import re
 import tempfile
@@ -9,8 +9,17 @@ from pathlib import Path
 from validate_model.schema.header import Header, byte_size, encode_header
 from validate_model.schema.snapshot import INDEX, Snapshot
 
-# No pickle is among them, since opening one runs code.
-_SIDE_FILES = (".safetensors", ".json", ".txt", ".yaml", ".model", ".tiktoken", ".mvn", ".npz")
+# Pickle formats are left out of these suffixes, since opening a pickle runs code.
+_SIDE_FILE_SUFFIXES = (
+    ".safetensors",
+    ".json",
+    ".txt",
+    ".yaml",
+    ".model",
+    ".tiktoken",
+    ".mvn",
+    ".npz",
+)
 
 
 @contextmanager
@@ -19,8 +28,8 @@ def temporary_folder(
 ) -> Iterator[Path]:
     """Make a temporary model folder for the length of a block.
 
-    The small files, and one empty weight file for which the trial supplies the tensors. The folder
-    is ``called`` as the model is for a loader that takes settings from its path.
+    The folder holds the small files, and an empty weight file whose tensors the worker supplies.
+    ``called`` is the folder's name, for a loader that reads settings from the model's path.
     """
     # Older releases of mlx-vlm convert the weights unless the file says that MLX wrote it.
     weights = encode_header({}, {"format": written_by})
@@ -34,30 +43,30 @@ def temporary_folder(
 
 
 def side_files(snapshot: Snapshot) -> list[str]:
-    """The files, other than those read already, from which an audio model may load a part."""
+    """List the unread files from which an audio model may load a codec, voice or vocabulary."""
     names = (name for name in snapshot.sizes if name not in snapshot.contents)
     return [
         name
         for name in names
-        if name.endswith(_SIDE_FILES) and name not in snapshot.unreadable
+        if name.endswith(_SIDE_FILE_SUFFIXES) and name not in snapshot.unreadable
         if not any(part.startswith(".") for part in name.split("/"))
     ]
 
 
 def link_into(folder: Path, source: Path, names: Iterable[str]) -> None:
-    """Link files of ``source`` into a staged folder, in place of any stand-in."""
+    """Symlink files of ``source`` into a temporary model folder, replacing any placeholder."""
     for name in names:
-        _cleared_path(folder / name).symlink_to((source / name).absolute())
+        _make_room_for_file(folder / name).symlink_to((source / name).absolute())
 
 
 def write_sparse_file(path: Path, header: Header) -> None:
-    """Write a weight file that has this header, and a hole in place of its data."""
-    with _cleared_path(path).open("wb") as file:
+    """Write a sparse safetensors file that has this header, but whose data takes no disk space."""
+    with _make_room_for_file(path).open("wb") as file:
         file.write(encode_header(header.tensors, header.metadata))
         file.truncate(file.tell() + sum(map(byte_size, header.tensors.values())))
 
 
-def _cleared_path(path: Path) -> Path:
+def _make_room_for_file(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
     return path

@@ -29,7 +29,7 @@ from validate_model.schema.snapshot import GITIGNORE, is_litter
 
 _SILENCE_SECONDS = 45.0
 # The Hub allows a commit 60 s, and may finish it after the request has failed.
-_LOOKS_FOR_A_LATE_COMMIT = 4
+_LATE_COMMIT_POLLS = 4
 
 
 def sent_files(folder: Path, names: list[str]) -> list[str]:
@@ -41,11 +41,11 @@ def sent_files(folder: Path, names: list[str]) -> list[str]:
     ]
     if not (folder / GITIGNORE).is_file():
         return offered
-    ignored = _ignored_by((folder / GITIGNORE).read_bytes(), offered)
+    ignored = _names_ignored_by((folder / GITIGNORE).read_bytes(), offered)
     return [name for name in offered if name not in ignored]
 
 
-def _ignored_by(gitignore: bytes, names: list[str]) -> set[str]:
+def _names_ignored_by(gitignore: bytes, names: list[str]) -> set[str]:
     """Pick the names that a root ``.gitignore`` matches; the Hub applies no other."""
     try:
         rules = GitIgnoreSpec.from_lines(gitignore.decode("utf-8-sig").splitlines())
@@ -68,16 +68,16 @@ def upload(
     ``replaced`` says which of the repo's files must go. Returns the repo's full id, and the commit.
     """
     api = HfApi(endpoint=endpoint())
-    with _bounded_silence():
-        # A name with no owner is the user's own, which only the Hub can spell out.
-        exists = "/" in repo_id and _exists(api, repo_id, private)
+    with _request_timeout():
+        # A repo name without an owner belongs to the user, whose name only the Hub can supply.
+        exists = "/" in repo_id and _check_repo_exists(api, repo_id, private)
         if not exists:
             asked, repo_id = (
                 repo_id,
                 api.create_repo(repo_id, private=private, exist_ok=True).repo_id,
             )
             if asked != repo_id:
-                _exists(api, repo_id, private)
+                _check_repo_exists(api, repo_id, private)
         older = set(api.list_repo_files(repo_id))
         if GITIGNORE in older and GITIGNORE not in names:
             _refuse_what_the_repo_ignores(repo_id, names)
@@ -94,12 +94,14 @@ def upload(
             return repo_id, api.create_commit(repo_id, operations, commit_message=message).oid
         except (httpx2.TransportError, HfHubHTTPError) as error:
             refused = isinstance(error, HfHubHTTPError) and error.response.status_code < 500
-            if refused or not (commit := _late_commit(folder, names, stale, repo_id, progress)):
+            if refused or not (
+                commit := _find_late_commit(folder, names, stale, repo_id, progress)
+            ):
                 raise
             return repo_id, commit
 
 
-def _exists(api: HfApi, repo_id: str, private: bool | None) -> bool:
+def _check_repo_exists(api: HfApi, repo_id: str, private: bool | None) -> bool:
     """Whether a repo exists. Refuses a public one for a private upload, unlike ``create_repo``."""
     try:
         is_private = api.model_info(repo_id).private
@@ -113,12 +115,12 @@ def _exists(api: HfApi, repo_id: str, private: bool | None) -> bool:
     return True
 
 
-def _late_commit(
+def _find_late_commit(
     folder: Path, names: list[str], deleted: list[str], repo_id: str, progress: Progress
 ) -> str | None:
     """Find a commit that landed after its request failed; None if there is none."""
     seen = None
-    for look in range(_LOOKS_FOR_A_LATE_COMMIT):
+    for look in range(_LATE_COMMIT_POLLS):
         progress("the Hub did not confirm the commit; looking whether it landed")
         time.sleep(look * _SILENCE_SECONDS / 9)
         with contextlib.suppress(CannotCheck):
@@ -133,7 +135,7 @@ def _late_commit(
 
 def _refuse_what_the_repo_ignores(repo_id: str, names: list[str]) -> None:
     url = hf_hub_url(repo_id, GITIGNORE, endpoint=endpoint())
-    if ignored := _ignored_by(HubClient(repo_id).get(url, limits.CONFIG_BYTES).body, names):
+    if ignored := _names_ignored_by(HubClient(repo_id).get(url, limits.CONFIG_BYTES).body, names):
         raise CannotCheck(
             f"the `{GITIGNORE}` on the Hub would leave out `{min(ignored)}`; give the folder a "
             f"`{GITIGNORE}` of its own"
@@ -141,7 +143,7 @@ def _refuse_what_the_repo_ignores(repo_id: str, names: list[str]) -> None:
 
 
 @contextlib.contextmanager
-def _bounded_silence() -> Iterator[None]:
+def _request_timeout() -> Iterator[None]:
     """Give an upload's requests a timeout, which huggingface_hub 2.8.0 does not."""
     client = get_session()
     usual, client.timeout = client.timeout, _SILENCE_SECONDS

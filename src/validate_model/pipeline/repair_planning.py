@@ -1,4 +1,4 @@
-"""Plan a repair: make the edits that findings propose on a pending repo, and check that again."""
+"""Plan a repair: apply the findings' edits to an unwritten copy of the repo, and recheck it."""
 
 import itertools
 from dataclasses import replace
@@ -25,15 +25,15 @@ from validate_model.schema.results import AppliedRepair, Finding, Stage
 from validate_model.schema.secrets import safe_to_report
 from validate_model.schema.snapshot import PEFT_ADAPTER, holds_adapter
 
-_MOST_ROUNDS = 8
+_MAX_REPAIR_ROUNDS = 8
 
 
 def plan_repair(
     session: Session, target: Target, request: Request, *, in_place: bool, keep: str | None = None
 ) -> tuple[PendingRepo, tuple[AppliedRepair, ...]]:
-    """Apply the proposed edits to a pending repo, and check again, until no finding has one.
+    """Apply the proposed edits to a pending repo and recheck, until no finding proposes one.
 
-    No key is set in the file to ``keep``.
+    ``keep`` names a JSON file whose keys must not be changed.
     """
     request = request.plus(ForRepair())
 
@@ -46,21 +46,22 @@ def plan_repair(
 
     pending = PendingRepo(target.snapshot, {}, ()) if in_place else PendingRepo.of(target)
     evidence, done, tried = examine(pending), list[AppliedRepair](), set[tuple[str, str]]()
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(_MAX_REPAIR_ROUNDS):
         proposed = [
             (finding, edit)
-            for finding, edit in _proposals(evidence, in_place)
+            for finding, edit in _proposed_edits(evidence, in_place)
             if (finding.rule, finding.message) not in tried
             and not (isinstance(edit, SetKeys) and edit.file == keep)
         ]
         if not proposed:
             break
-        after, changes = _edited(pending, evidence, proposed)
+        after, changes = _apply_edits(pending, evidence, proposed)
         later = examine(after)
         if isinstance(proposed[0][1], ConvertPeft):
-            _require_own_head(_first_executed(later))
+            _require_untied_head_support(_first_executed_run(later))
         standing = {(finding.rule, finding.message) for finding, _ in judge(later)}
-        # An edit counts once its finding is seen to be gone; else the round is made without it.
+        # An edit is kept only if its finding is gone on rechecking. Otherwise the round is repeated
+        # without that edit.
         if unproven := {(f.rule, f.message) for f, _ in proposed} & standing:
             tried |= unproven
         else:
@@ -68,7 +69,7 @@ def plan_repair(
     return pending, tuple(dict.fromkeys(done))
 
 
-def _require_own_head(merge: Evidence) -> None:
+def _require_untied_head_support(merge: Evidence) -> None:
     load = merge.get(LoadResult)
     if load and load.stated.config.get("tie_word_embeddings") is False:
         strays = (m.name for m in load.attempt.mismatches if m.kind == "unexpected")
@@ -79,17 +80,17 @@ def _require_own_head(merge: Evidence) -> None:
             )
 
 
-def _first_executed(evidence: Evidence) -> Evidence:
+def _first_executed_run(evidence: Evidence) -> Evidence:
     runtimes = evidence[Selection].runtimes
     return evidence.about(next((r for r in runtimes if r.is_executed), runtimes[0]).label)
 
 
-def _proposals(evidence: Evidence, in_place: bool) -> list[tuple[Finding, Edit]]:
+def _proposed_edits(evidence: Evidence, in_place: bool) -> list[tuple[Finding, Edit]]:
     """List the edits that the findings propose.
 
-    Two runtimes may want the weights in two layouts, so only the first one's wish counts.
+    Two runtimes may need different weight layouts, so only the first runtime's weight edits count.
     """
-    first = (None, _first_executed(evidence).runtime)
+    first = (None, _first_executed_run(evidence).runtime)
     found = [
         (finding, edit)
         for finding, edits in judge(evidence)
@@ -99,22 +100,22 @@ def _proposals(evidence: Evidence, in_place: bool) -> list[tuple[Finding, Edit]]
     return [pair for pair in found if isinstance(pair[1], ConvertPeft)][:1] or found
 
 
-def _edited(
+def _apply_edits(
     pending: PendingRepo, evidence: Evidence, proposed: list[tuple[Finding, Edit]]
 ) -> tuple[PendingRepo, list[AppliedRepair]]:
-    run, changes = _first_executed(evidence), []
+    run, changes = _first_executed_run(evidence), []
     files = run.get(WeightFiles) or WeightFiles()
     shards = [name for name in files.names if name not in files.modules]
     for finding, edit in proposed:
         if isinstance(edit, ConvertPeft):
-            pending, change = _converted(pending, run)
+            pending, change = _convert_peft_adapter(pending, run)
         else:
             pending, change = pending.edited(edit, shards), str(edit)
         changes.append(AppliedRepair(rule=finding.rule, change=safe_to_report(change)))
     return pending, changes
 
 
-def _converted(pending: PendingRepo, run: Evidence) -> tuple[PendingRepo, str]:
+def _convert_peft_adapter(pending: PendingRepo, run: Evidence) -> tuple[PendingRepo, str]:
     base, trial = run.get(AdapterBase), run.get(AdapterTrial)
     if base is None or PEFT_ADAPTER not in pending.snapshot.headers:
         missed = (stage.reason for stage in run.all(Stage) if stage.missed and base is None)
@@ -130,7 +131,7 @@ def _converted(pending: PendingRepo, run: Evidence) -> tuple[PendingRepo, str]:
 
 
 def written(session: Session, pending: PendingRepo, folder: Path) -> None:
-    """Download what a pending repo is made from, and write it to a folder."""
+    """Download the source files of a pending repo, and write the repaired repo to a folder."""
     copying.require_room(pending, folder)
     for _, group in itertools.groupby(pending.read, lambda file: id(file.target)):
         if absent := [file for file in group if not file.path.exists()]:

@@ -1,4 +1,4 @@
-"""Write a pending repo to a new folder, which appears whole or not at all."""
+"""Write a repaired repo to a new folder atomically, so that no partial copy is left."""
 
 import contextlib
 import shutil
@@ -15,17 +15,18 @@ from validate_model.schema.options import Progress
 from validate_model.schema.sizes import size_in_words
 from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG, is_litter
 
-_BAR = 20
-_MOST_SPARE_BYTES = 2**24  # for headers, and for the file system's own records
+_PROGRESS_BAR_WIDTH = 20
+# The margin of disk space covers safetensors headers and the file system's own records.
+_MAX_DISK_MARGIN_BYTES = 2**24
 
 
 def destination(name: str, sources: Iterable[Path | HubRepo]) -> Path:
     """Resolve the folder that ``--into`` names.
 
-    Raises ``UsageError`` for a place where something could be lost.
+    Raises ``UsageError`` if the folder is not empty, or lies inside a source or the Hub cache.
     """
     folder = Path(name).expanduser().resolve()
-    if folder.exists() and not (folder.is_dir() and _is_empty(folder)):
+    if folder.exists() and not (folder.is_dir() and _is_empty_folder(folder)):
         kind = "is not empty" if folder.is_dir() else "is not a folder"
         raise UsageError(f"--into: {name} {kind}; name a new or an empty folder")
     for source in (source for source in sources if isinstance(source, Path)):
@@ -36,7 +37,7 @@ def destination(name: str, sources: Iterable[Path | HubRepo]) -> Path:
     return folder
 
 
-def _is_empty(folder: Path) -> bool:
+def _is_empty_folder(folder: Path) -> bool:
     return all(is_litter(path.name) for path in folder.iterdir())
 
 
@@ -51,7 +52,7 @@ def require_room(pending: PendingRepo, folder: Path) -> None:
     disks = [(nearest_existing(path), size) for path, size in wanted]
     for place in dict(disks):
         needed = sum(size for other, size in disks if other.stat().st_dev == place.stat().st_dev)
-        needed += min(needed // 10 + 2**16, _MOST_SPARE_BYTES)
+        needed += min(needed // 10 + 2**16, _MAX_DISK_MARGIN_BYTES)
         if needed > (free := shutil.disk_usage(place).free):
             raise UsageError(
                 f"--into: too little disk space: {size_in_words(needed)} is needed at {place}, and "
@@ -67,23 +68,24 @@ def write(pending: PendingRepo, folder: Path, progress: Progress) -> None:
     def tick(size: int) -> None:
         nonlocal done
         share = min((done := done + size) / total, 1)
-        bar = ("#" * round(share * _BAR)).ljust(_BAR, "-")
+        bar = ("#" * round(share * _PROGRESS_BAR_WIDTH)).ljust(_PROGRESS_BAR_WIDTH, "-")
         progress(f"writing {folder.name} [{bar}] {share:.0%} of {size_in_words(total)}")
 
-    # A folder that exists may be a mount point or a shell's working folder, so it must stay.
+    # An existing destination may be a mount point or a shell's working folder, so it is filled and
+    # not replaced.
     is_new = not folder.exists()
     partial = (folder.parent if is_new else folder) / f".{folder.name}.{token_hex(4)}.partial"
     try:
         partial.mkdir(parents=True)
-        _keep_mode(_original(pending, "."), partial)
+        _copy_permissions(_permission_source(pending, "."), partial)
         for name in sorted(sizes, key=_is_config):
-            _create(pending, partial, name)
-            _fill(pending, name, partial / name, tick)
-            _keep_mode(_original(pending, name), partial / name, writable=False)
+            _create_empty_file(pending, partial, name)
+            _write_file_contents(pending, name, partial / name, tick)
+            _copy_permissions(_permission_source(pending, name), partial / name, writable=False)
         if is_new:
             partial.replace(folder)
         else:
-            _move_up(partial)
+            _move_entries_to_parent(partial)
     except OSError as error:
         raise CannotCheck(f"{folder} was not written: {error.strerror or error}") from None
     finally:
@@ -91,42 +93,45 @@ def write(pending: PendingRepo, folder: Path, progress: Progress) -> None:
 
 
 def _is_config(name: str) -> bool:
-    """Whether a file is the one that makes a folder a model.
+    """Whether a file is the model's or the adapter's config.
 
-    The config comes last, so that what a kill leaves behind is taken for no model.
+    The config is written last, so that an interrupted copy is not mistaken for a model.
     """
     return name in (CONFIG, ADAPTER_CONFIG)
 
 
-def _original(pending: PendingRepo, name: str) -> Path | None:
-    """The local file or folder whose permissions one in the copy takes, if there is one."""
+def _permission_source(pending: PendingRepo, name: str) -> Path | None:
+    """Find the local file or folder whose permissions a path in the copy should take, if any."""
     local = [file for file in pending.read if isinstance(file.target.location, Path)]
     places = [Path(str(file.target.location)) / name for file in reversed(local)]
     if name in pending.copied and pending.copied[name] in local:
         places.insert(0, pending.copied[name].path)
-    if name.endswith(".safetensors"):  # it may have a new name
+    if name.endswith(".safetensors"):
+        # A repair may have renamed the weight file, so any source weight file will do.
         places += (file.path for file in local if file.name.endswith(".safetensors"))
     return next(filter(Path.exists, places), None)
 
 
-def _keep_mode(original: Path | None, copy: Path, *, writable: bool = True) -> None:
+def _copy_permissions(original: Path | None, copy: Path, *, writable: bool = True) -> None:
     if original is not None:
         owners = (0o700 if copy.is_dir() else 0o600) if writable else 0
         with contextlib.suppress(PermissionError):  # exFAT and some network disks have no modes
             copy.chmod(original.stat().st_mode & 0o777 | owners)
 
 
-def _create(pending: PendingRepo, partial: Path, name: str) -> None:
-    """Make an empty file and its folders, no more open than the originals, before any content."""
+def _create_empty_file(pending: PendingRepo, partial: Path, name: str) -> None:
+    """Create an empty file and its folders with the originals' permissions, before any content."""
     for parent in reversed(Path(name).parents[:-1]):
         if not (partial / parent).exists():
             (partial / parent).mkdir()
-            _keep_mode(_original(pending, str(parent)), partial / parent)
+            _copy_permissions(_permission_source(pending, str(parent)), partial / parent)
     (partial / name).touch()
-    _keep_mode(_original(pending, name), partial / name)
+    _copy_permissions(_permission_source(pending, name), partial / name)
 
 
-def _fill(pending: PendingRepo, name: str, path: Path, tick: Callable[[int], None]) -> None:
+def _write_file_contents(
+    pending: PendingRepo, name: str, path: Path, tick: Callable[[int], None]
+) -> None:
     if name in pending.rewritten:
         with path.open("wb") as file:
             metadata = pending.snapshot.headers[name].metadata
@@ -138,7 +143,7 @@ def _fill(pending: PendingRepo, name: str, path: Path, tick: Callable[[int], Non
         path.write_bytes(pending.snapshot.contents[name])
 
 
-def _move_up(partial: Path) -> None:
+def _move_entries_to_parent(partial: Path) -> None:
     """Move a folder's entries into its parent: all of them, or none."""
     moved = []
     try:

@@ -13,7 +13,10 @@ import numpy as np
 from validate_model.analysis.repo.peft_layout import PeftAdapter, refusal
 from validate_model.loaders.rewriting import TensorSource, computed, values
 
-_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_PROJECTIONS_BY_EXPERT_STACK = {
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "down_proj": ("down_proj",),
+}
 
 
 def is_stack(module: str) -> bool:
@@ -28,7 +31,8 @@ def merged_experts(
     find: Callable[[str], str | None],
 ) -> Iterator[tuple[str, TensorSource]]:
     """Add an adapter's updates for stacked experts to the base's stored tensors."""
-    factor = functools.lru_cache(4)(values)  # a layer's experts are written one after another
+    # A layer's experts are written one after another, so a small cache reads each LoRA factor once.
+    factor = functools.lru_cache(4)(values)
 
     def adapted(
         name: str, module: str, scale: float, expert: int, count: int, at: int
@@ -42,16 +46,18 @@ def merged_experts(
 
     for module in filter(is_stack, peft.parts):
         stem = module.removesuffix(".base_layer")
-        stacks = [stack for stack in _STACKS if peft.targets(f"{stem}.{stack}")]
+        stacks = [
+            stack for stack in _PROJECTIONS_BY_EXPERT_STACK if peft.targets(f"{stem}.{stack}")
+        ]
         if len(stacks) != 1 + (f"{stem}.base_layer" in peft.parts):
             raise refusal(f"`{module}`")
         stack = stacks[-1 if module == stem else 0]
         scale = peft.scale(f"{stem}.{stack}")
         down, up = (stored[peft.parts[module][role]].tensor.shape for role in ("lora_A", "lora_B"))
-        for at, role in enumerate(_STACKS[stack]):
+        for at, role in enumerate(_PROJECTIONS_BY_EXPERT_STACK[stack]):
             found = (find(f"{stem}.{number}.{role}.weight") for number in itertools.count())
             names = [str(name) for name in itertools.takewhile(bool, found)]
-            shape = (up[0] // len(_STACKS[stack]), down[1])
+            shape = (up[0] // len(_PROJECTIONS_BY_EXPERT_STACK[stack]), down[1])
             if not names or down[0] % len(names) or old[names[0]].tensor.shape != shape:
                 raise refusal(f"`{module}`, in another layout than the base's experts,")
             for expert, name in enumerate(names):

@@ -1,4 +1,4 @@
-"""Replace one small file of a local folder, and lose nothing of it."""
+"""Replace one small file of a local folder atomically, keeping its owner and permissions."""
 
 import os
 import shutil
@@ -34,7 +34,7 @@ class Repair:
             handle, name = tempfile.mkstemp(dir=self.path.parent, prefix=f".{self.path.name}.")
             try:
                 with os.fdopen(handle, "wb") as file:
-                    # A new file takes after the config beside it.
+                    # A new file takes the owner and permissions of the config.json beside it.
                     model = self.path.with_name(CONFIG) if self.before is None else self.path
                     _copy_attributes(model, name)
                     file.write(self.after)
@@ -49,7 +49,8 @@ class Repair:
 
 
 def _copy_attributes(source: Path, pending: str) -> None:
-    if sys.platform == "darwin":  # Python has no call there for extended attributes and ACLs
+    if sys.platform == "darwin":
+        # On macOS, Python cannot copy extended attributes and ACLs, so `cp -p` does that.
         subprocess.run(["/bin/cp", "-p", source, pending], check=False, capture_output=True)
     owner, held = source.lstat(), Path(pending).stat()
     if (owner.st_uid, owner.st_gid) != (held.st_uid, held.st_gid):

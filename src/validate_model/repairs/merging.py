@@ -1,4 +1,4 @@
-"""A base model with a PEFT adapter merged into it, and with the adapter's own tokenizer."""
+"""Merge a PEFT adapter into its base model, keeping the adapter's own tokenizer files."""
 
 import re
 from collections.abc import Sequence
@@ -26,8 +26,15 @@ from validate_model.schema.snapshot import (
     matches_any,
 )
 
-_VOCABULARY = ("tokenizer.*", "vocab*", "merges.txt", "added_tokens.json", "*.model", "*.tiktoken")
-_HEAD = "lm_head.weight"
+_VOCABULARY_FILES = (
+    "tokenizer.*",
+    "vocab*",
+    "merges.txt",
+    "added_tokens.json",
+    "*.model",
+    "*.tiktoken",
+)
+_HEAD_WEIGHT = "lm_head.weight"
 
 
 def merged(base: PendingRepo, shards: Sequence[str], adapter: PendingRepo) -> PendingRepo:
@@ -46,12 +53,12 @@ def merged(base: PendingRepo, shards: Sequence[str], adapter: PendingRepo) -> Pe
     homes = {name: file for file, tensors in held.items() for name in tensors}
     old = {name: source for tensors in held.values() for name, source in tensors.items()}
     section = text_section(config)
-    embedding = _embedding(old, parse_values(config).text.vocab_size)
-    tied = embedding is not None and not any(name.endswith(_HEAD) for name in old)
+    embedding = _find_embedding_name(old, parse_values(config).text.vocab_size)
+    tied = embedding is not None and not any(name.endswith(_HEAD_WEIGHT) for name in old)
     if tied:
-        old[_HEAD], homes[_HEAD] = old[str(embedding)], homes[str(embedding)]
+        old[_HEAD_WEIGHT], homes[_HEAD_WEIGHT] = old[str(embedding)], homes[str(embedding)]
     new, changes = _changed_tensors(peft, stored, old, str(embedding) if tied else None), {}
-    if tied and _HEAD in new:
+    if tied and _HEAD_WEIGHT in new:
         changes = {(*place, "tie_word_embeddings"): False for place in (section, ())}
     if embedding in new:
         changes[(*section, "vocab_size")] = new[embedding].tensor.shape[0]  # type: ignore[assignment]
@@ -59,10 +66,10 @@ def merged(base: PendingRepo, shards: Sequence[str], adapter: PendingRepo) -> Pe
     for name, source in new.items():
         files[homes[name]][name] = source
     pending = base.with_weights(files).with_index(shards).edited(SetKeys(changes), shards)
-    return _with_own_files(pending, adapter)
+    return _with_adapter_files(pending, adapter)
 
 
-def _embedding(tensors: dict[str, TensorSource], rows: Any) -> str | None:
+def _find_embedding_name(tensors: dict[str, TensorSource], rows: Any) -> str | None:
     named = (
         n for n in tensors if re.search(r"(embed_tokens|wte|embed_in|embeddings?)\.weight$", n)
     )
@@ -75,9 +82,9 @@ def _changed_tensors(
     old: dict[str, TensorSource],
     tied_to: str | None,
 ) -> dict[str, TensorSource]:
-    """Compute, lazily, each tensor of the base that the adapter changes.
+    """Compute, lazily, each tensor of the base model that the adapter changes.
 
-    A tied head is among them only where it comes to differ from the embedding.
+    A tied `lm_head` is included only if merging makes it differ from the embedding.
     """
     find = counterparts(old)
 
@@ -93,39 +100,39 @@ def _changed_tensors(
         new[home(name)] = computed(dtype, shape, partial(values, stored[key]))
         apart |= {home(name)} if peft.is_trained_apart(name.rpartition(".")[0]) else set()
     before = old | new
-    if tied_to in new and tied_to not in apart and _HEAD not in apart:
-        before[_HEAD] = new[tied_to]
+    if tied_to in new and tied_to not in apart and _HEAD_WEIGHT not in apart:
+        before[_HEAD_WEIGHT] = new[tied_to]
     new |= merged_experts(peft, stored, before, find)
     for module, roles in (pair for pair in peft.parts.items() if not is_stack(pair[0])):
         name, parts = home(f"{module}.weight"), {role: stored[key] for role, key in roles.items()}
         weight = before[name]
-        compute = partial(_adapted, peft, module, weight, parts)
+        compute = partial(_merged_weight, peft, module, weight, parts)
         new[name] = computed(weight.tensor.dtype, weight.tensor.shape, compute)
         if "trainable_tokens_delta" not in roles and not peft.settings.get("ensure_weight_tying"):
             apart.add(name)
         scales_rows = "ia3_l" in parts and parts["ia3_l"].tensor.shape[1] == 1
         if "bias" in parts or (scales_rows and find(f"{module}.bias")):
             bias = before[name := home(f"{module}.bias")]
-            compute = partial(_adapted_bias, peft.scale(module), bias, parts)
+            compute = partial(_merged_bias, peft.scale(module), bias, parts)
             new[name] = computed(*bias.tensor[:2], compute)
-    if tied_to and apart.isdisjoint({tied_to, _HEAD}):
-        new.pop(_HEAD, None)
+    if tied_to and apart.isdisjoint({tied_to, _HEAD_WEIGHT}):
+        new.pop(_HEAD_WEIGHT, None)
     elif tied_to:
-        new.setdefault(_HEAD, before[_HEAD])
+        new.setdefault(_HEAD_WEIGHT, before[_HEAD_WEIGHT])
     return new
 
 
-def _adapted_bias(scale: float, base: TensorSource, parts: dict[str, TensorSource]) -> np.ndarray:
+def _merged_bias(scale: float, base: TensorSource, parts: dict[str, TensorSource]) -> np.ndarray:
     if "bias" in parts:
         return np.asarray(values(base) + scale * values(parts["bias"]))
     return np.asarray(values(base) * values(parts["ia3_l"])[:, 0])
 
 
-def _adapted(
+def _merged_weight(
     peft: PeftAdapter, module: str, base: TensorSource, parts: dict[str, TensorSource]
 ) -> np.ndarray:
     weight, part = values(base), {role: values(source) for role, source in parts.items()}
-    # GPT-2 stores its projections transposed, as PEFT takes every embedding to be.
+    # GPT-2 stores its projections transposed, and PEFT treats every embedding as transposed too.
     turned = "lora_embedding_A" in part or (
         peft.settings.get("fan_in_fan_out") and not module.endswith(("lm_head", "wte"))
     )
@@ -156,14 +163,14 @@ def _adapted(
     return weight.T if turned else weight
 
 
-def _with_own_files(model: PendingRepo, adapter: PendingRepo) -> PendingRepo:
-    """Add the adapter's own files, taking a vocabulary or a template whole from one side."""
+def _with_adapter_files(model: PendingRepo, adapter: PendingRepo) -> PendingRepo:
+    """Add the adapter's other files; its vocabulary or chat template replaces the base's."""
     # Some runtimes would load any weight file beside the config as part of the model.
     weights = (name for name in adapter.snapshot.headers if "/" not in name)
     own = adapter.without([ADAPTER_CONFIG, CONFIG, *weights])
     contents, replaced = own.snapshot.contents, []
-    if any(matches_any(name, _VOCABULARY) for name in contents):
-        replaced += [*_VOCABULARY, "special_tokens_map.json"]
+    if any(matches_any(name, _VOCABULARY_FILES) for name in contents):
+        replaced += [*_VOCABULARY_FILES, "special_tokens_map.json"]
     if CHAT_TEMPLATE in contents or own.snapshot.json(TOKENIZER_CONFIG).get("chat_template"):
         replaced += ["chat_template.*"]
     elif isinstance(template := model.snapshot.json(TOKENIZER_CONFIG).get("chat_template"), str):

@@ -1,4 +1,4 @@
-"""A PEFT adapter as one of mlx-lm's, where that format can hold it; else as a merged model."""
+"""Convert a PEFT adapter to mlx-lm's format, or merge it into its base if it does not fit that."""
 
 import json
 import re
@@ -30,7 +30,13 @@ from validate_model.schema.snapshot import (
     Snapshot,
 )
 
-_ROLES = {"lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector"}
+_CONVERTIBLE_TENSOR_ROLES = {
+    "lora_A",
+    "lora_B",
+    "lora_embedding_A",
+    "lora_embedding_B",
+    "lora_magnitude_vector",
+}
 
 
 def converted(
@@ -38,12 +44,12 @@ def converted(
 ) -> tuple[PendingRepo, str]:
     """Convert a PEFT adapter for the runtime, or merge it, and say in words which was done.
 
-    And what was done. ``modules`` are the paths of those that the runtime's base has.
+    ``modules`` are the paths of the modules in the runtime's base model.
     """
     target, tensors = base[Target], adapter.snapshot.headers[PEFT_ADAPTER].tensors
     peft = read_peft(adapter.snapshot.json(ADAPTER_CONFIG), tensors)
     paths = dict(zip(peft.parts, map(counterparts(modules), peft.parts), strict=True))
-    if reason := _why_merged(peft, paths, adapter.snapshot, base):
+    if reason := _reason_to_merge(peft, paths, adapter.snapshot, base):
         files = base.get(WeightFiles) or WeightFiles()
         pending = merged(PendingRepo.of(target).without(files.leftovers), files.names, adapter)
         return pending, f"merge it into {target.snapshot.name}, since {reason}"
@@ -51,10 +57,10 @@ def converted(
     done = f"convert it to an adapter of {len(paths):,} modules for {base[Runtime].name}"
     if any(name in adapter.snapshot.sizes for name in (CHAT_TEMPLATE, TOKENIZER_CONFIG)):
         done += ", which takes the tokenizer and the template from the base"
-    return _as_adapter(adapter, peft, paths, name), done
+    return _convert_to_mlx_adapter(adapter, peft, paths, name), done
 
 
-def _why_merged(
+def _reason_to_merge(
     peft: PeftAdapter, paths: dict[str, str | None], snapshot: Snapshot, base: Evidence
 ) -> str | None:
     load, roles = base.get(LoadResult), {role for parts in peft.parts.values() for role in parts}
@@ -64,11 +70,19 @@ def _why_merged(
         return f"it adds {quote_names(sorted(added), 2)} to the vocabulary"
     if any(map(is_stack, peft.parts)):
         return "the runtime cannot adapt a stack of experts as PEFT does"
-    # A quantized base cannot take a merge, and the adapter is worth more than nothing.
-    pairs = zip(_chat_settings(snapshot), _chat_settings(base[Target].snapshot), strict=True)
+    # A quantized base cannot be merged into, so there the adapter is converted even though its own
+    # chat template or EOS token is lost.
+    pairs = zip(
+        _template_and_eos_token(snapshot),
+        _template_and_eos_token(base[Target].snapshot),
+        strict=True,
+    )
     if any(own and own != usual for own, usual in pairs) and not (load and load.attempt.quantized):
         return "it has a template or an EOS token of its own"
-    if not roles <= _ROLES or {"lora_embedding_A", "lora_magnitude_vector"} <= roles:
+    if (
+        not roles <= _CONVERTIBLE_TENSOR_ROLES
+        or {"lora_embedding_A", "lora_magnitude_vector"} <= roles
+    ):
         return "the runtime lacks its method"
     if load is None or not load.works:
         return "the base needs a repair too"
@@ -82,7 +96,7 @@ def _why_merged(
     return None
 
 
-def _chat_settings(snapshot: Snapshot) -> tuple[object, object]:
+def _template_and_eos_token(snapshot: Snapshot) -> tuple[object, object]:
     settings = snapshot.json(TOKENIZER_CONFIG)
     file, eos = snapshot.contents.get(CHAT_TEMPLATE), settings.get("eos_token")
     template = file.decode(errors="replace") if file else settings.get("chat_template")
@@ -96,12 +110,13 @@ def _added_tokens(snapshot: Snapshot) -> set[str]:
     return {str(entry.get("content")) for entry in entries if isinstance(entry, dict)}
 
 
-def _as_adapter(
+def _convert_to_mlx_adapter(
     adapter: PendingRepo, peft: PeftAdapter, paths: dict[str, Any], base: str
 ) -> PendingRepo:
     """Rewrite a PEFT adapter's tensors and config in mlx-lm's layout.
 
-    mlx-lm has one rank and one scale: lower ranks get zeros, and ``lora_b`` the difference.
+    mlx-lm has one rank and one scale for all modules. So lower ranks are padded with zeros, and
+    each module's own scale is folded into its ``lora_b``.
     """
     stored, tensors = adapter.tensors(PEFT_ADAPTER), {}
     downs = {m: stored[r.get("lora_A") or r["lora_embedding_A"]] for m, r in peft.parts.items()}
@@ -126,7 +141,7 @@ def _as_adapter(
     settings = {
         "model": base,
         "fine_tune_type": "dora" if peft.settings.get("use_dora") else "lora",
-        # Each key is a whole path, so this count leaves none of them out.
+        # Each entry of `keys` is a full module path, so this layer count leaves none of them out.
         "num_layers": len(layers),
         "lora_parameters": {
             "rank": rank,

@@ -1,4 +1,4 @@
-"""A repaired repo before it is written: it can be checked, and no weight has been read for it."""
+"""A repaired repo held in memory, which can be checked before any weight is read or written."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,7 +20,14 @@ from validate_model.schema.edits import (
 from validate_model.schema.header import Header
 from validate_model.schema.snapshot import INDEX, OTHER_FORMATS, Snapshot, stays_inside
 
-_OTHER_WEIGHTS = (*OTHER_FORMATS, ".ot", ".tflite", ".mlmodel", ".bin.index.json", ".onnx_data")
+_OTHER_WEIGHT_SUFFIXES = (
+    *OTHER_FORMATS,
+    ".ot",
+    ".tflite",
+    ".mlmodel",
+    ".bin.index.json",
+    ".onnx_data",
+)
 
 
 class SourceFile(NamedTuple):
@@ -55,12 +62,12 @@ class PendingRepo:
 
     @classmethod
     def of(cls, target: Target) -> "PendingRepo":
-        """Start from a target, without weights in other formats or the tools' folders."""
+        """Make a pending copy of a target, without `.cache/` or weights in other formats."""
         snapshot = target.snapshot
         names = [
             name
             for name in snapshot.sizes
-            if not name.endswith(_OTHER_WEIGHTS) and not name.startswith(".cache/")
+            if not name.endswith(_OTHER_WEIGHT_SUFFIXES) and not name.startswith(".cache/")
             if name not in snapshot.unreadable and stays_inside(name)
         ]
         copied = {name: SourceFile(target, name) for name in names if name not in snapshot.contents}
@@ -126,7 +133,7 @@ class PendingRepo:
         if isinstance(edit, SmallEdit):
             return self.with_contents(edited_files(self.snapshot, [edit]))
         if isinstance(edit, NameShards):
-            return self._renamed(dict(zip(edit.files, edit.names, strict=True)))
+            return self._with_shards_renamed(dict(zip(edit.files, edit.names, strict=True)))
         if isinstance(edit, LeaveOutShards):
             return self.without(edit.files).with_index(shards)
         held = {file: self.tensors(file) for file in shards}
@@ -144,7 +151,7 @@ class PendingRepo:
             files[homes[name]][name] = sources[name]
         return self.with_weights(files).with_index(shards)
 
-    def _renamed(self, names: dict[str, str]) -> "PendingRepo":
+    def _with_shards_renamed(self, names: dict[str, str]) -> "PendingRepo":
         def moved(files: dict[str, Any]) -> dict[str, Any]:
             return {names.get(name, name): value for name, value in files.items()}
 

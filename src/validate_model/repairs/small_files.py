@@ -1,4 +1,4 @@
-"""The contents of a repo's small files, after edits."""
+"""Apply edits to the contents of a repo's small files, such as its config and its index."""
 
 import codecs
 import json
@@ -17,7 +17,8 @@ def edited_files(snapshot: Snapshot, edits: Sequence[SmallEdit]) -> dict[str, by
     contents = dict(snapshot.contents)
     for edit in edits:
         data = contents.get(edit.file)
-        if data is None and edit.file in snapshot.sizes:  # it is there, but was not read
+        if data is None and edit.file in snapshot.sizes:
+            # The file exists but was not read, so writing it would lose its content.
             continue
         if isinstance(edit, AddFile):
             contents.setdefault(edit.file, edit.text.encode())
@@ -30,11 +31,11 @@ def edited_files(snapshot: Snapshot, edits: Sequence[SmallEdit]) -> dict[str, by
                 json.dumps(with_changes({}, edit.changes), indent=2).encode() + b"\n"
             )
         else:
-            contents[edit.file] = _with_keys(data, edit.changes) or data
+            contents[edit.file] = _set_keys_in_json(data, edit.changes) or data
     return {name: data for name, data in contents.items() if data != snapshot.contents.get(name)}
 
 
-def _with_keys(data: bytes, changes: Mapping[KeyPath, Any]) -> bytes | None:
+def _set_keys_in_json(data: bytes, changes: Mapping[KeyPath, Any]) -> bytes | None:
     """Set keys in JSON text; None if its comments or encoding make that unsafe."""
     document = read_object(data)
     if not document.value or any(
@@ -47,11 +48,11 @@ def _with_keys(data: bytes, changes: Mapping[KeyPath, Any]) -> bytes | None:
             (key,) = path
             text = without_key(text, key)
         else:
-            text = with_value(text, path, _tagged(value))
+            text = with_value(text, path, _tag_non_finite_floats(value))
     return text.encode()
 
 
-def _tagged(value: object) -> object:
+def _tag_non_finite_floats(value: object) -> object:
     """Write infinity as transformers 5 does, which keeps the file standard JSON."""
     return json.loads(json.dumps(untagged(value)), parse_constant=lambda name: {"__float__": name})
 
@@ -59,7 +60,8 @@ def _tagged(value: object) -> object:
 def _rebuilt_index(snapshot: Snapshot, shards: Sequence[str], data: bytes) -> bytes:
     headers, index = snapshot.headers, read_object(data).value or {}
     stated = index["weight_map"] if isinstance(index.get("weight_map"), dict) else {}
-    # The index may also list files that this runtime does not open, such as a pending repo head.
+    # Keep the index's valid entries for files that this runtime does not open, such as an extra
+    # prediction head.
     homes = {
         k: n
         for k, n in stated.items()
@@ -71,6 +73,6 @@ def _rebuilt_index(snapshot: Snapshot, shards: Sequence[str], data: bytes) -> by
     size = sum(tensor.end - tensor.start for tensor in tensors)
     changes = {("metadata", "total_size"): size, ("weight_map",): weight_map}
     return (
-        _with_keys(data, changes)
+        _set_keys_in_json(data, changes)
         or json.dumps(with_changes(index, changes), indent=2).encode() + b"\n"
     )

@@ -1,4 +1,4 @@
-"""Audio models, which load codecs, voices and vocabularies from files of their own."""
+"""Stages for audio models, which load codecs, voices and vocabularies from separate files."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +18,10 @@ from validate_model.worker.protocol import FirstAudio
 
 
 def add_side_files(session: Session, target: Target, folder: Path) -> None:
-    """Give a staged folder the repo's other files; hollow ones for weights that are not here."""
+    """Link an audio model's codec, voice and vocabulary files into its temporary folder.
+
+    Weight files that are not downloaded are written as sparse files with only their headers.
+    """
     snapshot = target.snapshot
     names = temporary_folders.side_files(snapshot)
     if snapshot.folder is None:
@@ -43,7 +46,7 @@ def _is_text_to_speech(evidence: Evidence) -> bool:
     yields=(FirstAudio, NoProcessor, UnexplainedFailure),
 )
 def speak(session: Session, evidence: Evidence) -> Iterator[object]:
-    """Really synthesize the first audio of a short sentence."""
+    """Synthesize the first audio of a short sentence, on the real weights."""
     target, job = evidence[Target], evidence[LoadResult].stated
     names = temporary_folders.side_files(target.snapshot)
     temporary_folders.link_into(Path(job.folder), session.on_disk(target, names), names)

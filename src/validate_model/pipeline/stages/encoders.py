@@ -1,4 +1,4 @@
-"""Embeddings and rerankers: what the repo declares, beside what the runtime does."""
+"""Stages that compare an embedding model's or reranker's settings with what the runtime does."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +21,7 @@ from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.worker.protocol import EncoderFacts, Job
 
-_LONGEST_PADDING = 512
+_MAX_PADDED_LENGTH = 512
 
 
 def _is_encoder(evidence: Evidence) -> bool:
@@ -54,7 +54,7 @@ def declare(session: Session, evidence: Evidence) -> Iterator[SentenceSettings]:
     yields=(EncoderFacts, Truncation),
 )
 def encode(session: Session, evidence: Evidence) -> Iterator[object]:
-    """Find how the runtime pools, pads and truncates, on a twin of the encoder."""
+    """Find how the runtime pools, pads and truncates, on a tiny copy of the encoder."""
     worker, declared = session.workers(evidence).worker, evidence.get(SentenceSettings)
 
     pads_left = bool((tokenizer := needs.usable_tokenizer(evidence)) and tokenizer.pads_left)
@@ -62,7 +62,7 @@ def encode(session: Session, evidence: Evidence) -> Iterator[object]:
     def on_twin(twin: Job, _: object) -> EncoderFacts:
         ids, dtype = ordinary_ids(twin.config, 16), build_of(evidence[LoadResult]).dtype
         longest, is_packed = (
-            _past_any_window(twin.config),
+            _padded_length_past_window(twin.config),
             bool(evidence[LoadResult].attempt.quantized),
         )
         return worker.encoder_twin(twin, ids, pads_left, dtype, longest, is_packed)
@@ -76,8 +76,8 @@ def encode(session: Session, evidence: Evidence) -> Iterator[object]:
         raise CannotCheck("how the runtime pools this model could not be told")
 
 
-def _past_any_window(config: dict[str, Any]) -> int:
-    """A length at which the last of the padding lies beyond the window of a short text."""
+def _padded_length_past_window(config: dict[str, Any]) -> int:
+    """Choose a padded length at which the last pad token's attention window holds only padding."""
     windows = [config.get(key) for key in ("local_attention", "sliding_window", "attention_window")]
     length = 16 + max((size for size in windows if isinstance(size, int)), default=0)
-    return min(length, _LONGEST_PADDING, config.get("max_position_embeddings") or length)
+    return min(length, _MAX_PADDED_LENGTH, config.get("max_position_embeddings") or length)

@@ -1,4 +1,4 @@
-"""A passage through the real weights: the user's ``--text``, or else one of ours."""
+"""Measure the real weights' loss on the user's ``--text`` or ``--data``, or on built-in text."""
 
 import hashlib
 import json
@@ -30,14 +30,16 @@ from validate_model.schema.snapshot import ADAPTER_CONFIG
 from validate_model.worker.protocol import Job, TokenizerFacts
 from validate_model.worker.protocol.commands import EncodedRow
 
-_MOST_TOKENS = 8192
-_MOST_ROWS = 64  # each takes a pass over the weights
-_LONGEST_WINDOW = 2048
-_SPARE_BYTES = 2**30
-_MOST_LOGITS = 2**27  # half a gigabyte, of which several copies are held
+_MAX_SCORED_TOKENS = 8192
+# Rows are limited because each one takes a forward pass over all the weights.
+_MAX_DATA_ROWS = 64
+_MAX_WINDOW_TOKENS = 2048
+_SPARE_DISK_BYTES = 2**30
+# This many float32 logits take half a gigabyte, and several copies are held at once.
+_MAX_LOGITS_PER_WINDOW = 2**27
 
 
-# What `--text` or `--data` gave, if either did.
+# The text of `--text`, the rows of `--data`, or None if neither was given.
 Text = str | tuple[Any, ...] | None
 
 
@@ -68,7 +70,7 @@ class Passage:
 
 
 class ScoredWindow(NamedTuple):
-    """What one pass over a window gave.
+    """The loss and log probabilities from one forward pass over a window of tokens.
 
     ``states`` are the last positions of each layer's output.
     """
@@ -81,7 +83,7 @@ class ScoredWindow(NamedTuple):
 def tokenized(
     session: Session, run: Evidence, text: Text, training: dict[str, Any] | None = None
 ) -> Passage:
-    """Split the user's text or rows, or else a passage of ours, into windows of a run's tokens.
+    """Tokenize the user's text or rows, or else a built-in passage, and split it into windows.
 
     Rows are read with the settings of an adapter's ``training``, if there is one.
     """
@@ -92,13 +94,16 @@ def tokenized(
     worker, job, rows = session.workers(run).worker, run[LoadResult].job, run[Tokenizer].rows or 1
     config = run[ParsedConfig].config
     positions = config and config.text.max_position_embeddings
-    length = min(_LONGEST_WINDOW, _MOST_LOGITS // rows)
+    length = min(_MAX_WINDOW_TOKENS, _MAX_LOGITS_PER_WINDOW // rows)
     length = min(length, positions) if isinstance(positions, int) and positions > 2 else length
     if isinstance(text, str):
-        flag, passage = "--text", _windows(worker.encode(job, text), length, facts)
+        flag, passage = "--text", _split_into_windows(worker.encode(job, text), length, facts)
     else:
-        encoded = worker.encode_rows(job, list(text[:_MOST_ROWS]), training or {})
-        flag, passage = "--data", _rows(encoded, length, has_more=len(text) > _MOST_ROWS)
+        encoded = worker.encode_rows(job, list(text[:_MAX_DATA_ROWS]), training or {})
+        flag, passage = (
+            "--data",
+            _passage_from_rows(encoded, length, has_more=len(text) > _MAX_DATA_ROWS),
+        )
     if not (ids := [token for window in passage.windows for token in window]):
         raise CannotCheck(f"{flag} makes a single token, so there is nothing to predict")
     if max(ids) >= rows:
@@ -107,12 +112,12 @@ def tokenized(
     return replace(passage, flag=flag)
 
 
-def _rows(encoded: list[EncodedRow], length: int, *, has_more: bool) -> Passage:
-    """Each row is scored alone, as the trainer would, and cut where it is too long."""
+def _passage_from_rows(encoded: list[EncodedRow], length: int, *, has_more: bool) -> Passage:
+    """Make one window of each training row, as the trainer would, cut to ``length`` tokens."""
     windows, starts, tokens = [], [], 0
     for row in encoded:
         ids, start = row.ids[:length], max(row.masked, 1)
-        if len(ids) > start and tokens < _MOST_TOKENS:
+        if len(ids) > start and tokens < _MAX_SCORED_TOKENS:
             windows.append(ids)
             starts.append(start)
             tokens += len(ids)
@@ -120,9 +125,10 @@ def _rows(encoded: list[EncodedRow], length: int, *, has_more: bool) -> Passage:
     return Passage(windows, tokens, is_cut, starts=tuple(starts))
 
 
-def _windows(whole: list[int], length: int, facts: TokenizerFacts) -> Passage:
-    ids = whole[:_MOST_TOKENS]
-    # A window starts with BOS, or else with the token before it, so each later one is predicted.
+def _split_into_windows(whole: list[int], length: int, facts: TokenizerFacts) -> Passage:
+    ids = whole[:_MAX_SCORED_TOKENS]
+    # Each window starts with BOS, or else with the previous token, so that every token of the text
+    # after the first is predicted.
     has_bos = ids[:1] == [facts.special_ids["bos"]]
     windows = [
         [ids[0 if has_bos else start - 1], *ids[start : start + length - 1]]
@@ -149,7 +155,7 @@ def scored(session: Session, run: Evidence, job: Job, ids: list[int]) -> ScoredW
 def scored_once(
     session: Session, run: Evidence, job: Job, ids: list[int], folder: str | None
 ) -> ScoredWindow:
-    """Score a window, or take what an earlier target left of it in ``folder``."""
+    """Score a window of tokens, reusing the result that an earlier check cached in ``folder``."""
     from safetensors.numpy import load_file, save_file
 
     if folder is None:
@@ -161,13 +167,13 @@ def scored_once(
         arrays = load_file(file)
         return ScoredWindow(float(arrays.pop("loss")[0]), arrays.pop("logprobs"), arrays)
     found = scored(session, run, job, ids)
-    if shutil.disk_usage(folder).free > _SPARE_BYTES + found.logprobs.nbytes:
+    if shutil.disk_usage(folder).free > _SPARE_DISK_BYTES + found.logprobs.nbytes:
         save_file(found.states | {"loss": np.array([found.loss]), "logprobs": found.logprobs}, file)
     return found
 
 
 def _is_scored_alone(evidence: Evidence) -> bool:
-    """Whether the user's text is scored by itself, and not beside a source or an adapter."""
+    """Whether the user's text is scored without ``--against`` or ``--adapter`` to compare with."""
     options = evidence[Options]
     has_other = options.against or options.adapter
     return not has_other and needs.is_executed(evidence)

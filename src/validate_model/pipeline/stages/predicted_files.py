@@ -1,4 +1,4 @@
-"""What a predicted runtime makes of the files: its profile, on top of an executed run."""
+"""Predict how a runtime loads the repo's files, from its profile and another runtime's run."""
 
 from collections.abc import Generator, Iterator
 from dataclasses import replace
@@ -53,7 +53,7 @@ from validate_model.worker.protocol import MLX_DTYPES, ChatFacts
 def outcomes(
     session: Session, evidence: Evidence, config: DecodedConfig
 ) -> Generator[object, None, Evidence | None]:
-    """Yield what a predicted runtime makes of the files, and return the run that it rests on."""
+    """Yield the predicted facts about a repo's files, and return the real run they rest on."""
     profile, names, files = (
         evidence[Runtime].profile,
         evidence[Target].snapshot.sizes,
@@ -77,7 +77,9 @@ def outcomes(
         return None
     if any(tensor.dtype not in MLX_DTYPES for tensor in tensors.values()):
         raise CannotCheck(f"whether {profile.name} loads dtypes that MLX lacks is not known")
-    run, is_asked_for = _executed_run(session, evidence, config.raw, with_images=config.sees_images)
+    run, is_asked_for = _find_or_make_executed_run(
+        session, evidence, config.raw, with_images=config.sees_images
+    )
     if not files.lost:
         load, unknown = run.get(LoadResult), config.facts.tensors.not_known
         yield (packing := PredictedPacking(config, tensors, load.attempt.quantized if load else {}))
@@ -94,12 +96,14 @@ def outcomes(
         yield PredictedStops(config, tokenizer)
     if (computed := run.get(ForwardPass)) and config.facts.computes_in_float16:
         yield HalfPrecisionPass(computed.facts)
-    yield from _gaps(run)
+    yield from _unknowns_left_by_run(run)
     if not is_asked_for:
         yield ReusedRun(run, config, "general")
         yield from run.all(Measurements)
         yield from (
-            s.model_copy(update={"runtime": evidence.runtime}) for s in _stages(run) if not s.missed
+            s.model_copy(update={"runtime": evidence.runtime})
+            for s in _reused_stages(run)
+            if not s.missed
         )
     return run
 
@@ -107,23 +111,23 @@ def outcomes(
 def _template_outcomes(
     session: Session, run: Evidence, config: DecodedConfig
 ) -> Generator[object, None, Evidence]:
-    """Render the chat template in the predicted runtime's own engine, if it has one.
+    """Render the chat template in the predicted runtime's own template engine, if it has one.
 
-    Returns the run, less any failure of Jinja2's where the runtime's own engine has spoken.
+    Returns the run, with Jinja2's failures removed if minijinja rendered the template instead.
     """
     series, snapshot = config.facts.tokenizer.minijinja, run[Target].snapshot
     template = chat_template(snapshot)
     if not (template and run.get(ChatFacts)):
         return run
     if config.facts.tokenizer.swift_jinja:
-        yield from session.transformers.in_swift_jinja(template, _named_tokens(snapshot))[:1]
+        yield from session.transformers.in_swift_jinja(template, _special_token_texts(snapshot))[:1]
     if not series:
         return run
     if not (installed_version("minijinja") or "").startswith(f"{series}."):
         reason = f"the chat template needs minijinja {series}: {install_advice('mistralrs')}"
         yield NotKnown(reason, "extra-missing")
         return run
-    found = session.transformers.in_minijinja(template, _named_tokens(snapshot))
+    found = session.transformers.in_minijinja(template, _special_token_texts(snapshot))
     yield from sorted(found, key=lambda d: d.error is None or d.chat == "tools")[:1]
     entries = tuple(
         About(
@@ -137,20 +141,21 @@ def _template_outcomes(
     return replace(run, entries=entries)
 
 
-def _named_tokens(snapshot: Snapshot) -> dict[str, str]:
+def _special_token_texts(snapshot: Snapshot) -> dict[str, str]:
     settings = snapshot.json("special_tokens_map.json") | snapshot.json(TOKENIZER_CONFIG)
     tokens = {f"{role}_token": settings.get(f"{role}_token") for role in ("bos", "eos", "unk")}
     texts = {key: value_at(token, ("content",), token) for key, token in tokens.items()}
     return {key: text for key, text in texts.items() if isinstance(text, str)}
 
 
-def _executed_run(
+def _find_or_make_executed_run(
     session: Session, evidence: Evidence, raw: dict[str, Any], *, with_images: bool
 ) -> tuple[Evidence, bool]:
-    """Find or make an executed run on the same files, and say if it is reported itself."""
+    """Find or make a real run on the same files, and say whether the report has it already."""
     config, files = evidence[ParsedConfig], evidence[WeightFiles]
     (reference,) = select((), text_generation(), with_images=with_images)
-    # A prediction rests on our own release, whichever the user's environment has.
+    # A prediction uses the runtime release installed with validate-model, whichever release the
+    # user's environment has.
     reference = prepare_runtime(session, reference)
     if reference.obstacle:
         raise reference.obstacle
@@ -169,16 +174,16 @@ def _executed_run(
     return session.execute(start), False
 
 
-def _stages(run: Evidence) -> list[Stage]:
+def _reused_stages(run: Evidence) -> list[Stage]:
     used = ("mapping", "tokenizer", "scan", "forward")
     return [stage for stage in run.all(Stage) if stage.runtime and stage.name in used]
 
 
-def _gaps(run: Evidence) -> Iterator[NotKnown]:
+def _unknowns_left_by_run(run: Evidence) -> Iterator[NotKnown]:
     name, load = run[Runtime].name, run.get(LoadResult)
     for failed in (failed for failed in run.all(TokenizerFailure) if failed.own_setting):
         yield NotKnown(f"{name} fails on `{failed.key}`, so no tokenizer was tried")
-    missed = [stage for stage in _stages(run) if stage.missed]
+    missed = [stage for stage in _reused_stages(run) if stage.missed]
     for reason in dict.fromkeys(stage.reason for stage in missed):
         names = ", ".join(stage_in_words(s.name) for s in missed if s.reason == reason)
         yield NotKnown(f"{name} could not check {names}: {reason}")

@@ -83,8 +83,9 @@ def predict(session: Session, evidence: Evidence) -> Iterator[object]:
     """Apply a predicted runtime's profile to the repo."""
     runtime, facts = evidence[Runtime], []
     try:
-        for fact in _outcomes(session, evidence):
-            facts.append(fact)  # those before an obstacle are kept
+        for fact in _predicted_facts(session, evidence):
+            # Facts are appended one at a time, so that those found before a `CannotCheck` are kept.
+            facts.append(fact)
     except CannotCheck as obstacle:
         facts.append(skip("prediction", obstacle, runtime.label))
     # Faults of the repo itself come before the runtime's.
@@ -108,7 +109,7 @@ def predict(session: Session, evidence: Evidence) -> Iterator[object]:
             yield skip("prediction", fact.reason, runtime.label, blocked=True, code=fact.code)
 
 
-def _outcomes(session: Session, evidence: Evidence) -> Iterator[object]:
+def _predicted_facts(session: Session, evidence: Evidence) -> Iterator[object]:
     runtime, config = evidence[Runtime], evidence[ParsedConfig]
     facts, files = runtime.profile.prediction, evidence.get(WeightFiles) or WeightFiles()
     assert facts is not None and config.raw is not None and config.config is not None
@@ -119,7 +120,8 @@ def _outcomes(session: Session, evidence: Evidence) -> Iterator[object]:
         yield NoArchitecture(facts.dispatch, stated)
         return
     foreign, declared = foreign_format(config.config, files.tensors), declared_method(config.config)
-    # A runtime that reads `quantization_config` goes by its word, whatever the tensors are.
+    # A runtime that reads `quantization_config` trusts its `quant_method`, whatever the tensors
+    # are.
     if not foreign and declared and facts.quantization.block == "quantization_config":
         foreign = ForeignFormat(declared)
     names = [
@@ -141,8 +143,8 @@ def _outcomes(session: Session, evidence: Evidence) -> Iterator[object]:
         return
     version, tables = nearest_tables(runtime)
     if architecture in tables.architectures or "*" in tables.architectures:
-        yield from _of_architecture(
-            session, evidence, _decoded(session, evidence, architecture), foreign
+        yield from _predict_supported_architecture(
+            session, evidence, _decode_config(session, evidence, architecture), foreign
         )
     elif Version(str(runtime.version)) > Version(version):
         yield NotKnown(
@@ -154,7 +156,7 @@ def _outcomes(session: Session, evidence: Evidence) -> Iterator[object]:
         yield NotInTables(facts.dispatch, architecture, version)
 
 
-def _decoded(session: Session, evidence: Evidence, architecture: str) -> DecodedConfig:
+def _decode_config(session: Session, evidence: Evidence, architecture: str) -> DecodedConfig:
     runtime, config = evidence[Runtime], evidence[ParsedConfig]
     facts, tables = runtime.profile.prediction, nearest_tables(runtime)[1]
     assert facts is not None and config.raw is not None and config.config is not None
@@ -164,11 +166,11 @@ def _decoded(session: Session, evidence: Evidence, architecture: str) -> Decoded
     sees_images = evidence[ParsedConfig].has_tower
     if sees_images and facts.processor:
         for_text = tuple(s for s in structs if not s.startswith(f"{facts.processor.library}."))
-        # Where the first loader fails for want of a tower, the one for text is tried.
-        if for_text and (for_text == structs or _holds_no_tower(evidence)):
+        # The runtime falls back to its text loader where the weights have no vision tower.
+        if for_text and (for_text == structs or _weights_lack_vision_tower(evidence)):
             structs, sees_images = for_text, False
     decoded = Decoder(tables, facts).decode(config.raw, structs)
-    # The config with which an executed runtime builds the model that this one would.
+    # Adjust the config so that an executed runtime builds the same model as the predicted one.
     raw = {key: value for key, value in config.raw.items() if key != "model_file"}
     kinds = session.transformers.types_of(architecture) if facts.dispatch == "architectures" else []
     if kinds and raw.get("model_type") not in kinds:
@@ -188,12 +190,12 @@ def _decoded(session: Session, evidence: Evidence, architecture: str) -> Decoded
     )
 
 
-def _holds_no_tower(evidence: Evidence) -> bool:
+def _weights_lack_vision_tower(evidence: Evidence) -> bool:
     tensors = (evidence.get(WeightFiles) or WeightFiles()).tensors
     return bool(tensors) and not any(map(is_of_a_vision_tower, tensors or ()))
 
 
-def _of_architecture(
+def _predict_supported_architecture(
     session: Session, evidence: Evidence, config: DecodedConfig, foreign: ForeignFormat | None
 ) -> Iterator[object]:
     runtime, tensors = evidence[Runtime], (evidence.get(WeightFiles) or WeightFiles()).tensors
@@ -219,7 +221,9 @@ def _of_architecture(
             yield session.transformers.refusal(config.raw)
     elif config.decoded.clean and understood:
         yield from predicted_config.rope_outcomes(config)
-    if foreign and (refusal := _foreign_outcome(runtime, config, foreign, tensors or {})):
+    if foreign and (
+        refusal := _predict_foreign_quantization(runtime, config, foreign, tensors or {})
+    ):
         yield refusal
         return
     like_llama = (
@@ -232,27 +236,28 @@ def _of_architecture(
             f"{runtime.name} runs only Llama's layout, which the tensor names would show"
         )
     runs = config_stage.runs_in(evidence)
-    if run := (yield from _of_files(session, evidence, config)):
+    if run := (yield from _predict_file_loading(session, evidence, config)):
         runs.append(run)
         yield from _sizes_left_to_defaults(config, run)
     if understood:
         yield from _unread_keys(config, runs)
 
 
-def _of_files(
+def _predict_file_loading(
     session: Session, evidence: Evidence, config: DecodedConfig
 ) -> Generator[object, None, Evidence | None]:
     if evidence[Target].depth == "config":
         yield PredictedPacking(config, None, {})
     elif evidence.get(WeightFiles):
         return (yield from predicted_files.outcomes(session, evidence, config))
-    else:  # they are GGUF
+    else:
+        # The stage for weight files yields nothing for a repo that has only GGUF files.
         yield NotKnown("blocked by an error in the model")
     return None
 
 
 def _sizes_left_to_defaults(config: DecodedConfig, run: Evidence) -> Iterator[OtherDefault]:
-    """Yield the sizes that the tensors show, the config omits, and the runtime takes otherwise."""
+    """Yield the sizes that the config omits, where the runtime's default misfits the tensors."""
     for cause in run.all(Cause):
         if cause.candidate.kind != "size" or not cause.certain:
             continue
@@ -263,7 +268,7 @@ def _sizes_left_to_defaults(config: DecodedConfig, run: Evidence) -> Iterator[Ot
 
 
 def _unread_keys(config: DecodedConfig, runs: list[Evidence]) -> Iterator[object]:
-    """Yield the keys that the runtime passes over, unless the weights contradict their values."""
+    """Yield the config keys that the runtime ignores, unless the weights contradict them."""
     contradicted = {
         dotted(path)
         for run in runs
@@ -277,7 +282,7 @@ def _unread_keys(config: DecodedConfig, runs: list[Evidence]) -> Iterator[object
             yield unread
 
 
-def _foreign_outcome(
+def _predict_foreign_quantization(
     runtime: Runtime, config: DecodedConfig, foreign: ForeignFormat, tensors: dict[str, Tensor]
 ) -> ForeignFormat | NotKnown | None:
     policy, head = config.facts.quantization, tensors.get("lm_head.weight")
@@ -292,6 +297,6 @@ def _foreign_outcome(
 
 @stage("prediction", applies=_is_read_from_an_app)
 def note_reading(session: Session, evidence: Evidence) -> Iterator[Note]:
-    """Note which commit of an app was read, where its engine's loaders were executed."""
+    """Note which commit of an app's source was read, for an app whose loader library was run."""
     if reading := evidence[Runtime].profile.read_from:
         yield Note(reading.note)

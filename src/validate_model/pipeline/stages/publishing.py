@@ -1,4 +1,4 @@
-"""Look at what an upload would send: secrets, clutter and the model card."""
+"""Check the files that an upload would send for secrets, clutter and a model card."""
 
 from collections.abc import Iterator
 from pathlib import Path

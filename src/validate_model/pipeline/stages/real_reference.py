@@ -1,4 +1,4 @@
-"""The real weights beside transformers: the target's own, or those of its source."""
+"""Compare the runtime with transformers on real weights: the repo's own, or its source's."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -25,12 +25,12 @@ from validate_model.schema.results import Measurements
 from validate_model.schema.snapshot import CONFIG, Snapshot
 from validate_model.worker.protocol import Job
 
-# Every layer's output is kept for each token, three times over.
-_MOST_TOKENS = 512
+# The prompt is kept short, since three traces each hold every layer's output for every token.
+_MAX_TRACED_TOKENS = 512
 
 
 class Unreadable(CannotCheck):
-    """transformers cannot read these weights, so the twin's verdict stands alone."""
+    """transformers cannot read the real weights, so only the tiny copy is compared."""
 
 
 def image_prompt(session: Session, evidence: Evidence) -> tuple[list[int], str]:
@@ -50,11 +50,15 @@ def compare(session: Session, evidence: Evidence, outcome: TwinOutcome) -> Itera
         source = session.open_related(options.against, "the source", "headers")
         theirs = with_changes(source.snapshot.json(CONFIG), outcome.excused)
         if (facts := needs.usable_tokenizer(evidence)) and facts.passage_ids:
-            ids = passage.tokenized(session, evidence, options.passage).windows[0][:_MOST_TOKENS]
+            ids = passage.tokenized(session, evidence, options.passage).windows[0][
+                :_MAX_TRACED_TOKENS
+            ]
     media = None
     if load.stated.with_images:
         ids, media = image_prompt(session, evidence)
-    names = _read_by_transformers(source.snapshot, theirs, outcome, is_source=bool(options.against))
+    names = _weight_files_for_transformers(
+        source.snapshot, theirs, outcome, is_source=bool(options.against)
+    )
     files = [str(session.on_disk(source, names) / name) for name in names]
     folder = session.cleanup.enter_context(temporary_folder(source.snapshot.contents))
     reference, stored = session.reference(source), usual_float(load.job.tensors or {})
@@ -75,19 +79,22 @@ def compare(session: Session, evidence: Evidence, outcome: TwinOutcome) -> Itera
         return RecordedTrace.read(trace, file)
 
     exact, rounded = recorded("exact", None), recorded("rounded", rounding_of(load.attempt, stored))
-    traces = RealTraces(_own_trace(session, evidence, job, ids, media, folder), exact, rounded)
+    traces = RealTraces(
+        _trace_in_runtime(session, evidence, job, ids, media, folder), exact, rounded
+    )
     yield from filter(None, [traces.divergence(options.against)])
     yield Measurements(layer_errors=traces.layers())
     if options.against:
         kl, agreement = kl_and_agreement(exact.logits, traces.ours.logits)
-        if not job.generates or media:  # no text is predicted
+        if not job.generates or media:
+            # An encoder or an image prompt predicts no text, so there is no loss to report.
             yield SourceCompared(kl, agreement)
             return
         losses = loss_of(traces.ours.logits, ids), loss_of(exact.logits, ids)
         yield SourceCompared(kl, agreement, *losses, len(ids))
 
 
-def _own_trace(
+def _trace_in_runtime(
     session: Session, evidence: Evidence, job: Job, ids: list[int], media: str | None, folder: Path
 ) -> RecordedTrace:
     paths, file = weights.weight_paths(session, evidence), folder / "ours.safetensors"
@@ -97,7 +104,7 @@ def _own_trace(
     return RecordedTrace.read(trace, file)
 
 
-def _read_by_transformers(
+def _weight_files_for_transformers(
     snapshot: Snapshot, config: dict[str, Any], outcome: TwinOutcome, *, is_source: bool
 ) -> list[str]:
     """The weight files that transformers opens. Raises ``Unreadable`` if it would misread them."""

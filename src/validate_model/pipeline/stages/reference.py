@@ -1,4 +1,4 @@
-"""``--reference``: the model beside transformers, as a twin and on its real weights."""
+"""``--reference``: compare the runtime with transformers, on a tiny copy and on real weights."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -36,10 +36,10 @@ from validate_model.schema.phrasing import quote_names
 from validate_model.schema.results import LayerError, Measurements
 from validate_model.worker.protocol import Job, Meaning
 
-_TOKENS = 40
+_TWIN_PROMPT_TOKENS = 40
 
 
-def _is_run_here(evidence: Evidence) -> bool:
+def _is_model_on_executed_runtime(evidence: Evidence) -> bool:
     return needs.is_model(evidence) and evidence[Runtime].is_executed
 
 
@@ -50,7 +50,7 @@ def _is_built_as_configured(evidence: Evidence) -> bool:
 
 @stage(
     "reference",
-    applies=_is_run_here,
+    applies=_is_model_on_executed_runtime,
     needs=_is_built_as_configured,
     yields=(
         TwinCompared,
@@ -67,9 +67,9 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
     if "reference" not in evidence[Runtime].task.stages:
         raise CannotCheck(f"{evidence[Runtime].task.noun} is not compared with transformers")
     if not needs.model_loads(evidence):
-        evidence = _from_the_config_alone(session, evidence)
+        evidence = _build_from_config_alone(session, evidence)
     try:
-        outcome = own_twin.with_twin(session, evidence, partial(_twin, session, evidence))
+        outcome = own_twin.with_twin(session, evidence, partial(_compare_twin, session, evidence))
     except CannotCheck as obstacle:
         if not (load := evidence[LoadResult]).stated.with_images:
             raise
@@ -78,16 +78,18 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
         raise CannotCheck(
             f"only the language model was compared; with an image, {obstacle}"
         ) from None
-    notes = list(_caveats(evidence, outcome))
+    notes = list(_comparison_caveats(evidence, outcome))
     yield TwinCompared(outcome.run.agrees)
     yield from filter(None, [outcome.epsilon, outcome.divergence])
     goes_on = not (outcome.divergence or needs.is_audio_model(evidence))
-    if goes_on and evidence.get(ForwardPass) is None:  # or the forward stage has done so
+    if goes_on and evidence.get(ForwardPass) is None:
+        # The forward stage checks the cached steps when it runs, so they are checked here only if
+        # it did not.
         if needs.generates(evidence):
             yield from own_twin.check_cached_steps(session, evidence)
     elif goes_on and outcome.run.agrees and not evidence.all(DiscardedBiases):
         try:
-            yield from _on_real_weights(session, evidence, outcome)
+            yield from _compare_real_weights(session, evidence, outcome)
         except real_reference.Unreadable as reason:
             notes.append(f"only the tiny test copy was compared: {reason}")
     layers = outcome.run.sides.errors_by_layer().items()
@@ -99,7 +101,7 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
         yield Note("; ".join(notes))
 
 
-def _on_real_weights(
+def _compare_real_weights(
     session: Session, evidence: Evidence, outcome: TwinOutcome
 ) -> Iterator[object]:
     yield from real_reference.compare(session, evidence, outcome)
@@ -107,8 +109,8 @@ def _on_real_weights(
         yield from sentence_reference.beside_sentence_transformers(session, evidence)
 
 
-def _caveats(evidence: Evidence, outcome: TwinOutcome) -> Iterator[str]:
-    """Say what the twin was compared without."""
+def _comparison_caveats(evidence: Evidence, outcome: TwinOutcome) -> Iterator[str]:
+    """Yield a note for each thing that the tiny copy's comparison left out."""
     if outcome.unread:
         yield f"transformers ignores {quote_names(outcome.unread)}, so the test copy went without"
     sees = needs.generates(evidence) and evidence[Runtime].execution.sees_images
@@ -126,8 +128,8 @@ def refuse_predictions(session: Session, evidence: Evidence) -> Iterator[object]
     return iter(())
 
 
-def _from_the_config_alone(session: Session, evidence: Evidence) -> Evidence:
-    """Build the model without its weights, so that a twin is compared though they fail."""
+def _build_from_config_alone(session: Session, evidence: Evidence) -> Evidence:
+    """Build the model without weights, so that a tiny copy is compared even if they do not load."""
     workers, job = session.workers(evidence), evidence[LoadResult].job
     config = {key: value for key, value in job.config.items() if "quantization" not in key}
     job = replace(job, config=config, tensors=None)
@@ -137,20 +139,22 @@ def _from_the_config_alone(session: Session, evidence: Evidence) -> Evidence:
     return evidence.plus(*search.misreads()).plus(LoadResult(job, search.job, built))
 
 
-def _twin(session: Session, evidence: Evidence, job: Job, special: dict[int, int]) -> TwinOutcome:
+def _compare_twin(
+    session: Session, evidence: Evidence, job: Job, special: dict[int, int]
+) -> TwinOutcome:
     load, reference = evidence[LoadResult], session.reference(evidence[Target])
     workers, real = session.workers(evidence), load.job.config
     config = job.config
-    ids, media = ordinary_ids(config, _TOKENS), None
+    ids, media = ordinary_ids(config, _TWIN_PROMPT_TOKENS), None
     if load.stated.with_images:
         prompt, media = real_reference.image_prompt(session, evidence)
         plain = iter(ordinary_ids(config, len(prompt)))
         ids = [special.get(i, i if i < VOCABULARY - 64 else next(plain)) for i in prompt]
-        # An image's tokens may all see each other, so they fit in a window, as in the real model.
+        # An image's tokens may all attend to each other, so the sliding window is widened to hold
+        # them, as it does in the real model.
         config = with_window(config, max(Counter(prompt).values()) + 4)
-    elif needs.is_audio_model(
-        evidence
-    ):  # the reference makes up the features, and writes them here
+    elif needs.is_audio_model(evidence):
+        # The transformers worker generates random audio features, and writes them to this file.
         media = str(session.cleanup.enter_context(temporary_folder({})) / "features.safetensors")
     flagged = {
         tuple(ignored.subject.split(".")): ignored.key.severity == "error"
@@ -160,7 +164,8 @@ def _twin(session: Session, evidence: Evidence, job: Job, special: dict[int, int
         if misread.remains or not misread.cure:
             flagged[("rope_parameters",)] = True
     meaning = workers.transformers.meaning(real) or Meaning({}, {}, frozenset())
-    # Whether those matter depends on their real values, which their own rule looks at.
+    # Discarded biases are zeroed in the tiny copy. Whether they matter depends on their real
+    # values, which their own rule checks.
     discarded = {n.rpartition(".")[2] for d in evidence.all(DiscardedBiases) for n in d.names}
     twins = Twins(workers.worker, reference, job, ids, media, tuple(discarded), meaning)
     return DivergenceSearch(twins, real, meaning, load.attempt.settings, flagged).outcome(config)

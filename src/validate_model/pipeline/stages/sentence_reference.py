@@ -1,4 +1,4 @@
-"""``--reference`` for an embedding model: its vectors beside sentence-transformers'."""
+"""``--reference`` for an embedding model: compare its vectors with sentence-transformers'."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -35,7 +35,8 @@ def beside_sentence_transformers(session: Session, evidence: Evidence) -> Iterat
         return
     paths = weights.weight_paths(session, evidence)
     ours = session.workers(evidence).worker.embed(evidence[LoadResult].stated, paths)
-    # Without the repo's other files, so that no pickle is opened.
+    # The folder holds only the small files and the safetensors, so that sentence-transformers opens
+    # no pickle.
     folder = session.cleanup.enter_context(temporary_folder(target.snapshot.contents))
     (folder / "model.safetensors").unlink()
     for name, path in zip(evidence[WeightFiles].names, paths, strict=True):

@@ -32,9 +32,11 @@ from validate_model.schema.request import (
 from validate_model.schema.results import LayerRange, Measurements
 from validate_model.worker.protocol import ForwardFacts, Job
 
-_CPU_SECONDS_PER_TOKEN_AND_BILLION = 0.7  # MLX 0.32.5 on one x86-64 core, in 16 bits
-_MOST_TOKENS = 32  # the sentence takes about 20, but far more in a vocabulary of bytes
-_FALLBACK_IDS = [5, 6, 7, 8]
+# This rate was measured with MLX 0.32.5 on one x86-64 core, with 16-bit weights.
+_CPU_SECONDS_PER_TOKEN_AND_BILLION = 0.7
+# The test sentence takes about 20 tokens, but far more with a vocabulary of single bytes.
+_MAX_PROMPT_TOKENS = 32
+_FALLBACK_TOKEN_IDS = [5, 6, 7, 8]
 
 
 def weight_paths(session: Session, evidence: Evidence) -> list[str]:
@@ -44,7 +46,7 @@ def weight_paths(session: Session, evidence: Evidence) -> list[str]:
     return [str(folder / name) for name in names]
 
 
-def _cpu_seconds(evidence: Evidence, ids: list[int]) -> float:
+def _estimate_cpu_seconds(evidence: Evidence, ids: list[int]) -> float:
     return (
         evidence[LoadResult].attempt.parameters
         / 1e9
@@ -56,14 +58,14 @@ def _cpu_seconds(evidence: Evidence, ids: list[int]) -> float:
 def compute(
     session: Session, evidence: Evidence, job: Job, ids: list[int], logprobs_file: str | None = None
 ) -> ForwardFacts:
-    """Run tokens through the real weights, with a deadline that suits their size."""
-    paths, seconds = weight_paths(session, evidence), _cpu_seconds(evidence, ids)
+    """Run a forward pass on the real weights, with a time limit that suits their size."""
+    paths, seconds = weight_paths(session, evidence), _estimate_cpu_seconds(evidence, ids)
     return session.workers(evidence).worker.forward(job, paths, ids, seconds, logprobs_file)
 
 
 def say_if_slow(session: Session, evidence: Evidence, ids: list[int], workaround: str) -> None:
     """Tell the user if a pass on the CPU will take minutes, and how to avoid it."""
-    minutes = _cpu_seconds(evidence, ids) / 60
+    minutes = _estimate_cpu_seconds(evidence, ids) / 60
     if minutes >= 2 and session.workers(evidence).worker.device().startswith("cpu"):
         session.progress(
             f"note: there is no Metal here, so a pass over {len(ids):,} tokens may take "
@@ -74,9 +76,9 @@ def say_if_slow(session: Session, evidence: Evidence, ids: list[int], workaround
 def prompt_ids(evidence: Evidence) -> tuple[list[int], bool]:
     """Choose the tokens of the forward pass, and say whether they are real text."""
     tokenizer = needs.usable_tokenizer(evidence)
-    tokens = list(tokenizer.sentence_ids[:_MOST_TOKENS]) if tokenizer else []
+    tokens = list(tokenizer.sentence_ids[:_MAX_PROMPT_TOKENS]) if tokenizer else []
     is_text = bool(tokens) and max(tokens) < (evidence[Tokenizer].rows or 0)
-    return tokens if is_text else _FALLBACK_IDS, is_text
+    return tokens if is_text else _FALLBACK_TOKEN_IDS, is_text
 
 
 def _has_weights_on_disk(evidence: Evidence) -> bool:
@@ -145,7 +147,7 @@ def scan(session: Session, evidence: Evidence) -> Iterator[object]:
     yields=(UntiedHead, UnusedTensors),
 )
 def compare_head(session: Session, evidence: Evidence) -> Iterator[object]:
-    """Compare a stored head with the embedding, for a repair, which reads no other weight."""
+    """Compare the stored `lm_head` with the embedding during a repair, reading no other weights."""
     snapshot, load = evidence[Target].snapshot, evidence[LoadResult]
     if snapshot.folder is None or load.stated.tensors is None:
         return
