@@ -1,4 +1,4 @@
-"""A LoRA adapter, in the layout of mlx-lm, mlx-vlm or PEFT."""
+"""Rules for a LoRA adapter in the layout of mlx-lm, mlx-vlm or PEFT."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -66,7 +66,7 @@ def adapter_tensors_do_not_fit_base(trial: AdapterTrial) -> Iterator[Claim]:
     wrong = {n: shape for n, shape in needed.items() if shape and shape != trial.tensors[n].shape}
     strays = [name for name, shape in needed.items() if shape is None]
     if wrong:
-        yield replace(_misshapen(trial, wrong), general=is_peft)
+        yield replace(_wrong_shape_claim(trial, wrong), general=is_peft)
     elif is_peft or idle_keys(trial):
         return
     elif strays:
@@ -82,7 +82,7 @@ def adapter_tensors_do_not_fit_base(trial: AdapterTrial) -> Iterator[Claim]:
         yield Claim(f"the runtime refuses the adapter: {failure}", file=trial.file)
 
 
-def _misshapen(trial: AdapterTrial, wrong: dict[str, Shape]) -> Claim:
+def _wrong_shape_claim(trial: AdapterTrial, wrong: dict[str, Shape]) -> Claim:
     pairs = {
         (needed, held)
         for name, shape in wrong.items()
@@ -172,12 +172,12 @@ ADAPTER_HARMS = Rule(
     "Check that this is the base that it was trained on. If so, training diverged: train again "
     "with a lower learning rate or `scale`.",
 )
-_HARMFUL_FACTOR = 1.5
+_HARMFUL_LOSS_RATIO = 1.5
 
 
 @ADAPTER_HARMS.superseding("loss-near-chance")
 def adapter_raises_the_loss(losses: AdapterLosses) -> Iterator[Claim]:
-    if losses.with_adapter >= _HARMFUL_FACTOR * losses.without_adapter:
+    if losses.with_adapter >= _HARMFUL_LOSS_RATIO * losses.without_adapter:
         message = (
             f"the adapter raises the loss on `{losses.flag}` from {losses.without_adapter:.2f} to "
             f"{losses.with_adapter:.2f}, so the model does worse with it than without"

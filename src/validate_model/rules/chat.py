@@ -1,4 +1,4 @@
-"""The chat template, where a turn stops, and the sampling settings."""
+"""Rules for the chat template, the stop tokens and the sampling settings."""
 
 import difflib
 import re
@@ -30,12 +30,12 @@ from validate_model.worker.protocol import (
     TokenizerFacts,
 )
 
-_TUNED = re.compile(r"(?<![a-z])(instruct|chat(?![-_ ]?templ)|it$|it(?=-))(?![a-z])")
-_ROLE = re.compile(r"<\|(system|user|assistant|prompter|model|human|bot)\|>", re.IGNORECASE)
-_SUBJECT = "chat_template"
+_CHAT_MODEL_NAME = re.compile(r"(?<![a-z])(instruct|chat(?![-_ ]?templ)|it$|it(?=-))(?![a-z])")
+_ROLE_MARKER = re.compile(r"<\|(system|user|assistant|prompter|model|human|bot)\|>", re.IGNORECASE)
+_TEMPLATE_KEY = "chat_template"
 
 
-def _last_part(name: str) -> str:
+def _repo_basename(name: str) -> str:
     return name.partition("@")[0].rstrip("/").rpartition("/")[2]
 
 
@@ -54,10 +54,10 @@ TEMPLATE_BROKEN = Rule(
 def template_is_empty_or_endless(template: UnusableTemplate, target: Target) -> Iterator[Claim]:
     file = template_file(target.snapshot)
     if template.kind == "empty":
-        yield Claim(f"`{file}` is empty", None, file, _SUBJECT, general=True)
+        yield Claim(f"`{file}` is empty", None, file, _TEMPLATE_KEY, general=True)
     elif template.kind == "endless":
         message = f"the chat template does not finish rendering one message: {template.reason}"
-        yield Claim(message, None, file, _SUBJECT)
+        yield Claim(message, None, file, _TEMPLATE_KEY)
 
 
 @TEMPLATE_BROKEN.check
@@ -68,7 +68,7 @@ def template_fails_to_render(chat: ChatFacts, target: Target) -> Iterator[Claim]
             f"the chat template fails on a single user message: {chat.failure}",
             None,
             file,
-            _SUBJECT,
+            _TEMPLATE_KEY,
         )
     if chat.has_byte_order_mark:
         message = (
@@ -79,7 +79,7 @@ def template_fails_to_render(chat: ChatFacts, target: Target) -> Iterator[Claim]
             message,
             "Delete the `\\ufeff` from the template.",
             file,
-            _SUBJECT,
+            _TEMPLATE_KEY,
             effect="wrong-output",
         )
         fix = "Save it as UTF-8 without one; `--fix` does so."
@@ -93,11 +93,11 @@ def template_fails_to_render(chat: ChatFacts, target: Target) -> Iterator[Claim]
             f"the chat template fails from the second turn on: {chat.later_failure}",
             None,
             file,
-            _SUBJECT,
+            _TEMPLATE_KEY,
         )
 
 
-_CHATS = {
+_CHAT_DESCRIPTIONS = {
     "message": "a single user message",
     "turns": "several turns",
     "system": "a system message",
@@ -108,10 +108,13 @@ _CHATS = {
 @TEMPLATE_BROKEN.check
 def template_fails_in_other_engine(found: EngineDifference, target: Target) -> Iterator[Claim]:
     if found.error:
-        message = f"under minijinja, the chat template fails on {_CHATS[found.chat]}: {found.error}"
+        message = (
+            f"under minijinja, the chat template fails on {_CHAT_DESCRIPTIONS[found.chat]}: "
+            f"{found.error}"
+        )
         fix = "Rewrite that construct, or give the runtime another template."
         severity: Severity = "error" if found.chat in ("message", "turns") else "warning"
-        yield Claim(message, fix, template_file(target.snapshot), _SUBJECT, severity=severity)
+        yield Claim(message, fix, template_file(target.snapshot), _TEMPLATE_KEY, severity=severity)
 
 
 TEMPLATE_DIFFERS = Rule(
@@ -128,13 +131,13 @@ TEMPLATE_DIFFERS = Rule(
 def other_engine_renders_otherwise(found: EngineDifference, target: Target) -> Iterator[Claim]:
     if not found.error:
         message = (
-            f"for {_CHATS[found.chat]}, {found.engine} writes {show_value(found.written)} where "
-            f"Jinja2 writes {show_value(found.meant)}"
+            f"for {_CHAT_DESCRIPTIONS[found.chat]}, {found.engine} writes "
+            f"{show_value(found.written)} where Jinja2 writes {show_value(found.meant)}"
         )
         fix = None
         if found.engine == "swift-jinja":
             fix = "Remove the whitespace around the template's comments, and at its start and end."
-        yield Claim(message, fix, template_file(target.snapshot), _SUBJECT)
+        yield Claim(message, fix, template_file(target.snapshot), _TEMPLATE_KEY)
 
 
 TEMPLATE_DROPS_TEXT = Rule(
@@ -152,10 +155,10 @@ def template_drops_a_message(chat: ChatFacts, target: Target) -> Iterator[Claim]
     file = template_file(target.snapshot)
     if not chat.keeps_user_text:
         message = "the chat template drops the user's text from the prompt"
-        yield Claim(message, None, file, _SUBJECT, effect=None if chat.ids else "crash")
+        yield Claim(message, None, file, _TEMPLATE_KEY, effect=None if chat.ids else "crash")
     elif not (chat.keeps_later_turns or chat.later_failure):
         message = "from the second turn on, the chat template drops the user's or the model's text"
-        yield Claim(message, None, file, _SUBJECT, severity="warning")
+        yield Claim(message, None, file, _TEMPLATE_KEY, severity="warning")
 
 
 TEMPLATE_TOKEN = Rule(
@@ -168,7 +171,7 @@ TEMPLATE_TOKEN = Rule(
 )
 
 
-def _misspelt(chat: ChatFacts, facts: TokenizerFacts) -> tuple[str, str] | None:
+def _find_misspelt_token(chat: ChatFacts, facts: TokenizerFacts) -> tuple[str, str] | None:
     tokens = [text for text, _ in facts.added.values()]
     close = ((m, difflib.get_close_matches(m, tokens, 1, cutoff=0.85)) for m in chat.split_markers)
     return next(((marker, matches[0]) for marker, matches in close if matches), None)
@@ -178,7 +181,7 @@ def _misspelt(chat: ChatFacts, facts: TokenizerFacts) -> tuple[str, str] | None:
 def template_misspells_special_token(
     chat: ChatFacts, tokenizer: Tokenizer, target: Target
 ) -> Iterator[Claim]:
-    if misspelt := _misspelt(chat, tokenizer.facts):
+    if misspelt := _find_misspelt_token(chat, tokenizer.facts):
         marker, token = misspelt
         message = f"the chat template writes `{marker}`, which is no token; `{token}` is"
         yield Claim(
@@ -190,10 +193,13 @@ def template_misspells_special_token(
 def template_writes_foreign_token(
     chat: ChatFacts, tokenizer: Tokenizer, target: Target
 ) -> Iterator[Claim]:
-    # Some templates mark roles in plain text, and their models were trained on just that.
-    foreign = [m for m in chat.split_markers if m.startswith("<|") and not _ROLE.fullmatch(m)]
+    # Some templates mark roles in plain text, and their models were trained that way, so role
+    # markers are not reported.
+    foreign = [
+        m for m in chat.split_markers if m.startswith("<|") and not _ROLE_MARKER.fullmatch(m)
+    ]
     has_such = any(text.startswith("<|") for text, _ in tokenizer.facts.added.values())
-    if foreign and has_such and not _misspelt(chat, tokenizer.facts):
+    if foreign and has_such and not _find_misspelt_token(chat, tokenizer.facts):
         message = f"the chat template writes `{foreign[0]}`, which is no token of this tokenizer"
         file = template_file(target.snapshot)
         yield Claim(message, "Use the model's own template.", file, foreign[0], severity="warning")
@@ -215,18 +221,24 @@ def chat_model_lacks_template(
 ) -> Iterator[Claim]:
     if template.kind != "absent":
         return
-    names = map(_last_part, (target.original_name, str(staged.job.config.get("_name_or_path", ""))))
-    tuned = [name for name in names if _TUNED.search(name.lower()) and "base" not in name.lower()]
+    names = map(
+        _repo_basename, (target.original_name, str(staged.job.config.get("_name_or_path", "")))
+    )
+    tuned = [
+        name
+        for name in names
+        if _CHAT_MODEL_NAME.search(name.lower()) and "base" not in name.lower()
+    ]
     if (file := "chat_template.json") in target.snapshot.sizes:
         message = f"the chat template is only in `{file}`, which {runtime.name} does not read"
-        claim = Claim(message, None, file, _SUBJECT)
+        claim = Claim(message, None, file, _TEMPLATE_KEY)
         if isinstance(text := target.snapshot.json(file).get("chat_template"), str):
             fix = with_fix_hint(TEMPLATE_MISSING.fix, certain=True)
             claim = replace(claim, fix=fix, edits=(AddFile(CHAT_TEMPLATE, text),))
         yield claim
     elif tuned:
         message = f"`{tuned[0]}` is named as tuned for chat, but has no chat template"
-        yield Claim(message, None, TOKENIZER_CONFIG, _SUBJECT)
+        yield Claim(message, None, TOKENIZER_CONFIG, _TEMPLATE_KEY)
 
 
 STOP_TOKEN = Rule(
@@ -246,14 +258,16 @@ def turn_ends_in_no_stop_id(
 ) -> Iterator[Claim]:
     if chat.turn_end is None or not tokenizer.facts.stop_ids.isdisjoint(chat.turn_end):
         return
-    claim = _runs_on(chat, tokenizer.facts, target.snapshot, runtime)
+    claim = _missing_stop_token_claim(chat, tokenizer.facts, target.snapshot, runtime)
     # Base models often ship the template of their tuned sibling, but not its stop ids.
-    name = _last_part(target.original_name).lower()
-    if _TUNED.search(name):
+    name = _repo_basename(target.original_name).lower()
+    if _CHAT_MODEL_NAME.search(name):
         yield claim
     elif re.search(r"[-_](base|pt|pretrain)\b", name):
         yield replace(claim, severity="info", fix=STOP_TOKEN.fix, edits=())
-    elif re.search(r"-\d[\d.]*[bm]\b", name):  # a real model's name, which does not say "instruct"
+    elif re.search(r"-\d[\d.]*[bm]\b", name):
+        # The name states a size, as a published model's does, but not "instruct", so this may be a
+        # base model.
         message = f"{claim.message}. That matters only if the model is tuned for chat"
         yield replace(claim, severity="warning", message=message)
     else:
@@ -271,7 +285,8 @@ def text_sections_stop_id_is_not_read(
         return
     key = (*text_section(config), "eos_token_id")
     lost = [token for token in token_ids(value_at(config, key)) if token not in facts.stop_ids]
-    # An ordinary token there is a default that nobody chose.
+    # Only an added token counts, since an ordinary token as `eos_token_id` is a default that nobody
+    # chose.
     if (token := next((token for token in lost if token in facts.added), None)) is not None:
         message = (
             f"`{dotted(key)}` names `{facts.added[token][0]}` (id {token}), but {runtime.name} "
@@ -282,14 +297,18 @@ def text_sections_stop_id_is_not_read(
         yield Claim(message, fix, CONFIG, dotted(key), severity="warning", edits=(edit,))
 
 
-def _runs_on(chat: ChatFacts, facts: TokenizerFacts, snapshot: Snapshot, runtime: Runtime) -> Claim:
+def _missing_stop_token_claim(
+    chat: ChatFacts, facts: TokenizerFacts, snapshot: Snapshot, runtime: Runtime
+) -> Claim:
     file = template_file(snapshot)
     stops = f"the stop ids are {sorted(facts.stop_ids)} (`eos_token_id`)"
     end = next((token for token in chat.turn_end or () if token in facts.added), None)
     fix = "End each assistant turn in the template with the EOS token."
     if not chat.closes_turn:
         message = f"the chat template does not close an assistant's turn with a stop token; {stops}"
-        return Claim(message, fix, file, _SUBJECT, severity="warning" if end is None else "error")
+        return Claim(
+            message, fix, file, _TEMPLATE_KEY, severity="warning" if end is None else "error"
+        )
     if end is None:
         message = (
             f"the chat template ends a turn with {show_value(chat.turn_end_text)}, which holds no "
@@ -297,7 +316,7 @@ def _runs_on(chat: ChatFacts, facts: TokenizerFacts, snapshot: Snapshot, runtime
             f"token; {stops}"
         )
         return Claim(
-            message, fix, file, _SUBJECT, severity="error" if chat.split_markers else "warning"
+            message, fix, file, _TEMPLATE_KEY, severity="error" if chat.split_markers else "warning"
         )
     message = (
         f"the chat template ends a turn with `{facts.added[end][0]}` (id {end}), but {stops}, so "
@@ -311,7 +330,8 @@ def _runs_on(chat: ChatFacts, facts: TokenizerFacts, snapshot: Snapshot, runtime
 def adding_stop(token: int, facts: TokenizerFacts, snapshot: Snapshot, runtime: Runtime) -> SetKeys:
     """The edit that adds a token to the stop ids, in the file where the runtime reads them."""
     file = GENERATION_CONFIG if runtime.loader_behaviour.reads_generation_config else CONFIG
-    # The one file's ids take the place of the other's, so those are written along.
+    # `eos_token_id` in generation_config.json replaces the one in config.json, so the edit repeats
+    # the existing ids.
     stated = snapshot.json(file).get("eos_token_id", snapshot.json(CONFIG).get("eos_token_id"))
     kept = token_ids(stated) or sorted(facts.stop_ids)
     return SetKeys({("eos_token_id",): [*kept, token]}, file)

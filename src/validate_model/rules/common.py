@@ -1,4 +1,4 @@
-"""Wording that several rules share."""
+"""Helpers that build the claims and messages which several rules share."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +18,7 @@ from validate_model.schema.results import Effect, Severity
 from validate_model.schema.snapshot import CONFIG
 from validate_model.worker.protocol import Failure, Mismatch
 
-# Whatever the forward pass shows.
+# The rules that judge the forward pass on the real weights, most serious first.
 PASS_RULES = (
     "activations-non-finite",
     "logits-constant",
@@ -37,9 +37,10 @@ def defect_claims(file: WeightFile, kind: DefectKind) -> Iterator[Claim]:
 
 
 def cause_claim(cause: Cause, message: str, fix: str, subject: str | None = None) -> Claim:
-    """Make the claim for a cause, with its edit if that is certain.
+    """Make the claim for a diagnosed cause of a load failure, with its edit if that is certain.
 
-    About the first key that the cause changes, or else a ``subject`` in the weights.
+    The claim's subject is ``subject`` if given, and else the first config key that the cause
+    changes.
     """
     changes, recipes = cause.candidate.changes, cause.candidate.recipes
     edit: Edit = SetKeys(changes)
@@ -117,7 +118,7 @@ def token_ids(stated: Any) -> list[int]:
 
 
 def own_bug_claim(failure: Failure, runtime: Runtime, config: dict[str, Any]) -> Claim:
-    """The claim for a call that the runtime itself gets wrong, or the repo's ``model_file``."""
+    """Make the claim for a wrong call in the runtime's own code, or into the repo's model_file."""
     if code := config.get("model_file"):
         message = f"{runtime.name} calls the model in a way that `{code}` does not take: {failure}"
         return Claim(message, f"Make `{code}` take those arguments.", code, "model_file")

@@ -1,4 +1,4 @@
-"""The config's presence, types and values."""
+"""Rules for a missing config.json, and for config values of the wrong type or size."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -29,7 +29,8 @@ CONFIG_MISSING = Rule(
 @CONFIG_MISSING.check
 def repo_has_no_config(_: NoConfig, target: Target) -> Iterator[Claim]:
     names = target.snapshot.sizes
-    if ADAPTER_CONFIG in names:  # a command took it for a whole model
+    if ADAPTER_CONFIG in names:
+        # A command was given an adapter's folder as if it were a whole model.
         fix = "Give its base as `--model`, and this folder as `--adapter-path`."
         yield Claim(f"this is an adapter, which has no `{CONFIG}`", fix, CONFIG, CONFIG)
         return
@@ -43,8 +44,8 @@ def repo_has_no_config(_: NoConfig, target: Target) -> Iterator[Claim]:
     yield Claim(f"the repo has no `{CONFIG}`{hint}", None, CONFIG, CONFIG)
 
 
-def _about(problem: Problem, more: str = "") -> Claim:
-    return Claim(problem.message + more, problem.fix, CONFIG, problem.subject)
+def _config_problem_claim(problem: Problem, message_suffix: str = "") -> Claim:
+    return Claim(problem.message + message_suffix, problem.fix, CONFIG, problem.subject)
 
 
 CONFIG_TYPE = Rule(
@@ -65,12 +66,13 @@ def value_has_wrong_type(bad: BadValue) -> Iterator[Claim]:
     more = everywhere * (problem.kind == "quoted")
     if bad.tolerated and problem.plain_value is False:
         yield replace(
-            _about(problem, f"{more}. To Python, that string is true"), effect="wrong-output"
+            _config_problem_claim(problem, f"{more}. To Python, that string is true"),
+            effect="wrong-output",
         )
     elif bad.tolerated:
-        yield replace(_about(problem, more), severity="warning", effect="none")
+        yield replace(_config_problem_claim(problem, more), severity="warning", effect="none")
     else:
-        yield _about(problem, more)
+        yield _config_problem_claim(problem, more)
 
 
 CONFIG_VALUE = Rule(
@@ -85,7 +87,7 @@ CONFIG_VALUE = Rule(
 @CONFIG_VALUE.check
 def value_is_impossible(bad: BadValue) -> Iterator[Claim]:
     if bad.problem.kind == "value" and not bad.non_finite_layer:
-        claim = _about(bad.problem)
+        claim = _config_problem_claim(bad.problem)
         yield replace(claim, severity="warning", effect="wrong-output") if bad.tolerated else claim
 
 
@@ -93,7 +95,7 @@ def value_is_impossible(bad: BadValue) -> Iterator[Claim]:
 def impossible_value_makes_pass_non_finite(bad: BadValue) -> Iterator[Claim]:
     if bad.non_finite_layer:
         more = f"; the pass goes non-finite in `{bad.non_finite_layer}`"
-        yield replace(_about(bad.problem, more), effect="wrong-output")
+        yield replace(_config_problem_claim(bad.problem, more), effect="wrong-output")
 
 
 CONFIG_LIMIT = Rule(
@@ -107,7 +109,9 @@ CONFIG_LIMIT = Rule(
 
 @CONFIG_LIMIT.check
 def size_is_beyond_any_model(config: ParsedConfig) -> Iterator[Claim]:
-    return (_about(problem) for problem in config.problems if problem.kind == "limit")
+    return (
+        _config_problem_claim(problem) for problem in config.problems if problem.kind == "limit"
+    )
 
 
 DECLARED_DTYPE = Rule(

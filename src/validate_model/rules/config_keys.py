@@ -1,4 +1,4 @@
-"""Config keys that a runtime needs, or fails on."""
+"""Rules for config keys that a runtime requires or fails on."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""What an embedding model declares, and the runtime refuses or silently loses."""
+"""Rules for embedding model settings that the runtime refuses or silently ignores."""
 
 import math
 from collections.abc import Iterator
@@ -25,9 +25,10 @@ from validate_model.schema.snapshot import (
 )
 from validate_model.worker.protocol import EncoderFacts
 
-_PLAIN_MODULES = ("Transformer", "Pooling", "Normalize")
-_PADDING_TOLERANCE = 2e-3  # rounding leaves about 1e-6
-_SAME_DIRECTION = 0.99
+_STANDARD_MODULES = ("Transformer", "Pooling", "Normalize")
+# Rounding leaves a relative error of about 1e-6, well below this tolerance.
+_PADDING_TOLERANCE = 2e-3
+_MIN_MATCHING_COSINE = 0.99
 
 MODULE_MISSING = Rule(
     "module-missing",
@@ -59,7 +60,7 @@ MODULE_UNSUPPORTED = Rule(
 def module_is_refused_or_left_out(
     declared: SentenceSettings, load: LoadResult, runtime: Runtime
 ) -> Iterator[Claim]:
-    for module in (m for m in declared.modules if m.kind not in _PLAIN_MODULES and m.folder):
+    for module in (m for m in declared.modules if m.kind not in _STANDARD_MODULES and m.folder):
         own = {name for name in load.stated.tensors or () if name.startswith(f"{module.folder}.")}
         refused = (
             any(m.name in own for m in load.attempt.mismatches)
@@ -97,7 +98,7 @@ def pooling_is_not_as_declared(
         return
     stated = f"`{declared.pooling}` pooling is declared, but {runtime.name}"
     claim = Claim("", None, module.config, "pooling_mode")
-    # That one differs from the mean in length alone.
+    # `mean_sqrt_len_tokens` pooling differs from mean pooling only in the vector's length.
     meant = declared.pooling.replace("mean_sqrt_len_tokens", "mean")
     if facts.failure:
         yield replace(claim, message=f"{stated} raises {facts.failure}", effect="crash")
@@ -281,6 +282,6 @@ def vectors_differ_from_sentence_transformers(
     if found.length != found.true_length:
         message = f"a vector has {found.length:,} values, and the reference's {found.true_length:,}"
         yield Claim(message, subject=MODULES)
-    elif found.cosine < _SAME_DIRECTION and not declared.prompt:
+    elif found.cosine < _MIN_MATCHING_COSINE and not declared.prompt:
         message = f"a text's vector has a cosine of {found.cosine:.2f} to sentence-transformers'"
         yield Claim(message, subject=MODULES)

@@ -1,4 +1,4 @@
-"""JSON files as text."""
+"""Rules for JSON files that do not parse, are not standard, or are Git LFS pointers."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -26,8 +26,8 @@ _DIALECT_FIXES = {
 }
 
 
-def _about(flaw: JsonFlaw, fix: str | None = None, more: str = "") -> Claim:
-    message = f"`{flaw.file}` {flaw.problem.message}{more}"
+def _json_flaw_claim(flaw: JsonFlaw, fix: str | None = None, message_suffix: str = "") -> Claim:
+    message = f"`{flaw.file}` {flaw.problem.message}{message_suffix}"
     claim = Claim(message, fix, flaw.file, flaw.file, flaw.problem.line, general=True)
     if flaw.skipped_in_silence:
         message += ". The file is skipped in silence, and its stop ids with it"
@@ -47,7 +47,7 @@ JSON_INVALID = Rule(
 @JSON_INVALID.check
 def json_does_not_parse(flaw: JsonFlaw) -> Iterator[Claim]:
     if flaw.problem.kind == "syntax" and flaw.problem.holds != "lfs-pointer":
-        yield _about(flaw)
+        yield _json_flaw_claim(flaw)
 
 
 JSON_DIALECT = Rule(
@@ -69,7 +69,7 @@ def json_is_not_standard(flaw: JsonFlaw) -> Iterator[Claim]:
     refusing = [profile.name for profile in profiles().values() if kind not in profile.json_accepts]
     affected = dict.fromkeys(reader.label for reader in flaw.readers if reader.name in refusing)
     more = f"; refused by {', '.join(refusing)}" if refusing else ""
-    claim = _about(
+    claim = _json_flaw_claim(
         flaw if affected else replace(flaw, skipped_in_silence=False), _DIALECT_FIXES[kind], more
     )
     claim = replace(claim, edits=(StripByteOrderMark(flaw.file),) if kind == "bom" else ())
@@ -122,7 +122,7 @@ LFS_POINTER = Rule(
 @LFS_POINTER.check
 def json_file_is_lfs_pointer(flaw: JsonFlaw) -> Iterator[Claim]:
     if flaw.problem.holds == "lfs-pointer":
-        yield _about(flaw)
+        yield _json_flaw_claim(flaw)
 
 
 @LFS_POINTER.check

@@ -1,4 +1,4 @@
-"""The model loads as its config means it, and its code computes something else."""
+"""Rules for a model whose outputs differ from transformers', or differ with a KV cache."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -22,7 +22,7 @@ REFERENCE_DIVERGES = Rule(
 )
 
 
-def _share(error: float) -> str:
+def _describe_error(error: float) -> str:
     return "is not finite" if error >= 1e3 else f"is off by {error:.2g} (relative L2)"
 
 
@@ -37,8 +37,8 @@ def module_differs_from_transformers(found: Divergence, runtime: Runtime) -> Ite
         start += f", which stands for the end of the window ({found.window:,} tokens)"
     message = (
         f"`{found.module}` gets the same input in {runtime.name} and in transformers, but its "
-        f"output {_share(found.error)}, and the logits by {found.logits_error:.2g}, {start}, even "
-        f"without a cache; measured {where}"
+        f"output {_describe_error(found.error)}, and the logits by {found.logits_error:.2g}, "
+        f"{start}, even without a cache; measured {where}"
     )
     if found.cure:
         message += f". With `{dotted(found.cure[0])}` as {show_value(found.cure[1])} the two agree"
@@ -61,7 +61,7 @@ def cached_step_differs_from_transformers(
     own: SelfDisagreement, runtime: Runtime, twin: TwinCompared
 ) -> Iterator[Claim]:
     if twin.agrees and own.mismatch.kind == "cache":
-        claim = _mismatch_claim(own, runtime)
+        claim = _cache_mismatch_claim(own, runtime)
         yield replace(claim, message=f"{claim.message}; a whole pass agrees with transformers")
 
 
@@ -69,7 +69,7 @@ def cached_step_differs_from_transformers(
 def norm_has_another_epsilon(found: OtherEpsilon, runtime: Runtime) -> Iterator[Claim]:
     message = (
         f"`{found.module}` has another epsilon in {runtime.name} than in transformers: for an "
-        f"input of about 0.001, its output {_share(found.error)}; measured on a tiny copy"
+        f"input of about 0.001, its output {_describe_error(found.error)}; measured on a tiny copy"
     )
     if code := found.model_file:
         fix = f"Pass the config's epsilon to that norm in `{code}`, the repo's `model_file`."
@@ -89,7 +89,7 @@ CACHE_DIVERGES = Rule(
 )
 
 
-def _mismatch_claim(own: SelfDisagreement, runtime: Runtime) -> Claim:
+def _cache_mismatch_claim(own: SelfDisagreement, runtime: Runtime) -> Claim:
     mismatch = own.mismatch
     if mismatch.kind == "cache":
         message = (
@@ -114,4 +114,4 @@ def _mismatch_claim(own: SelfDisagreement, runtime: Runtime) -> Claim:
 
 @CACHE_DIVERGES.superseding("loss-near-chance")
 def model_disagrees_with_itself(own: SelfDisagreement, runtime: Runtime) -> Iterator[Claim]:
-    yield replace(_mismatch_claim(own, runtime), severity="warning" if own.window else None)
+    yield replace(_cache_mismatch_claim(own, runtime), severity="warning" if own.window else None)

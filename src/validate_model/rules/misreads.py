@@ -1,4 +1,4 @@
-"""The model loads, but not as its config means it."""
+"""Rules for config settings that the runtime misreads or ignores, though the model loads."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -26,7 +26,7 @@ ROPE_MISREAD = Rule(
 )
 
 
-def _in_own_code(staged: PreparedJob | None) -> str | None:
+def _model_file_fix(staged: PreparedJob | None) -> str | None:
     name = staged and staged.job.trust_remote_code and staged.job.config.get("model_file")
     return f"Have `{name}`, the repo's `model_file`, apply the setting." if name else None
 
@@ -37,7 +37,7 @@ def built_rope_differs_from_config(
 ) -> Iterator[Claim]:
     differs, cure = misread.difference, misread.cure
     fix = f"No edit to the repo fixes this in {runtime.name}; transformers applies it."
-    fix = _in_own_code(staged) or fix
+    fix = _model_file_fix(staged) or fix
     if cure:
         fix = with_fix_hint(f"Write {settings_text(cure, 300)}.", certain=misread.certain)
         if misread.remains and not misread.remains.limited:
@@ -94,7 +94,7 @@ def key_has_no_effect(
     )
     yield Claim(
         message,
-        _in_own_code(staged),
+        _model_file_fix(staged),
         CONFIG,
         ignored.subject,
         severity=key.severity,

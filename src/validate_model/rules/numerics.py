@@ -1,4 +1,4 @@
-"""The computed pass. Only the gravest symptom is reported."""
+"""Rules for the forward pass on the real weights. Only the most serious symptom is reported."""
 
 import math
 from collections.abc import Iterator
@@ -17,13 +17,13 @@ from validate_model.worker.protocol import ForwardFacts, LayerOutput
 
 # Both thresholds come from measurements, which docs/benchmarks.md gives.
 _NEAR_FLOAT16_MAX = 0.75 * FLOAT16_MAX
-_SHARE_OF_CHANCE = 0.6
-# Smaller models are test fixtures, which nobody expects to know English.
-_SMALLEST_TRAINED_MODEL = 10_000_000
+_MAX_SHARE_OF_CHANCE_LOSS = 0.6
+# A model with fewer parameters is a test fixture, which nobody expects to predict English.
+_MIN_TRAINED_MODEL_PARAMETERS = 10_000_000
 _TOO_FEW_BITS = 3
 
 
-def _float16_peak(facts: ForwardFacts) -> LayerOutput | None:
+def _float16_layer_with_highest_peak(facts: ForwardFacts) -> LayerOutput | None:
     halves = (x for x in facts.layers if x.dtype == "float16" and math.isfinite(x.peak))
     return max(halves, key=lambda layer: layer.peak, default=None)
 
@@ -43,7 +43,7 @@ ACTIVATIONS_NON_FINITE = Rule(
 def pass_goes_non_finite(computed: ForwardPass) -> Iterator[Claim]:
     if broken := computed.first_non_finite:
         message = f"the pass first goes non-finite (NaN or infinity) in `{broken}`"
-        if _float16_peak(computed.facts):
+        if _float16_layer_with_highest_peak(computed.facts):
             message += f"; the model computes in float16, whose limit is {FLOAT16_MAX:,.0f}"
         yield Claim(message, subject=broken)
 
@@ -78,7 +78,9 @@ FLOAT16_RANGE = Rule(
 
 @FLOAT16_RANGE.superseding("loss-near-chance")
 def activations_near_float16_limit(computed: ForwardPass) -> Iterator[Claim]:
-    if (layer := _float16_peak(computed.facts)) and layer.peak > _NEAR_FLOAT16_MAX:
+    if (
+        layer := _float16_layer_with_highest_peak(computed.facts)
+    ) and layer.peak > _NEAR_FLOAT16_MAX:
         message = (
             f"`{layer.name}` reaches {layer.peak:,.0f}, and float16 ends at {FLOAT16_MAX:,.0f}"
         )
@@ -118,7 +120,7 @@ def loss_is_near_chance(computed: ForwardPass, options: Options | None) -> Itera
     if (loss := computed.facts.loss) is None:
         return
     chance = math.log(computed.facts.vocabulary)
-    if loss <= _SHARE_OF_CHANCE * chance:
+    if loss <= _MAX_SHARE_OF_CHANCE_LOSS * chance:
         return
     message = (
         f"the loss on a plain English sentence is {loss:.1f}, where guessing scores {chance:.1f} "
@@ -128,7 +130,9 @@ def loss_is_near_chance(computed: ForwardPass, options: Options | None) -> Itera
     if computed.bits and computed.bits <= _TOO_FEW_BITS:
         message += f"; the likely cause is that it is quantized to only {computed.bits} bits"
         fix = "Convert it again with 4 bits or more; `--against` compares it with its source."
-    severity: Severity = "warning" if computed.parameters >= _SMALLEST_TRAINED_MODEL else "info"
+    severity: Severity = (
+        "warning" if computed.parameters >= _MIN_TRAINED_MODEL_PARAMETERS else "info"
+    )
     if severity == "warning" and options and options.pre_publish:
         severity = "error"
         fix += " To publish a model that speaks no English, pass `--ignore loss-near-chance`."

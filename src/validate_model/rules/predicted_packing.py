@@ -1,4 +1,4 @@
-"""Why a predicted runtime would refuse MLX's quantization, and the workaround it."""
+"""Explain why a predicted runtime would refuse MLX-quantized weights, and how to fix that."""
 
 import re
 from typing import Any, TypeGuard
@@ -10,8 +10,8 @@ from validate_model.schema.problems import show_value
 from validate_model.worker.protocol import Tensor
 from validate_model.worker.protocol.towers import is_of_a_tower
 
-_MLX_SETTINGS = ("group_size", "bits", "mode")
-_NO_LAYERS = (*_MLX_SETTINGS, "quant_method", "linear_class", "quantization_mode")
+_MLX_QUANTIZATION_KEYS = ("group_size", "bits", "mode")
+_NON_LAYER_KEYS = (*_MLX_QUANTIZATION_KEYS, "quant_method", "linear_class", "quantization_mode")
 
 
 def packing_refusal(packing: PredictedPacking) -> tuple[str, str | None] | None:
@@ -19,9 +19,11 @@ def packing_refusal(packing: PredictedPacking) -> tuple[str, str | None] | None:
     config, tensors = packing.config, packing.tensors
     key, name = config.facts.quantization.block, config.runtime
     block = config.raw.get(key or "")
-    if key and _is_mlx_block(block, key):
-        return _of_block(config, block) or _of_tensors(config, block, tensors or {}, packing.actual)
-    if not _is_packed(config.raw, tensors):
+    if key and _is_mlx_quantization_block(block, key):
+        return _refusal_of_settings(config, block) or _refusal_of_tensors(
+            config, block, tensors or {}, packing.actual
+        )
+    if not _is_mlx_quantized(config.raw, tensors):
         return None
     if key is None:
         return f"{name} cannot load MLX-quantized weights", "Use the unquantized model."
@@ -31,26 +33,32 @@ def packing_refusal(packing: PredictedPacking) -> tuple[str, str | None] | None:
     )
 
 
-def _is_mlx_block(block: Any, key: str) -> TypeGuard[dict[str, Any]]:
+def _is_mlx_quantization_block(block: Any, key: str) -> TypeGuard[dict[str, Any]]:
     return isinstance(block, dict) and (
         key == "quantization" or block.get("quant_method") in (None, "afq")
     )
 
 
-def _is_packed(raw: dict[str, Any], tensors: dict[str, Tensor] | None) -> bool:
+def _is_mlx_quantized(raw: dict[str, Any], tensors: dict[str, Tensor] | None) -> bool:
     if tensors:
         endings = {name.rpartition(".")[2] for name in tensors}
         return "scales" in endings and "qweight" not in endings
     keys = ("quantization", "quantization_config")
-    return any(_is_mlx_block(raw.get(key), key) and "bits" in raw[key] for key in keys)
+    return any(_is_mlx_quantization_block(raw.get(key), key) and "bits" in raw[key] for key in keys)
 
 
-def _settings(block: dict[str, Any]) -> dict[str, Any]:
-    return {"mode": "affine"} | {key: block[key] for key in _MLX_SETTINGS if key in block}
+def _quantization_settings(block: dict[str, Any]) -> dict[str, Any]:
+    return {"mode": "affine"} | {key: block[key] for key in _MLX_QUANTIZATION_KEYS if key in block}
 
 
-def _of_block(config: DecodedConfig, block: dict[str, Any]) -> tuple[str, str | None] | None:
-    policy, name, settings = config.facts.quantization, config.runtime, _settings(block)
+def _refusal_of_settings(
+    config: DecodedConfig, block: dict[str, Any]
+) -> tuple[str, str | None] | None:
+    policy, name, settings = (
+        config.facts.quantization,
+        config.runtime,
+        _quantization_settings(block),
+    )
     if (
         "group_size" not in settings
         or (policy.group_sizes and settings["group_size"] not in policy.group_sizes)
@@ -69,7 +77,7 @@ def _of_block(config: DecodedConfig, block: dict[str, Any]) -> tuple[str, str | 
             f"bits{sizes}.",
         )
     for path, own in block.items():
-        if path in _NO_LAYERS or isinstance(own, bool):
+        if path in _NON_LAYER_KEYS or isinstance(own, bool):
             continue
         whole = isinstance(own, dict) and {"group_size", "bits"} <= own.keys()
         if policy.per_layer and not whole:
@@ -78,14 +86,15 @@ def _of_block(config: DecodedConfig, block: dict[str, Any]) -> tuple[str, str | 
                 "its value",
                 "Give it its own `group_size` and `bits`, or remove it.",
             )
-        # A router is read apart from the other layers.
+        # Only projections, the head and the embedding count, since the runtime reads a MoE router's
+        # settings separately.
         is_linear = re.search(r"(_proj|lm_head|embed_tokens)$", path)
-        if not policy.per_layer and whole and is_linear and _settings(own) != settings:
-            return _other_packing(name, path, _settings(own), settings)
+        if not policy.per_layer and whole and is_linear and _quantization_settings(own) != settings:
+            return _settings_mismatch_refusal(name, path, _quantization_settings(own), settings)
     return None
 
 
-def _of_tensors(
+def _refusal_of_tensors(
     config: DecodedConfig,
     block: dict[str, Any],
     tensors: dict[str, Tensor],
@@ -104,13 +113,13 @@ def _of_tensors(
         return f"{name} needs every layer quantized, but {tensors_named(plain)} are not", None
     for path, found in actual.items():
         own = block.get(path) if policy.per_layer else None
-        used = _settings(own if isinstance(own, dict) else block)
+        used = _quantization_settings(own if isinstance(own, dict) else block)
         if used != found:
-            return _other_packing(name, path, found, used)
+            return _settings_mismatch_refusal(name, path, found, used)
     return None
 
 
-def _other_packing(
+def _settings_mismatch_refusal(
     runtime: str, path: str, found: dict[str, Any], used: dict[str, Any]
 ) -> tuple[str, None]:
     return (

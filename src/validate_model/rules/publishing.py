@@ -1,4 +1,4 @@
-"""What should not be uploaded, and what the model card should say."""
+"""Rules for files that should not be uploaded, and for the model card's metadata."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from validate_model.schema.phrasing import quote_names
 from validate_model.schema.results import Severity
 from validate_model.schema.snapshot import CONFIG, GITIGNORE, README
 
-_CLUTTER = {
+_CLUTTER_PATTERNS = {
     "training checkpoints": (
         r"(^|/)(checkpoint-\d+|global_step\d+)/|(^|/)\d+_adapters\.safetensors$"
     ),
@@ -49,7 +49,7 @@ UPLOAD_OMITS = Rule(
 )
 
 
-def _omitted(upload: Upload, *, vital: bool) -> Iterator[Claim]:
+def _omitted_file_claims(upload: Upload, *, vital: bool) -> Iterator[Claim]:
     names = upload.omitted
     if names and vital == any(name == CONFIG or name.endswith(".safetensors") for name in names):
         claim = Claim(
@@ -60,12 +60,12 @@ def _omitted(upload: Upload, *, vital: bool) -> Iterator[Claim]:
 
 @UPLOAD_OMITS.superseding("weights-missing", "shard-missing", "config-missing")
 def gitignore_omits_weights_or_config(upload: Upload) -> Iterator[Claim]:
-    return _omitted(upload, vital=True)
+    return _omitted_file_claims(upload, vital=True)
 
 
 @UPLOAD_OMITS.check
 def gitignore_omits_other_loaded_file(upload: Upload) -> Iterator[Claim]:
-    return _omitted(upload, vital=False)
+    return _omitted_file_claims(upload, vital=False)
 
 
 UPLOAD_CLUTTER = Rule(
@@ -81,7 +81,9 @@ UPLOAD_CLUTTER = Rule(
 def upload_holds_clutter(upload: Upload) -> Iterator[Claim]:
     groups: dict[str, list[str]] = {}
     for name in upload.names:
-        kind = next((kind for kind, pattern in _CLUTTER.items() if re.search(pattern, name)), None)
+        kind = next(
+            (kind for kind, pattern in _CLUTTER_PATTERNS.items() if re.search(pattern, name)), None
+        )
         if kind or name in upload.unloaded:
             groups.setdefault(kind or "leftover weight files that are not loaded", []).append(name)
     for kind, files in groups.items():

@@ -1,4 +1,4 @@
-"""Sizes and switches in the config that the weights contradict."""
+"""Rules for sizes and flags in the config that the weights contradict."""
 
 from collections.abc import Iterator
 
@@ -12,15 +12,15 @@ from validate_model.schema.problems import dotted, show_value, value_at
 from validate_model.schema.snapshot import CONFIG
 
 
-def _setting(cause: Cause) -> tuple[str, str, str]:
-    """Put a cause into words: its key, the value now, and the value that the weights fit."""
+def _describe_wrong_setting(cause: Cause) -> tuple[str, str, str]:
+    """Return a wrong config key, its current value and the value that fits the weights, as text."""
     path, value = next(iter(cause.candidate.changes.items()))
     stated = value_at(cause.config, path)
     unset = f"not set, so taken as {show_value(cause.before.settings.get(path[-1]))}"
     return dotted(path), unset if stated is None else show_value(stated), show_value(value)
 
 
-def _cured(cause: Cause) -> str:
+def _describe_fixed_tensors(cause: Cause) -> str:
     return tensors_named(mismatch.name for mismatch in cause.cured) or "the weights"
 
 
@@ -37,9 +37,9 @@ SHAPE_MISMATCH = Rule(
 @SHAPE_MISMATCH.check
 def size_disagrees_with_tensors(cause: Cause) -> Iterator[Claim]:
     if cause.candidate.kind == "size":
-        key, current, right = _setting(cause)
+        key, current, right = _describe_wrong_setting(cause)
         misshapen = any(m.kind in ("shape", "packing") for m in cause.before.mismatches)
-        tensors = _cured(cause) if misshapen else "the weights"
+        tensors = _describe_fixed_tensors(cause) if misshapen else "the weights"
         yield cause_claim(
             cause, f"`{key}` is {current}, but {tensors} fit {right}", f"Set `{key}` to {right}."
         )
@@ -66,14 +66,16 @@ FLAG_MISMATCH = Rule(
 def flag_disagrees_with_tensors(cause: Cause) -> Iterator[Claim]:
     if cause.candidate.kind != "flag":
         return
-    key, current, right = _setting(cause)
+    key, current, right = _describe_wrong_setting(cause)
     fewer = len(cause.after.mismatches) < len(cause.before.mismatches)
     if fewer and all(mismatch.kind == "missing" for mismatch in cause.cured):
         verb = "lack"
         fix = f"If the model was trained without them, set `{key}` to {right}; else restore them."
     else:
         verb, fix = "hold", f"Set `{key}` to {right}."
-    yield cause_claim(cause, f"`{key}` is {current}, but the weights {verb} {_cured(cause)}", fix)
+    yield cause_claim(
+        cause, f"`{key}` is {current}, but the weights {verb} {_describe_fixed_tensors(cause)}", fix
+    )
 
 
 @FLAG_MISMATCH.superseding(MISFITS)
@@ -81,7 +83,7 @@ def predicted_runtime_ties_otherwise(layout: PredictedLayout) -> Iterator[Claim]
     key, config, (stated, tied) = "tie_word_embeddings", layout.config, layout.ties
     absent = f"`{key}` is absent, so {config.runtime} takes it as {show_value(tied)}"
     state = absent if stated is None else f"`{key}` is {show_value(stated)}"
-    # A head may go by another name, but has the embedding's shape.
+    # An output head may have another name than `lm_head`, but it has the embedding's shape.
     embedding = layout.tensors.get("model.embed_tokens.weight")
     alone = embedding and [t.shape for t in layout.tensors.values()].count(embedding.shape) == 1
     if tied is True and layout.head and config.architecture in config.facts.tensors.keeps_head:

@@ -1,4 +1,4 @@
-"""The ids that start, pad and stop a sequence."""
+"""Rules for the BOS, EOS and pad token ids."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,9 +20,10 @@ from validate_model.schema.snapshot import (
     template_file,
 )
 
-# Other makers use these types with tokenizers of their own, so the token counts too.
+# Other publishers use these model types with their own tokenizers, so the BOS token's text is
+# checked too.
 _LLAMA_FAMILY = ("llama", "mllama", "llama4", "llama4_text", "mistral", "mistral3", "mixtral")
-_LLAMA_BOS = ("<s>", "<|begin_of_text|>")
+_LLAMA_BOS_TOKENS = ("<s>", "<|begin_of_text|>")
 
 
 SPECIAL_TOKEN = Rule(
@@ -58,9 +59,9 @@ def special_id_is_wrong(
     for role, own in tokenizer.facts.special_ids.items():
         key = f"{role}_token_id"
         for file, content in files.items():
-            if complaint := _wrong_id(role, content.get(key), tokenizer):
+            if complaint := _describe_wrong_token_id(role, content.get(key), tokenizer):
                 fix = f"Set `{key}` to the tokenizer's {own}." if own is not None else None
-                # Generation reads stop ids alone, and those of the first file that has any.
+                # Generation reads only `eos_token_id`, and only from the first file that sets it.
                 read = role == "eos" and not (file == CONFIG and files[GENERATION_CONFIG].get(key))
                 yield Claim(
                     f"`{key}` {complaint}",
@@ -73,7 +74,7 @@ def special_id_is_wrong(
                 break
 
 
-def _wrong_id(role: str, stated: Any, tokenizer: Tokenizer) -> str | None:
+def _describe_wrong_token_id(role: str, stated: Any, tokenizer: Tokenizer) -> str | None:
     facts, rows, ids = tokenizer.facts, tokenizer.rows, token_ids(stated)
     own = facts.special_ids[role]
     if rows is None:
@@ -147,8 +148,9 @@ def bos_is_lost_or_doubled(
         return
     kind, text = str(staged.job.config.get("model_type")), facts.added.get(bos, ("",))[0]
     in_chat = bool(chat and bos in chat.ids[:8])
-    trained = "gemma" in kind or (kind in _LLAMA_FAMILY and text in _LLAMA_BOS)
-    # Gemma's own tokenizers add it, until Gemma 4; others may leave it to the template.
+    trained = "gemma" in kind or (kind in _LLAMA_FAMILY and text in _LLAMA_BOS_TOKENS)
+    # Before Gemma 4, Gemma's own tokenizers add BOS. Other models may leave BOS to the chat
+    # template.
     unlike_original = text == "<bos>" and "gemma" in kind and not kind.startswith("gemma4")
     if unlike_original or (trained and not in_chat):
         message = f"`{kind}` models are trained with `{text}` first, but the tokenizer adds no BOS"

@@ -1,4 +1,4 @@
-"""A speech model's processor, and which of the two Whisper libraries its layout is for."""
+"""Rules for speech models: the processor, the generated audio, and Whisper's two layouts."""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from validate_model.schema.phrasing import quote_names
 from validate_model.schema.snapshot import CONFIG, PREPROCESSOR, TOKENIZER, Snapshot
 from validate_model.worker.protocol import Failure, FirstAudio
 
-_OWN_LAYOUT = "the layout is mlx-whisper's"
+_MLX_WHISPER_LAYOUT_NOTE = "the layout is mlx-whisper's"
 
 
 def _is_for_mlx_whisper(snapshot: Snapshot) -> bool:
@@ -30,7 +30,7 @@ def speech_processor_does_not_load(
     if "voice" in runtime.task.stages or not re.search(
         "processor|tokenizer|extractor", str(failed.failure), re.I
     ):
-        yield _part_claim(failed.failure, snapshot, runtime)
+        yield _broken_component_claim(failed.failure, snapshot, runtime)
         return
     lacking = (
         [PREPROCESSOR]
@@ -43,14 +43,14 @@ def speech_processor_does_not_load(
     message = f"{cause}, so {runtime.name} loads the model and then fails: {failed.failure}"
     fix = f"Copy {quote_names(lacking or [PREPROCESSOR])} from the original model."
     if _is_for_mlx_whisper(snapshot):
-        message += f"; {_OWN_LAYOUT}, which needs no processor"
+        message += f"; {_MLX_WHISPER_LAYOUT_NOTE}, which needs no processor"
         fix = f"Open it with mlx-whisper. For {runtime.name}: {fix[0].lower()}{fix[1:]}"
     file = next(iter(lacking), PREPROCESSOR)
     yield Claim(message, fix, file, file)
 
 
-def _part_claim(failure: Failure, snapshot: Snapshot, runtime: Runtime) -> Claim:
-    """The claim for a tokenizer, a codec or a voice that a model loads from files of their own."""
+def _broken_component_claim(failure: Failure, snapshot: Snapshot, runtime: Runtime) -> Claim:
+    """Make the claim for a tokenizer, codec or voice file that is absent or fails to load."""
     message = f"a part that {runtime.name} loads beside the model is absent or broken: {failure}"
     if vocabulary_file(snapshot) is None and "tokenizer" in failure.message.lower():
         message = f"the repo has no `{TOKENIZER}`, so {runtime.name} fails: {failure}"
@@ -91,7 +91,11 @@ def layout_is_for_one_whisper_library(
     if _is_for_mlx_whisper(snapshot):
         both = "weights.safetensors" in snapshot.sizes
         who = "both open it" if both else "mlx-whisper wants the file named `weights.safetensors`"
-        yield Claim(f"{_OWN_LAYOUT}, and {runtime.name} reads it too: {who}", "Use either.", CONFIG)
+        yield Claim(
+            f"{_MLX_WHISPER_LAYOUT_NOTE}, and {runtime.name} reads it too: {who}",
+            "Use either.",
+            CONFIG,
+        )
     elif snapshot.json(CONFIG).get("model_type") == "whisper":
         message = (
             f"the layout is transformers', which {runtime.name} opens and mlx-whisper does not"

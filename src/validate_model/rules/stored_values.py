@@ -1,4 +1,4 @@
-"""The stored values of the weights."""
+"""Rules for NaN, infinity and runs of zeros in the stored weights."""
 
 import math
 import re
@@ -12,11 +12,11 @@ from validate_model.schema.header import Header, TensorFault
 from validate_model.schema.phrasing import pattern_of, quote_names
 from validate_model.worker.protocol import Tensor
 
-_OFTEN_ZERO = re.compile(
+_OFTEN_ZERO_TENSOR_NAME = re.compile(
     r"bias|lora_b|zero|g_idx|mask|pos(ition)?\w*_emb|token_type|correction", re.I
 )
-_SHORTEST_TAIL_BYTES = 256
-_MOST_ZERO_TOKENS = 128
+_MIN_ZERO_TAIL_BYTES = 256
+_SUSPICIOUS_ZERO_ROW_COUNT = 128
 
 
 WEIGHTS_NON_FINITE = Rule(
@@ -72,13 +72,13 @@ def tensor_or_file_end_is_zeros(scan: Scan) -> Iterator[Claim]:
     zero_siblings = Counter(pattern_of(f.name) for f in zeros.values() if f.kind == "zero")
     scattered = []
     for file, header in headers.items():
-        tail = _tail(file, header, zeros)
+        tail = _trailing_zero_bytes(file, header, zeros)
         damaged = [
             fault
             for name, tensor in header.tensors.items()
             if (fault := zeros.get((file, name)))
-            and not _is_padding(fault, tensor, scan)
-            and _is_damage(
+            and not _is_vocabulary_padding(fault, tensor, scan)
+            and _zeros_look_like_damage(
                 fault,
                 tensor,
                 name in tail,
@@ -94,7 +94,7 @@ def tensor_or_file_end_is_zeros(scan: Scan) -> Iterator[Claim]:
             yield Claim(message, general=True, file=file, subject=start)
         scattered += [fault for fault in damaged if fault.name not in tail]
     if not scattered:
-        yield from sorted(_holes(scan), key=lambda claim: claim.severity != "error")[:1]
+        yield from sorted(_zero_run_claims(scan), key=lambda claim: claim.severity != "error")[:1]
     else:
         first = scattered[0]
         state = "is all zeros" if first.kind == "zero" else f"ends in {first.amount:,} zero bytes"
@@ -106,21 +106,27 @@ def tensor_or_file_end_is_zeros(scan: Scan) -> Iterator[Claim]:
         )
 
 
-def _holes(scan: Scan) -> Iterator[Claim]:
-    """Yield runs of zeros within a tensor, as a download in several parts can leave them."""
+def _zero_run_claims(scan: Scan) -> Iterator[Claim]:
+    """Yield a claim for each long run of zeros in a tensor, as a multipart download can leave."""
     for fault in (
-        f for f in scan.faults if f.kind == "zero-run" and not _OFTEN_ZERO.search(f.name)
+        f
+        for f in scan.faults
+        if f.kind == "zero-run" and not _OFTEN_ZERO_TENSOR_NAME.search(f.name)
     ):
         tensor = scan.headers[fault.file].tensors[fault.name]
         if len(tensor.shape) < 2:
             continue
         if scan.rows and tensor.shape[0] >= scan.rows:
-            # Reserved and unreachable tokens may have rows of zeros, but few of them are ordinary.
+            # Reserved and unused tokens may have embedding rows of zeros, but few ordinary tokens
+            # do.
             reachable = (scan.tokens or scan.rows) * _row_bytes(tensor) - fault.offset
-            grave = min(fault.amount, reachable) >= _MOST_ZERO_TOKENS * _row_bytes(tensor)
+            grave = min(fault.amount, reachable) >= _SUSPICIOUS_ZERO_ROW_COUNT * _row_bytes(tensor)
             slight = False
         else:
-            grave, slight = fault.amount >= _suspicious_bytes(tensor), fault.amount >= 2**20
+            grave, slight = (
+                fault.amount >= _suspicious_zero_run_bytes(tensor),
+                fault.amount >= 2**20,
+            )
         if grave or slight:
             message = f"`{fault.name}` has a run of {fault.amount:,} zero bytes in its middle"
             yield Claim(
@@ -132,15 +138,17 @@ def _holes(scan: Scan) -> Iterator[Claim]:
             )
 
 
-def _suspicious_bytes(tensor: Tensor) -> float:
-    """The bytes from which a run of zeros is an error: a quarter of a matrix, or one expert."""
+def _suspicious_zero_run_bytes(tensor: Tensor) -> float:
+    """The length from which a run of zero bytes is an error: a quarter matrix, or one expert."""
     stacked = len(tensor.shape) == 3 and min(tensor.shape[1:]) > 16
     share = 0.9 / tensor.shape[0] if stacked else 0.25
-    return max((tensor.end - tensor.start) * min(share, 0.25), 4 * _SHORTEST_TAIL_BYTES)
+    return max((tensor.end - tensor.start) * min(share, 0.25), 4 * _MIN_ZERO_TAIL_BYTES)
 
 
-def _tail(file: str, header: Header, zeros: dict[tuple[str, str], TensorFault]) -> dict[str, int]:
-    """The zero bytes that end the file, by tensor."""
+def _trailing_zero_bytes(
+    file: str, header: Header, zeros: dict[tuple[str, str], TensorFault]
+) -> dict[str, int]:
+    """Count the zero bytes at the end of a weight file, by the tensor that they lie in."""
     tail = {}
     for name in sorted(header.tensors, key=lambda name: -header.tensors[name].end):
         if (fault := zeros.get((file, name))) is None:
@@ -155,7 +163,7 @@ def _row_bytes(tensor: Tensor) -> int:
     return (tensor.end - tensor.start) // max(math.prod(tensor.shape[:-1]), 1)
 
 
-def _is_padding(fault: TensorFault, tensor: Tensor, scan: Scan) -> bool:
+def _is_vocabulary_padding(fault: TensorFault, tensor: Tensor, scan: Scan) -> bool:
     if fault.kind == "zero" or len(tensor.shape) != 2 or scan.rows is None:
         return False
     rows = tensor.shape[0]
@@ -164,16 +172,19 @@ def _is_padding(fault: TensorFault, tensor: Tensor, scan: Scan) -> bool:
     )
 
 
-def _is_damage(fault: TensorFault, tensor: Tensor, ends_file: bool, unlike_siblings: bool) -> bool:
-    if _OFTEN_ZERO.search(fault.name) and not fault.name.endswith(".biases"):
+def _zeros_look_like_damage(
+    fault: TensorFault, tensor: Tensor, ends_file: bool, unlike_siblings: bool
+) -> bool:
+    if _OFTEN_ZERO_TENSOR_NAME.search(fault.name) and not fault.name.endswith(".biases"):
         return False
     if sum(size > 1 for size in tensor.shape) < 2:
-        # Some architectures centre their norms on zero, but then in every layer.
+        # Some architectures store norm weights as offsets from zero, but then every layer's norm is
+        # zero.
         return fault.kind == "zero" and "norm" in fault.name and unlike_siblings
     if fault.kind == "zero":
         return True
-    if fault.amount < _SHORTEST_TAIL_BYTES:
+    if fault.amount < _MIN_ZERO_TAIL_BYTES:
         return False
     # Pruning and padding leave a few whole rows of zeros; a lost write starts anywhere.
     whole_rows = fault.amount % _row_bytes(tensor) < 4
-    return ends_file or not whole_rows or fault.amount >= _suspicious_bytes(tensor)
+    return ends_file or not whole_rows or fault.amount >= _suspicious_zero_run_bytes(tensor)

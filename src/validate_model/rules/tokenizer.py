@@ -1,4 +1,4 @@
-"""Whether the tokenizer loads, and gives text back as it got it."""
+"""Rules for a tokenizer that fails to load, garbles text, or does not fit the embedding."""
 
 import re
 import unicodedata
@@ -22,8 +22,9 @@ from validate_model.schema.results import Effect, Severity
 from validate_model.schema.snapshot import TOKENIZER, TOKENIZER_CONFIG
 from validate_model.worker.protocol import RoundTrip, TokenizerFacts
 
-# A text-only export often keeps these past the end of its embedding, and never sees them.
-_PLACEHOLDER = re.compile(r"image|img|audio|video|vision", re.IGNORECASE)
+# A text-only export often keeps image and audio tokens past the end of its embedding, where they do
+# no harm because no prompt uses them.
+_MEDIA_TOKEN = re.compile(r"image|img|audio|video|vision", re.IGNORECASE)
 
 
 TOKENIZER_BROKEN = Rule(
@@ -37,7 +38,7 @@ TOKENIZER_BROKEN = Rule(
 )
 
 
-def _as_older_releases_read(settings: dict[str, Any]) -> dict[KeyPath, Any]:
+def _edits_for_transformers_4(settings: dict[str, Any]) -> dict[KeyPath, Any]:
     """Respell transformers 5's tokenizer settings so that transformers 4 reads them too."""
     changes: dict[KeyPath, Any] = {}
     if settings.get("tokenizer_class") == "TokenizersBackend":
@@ -60,7 +61,7 @@ def tokenizer_fails_to_load(
         place = f"`{failed.key}` in `{failed.file}`" if failed.key else f"`{failed.file}`"
         message = f"the tokenizer fails to load on {place}: {failed.failure}"
         subject = failed.key or failed.file
-        older = _as_older_releases_read(target.snapshot.json(TOKENIZER_CONFIG))
+        older = _edits_for_transformers_4(target.snapshot.json(TOKENIZER_CONFIG))
         fits = (
             older and failed.file == TOKENIZER_CONFIG and (not failed.key or (failed.key,) in older)
         )
@@ -124,15 +125,17 @@ def predicted_runtime_cannot_build_tokenizer(
     if not (policy.components or policy.decoders) or not (pipeline := snapshot.json(TOKENIZER)):
         return
     for part, known in policy.components.items():
-        if unknown := [kind for kind in _types(pipeline.get(part)) if kind not in known]:
+        if unknown := [kind for kind in _component_types(pipeline.get(part)) if kind not in known]:
             message = f"{name} has no {part} of the type {show_value(unknown[0])}, and aborts on it"
             yield Claim(message, f"It has {quote_names(known, 20)}.", TOKENIZER, part)
-    if policy.decoders and set(policy.decoders).isdisjoint(_types(pipeline.get("decoder"))):
+    if policy.decoders and set(policy.decoders).isdisjoint(
+        _component_types(pipeline.get("decoder"))
+    ):
         message = f"{name} needs one of {quote_names(policy.decoders)} in the tokenizer's decoder"
         yield Claim(message, None, TOKENIZER, "decoder")
 
 
-def _types(component: Any) -> Iterator[str]:
+def _component_types(component: Any) -> Iterator[str]:
     if not isinstance(component, dict) or "type" not in component:
         return
     if component["type"] != "Sequence":
@@ -141,7 +144,7 @@ def _types(component: Any) -> Iterator[str]:
     for members in component.values():
         if isinstance(members, list):
             for member in members:
-                yield from _types(member)
+                yield from _component_types(member)
 
 
 TOKENIZER_ROUND_TRIP = Rule(
@@ -156,24 +159,24 @@ TOKENIZER_ROUND_TRIP = Rule(
 
 @TOKENIZER_ROUND_TRIP.check
 def text_changes_in_round_trip(tokenizer: Tokenizer) -> Iterator[Claim]:
-    """Report the gravest text that comes back changed, since they share a cause."""
+    """Report only the worst text that encoding and decoding changes, since all share a cause."""
     claims = [
-        _garbled(tokenizer.facts, trip, path, text)
+        _garbled_text_claim(tokenizer.facts, trip, path, text)
         for trip in tokenizer.facts.round_trips
         for path, text in (
             ("the tokenizer", trip.decoded),
             ("the streaming detokenizer", trip.streamed),
         )
-        if _plain(text) != _plain(trip.text)
+        if _normalise_text(text) != _normalise_text(trip.text)
     ]
     yield from sorted(claims, key=lambda c: (c.severity == "info", c.severity == "warning"))[:1]
 
 
-def _plain(text: str) -> str:
+def _normalise_text(text: str) -> str:
     return unicodedata.normalize("NFKC", text).strip()
 
 
-def _garbled(facts: TokenizerFacts, trip: RoundTrip, path: str, text: str) -> Claim:
+def _garbled_text_claim(facts: TokenizerFacts, trip: RoundTrip, path: str, text: str) -> Claim:
     message = (
         f"{path} garbles {trip.topic}: {show_value(trip.text)} comes back as {show_value(text)}"
     )
@@ -186,8 +189,9 @@ def _garbled(facts: TokenizerFacts, trip: RoundTrip, path: str, text: str) -> Cl
         edit = SetKeys({("tokenizer_class",): "PreTrainedTokenizerFast"}, TOKENIZER_CONFIG)
         fix = with_fix_hint(fix, certain=True)
         return Claim(message, fix, TOKENIZER_CONFIG, "tokenizer_class", edits=(edit,))
-    # A vocabulary that lacks a script, or has no case, is a limit of the model and no fault.
-    if trip.has_unknown or _plain(text) == _plain(trip.text).lower():
+    # A vocabulary that lacks a writing system, or is uncased, is a limit of the model and not a
+    # fault.
+    if trip.has_unknown or _normalise_text(text) == _normalise_text(trip.text).lower():
         return Claim(message, None, TOKENIZER, "decoder", severity="info")
     message += "; its decoder or normalizer does not fit its vocabulary"
     return Claim(
@@ -232,6 +236,6 @@ def added_tokens_lie_past_embedding(tokenizer: Tokenizer) -> Iterator[Claim]:
             f"the added tokens {quote_names(texts)} have ids up to {max(beyond):,}, past the "
             f"embedding's {rows:,} rows (`vocab_size`)"
         )
-        idle = all(map(_PLACEHOLDER.search, texts))
+        idle = all(map(_MEDIA_TOKEN.search, texts))
         severity: Severity = "info" if idle else "error" if reached else "warning"
         yield Claim(message, None, TOKENIZER, "vocab_size", severity=severity, general=True)

@@ -1,4 +1,4 @@
-"""A vision tower, its processor and its image tokens."""
+"""Rules for a vision model's tower, image processor and image tokens."""
 
 import re
 from collections.abc import Iterator
@@ -28,8 +28,10 @@ def _lacks_processor(snapshot: Snapshot) -> bool:
     return PREPROCESSOR not in snapshot.sizes and "processor_config.json" not in snapshot.sizes
 
 
-def _unrun_tower(files: WeightFiles, config: ParsedConfig, runtime: Runtime) -> bool | None:
-    """Whether the tensor names show a vision tower; None unless the runtime is absent."""
+def _has_tower_tensors_if_not_run(
+    files: WeightFiles, config: ParsedConfig, runtime: Runtime
+) -> bool | None:
+    """Whether the weights have a vision tower, for a runtime that could not run; else None."""
     unrun = runtime.obstacle and config.has_tower and files.tensors and not files.lost
     return any(map(is_of_a_vision_tower, files.tensors or ())) if unrun else None
 
@@ -43,18 +45,20 @@ PROCESSOR_BROKEN = Rule(
     shared=True,
 )
 
-_NO_PROCESSOR = f"the repo has no `{PREPROCESSOR}`, so images"
+_NO_PROCESSOR_MESSAGE_START = f"the repo has no `{PREPROCESSOR}`, so images"
 
 
 @PROCESSOR_BROKEN.check
 def unrun_vision_model_lacks_processor(
     files: WeightFiles, config: ParsedConfig, runtime: Runtime, target: Target
 ) -> Iterator[Claim]:
-    if _unrun_tower(files, config, runtime) and _lacks_processor(target.snapshot):
-        yield Claim(f"{_NO_PROCESSOR} cannot be prepared", None, PREPROCESSOR, PREPROCESSOR)
+    if _has_tower_tensors_if_not_run(files, config, runtime) and _lacks_processor(target.snapshot):
+        yield Claim(
+            f"{_NO_PROCESSOR_MESSAGE_START} cannot be prepared", None, PREPROCESSOR, PREPROCESSOR
+        )
 
 
-# The tokenizer is loaded through the processor, so it failed for the same reason.
+# mlx-vlm loads the tokenizer through the processor, so a tokenizer failure has the same cause.
 @PROCESSOR_BROKEN.superseding("tokenizer-broken")
 def absent_processor_fails_image(trace: ImageTrace, target: Target) -> Iterator[Claim]:
     failure = trace.attempt.failure
@@ -65,7 +69,10 @@ def absent_processor_fails_image(trace: ImageTrace, target: Target) -> Iterator[
         and _lacks_processor(target.snapshot)
     ):
         yield Claim(
-            f"{_NO_PROCESSOR} cannot be prepared: {failure}", None, PREPROCESSOR, PREPROCESSOR
+            f"{_NO_PROCESSOR_MESSAGE_START} cannot be prepared: {failure}",
+            None,
+            PREPROCESSOR,
+            PREPROCESSOR,
         )
 
 
@@ -86,7 +93,7 @@ def processor_fails_or_uses_defaults(
                 f"the processor fails on one image: {failure}", None, PREPROCESSOR, PREPROCESSOR
             )
     elif lacking and not (failure or trace.token_key):
-        message = f"{_NO_PROCESSOR} are prepared with default settings"
+        message = f"{_NO_PROCESSOR_MESSAGE_START} are prepared with default settings"
         yield Claim(
             message, None, PREPROCESSOR, PREPROCESSOR, severity="warning", effect="wrong-output"
         )
@@ -157,7 +164,7 @@ def switched_off(disabled: DisabledTowers) -> Iterator[Claim]:
 def unrun_vision_model_lacks_tower(
     files: WeightFiles, config: ParsedConfig, runtime: Runtime
 ) -> Iterator[Claim]:
-    if _unrun_tower(files, config, runtime) is False:
+    if _has_tower_tensors_if_not_run(files, config, runtime) is False:
         yield from switched_off(DisabledTowers(("vision_tower",)))
 
 

@@ -15,20 +15,21 @@ Variation = Literal[
 
 
 class Fault(ProfileData):
-    """A tiny repo failed, or parted from transformers, on the releases ``since`` to ``last``."""
+    """A failure, or a difference from transformers, of the releases ``since`` to ``last``."""
 
-    # `*` stands for any.
+    # The model type that has the fault, or `*` for every model type.
     architecture: str
     variation: Variation
-    # The rule that finds it by itself; `known-issue` if no check does.
+    # The rule that detects this fault directly, or `known-issue` if no check does.
     rule: str
     since: str
     last: str
     mended_in: str | None = None
-    # The first module whose output differs, and a setting without which it does not.
+    # ``module`` is the first module whose output differs from transformers'. ``setting`` is a
+    # config key and value without which the outputs agree.
     module: str | None = None
     setting: tuple[str, str] | None = None
-    # A pattern for the error's message, if it was a crash.
+    # A pattern for the error message, if the fault is a crash.
     error: str | None = None
 
     def holds_for(self, version: str) -> bool:

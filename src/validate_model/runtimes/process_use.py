@@ -6,24 +6,26 @@ import sys
 from collections import deque
 
 POLL_SECONDS = 0.25
-# Time in which the child was kept from running counts for this much, so that a deadline still ends.
-_STARVED_SHARE = 0.1
-# Even a starved process gets some work done in two seconds, and an idle one next to none.
+# Time in which a busy machine kept the child from running counts at this rate, so that a deadline
+# still passes eventually.
+_STARVED_TIME_WEIGHT = 0.1
+# A process is idle if it uses almost no CPU time over eight polls (two seconds). Even on a busy
+# machine, a working process uses more.
 _IDLE_POLLS, _IDLE_CPU_SECONDS = 8, 0.005
 
 
 class Deadline:
-    """A time limit that counts a child's own work and waiting, and not a busy machine."""
+    """A time limit for a child process that discounts time lost to other processes' CPU use."""
 
     def __init__(self, pid: int, seconds: float) -> None:
-        self._pid, self._left = pid, seconds
-        self._half, self._computed = seconds / 2, 0.0
-        self._recent_use: deque[float] = deque(maxlen=_IDLE_POLLS)
-        self._cpu: float | None = None
+        self._pid, self._seconds_left = pid, seconds
+        self._half_of_limit, self._cpu_seconds_used = seconds / 2, 0.0
+        self._recent_cpu_seconds: deque[float] = deque(maxlen=_IDLE_POLLS)
+        self._last_cpu_seconds: float | None = None
 
     @property
     def was_computing(self) -> bool:
-        return self._computed >= self._half
+        return self._cpu_seconds_used >= self._half_of_limit
 
     def has_passed(self) -> bool:
         """Count one poll's time, and say whether the limit is used up."""
@@ -33,22 +35,26 @@ class Deadline:
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(self._pid)
             cpu = sum(process.cpu_times()[:2])
-            used = min(cpu - (cpu if self._cpu is None else self._cpu), POLL_SECONDS)
-            self._cpu, self._computed = cpu, self._computed + used
-            self._recent_use.append(used)
+            used = min(
+                cpu - (cpu if self._last_cpu_seconds is None else self._last_cpu_seconds),
+                POLL_SECONDS,
+            )
+            self._last_cpu_seconds, self._cpu_seconds_used = cpu, self._cpu_seconds_used + used
+            self._recent_cpu_seconds.append(used)
             if not self._is_idle(process.status()):
-                spent = max(used, POLL_SECONDS * _STARVED_SHARE)
-        self._left -= spent
-        return self._left <= 0
+                spent = max(used, POLL_SECONDS * _STARVED_TIME_WEIGHT)
+        self._seconds_left -= spent
+        return self._seconds_left <= 0
 
     def _is_idle(self, status: str) -> bool:
-        # macOS calls every live process running, so there only its use of the CPU tells.
-        recent = self._recent_use
+        # macOS reports every live process as running, so there only CPU time shows that one is
+        # idle.
+        recent = self._recent_cpu_seconds
         does_nothing = len(recent) == _IDLE_POLLS and sum(recent) < _IDLE_CPU_SECONDS
         return status == "sleeping" or (status == "running" and does_nothing)
 
 
-class _Usage(ctypes.Structure):
+class _MacosResourceUsage(ctypes.Structure):
     """``rusage_info_v0`` of macOS's <sys/resource.h>."""
 
     _fields_ = (
@@ -64,7 +70,7 @@ def footprint(pid: int) -> int:
     import psutil
 
     if sys.platform == "darwin":
-        usage = _Usage()
+        usage = _MacosResourceUsage()
         if ctypes.CDLL(None).proc_pid_rusage(pid, 0, ctypes.byref(usage)) == 0:
             return int(usage.phys_footprint)
     try:

@@ -1,4 +1,4 @@
-"""What a runtime's profile may say. The rules read these fields, and know no runtime by name."""
+"""The schema of a runtime's profile. Rules read these fields, and never name a runtime."""
 
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -26,13 +26,16 @@ class Files(ProfileData):
     """
 
     weights: tuple[str, ...]
-    # Tried in order before those. The first that matches any file is the only one used.
+    # Globs that are tried in order before ``weights``. The first that matches any file is the only
+    # one used.
     first: tuple[str, ...] = ()
     never: tuple[str, ...] = ()
-    # Opened too, but their tensors go unused beside those of any other file.
+    # Globs of files that are opened, but whose tensors are used only if there is no other weight
+    # file.
     spare: tuple[str, ...] = ()
-    # `preferred` opens the files that the index names, and globs only if none of them exists.
-    # `whole` globs if any of them is absent, and fails on an index that it cannot read.
+    # How the runtime uses the safetensors index. `preferred` opens the files that the index names,
+    # and globs only if none of them exists. `whole` globs if any of them is absent, and fails on an
+    # index that it cannot read.
     index: Literal["ignored", "preferred", "whole", "trusted"] = "ignored"
     # The folder's own path is part of the glob, so brackets in it change what matches.
     globs_path: bool = False
@@ -87,7 +90,8 @@ class Issue(Versioned):
     tensor: str | None = None
     quant_method: str | None = None
     dialects: tuple[Dialect, ...] = ()
-    # For one that a twin found: the settings with which a tiny model shows it.
+    # For a bug found by comparing with transformers: the config settings with which a tiny model
+    # shows it.
     shown_by: dict[str, Any] | None = None
 
 
@@ -105,9 +109,10 @@ class Field(ProfileData):
 
 
 class Struct(ProfileData):
-    """One config object, as a typed runtime decodes it.
+    """One config object, as a Swift or Rust runtime decodes it.
 
-    ``includes`` decode the same object; so does ``otherwise``, if it has no ``text_config``.
+    ``includes`` are further structs that decode the same object. The ``otherwise`` structs do so
+    only if the object has no ``text_config``.
     """
 
     fields: dict[str, Field]
@@ -118,9 +123,10 @@ class Struct(ProfileData):
 
 
 class Tables(ProfileData):
-    """The config structs of one release of a typed runtime.
+    """The config structs of one release of a Swift or Rust runtime.
 
-    Each architecture's structs, in the order that they are tried. ``*`` stands for any.
+    ``architectures`` lists each architecture's structs in the order that they are tried, with ``*``
+    for any architecture.
     """
 
     architectures: dict[str, tuple[str, ...]]
@@ -153,22 +159,25 @@ class Quantization(ProfileData):
     block: str | None = None
     modes: tuple[str, ...] = ()
     bits: tuple[int, ...] = ()
-    # Empty where the sizes are MLX's own, which the executed run checks.
+    # Empty if the runtime takes the same group sizes as MLX, which the executed run checks.
     group_sizes: tuple[int, ...] = ()
     per_layer: bool = False
     plain_layers: bool = False
     plain_head: tuple[str, ...] = ()
     not_known: tuple[str, ...] = ()
-    # Methods that fail when the model has an unquantized head of its own.
+    # Quantization methods that fail when the model has an unquantized `lm_head` of its own.
     needs_tied_head: tuple[str, ...] = ()
 
 
 class Tensors(ProfileData):
-    """What each kind of misfit leads to, and the names where a runtime has one fixed layout."""
+    """How a predicted runtime reacts to missing, unexpected or misshapen tensors.
+
+    A runtime that has one fixed layout also lists the tensor names that it takes.
+    """
 
     missing: Effect = "crash"
     unexpected: Effect = "crash"
-    # By config key, where a wrong size or a size that is not read does not crash.
+    # The effect of a wrong or ignored size, by config key, where that effect is not a crash.
     sizes: dict[str, Effect] = {}
     dtype: Effect = "wrong-output"
     always_biased: tuple[str, ...] = ()
@@ -192,9 +201,11 @@ class Tokenizer(ProfileData):
     components: dict[str, tuple[str, ...]] = {}
     decoders: tuple[str, ...] = ()
     renders_chat: bool = True
-    # The series of minijinja with which it renders, if it does.
+    # The release series of minijinja with which the runtime renders chat templates, if it uses
+    # that.
     minijinja: str | None = None
-    # Whether it renders with swift-jinja, which keeps some whitespace that Jinja2 strips.
+    # Whether the runtime renders chat templates with swift-jinja, which keeps some whitespace that
+    # Jinja2 strips.
     swift_jinja: bool = False
     looks_up_stop_ids: bool = False
 
@@ -221,7 +232,7 @@ class Prediction(ProfileData):
     reads_config_with_transformers: bool = False
     computes_in_float16: bool = False
     assumes: dict[str, Any] = {}
-    # Its own names for architectures, each with the name that the executed runtimes know.
+    # Maps this runtime's own architecture names to the model types that the executed runtimes know.
     same_as: dict[str, str] = {}
     rope: tuple[RopeSupport, ...]
     quantization: Quantization = Quantization.model_construct()
@@ -231,28 +242,29 @@ class Prediction(ProfileData):
 
 
 class Execution(ProfileData):
-    """What is known of a runtime that is run here. ``extra`` is ours that installs it."""
+    """What is known of a runtime that is run here. ``extra`` is the pip extra that installs it."""
 
-    # Where the search for the oldest release that works begins.
+    # The release at which the search for the oldest working release begins.
     oldest: str
     extra: str | None = None
-    # For an app that is not run: the library whose loader stands in for it.
+    # For an app that is not run: the library whose loader is run in the app's place.
     distribution: str | None = None
     # The backend that takes over for a text model when its cache is quantized.
     with_kv_bits: str | None = None
     # The token from which `--kv-bits` applies: the default of mlx-lm 0.32.2 and of mlx-vlm 0.8.6.
     quantized_kv_start: int = 5000
-    # With any of these options, its server takes one request at a time.
+    # With any of these options, the runtime's server handles one request at a time.
     unbatched_with: tuple[Literal["kv_bits", "draft_model"], ...] = ()
-    # Beside an encoder's own weights, those in its modules' folders.
+    # Globs of the weight files in sentence-transformers module folders, which the runtime opens
+    # beside an encoder's own.
     module_weights: tuple[str, ...] = ()
     sees_images: bool = False
-    # Settings on which its tokenizer loader fails, and no other runtime's.
+    # Tokenizer settings on which only this runtime's tokenizer loader fails.
     own_tokenizer_settings: tuple[str, ...] = ()
 
 
 class AppSource(ProfileData):
-    """The commit of an app's open part that was read, and the ``release`` of its loader there."""
+    """The commit of an app's source that was read, and the loader ``release`` that it uses."""
 
     commit: str
     release: str
@@ -260,7 +272,7 @@ class AppSource(ProfileData):
 
 
 class VersionChange(Versioned):
-    """What some versions of a predicted runtime do otherwise than the rest of its profile says."""
+    """The file and tensor handling of the runtime versions that differ from its main profile."""
 
     files: Files
     tensors: Tensors
@@ -271,7 +283,7 @@ class Profile(ProfileData):
 
     name: str
     read_from: AppSource | None = None
-    # How it opens GGUF files, if it does.
+    # How the runtime opens GGUF files; None if it does not.
     gguf: str | None = None
     json_accepts: tuple[Dialect, ...] = ()
     files: Files

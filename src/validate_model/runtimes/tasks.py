@@ -1,4 +1,4 @@
-"""The one table of tasks: how each is recognised, checked and named. It is in ``data/tasks``."""
+"""The table of tasks in ``data/tasks``: how each task is recognised, checked and named."""
 
 import functools
 import tomllib
@@ -9,14 +9,18 @@ from pydantic import Field
 
 from validate_model.runtimes.profile import ProfileData
 
-# `generation`: a chat, sampling, images, a loss, adapters and serving. `encoding`: padded batches.
-# `pooling`: sentence-transformers' files. `processor`: it reads or makes audio, with parts that
-# it loads from other files. `voice`: it makes audio.
+# The stages that only some tasks have. `generation` covers chat, sampling, images, loss, adapters
+# and serving. `encoding` covers padded batches, and `pooling` sentence-transformers' files.
+# `processor` is for a model that reads or makes audio, with parts that it loads from other files.
+# `voice` is for a model that makes audio.
 OwnStage = Literal["generation", "encoding", "pooling", "processor", "voice", "reference"]
 
 
 class TaskSignal(ProfileData):
-    """Conditions that together show a repo's task. The first two are patterns to search for."""
+    """Conditions that together show a repo's task.
+
+    ``model_type`` and ``architecture`` are regular expressions to search for.
+    """
 
     model_type: str = ""
     architecture: str = ""
@@ -24,31 +28,33 @@ class TaskSignal(ProfileData):
     true_key: str | None = None
     has_module: str | None = None
     pipeline_tag: str | None = None
-    # A runtime's folder of architectures that has the type, where no text runtime's has it.
+    # A runtime's folder of architectures, which must have the model type while no text runtime
+    # does.
     registry: str | None = None
-    # One that has a module which is named in the repo's name, by which mlx-audio also chooses.
+    # A runtime's folder of architectures, one of which must be named in the repo's name. mlx-audio
+    # also chooses a model by that name.
     named_in: str | None = None
     # A pattern to search for in the tensors' names.
     has_tensor: str | None = None
     least_vocabulary: int = 0
-    # The user asks for this runtime, and for no other.
+    # The signal holds only if the user asks for this runtime and no other.
     only_runtime: str | None = None
-    # Whether its class is a text generator's, and whether its config has a vocabulary.
+    # Whether the model class generates text, and whether the config has a vocabulary.
     generates: bool | None = None
     has_text: bool | None = None
 
 
 class TaskSupport(ProfileData):
-    """How a runtime does a task: the worker's module, and the tiny repo that proves it."""
+    """A runtime's support for a task: the worker's backend, and a tiny repo that tests it."""
 
     backend: str = ""
     sample: str = ""
-    # Its loader takes what tensors there are, and leaves the other parameters random.
+    # True if the runtime's loader accepts missing tensors, and leaves those parameters random.
     lenient: bool = False
 
 
 class Task(ProfileData):
-    """Something that a repo is for. ``noun`` is what a report calls such a model."""
+    """A model's task, such as text generation. ``noun`` is what a report calls such a model."""
 
     name: str
     noun: str
@@ -57,11 +63,12 @@ class Task(ProfileData):
     default: str
     default_with_images: str | None = None
     runtimes: dict[str, TaskSupport] = Field(default_factory=dict)
-    # Beyond the stages that every task has.
+    # The stages that this task has in addition to those of every task.
     stages: tuple[OwnStage, ...] = ()
-    # Another task, whose sample proves an environment for this one too.
+    # Another task, whose tiny sample repo also shows that an environment works for this task.
     proven_as: str | None = None
-    # With a text generator's class, such a repo is a fair target for a text runtime too.
+    # True if a text runtime may check such a repo too, provided that its model class generates
+    # text.
     may_also_generate: bool = False
 
     @property
@@ -81,5 +88,5 @@ def tasks() -> dict[str, Task]:
 
 
 def text_generation() -> Task:
-    """The task of a repo that shows no sign of another."""
+    """Return the text generation task, which is the default where no other task is detected."""
     return tasks()["generate"]

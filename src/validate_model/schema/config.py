@@ -1,4 +1,4 @@
-"""The normalised ``config.json``: one typed meaning for every layout."""
+"""A typed model of ``config.json``, with the same field names for every architecture."""
 
 from __future__ import annotations
 

@@ -20,23 +20,23 @@ _UPPER_BOUNDS = {
     "num_attention_heads": 2**16,
     "num_key_value_heads": 2**16,
 }
-_POSITIVE = ("hidden_size", "num_attention_heads", "num_key_value_heads")
+_MUST_BE_POSITIVE_KEYS = ("hidden_size", "num_attention_heads", "num_key_value_heads")
 
 
 def cross_check(config: ModelConfig) -> Iterator[Problem]:
     """Yield the problems of a config whose sizes are absurd or contradict each other."""
-    sections = list(_sections(config))
-    beyond = [problem for section in sections for problem in _bounds(section)]
+    sections = list(_config_and_sub_configs(config))
+    beyond = [problem for section in sections for problem in _oversized_value_problems(section)]
     yield from beyond
     if not beyond:
         text = config.text
-        yield from _counts(text)
+        yield from _inconsistent_count_problems(text)
         for path, rope in text._ropes():
-            yield from _rope(text, path, rope)
+            yield from _rope_problems(text, path, rope)
 
 
 def head_width(config: ModelConfig) -> int | None:
-    """The width of the part of a head that rope sees, before any partial factor."""
+    """The number of dimensions in an attention head that RoPE gets, before any partial factor."""
     for width in (config.qk_rope_head_dim, config.head_dim):
         if width:
             return width if isinstance(width, int) else None
@@ -48,19 +48,19 @@ def head_width(config: ModelConfig) -> int | None:
     )
 
 
-def _sections(config: ModelConfig) -> Iterator[ModelConfig]:
+def _config_and_sub_configs(config: ModelConfig) -> Iterator[ModelConfig]:
     yield config
     for name in SUB_CONFIGS:
         if (nested := getattr(config, name)) is not None:
-            yield from _sections(nested)
+            yield from _config_and_sub_configs(nested)
 
 
-def _problem(config: ModelConfig, path: KeyPath, complaint: str, fix: str) -> Problem:
+def _value_problem(config: ModelConfig, path: KeyPath, complaint: str, fix: str) -> Problem:
     origin = config._path_of(*path)
     return Problem("value", f"`{dotted(origin)}` {complaint}", origin, fix=fix)
 
 
-def _bounds(config: ModelConfig) -> Iterator[Problem]:
+def _oversized_value_problems(config: ModelConfig) -> Iterator[Problem]:
     # Towers and rarer architectures have their own names for the number of layers.
     depths = (key for key in config.model_extra or () if key.endswith(("depth", "layers")))
     for name, most in (_UPPER_BOUNDS | dict.fromkeys(depths, limits.LAYERS)).items():
@@ -75,15 +75,15 @@ def _bounds(config: ModelConfig) -> Iterator[Problem]:
                 break
 
 
-def _counts(config: ModelConfig) -> Iterator[Problem]:
-    for name in _POSITIVE:
+def _inconsistent_count_problems(config: ModelConfig) -> Iterator[Problem]:
+    for name in _MUST_BE_POSITIVE_KEYS:
         if isinstance(value := getattr(config, name), int) and value <= 0:
             fix = "Set it to the size that the model was trained with."
-            yield _problem(config, (name,), f"is {value}, but must be positive", fix)
+            yield _value_problem(config, (name,), f"is {value}, but must be positive", fix)
     for name in ("rms_norm_eps", "layer_norm_eps"):
         if (value := getattr(config, name)) is not None and not value >= 0:
             fix = "Set it to the small positive number that the model was trained with."
-            yield _problem(config, (name,), f"is {value}, but cannot be negative", fix)
+            yield _value_problem(config, (name,), f"is {value}, but cannot be negative", fix)
     heads, groups = config.num_attention_heads, config.num_key_value_heads
     if (
         isinstance(heads, int)
@@ -96,7 +96,7 @@ def _counts(config: ModelConfig) -> Iterator[Problem]:
             f"({heads})"
         )
         fix = "Set both to the head counts that the model was trained with."
-        yield _problem(config, ("num_key_value_heads",), complaint, fix)
+        yield _value_problem(config, ("num_key_value_heads",), complaint, fix)
     depth, kinds = config.num_hidden_layers, config.layer_types
     extra = getattr(config, "num_nextn_predict_layers", None)
     # Some configs also list their multi-token prediction layers.
@@ -104,7 +104,7 @@ def _counts(config: ModelConfig) -> Iterator[Problem]:
         complaint = (
             f"has {len(kinds)} entries, but `{config.source_of('num_hidden_layers')}` is {depth}"
         )
-        yield _problem(config, ("layer_types",), complaint, "Give one entry per layer.")
+        yield _value_problem(config, ("layer_types",), complaint, "Give one entry per layer.")
     experts, chosen = config.num_experts, config.num_experts_per_tok
     if (
         isinstance(experts, int)
@@ -113,7 +113,7 @@ def _counts(config: ModelConfig) -> Iterator[Problem]:
         and not 0 < chosen <= experts
     ):
         complaint = f"is {chosen}, but there are {experts} experts"
-        yield _problem(
+        yield _value_problem(
             config,
             ("num_experts_per_tok",),
             complaint,
@@ -121,9 +121,9 @@ def _counts(config: ModelConfig) -> Iterator[Problem]:
         )
 
 
-def _rope(config: ModelConfig, path: KeyPath, rope: BaseRope) -> Iterator[Problem]:
+def _rope_problems(config: ModelConfig, path: KeyPath, rope: BaseRope) -> Iterator[Problem]:
     def problem(key: str, complaint: str, fix: str) -> Problem:
-        return _problem(config, (*path, key), complaint, fix)
+        return _value_problem(config, (*path, key), complaint, fix)
 
     restore = "Copy it from the config of the model that this one was made from."
     required: tuple[str, ...] = ()
@@ -141,11 +141,11 @@ def _rope(config: ModelConfig, path: KeyPath, rope: BaseRope) -> Iterator[Proble
     share = rope.partial_rotary_factor
     if share is not None and share < 0:
         yield problem("partial_rotary_factor", f"is {share}, but cannot be negative", restore)
-    for key, complaint in _wrong_lengths(rope, head_width(config)):
+    for key, complaint in _rope_lists_of_wrong_length(rope, head_width(config)):
         yield problem(key, complaint, restore)
 
 
-def _wrong_lengths(rope: BaseRope, width: int | None) -> Iterator[tuple[str, str]]:
+def _rope_lists_of_wrong_length(rope: BaseRope, width: int | None) -> Iterator[tuple[str, str]]:
     """Yield each rope key whose list does not fit the head's width, with the complaint."""
     share = rope.partial_rotary_factor
     if width is None or width <= 0 or not 0 <= (share or 0) <= 1:
@@ -158,7 +158,8 @@ def _wrong_lengths(rope: BaseRope, width: int | None) -> Iterator[tuple[str, str
                     f"has {len(factors)} entries, but the rotary width {2 * pairs} needs {pairs}"
                 )
                 yield key, complaint
-    # Without an explicit factor, the class's own default may make the rotary part narrower.
+    # Without an explicit `partial_rotary_factor`, the config class's default may rotate only a half
+    # or a quarter of the head.
     sections = rope.mrope_section
     fitting = (pairs, pairs // 2, pairs // 4) if share is None else (pairs,)
     if isinstance(sections, list) and sum(sections) not in fitting:

@@ -9,7 +9,7 @@ from validate_model.schema.rope import by_layer_type
 
 Sources = dict[KeyPath, KeyPath]
 
-_ROPE_KEYS = {
+_ROPE_KEY_SPELLINGS = {
     "rope_theta": ("rope_theta", "rotary_emb_base"),
     "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct"),
 }
@@ -22,14 +22,14 @@ def normalise(
 
     ``new`` and ``old`` are the place of ``raw`` in the result and in the file.
     """
-    # Python's str(None), as some exporters write it into nested configs.
+    # Some exporters write a null in a nested config as the string "None".
     config = {key: None if old and value == "None" else value for key, value in raw.items()}
     for name, aliases in ALIASES.items():
         alias = next((key for key in aliases.exact if config.get(key) is not None), None)
         if alias and config.get(name) is None:
             config[name] = config.pop(alias)
             sources[(*new, name)] = (*old, alias)
-    _gather_rope(config, sources, new, old)
+    _gather_rope_parameters(config, sources, new, old)
     for name in SUB_CONFIGS:
         if isinstance(nested := config.get(name), dict):
             origin = sources.setdefault((*new, name), (*old, name))
@@ -37,14 +37,16 @@ def normalise(
     return config
 
 
-def _gather_rope(config: dict[str, Any], sources: Sources, new: KeyPath, old: KeyPath) -> None:
+def _gather_rope_parameters(
+    config: dict[str, Any], sources: Sources, new: KeyPath, old: KeyPath
+) -> None:
     # As in transformers 5.27: `rope_scaling` replaces `rope_parameters` whole, and top-level
     # keys only fill the gaps.
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     scaling = config.pop("rope_scaling", None)
     block = scaling or config.get("rope_parameters")
     shared = {}
-    for name, spellings in _ROPE_KEYS.items():
+    for name, spellings in _ROPE_KEY_SPELLINGS.items():
         for spelling in spellings:
             if (value := config.pop(spelling, None)) is not None and name not in shared:
                 shared[name] = (value, (*old, spelling))
@@ -52,25 +54,28 @@ def _gather_rope(config: dict[str, Any], sources: Sources, new: KeyPath, old: Ke
         config["rope_parameters"] = None
         return
     if isinstance(block, int | float) and not isinstance(block, bool):
-        block = {"rope_type": "linear", "factor": block}  # Falcon-H1 gives the factor bare
+        # Falcon-H1 gives `rope_scaling` as a bare number, which is the linear factor.
+        block = {"rope_type": "linear", "factor": block}
     here, there = (*new, "rope_parameters"), (*old, key)
     sources[here] = there
     if isinstance(block, dict) and by_layer_type(block):
         loose = {k: (v, (*there, k)) for k, v in block.items() if not isinstance(v, dict | None)}
         layers = {
             layer: item
-            and _one_rope(item, shared | loose, sources, (*here, layer), (*there, layer))
+            and _normalise_rope_block(
+                item, shared | loose, sources, (*here, layer), (*there, layer)
+            )
             for layer, item in block.items()
             if layer not in loose and item != {}
         }
         config["rope_parameters"] = layers if any(layers.values()) else None
     elif isinstance(block, dict) or not block:
-        config["rope_parameters"] = _one_rope(block or {}, shared, sources, here, there)
+        config["rope_parameters"] = _normalise_rope_block(block or {}, shared, sources, here, there)
     else:
         config["rope_parameters"] = block
 
 
-def _one_rope(
+def _normalise_rope_block(
     block: dict[str, Any],
     shared: dict[str, tuple[Any, KeyPath]],
     sources: Sources,

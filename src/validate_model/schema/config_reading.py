@@ -1,4 +1,4 @@
-"""From a file or a mapping to a ``ModelConfig``, with every problem at once."""
+"""Parse a config file or mapping into a ``ModelConfig``, and list all of its problems."""
 
 import json
 import os
@@ -22,7 +22,8 @@ from validate_model.schema.problems import KeyPath, Problem, dotted, show_value,
 class ParsedConfig:
     """A ``config.json`` as it was read, with its problems.
 
-    ``raw`` is what a runtime sees; ``config`` is its meaning, less what made no sense.
+    ``raw`` is the JSON that a runtime sees. ``config`` is the normalised form, without invalid
+    values.
     """
 
     raw: dict[str, Any] | None
@@ -42,8 +43,8 @@ class ParsedConfig:
         section = (config.thinker_config or config).vision_config
         if section is None:
             return False
-        # mlx-vlm's converter gives a text model an empty section. Beside a `text_config`, an empty
-        # one stands for a tower of the default sizes.
+        # mlx-vlm's converter gives a text model an empty `vision_config`. Beside a `text_config`,
+        # an empty `vision_config` stands for a tower of the default sizes.
         return bool(section.model_dump(exclude_none=True)) or config.text is not config
 
 
@@ -52,7 +53,7 @@ def parse_config(source: Mapping[str, Any] | str | bytes | os.PathLike[str]) -> 
 
     Raises ``ConfigError``, listing all problems, for broken JSON and values of the wrong type.
     """
-    reading = read_config(_as_bytes(source))
+    reading = read_config(_read_source_bytes(source))
     fatal = [p for p in reading.problems if p.kind in ("syntax", "type", "quoted")]
     if reading.config is None or fatal:
         raise ConfigError(fatal)
@@ -60,7 +61,7 @@ def parse_config(source: Mapping[str, Any] | str | bytes | os.PathLike[str]) -> 
 
 
 def read_config(data: bytes) -> ParsedConfig:
-    """Parse a config's bytes, keeping what makes sense and listing what does not."""
+    """Parse a config's bytes, keeping the valid values and listing a problem for each other one."""
     document = read_object(data)
     if document.value is None:
         return ParsedConfig(None, None, document.problems)
@@ -74,21 +75,21 @@ def read_config(data: bytes) -> ParsedConfig:
             break
         except ValidationError as invalid:
             for error in invalid.errors(include_url=False):
-                path = _existing(normal, error["loc"])
+                path = _key_path_of_error(normal, error["loc"])
                 expected = error["msg"] if error["type"] == "expected" else "an object"
                 takes = error.get("ctx", {}).get("takes", ())
                 origin = source_path(sources, path)
-                problems.append(_set_aside(normal, path, origin, expected, takes))
+                problems.append(_coerce_or_remove_value(normal, path, origin, expected, takes))
     config._remember(sources)
     return ParsedConfig(document.value, config, (*problems, *cross_check(config)))
 
 
 def parse_values(values: dict[str, Any]) -> ModelConfig:
-    """Parse config values that are in memory; empty if they make no sense."""
+    """Parse a config dict into a ``ModelConfig``, which is empty if the dict cannot be parsed."""
     return read_config(json.dumps(values).encode()).config or ModelConfig()
 
 
-def _as_bytes(source: Any) -> bytes:
+def _read_source_bytes(source: Any) -> bytes:
     try:
         is_name = isinstance(source, str) and not source.lstrip("\ufeff \t\r\n").startswith("{")
         if isinstance(source, os.PathLike) or (is_name and os.path.exists(source)):  # noqa: PTH110
@@ -105,7 +106,7 @@ def _as_bytes(source: Any) -> bytes:
     return data
 
 
-def _existing(document: Any, location: tuple[int | str, ...]) -> KeyPath:
+def _key_path_of_error(document: Any, location: tuple[int | str, ...]) -> KeyPath:
     """Turn a Pydantic error's location into a key path, without the tags of unions."""
     path: list[str] = []
     for step in location:
@@ -117,10 +118,10 @@ def _existing(document: Any, location: tuple[int | str, ...]) -> KeyPath:
     return tuple(path)
 
 
-def _set_aside(
+def _coerce_or_remove_value(
     normal: dict[str, Any], path: KeyPath, origin: KeyPath, expected: str, takes: tuple[type, ...]
 ) -> Problem:
-    """Put the plain meaning in place of a value of the wrong type, or else take it out."""
+    """Convert a value of the wrong type, such as "8" to 8, or remove it; return the problem."""
     if not path:
         normal.clear()
         return Problem("type", "has a key that is not valid Unicode")

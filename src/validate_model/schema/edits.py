@@ -1,4 +1,4 @@
-"""The repairs that a finding may propose. Each says in words what it does."""
+"""The edits that a finding may propose as a repair. ``str()`` describes each to the user."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -113,6 +113,6 @@ class ConvertPeft:
 
 
 SmallEdit = SetKeys | StripByteOrderMark | RebuildIndex | AddFile
-# These are made in a copy alone.
+# Edits to the weights are made only in a copy of the repo, never in place.
 WeightEdit = RemakeTensors | DropTensors | LeaveOutShards | NameShards
 Edit = SmallEdit | WeightEdit | ConvertPeft

@@ -51,7 +51,8 @@ Numbers = Annotated[
     int | float | list[int | float] | None, expects("a number or a list of them", int, float)
 ]
 Integers = Annotated[int | list[int] | None, expects("an integer or a list of them", int, list)]
-# Per layer in a list, or per stage or component in nested lists and objects.
+# A size is one integer, a list with one per layer, or nested lists and objects with one per stage
+# or component.
 Size = Annotated[
     int | list[int | list[int] | None] | dict[str, int] | None,
     expects("an integer or a list of them", int, list),

@@ -1,4 +1,4 @@
-"""A pure parser of safetensors headers, which bounds each length before using it."""
+"""Parse and write safetensors headers, checking each length before using it."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from validate_model.schema.problems import show_value
 from validate_model.worker.protocol import Tensor
 
 PREFIX_BYTES = 8
-_NAMES_BY_BITS = {
+_DTYPE_NAMES_BY_BITS = {
     4: "F4",
     6: "F6_E2M3 F6_E3M2",
     8: "BOOL U8 I8 F8_E5M2 F8_E4M3 F8_E8M0 F8_E4M3FNUZ F8_E5M2FNUZ",
@@ -21,10 +21,10 @@ _NAMES_BY_BITS = {
     32: "U32 I32 F32",
     64: "U64 I64 F64 C64",
 }
-DTYPE_BITS = {name: bits for bits, names in _NAMES_BY_BITS.items() for name in names.split()}
+DTYPE_BITS = {name: bits for bits, names in _DTYPE_NAMES_BY_BITS.items() for name in names.split()}
 FLOAT_DTYPES = ("BF16", "F16", "F32")
 
-# `irregular` breaks the format, but MLX reads such a file all the same.
+# An `irregular` file breaks the safetensors format, but MLX reads it all the same.
 DefectKind = Literal["lfs-pointer", "truncated", "corrupt", "irregular"]
 
 
@@ -58,7 +58,7 @@ class Header:
         return self.defect is None or self.defect.kind == "irregular"
 
 
-class _Corrupt(Exception):
+class _CorruptHeaderError(Exception):
     pass
 
 
@@ -78,7 +78,7 @@ def header_length(prefix: bytes, file_size: int) -> int | Defect:
 
 
 def parse_header(data: bytes, file_size: int) -> Header:
-    """Parse the JSON that follows the prefix. Never raises."""
+    """Parse a safetensors JSON header. A fault is returned as its ``defect``, and never raised."""
     repeated: list[str] = []
 
     def note_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -90,15 +90,17 @@ def parse_header(data: bytes, file_size: int) -> Header:
     origin = PREFIX_BYTES + len(data)
     try:
         entries = json.loads(text := data.decode())
-        if not _has_no_repeats(text, entries):
+        if not _has_no_duplicate_keys(text, entries):
             entries = json.loads(text, object_pairs_hook=note_repeats)
         if not isinstance(entries, dict):
-            raise _Corrupt("has a header that is not a JSON object")
-        metadata = _metadata(entries.pop("__metadata__", None))
-        tensors = {name: _tensor(name, entry, origin) for name, entry in entries.items()}
+            raise _CorruptHeaderError("has a header that is not a JSON object")
+        metadata = _parse_metadata(entries.pop("__metadata__", None))
+        tensors = {
+            name: _parse_tensor_entry(name, entry, origin) for name, entry in entries.items()
+        }
     except (ValueError, RecursionError) as error:
         return Header(defect=Defect("corrupt", f"has a header that is not JSON: {error}"))
-    except _Corrupt as error:
+    except _CorruptHeaderError as error:
         return Header(defect=Defect("corrupt", str(error)))
     defect = _layout_defect(tensors, origin, file_size)
     if repeated and (defect is None or defect.kind == "irregular"):
@@ -106,23 +108,23 @@ def parse_header(data: bytes, file_size: int) -> Header:
     return Header(tensors, metadata, defect)
 
 
-def _has_no_repeats(text: str, entries: Any) -> bool:
-    """Whether every key in the text is in the result, as shown by counting the colons."""
+def _has_no_duplicate_keys(text: str, entries: Any) -> bool:
+    """Whether parsing lost no duplicate key, as shown by counting the colons in the text."""
     if not isinstance(entries, dict):
         return True
     members = sum(len(entry) for entry in entries.values() if type(entry) is dict)
     return text.count(":") == len(entries) + members
 
 
-def _metadata(block: Any) -> dict[str, str]:
+def _parse_metadata(block: Any) -> dict[str, str]:
     if block is None:
         return {}
     if not isinstance(block, dict) or not all(isinstance(v, str) for v in block.values()):
-        raise _Corrupt("has `__metadata__` whose values are not all strings")
+        raise _CorruptHeaderError("has `__metadata__` whose values are not all strings")
     return block
 
 
-def _sizes(value: Any) -> bool:
+def _is_list_of_sizes(value: Any) -> bool:
     if not isinstance(value, list):
         return False
     for size in value:  # noqa: SIM110  (`all` takes twice as long, over 140,000 tensors)
@@ -131,23 +133,23 @@ def _sizes(value: Any) -> bool:
     return True
 
 
-def _tensor(name: str, entry: Any, origin: int) -> Tensor:
+def _parse_tensor_entry(name: str, entry: Any, origin: int) -> Tensor:
     if not isinstance(entry, dict):
-        raise _Corrupt(f"describes `{name}` as {show_value(entry)}")
+        raise _CorruptHeaderError(f"describes `{name}` as {show_value(entry)}")
     dtype, shape, offsets = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")
     if not isinstance(dtype, str) or dtype not in DTYPE_BITS:
-        raise _Corrupt(f"gives `{name}` the unknown dtype {show_value(dtype)}")
-    if shape is None or not _sizes(shape) or len(shape) > 64:
-        raise _Corrupt(f"gives `{name}` the shape {show_value(shape)}")
-    if offsets is None or not _sizes(offsets) or len(offsets) != 2:
-        raise _Corrupt(f"gives `{name}` the offsets {show_value(offsets)}")
+        raise _CorruptHeaderError(f"gives `{name}` the unknown dtype {show_value(dtype)}")
+    if shape is None or not _is_list_of_sizes(shape) or len(shape) > 64:
+        raise _CorruptHeaderError(f"gives `{name}` the shape {show_value(shape)}")
+    if offsets is None or not _is_list_of_sizes(offsets) or len(offsets) != 2:
+        raise _CorruptHeaderError(f"gives `{name}` the offsets {show_value(offsets)}")
     start, end = offsets
     if math.prod(shape) * DTYPE_BITS[dtype] != 8 * (end - start):
         held = end - start
-        raise _Corrupt(
+        raise _CorruptHeaderError(
             f"gives `{name}` {held:,} bytes, which do not fit {dtype} {show_value(shape)}"
         )
-    # `_make` skips the constructor's handling of defaults, which is a third of the time.
+    # `_make` skips the constructor's handling of defaults, which takes a third of the time.
     return Tensor._make((dtype, tuple(shape), origin + start, origin + end))
 
 
@@ -178,7 +180,8 @@ def encode_header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) ->
         entries[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [start, end]}
         start = end
     text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % PREFIX_BYTES)  # so that the data are aligned
+    # The header is padded with spaces, so that the tensor data start on an 8-byte boundary.
+    text += b" " * (-len(text) % PREFIX_BYTES)
     return len(text).to_bytes(PREFIX_BYTES, "little") + text
 
 

@@ -1,4 +1,4 @@
-"""Read JSON as people save it, and name each departure from the standard."""
+"""Parse JSON leniently, and report each departure from the standard, such as a comment."""
 
 import codecs
 import json
@@ -12,18 +12,18 @@ from validate_model.schema.problems import Dialect, KeyPath, Problem, dotted, sh
 
 LFS_POINTER = b"version https://git-lfs"
 
-_STRING = r'"(?:[^"\\\n]++|\\.)*+"'
-_COMMENT = r"//[^\n]*+|\#[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
-_TOKEN = re.compile(
-    rf"""{_STRING}|"[^\n]*+
-    |(?P<comment>{_COMMENT})
-    |(?P<comma>,(?=(?:\s++|{_COMMENT})*+[}}\]]))
+_STRING_PATTERN = r'"(?:[^"\\\n]++|\\.)*+"'
+_COMMENT_PATTERN = r"//[^\n]*+|\#[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
+_STRING_OR_NONSTANDARD_TOKEN = re.compile(
+    rf"""{_STRING_PATTERN}|"[^\n]*+
+    |(?P<comment>{_COMMENT_PATTERN})
+    |(?P<comma>,(?=(?:\s++|{_COMMENT_PATTERN})*+[}}\]]))
     |(?P<python>\b(?:True|False|None)\b|'[^'"\\\n]*+')
     |(?P<nonfinite>\b(?:Infinity|NaN)\b)""",
     re.VERBOSE,
 )
 _TAGGED_FLOATS = ("Infinity", "-Infinity", "NaN")
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_JSON_FOR_PYTHON_LITERAL = {"True": "true", "False": "false", "None": "null"}
 _DIALECTS: dict[str, tuple[Dialect, str]] = {
     "comment": ("comment", "a comment"),
     "comma": ("trailing-comma", "a trailing comma"),
@@ -44,7 +44,7 @@ class Document:
     problems: tuple[Problem, ...] = ()
 
 
-class _Object(dict[str, Any]):
+class _ObjectWithDuplicates(dict[str, Any]):
     """A JSON object that remembers the values which a repeated key overwrote."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
@@ -56,36 +56,42 @@ class _Object(dict[str, Any]):
 def read_object(data: bytes) -> Document:
     """Parse a file that should hold one JSON object. Never raises."""
     if data.startswith(LFS_POINTER):
-        return _broken("is a Git LFS pointer, not JSON", holds="lfs-pointer")
+        return _unparsable_document("is a Git LFS pointer, not JSON", holds="lfs-pointer")
     if data.count(b",") > limits.JSON_VALUES or data.count(b"{") > limits.JSON_OBJECTS:
-        return _broken("holds millions of entries, more than any real one")
+        return _unparsable_document("holds millions of entries, more than any real one")
     try:
-        text, problems = _decode(data)
+        text, problems = _decode_text(data)
     except UnicodeDecodeError as error:
-        return _broken(f"is not valid text: byte {error.start} is not {error.encoding}")
+        return _unparsable_document(
+            f"is not valid text: byte {error.start} is not {error.encoding}"
+        )
     if not text.strip():
-        return _broken("is empty")
+        return _unparsable_document("is empty")
     try:
         try:
-            value = json.loads(text, object_pairs_hook=_Object, parse_constant=_refuse)
+            value = json.loads(
+                text, object_pairs_hook=_ObjectWithDuplicates, parse_constant=_refuse_non_finite
+            )
         except ValueError:
-            text = _standardise(text, problems)
-            value = json.loads(text, object_pairs_hook=_Object)
-        value = _plain(value, (), 0, problems)
+            text = _rewrite_as_standard_json(text, problems)
+            value = json.loads(text, object_pairs_hook=_ObjectWithDuplicates)
+        value = _to_plain_dicts(value, (), 0, problems)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
-        return _broken(f"is not valid JSON at {place}: {error.msg}", line=error.lineno)
+        return _unparsable_document(f"is not valid JSON at {place}: {error.msg}", line=error.lineno)
     except RecursionError:
-        return _broken(f"nests deeper than {limits.JSON_DEPTH} levels")
+        return _unparsable_document(f"nests deeper than {limits.JSON_DEPTH} levels")
     except ValueError:
-        return _broken("holds a number with hundreds of digits")
+        return _unparsable_document("holds a number with hundreds of digits")
     if not isinstance(value, dict):
-        return _broken(f"holds {show_value(value, 40)}, not a JSON object", holds="other-json")
+        return _unparsable_document(
+            f"holds {show_value(value, 40)}, not a JSON object", holds="other-json"
+        )
     return Document(value, text, tuple(problems))
 
 
 def untagged(value: Any) -> Any:
-    """Undo transformers 5's ``{"__float__": "Infinity"}``."""
+    """Replace each of transformers 5's ``{"__float__": "Infinity"}`` objects with its float."""
     if isinstance(value, list):
         return [untagged(item) for item in value]
     if not isinstance(value, dict):
@@ -95,15 +101,15 @@ def untagged(value: Any) -> Any:
     return {key: untagged(item) for key, item in value.items()}
 
 
-def _broken(message: str, **details: Any) -> Document:
+def _unparsable_document(message: str, **details: Any) -> Document:
     return Document(None, problems=(Problem("syntax", message, **details),))
 
 
-def _refuse(constant: str) -> None:
+def _refuse_non_finite(constant: str) -> None:
     raise ValueError(constant)
 
 
-def _decode(data: bytes) -> tuple[str, list[Problem]]:
+def _decode_text(data: bytes) -> tuple[str, list[Problem]]:
     encoding = json.detect_encoding(data)
     if data.startswith(codecs.BOM_UTF8):
         problem = Problem("bom", "starts with a byte order mark (BOM)", line=1)
@@ -118,7 +124,7 @@ def _decode(data: bytes) -> tuple[str, list[Problem]]:
         return data.decode("cp1252"), [problem]
 
 
-def _standardise(text: str, problems: list[Problem]) -> str:
+def _rewrite_as_standard_json(text: str, problems: list[Problem]) -> str:
     seen = set()
 
     def replace(match: re.Match[str]) -> str:
@@ -134,20 +140,20 @@ def _standardise(text: str, problems: list[Problem]) -> str:
             message = f"has {name}{sample} at line {line}, column {column}"
             problems.append(Problem(kind, message, line=line))
         if group == "python":
-            return _PYTHON_WORDS.get(token) or f'"{token[1:-1]}"'
+            return _JSON_FOR_PYTHON_LITERAL.get(token) or f'"{token[1:-1]}"'
         return token if group == "nonfinite" else re.sub(r"[^\n]", " ", token)
 
-    return _TOKEN.sub(replace, text)
+    return _STRING_OR_NONSTANDARD_TOKEN.sub(replace, text)
 
 
-def _plain(value: Any, path: KeyPath, depth: int, problems: list[Problem]) -> Any:
+def _to_plain_dicts(value: Any, path: KeyPath, depth: int, problems: list[Problem]) -> Any:
     if depth > limits.JSON_DEPTH:
         raise RecursionError
     if isinstance(value, list):
-        return [_plain(item, path, depth + 1, problems) for item in value]
+        return [_to_plain_dicts(item, path, depth + 1, problems) for item in value]
     if type(value) is int and abs(value) > sys.float_info.max:
         raise ValueError
-    if not isinstance(value, _Object):
+    if not isinstance(value, _ObjectWithDuplicates):
         return value
     for key, lost in value.overwritten.items():
         message = (
@@ -156,8 +162,8 @@ def _plain(value: Any, path: KeyPath, depth: int, problems: list[Problem]) -> An
             "Python takes the last, and other parsers the first or neither"
         )
         problems.append(Problem("duplicate", message, (*path, key)))
-    # An index holds 100,000 strings, which need no look.
+    # Strings are skipped for speed, since a safetensors index can hold 100,000 of them.
     return {
-        key: item if type(item) is str else _plain(item, (*path, key), depth + 1, problems)
+        key: item if type(item) is str else _to_plain_dicts(item, (*path, key), depth + 1, problems)
         for key, item in value.items()
     }

@@ -1,4 +1,4 @@
-"""The one table of the names that a config's settings go by."""
+"""The table of the alternative names that config keys have in different architectures."""
 
 from typing import NamedTuple
 
@@ -6,11 +6,14 @@ from typing import NamedTuple
 class Aliases(NamedTuple):
     """The other names of a setting, beside transformers 5's."""
 
-    # They always mean it, so a parsed config holds their value under the usual name.
+    # Names that always mean this setting, so a parsed config holds their value under the usual
+    # name.
     exact: tuple[str, ...] = ()
-    # A runtime may ask for it so, though transformers keeps the two apart.
+    # Names under which a runtime may read this setting, though transformers treats them as other
+    # keys.
     in_runtimes: tuple[str, ...] = ()
-    # They mean it in towers and speech models, and may mean something else in a language model.
+    # Names that mean this setting in towers and speech models, but may mean something else in a
+    # language model.
     in_towers: tuple[str, ...] = ()
 
 
@@ -50,10 +53,11 @@ ALIASES = {
     "conv_kernel": Aliases(("mamba_d_conv", "d_conv")),
     "text_config": Aliases(("llm_config", "language_config")),
 }
-_USUAL_NAMES = {
+_USUAL_NAME_BY_ALIAS = {
     name: usual for usual, own in ALIASES.items() for name in (usual, *own.exact, *own.in_runtimes)
 }
-# transformers' switches for what a call returns. Other keys that start so can be part of the maths.
+# transformers' switches for what a call returns. They are listed in full, since other keys that
+# start with `output_` can change the model's output.
 OUTPUT_SWITCHES = (
     r"^output_(attentions|hidden_states|router_logits|scores|logits|past|loading_info)$"
 )
@@ -61,7 +65,7 @@ OUTPUT_SWITCHES = (
 
 def synonyms_of(key: str) -> tuple[str, ...]:
     """All the names of a language model's setting, given any of them; none for an unknown one."""
-    if (usual := _USUAL_NAMES.get(key)) is None:
+    if (usual := _USUAL_NAME_BY_ALIAS.get(key)) is None:
         return ()
     return (usual, *ALIASES[usual].exact, *ALIASES[usual].in_runtimes)
 

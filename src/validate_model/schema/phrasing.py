@@ -1,4 +1,4 @@
-"""Put lists of tensors and sizes into few words."""
+"""Format lists of names, tensors and config settings briefly, for messages."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 from validate_model.schema.problems import KeyPath, dotted, show_value
 
-_INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
+_NUMBER_IN_TENSOR_NAME = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 
 def quote_names(items: Iterable[str], most: int = 4) -> str:
@@ -18,7 +18,7 @@ def quote_names(items: Iterable[str], most: int = 4) -> str:
 
 
 def settings_text(changes: Mapping[KeyPath, Any], limit: int = 200) -> str:
-    """Write keys and values as they would stand in the file, with the object of each."""
+    """Format config edits as JSON members, each with the section that it belongs in."""
     return ", ".join(
         f'"{path[-1]}": {show_value(value, limit)}'
         + (f" in `{dotted(path[:-1])}`" if path[1:] else "")
@@ -28,7 +28,7 @@ def settings_text(changes: Mapping[KeyPath, Any], limit: int = 200) -> str:
 
 def pattern_of(name: str) -> str:
     """Replace the layer and expert numbers in a tensor's name with ``*``."""
-    return _INDEX.sub("*", name)
+    return _NUMBER_IN_TENSOR_NAME.sub("*", name)
 
 
 def tensors_named(names: Iterable[str]) -> str:
@@ -36,13 +36,13 @@ def tensors_named(names: Iterable[str]) -> str:
     names = list(dict.fromkeys(names))
     if len(names) <= 2:
         return quote_names(names)
-    layers = {match.group() for name in names if (match := _INDEX.search(name))}
-    parts = [_short(name) for name in names]
+    layers = {match.group() for name in names if (match := _NUMBER_IN_TENSOR_NAME.search(name))}
+    parts = [_short_tensor_name(name) for name in names]
     if len(layers) == 1:
         return f"{quote_names(parts)} in layer {layers.pop()}"
     return quote_names(parts) + (f" in {len(layers):,} layers" if layers else "")
 
 
-def _short(name: str) -> str:
+def _short_tensor_name(name: str) -> str:
     parts = [part for part in name.split(".") if not part.isdigit()]
     return parts[-2] if parts[-1:] == ["weight"] and len(parts) > 1 else ".".join(parts[-2:])

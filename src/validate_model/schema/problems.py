@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 KeyPath = tuple[str, ...]
 REMOVE = object()
-# Departures from JSON whose meaning is plain, so that checking goes on.
+# Departures from standard JSON that leave the content unambiguous, so that checking goes on.
 Dialect = Literal["bom", "encoding", "comment", "trailing-comma", "python-literal", "non-finite"]
 # `inexact` is 8.0 for 8, which some runtimes accept.
 ProblemKind = (
@@ -15,7 +15,7 @@ ProblemKind = (
 )
 
 
-# Wrong on the face of it; a trial decides whether the runtime really fails on it.
+# Problems of these kinds look wrong, but only a trial load shows whether the runtime fails on them.
 SUSPECT = ("type", "quoted", "value")
 
 
@@ -58,7 +58,7 @@ def value_at(document: Any, path: KeyPath, default: Any = None) -> Any:
 
 
 def with_changes(document: dict[str, Any], changes: Mapping[KeyPath, Any]) -> dict[str, Any]:
-    """A copy with each path set to its value, or taken out where that is ``REMOVE``."""
+    """Copy a dict with each key path set to its value, or removed where that is ``REMOVE``."""
     result = dict(document)
     for path, value in changes.items():
         parent = result

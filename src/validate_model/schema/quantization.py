@@ -1,4 +1,4 @@
-"""Quantization blocks: MLX's own, and those of other libraries."""
+"""Models of MLX's ``quantization`` block, and of other libraries' ``quantization_config``."""
 
 from typing import Annotated, Any, Literal
 
@@ -62,10 +62,15 @@ class OtherQuantization(OpenModel):
     quant_method: Text = None
 
 
-_TAGS = {"bitsandbytes": "<bnb>", "gptq": "<packed>", "awq": "<packed>", "fp8": "<fp8>"}
+_UNION_TAG_BY_METHOD = {
+    "bitsandbytes": "<bnb>",
+    "gptq": "<packed>",
+    "awq": "<packed>",
+    "fp8": "<fp8>",
+}
 
 
-def _method(value: Any) -> str:
+def _quantization_union_tag(value: Any) -> str:
     block = value.model_dump() if isinstance(value, OpenModel) else value
     if not isinstance(block, dict):
         return "<other>"
@@ -74,7 +79,11 @@ def _method(value: Any) -> str:
         return "<bnb>"
     if method is None and "bits" in block:
         return "<mlx>"
-    return "<compressed>" if method == "compressed-tensors" else _TAGS.get(str(method), "<other>")
+    return (
+        "<compressed>"
+        if method == "compressed-tensors"
+        else _UNION_TAG_BY_METHOD.get(str(method), "<other>")
+    )
 
 
 Quantization = Annotated[
@@ -84,6 +93,6 @@ Quantization = Annotated[
     | Annotated[Fp8, Tag("<fp8>")]
     | Annotated[CompressedTensors, Tag("<compressed>")]
     | Annotated[OtherQuantization, Tag("<other>")],
-    Discriminator(_method),
+    Discriminator(_quantization_union_tag),
     AnyOf(),
 ]

@@ -1,18 +1,19 @@
-"""How to make a tensor from stored ones: by a new name, a part, a stack, a turn or a cast."""
+"""Recipes that make a tensor from stored ones by renaming, stacking, transposing or casting."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from validate_model.worker.protocol import Tensor
 
-# For each dtype that MLX refuses, one that holds its values. Only F64 loses digits.
+# Maps each dtype that MLX refuses to one that holds its values. Only F64 loses precision.
 CASTS = {"F64": "F32", "F8_E5M2": "BF16", "F8_E4M3FNUZ": "BF16", "F8_E5M2FNUZ": "BF16"}
 
 
 class Recipe(NamedTuple):
     """How to make one tensor from stored ones.
 
-    The steps are taken in this order. ``half`` is of the axis before the last.
+    The steps are taken in the order of the fields. ``half`` picks one half of the second-to-last
+    axis.
     """
 
     sources: tuple[str, ...]

@@ -98,7 +98,7 @@ class LongRope(ExtendedRope):
 
 
 class OtherRope(BaseRope):
-    """A kind of rope that we do not know."""
+    """RoPE with a `rope_type` that validate-model does not know."""
 
     rope_type: Text = None
 
@@ -106,7 +106,7 @@ class OtherRope(BaseRope):
 KINDS = ("default", "mrope", "linear", "dynamic", "proportional", "yarn", "llama3", "longrope")
 
 
-def _kind(value: Any) -> str:
+def _rope_type_union_tag(value: Any) -> str:
     kind = value.get("rope_type") if isinstance(value, dict) else getattr(value, "rope_type", None)
     return f"<{kind}>" if kind in KINDS else "<other>"
 
@@ -118,7 +118,7 @@ def by_layer_type(value: Any) -> bool:
     )
 
 
-def _layout(value: Any) -> str:
+def _rope_layout_union_tag(value: Any) -> str:
     nested = isinstance(value, dict) and any(isinstance(v, BaseRope) for v in value.values())
     return "<by-layer>" if nested or by_layer_type(value) else "<single>"
 
@@ -134,11 +134,11 @@ Rope = Annotated[
     | Annotated[Llama3Rope, Tag("<llama3>")]
     | Annotated[LongRope, Tag("<longrope>")]
     | Annotated[OtherRope, Tag("<other>")],
-    Discriminator(_kind),
+    Discriminator(_rope_type_union_tag),
     AnyOf(),
 ]
 RopeParameters = Annotated[
     Annotated[Rope, Tag("<single>")] | Annotated[dict[str, Rope | None], Tag("<by-layer>")],
-    Discriminator(_layout),
+    Discriminator(_rope_layout_union_tag),
     AnyOf(),
 ]

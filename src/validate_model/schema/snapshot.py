@@ -1,4 +1,4 @@
-"""A repo as read once, at one commit."""
+"""A repo's files as read at one commit, and the names of the files that runtimes open."""
 
 import re
 from collections.abc import Collection
@@ -28,7 +28,7 @@ MLX_ADAPTER = "adapters.safetensors"
 PEFT_ADAPTER = "adapter_model.safetensors"
 
 OTHER_FORMATS = (".bin", ".gguf", ".pt", ".pth", ".npz", ".ckpt", ".h5", ".msgpack", ".onnx")
-_LITTER = re.compile(
+_OS_JUNK_FILE_NAME = re.compile(
     r"\.DS_Store|\._.*|__MACOSX|\.Spotlight-V100|\.Trashes|\.fseventsd|\.TemporaryItems|Icon\r"
     r"|\.localized|(?i:thumbs\.db|ehthumbs\.db|desktop\.ini|\$recycle\.bin)|\.directory|\.Trash-\d+"
     r"|lost\+found"
@@ -87,7 +87,7 @@ class Snapshot:
         return refers or any(name.endswith(".py") for name in self.contents)
 
     def json(self, name: str) -> dict[str, Any]:
-        """A small file's object; empty where it is absent or broken."""
+        """Return a small file's parsed JSON object; empty if the file is absent or broken."""
         return read_object(self.contents.get(name, b"")).value or {}
 
 
@@ -98,12 +98,12 @@ def is_small_file(name: str, *, with_code: bool) -> bool:
 
 
 def is_litter(name: str) -> bool:
-    """Whether a file or folder is one that an operating system leaves about."""
-    return bool(_LITTER.fullmatch(name))
+    """Whether a file or folder is operating system junk, such as ``.DS_Store``."""
+    return bool(_OS_JUNK_FILE_NAME.fullmatch(name))
 
 
 def is_card(name: str, size: int | None) -> bool:
-    """Whether a file is the model card, and is small enough to read for its task."""
+    """Whether a file is the model card, and is small enough to read for its `pipeline_tag`."""
     return name == README and (size or 0) <= limits.CARD_BYTES
 
 
