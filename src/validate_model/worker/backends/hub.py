@@ -1,4 +1,4 @@
-"""Download files into the Hub cache: the one kind of worker that is given the network.
+"""Download files into the Hub cache. This is the only worker that may use the network.
 
 The parent ends this process if bytes stop arriving.
 """
@@ -15,25 +15,25 @@ from ..compat.downloads import reporting_downloads_often
 from ..protocol import Obstacle, calls, one_line
 
 
-class _Heartbeat(tqdm):  # type: ignore[misc]
+class _DownloadProgress(tqdm):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs.pop("name", None)
         super().__init__(*args, **kwargs | {"disable": False})
-        self._told = 0.0
+        self._last_report_time = 0.0
 
     def update(self, n: float | None = 1) -> None:
         super().update(n)
-        self._tell(n)
+        self._report_progress(n)
 
-    def _tell(self, n: float | None) -> None:
-        if n and time.monotonic() - self._told > 0.25:
-            self._told = time.monotonic()
+    def _report_progress(self, n: float | None) -> None:
+        if n and time.monotonic() - self._last_report_time > 0.25:
+            self._last_report_time = time.monotonic()
             total = f" of {self.total / 1e6:,.0f}" if self.total else ""
             channel.progress(f"downloading {self.desc}: {self.n / 1e6:,.0f}{total} MB")
 
     # With this method, Xet reports the bytes that arrive, and not only those that it writes.
     def update_transfer(self, n: float | None = 1) -> None:
-        self._tell(n)
+        self._report_progress(n)
 
     def set_transfer_postfix_str(self, *_: Any, **__: Any) -> None:
         pass
@@ -41,13 +41,14 @@ class _Heartbeat(tqdm):  # type: ignore[misc]
 
 @calls.download.handler
 def fetch(repo: str, names: list[str], settings: dict[str, Any]) -> None:
-    # The library removes its partial file only as it unwinds, and never resumes one.
+    # SIGTERM must raise, since huggingface_hub removes a partial file only when an exception
+    # unwinds, and never resumes one.
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         for name in names:
             channel.progress(f"downloading {name}")
             with reporting_downloads_often():
-                hf_hub_download(repo, name, tqdm_class=_Heartbeat, **settings)
+                hf_hub_download(repo, name, tqdm_class=_DownloadProgress, **settings)
     except Exception as error:
         reason = one_line(error)
         raise Obstacle(

@@ -1,4 +1,4 @@
-"""mlx-audio's speech to text and text to speech, each through the model's own ``generate``."""
+"""Load and run mlx-audio's speech-to-text and text-to-speech models, through ``generate``."""
 
 import importlib
 import inspect
@@ -16,18 +16,22 @@ from ..compat.layer_calls import watching_layers
 from ..protocol import Obstacle, one_line
 from . import BaseBackend, LoadedTokenizer, ProcessorFailed, is_silent
 
-_RATE = 16_000
-_SENTENCE = "The sun rises in the east."
+_SAMPLE_RATE = 16_000
+_TEST_SENTENCE = "The sun rises in the east."
 # A few tokens give a frame of audio, except where codebooks lag behind each other, as in Dia.
 _FEW_TOKENS, _ENOUGH_TOKENS = 4, 64
-_TOKEN_MILLISECONDS = 80
-# Models that denoise a whole clip have no tokens to count.
-_BRIEFLY = {"duration_s": 1.0, "num_steps": 2, "steps": 2}
-_OF_A_PART = re.compile(r"processor|tokenizer|codec|vocoder|voice|(not|be) loaded", re.IGNORECASE)
-_WANTS_A_SAMPLE = re.compile(r"ref(erence)?[_ ]audio|audio_prompt|conditionals", re.IGNORECASE)
+_MILLISECONDS_PER_TOKEN = 80
+# Models that denoise a whole clip have no token limit, so these arguments keep their run short.
+_SHORT_CLIP_ARGUMENTS = {"duration_s": 1.0, "num_steps": 2, "steps": 2}
+_COMPONENT_ERROR_MESSAGE = re.compile(
+    r"processor|tokenizer|codec|vocoder|voice|(not|be) loaded", re.IGNORECASE
+)
+_NEEDS_REFERENCE_AUDIO_MESSAGE = re.compile(
+    r"ref(erence)?[_ ]audio|audio_prompt|conditionals", re.IGNORECASE
+)
 
 
-def _rising_tone(rate: int = _RATE) -> mx.array:
+def _rising_tone(rate: int = _SAMPLE_RATE) -> mx.array:
     seconds = mx.arange(rate) / rate
     return 0.3 * mx.sin(2 * math.pi * (200 + 400 * seconds) * seconds)
 
@@ -47,7 +51,7 @@ class Backend(BaseBackend):
         category = "tts" if self.job.task == "speak" else "stt"
         load = importlib.import_module(f"mlx_audio.{category}.utils").load
         parts = utils.get_model_name_parts(self.job.name or "model")
-        with self._blaming_a_part():
+        with self._classifying_component_errors():
             if self.job.is_twin:
                 return audio_models.without_parts(
                     lambda: load(self.folder, lazy=True, model_name_parts=parts)
@@ -55,7 +59,7 @@ class Backend(BaseBackend):
             return load(self.folder, lazy=True, model_name_parts=parts)
 
     @contextmanager
-    def _blaming_a_part(self) -> Iterator[None]:
+    def _classifying_component_errors(self) -> Iterator[None]:
         try:
             yield
         except ImportError as error:
@@ -72,7 +76,7 @@ class Backend(BaseBackend):
         except Exception as error:
             text = str(error).replace(f"{self.folder}/", "").replace(str(self.folder), ".")
             of_a_part = audio_models.arose_in_a_part(error) or isinstance(error, OSError)
-            if of_a_part or _OF_A_PART.search(text):
+            if of_a_part or _COMPONENT_ERROR_MESSAGE.search(text):
                 raise ProcessorFailed from ValueError(text)
             raise
 
@@ -91,14 +95,15 @@ class Backend(BaseBackend):
         raise Obstacle("a speech model is not run on text")
 
     def logits_with(self, model: Any, ids: list[int], media: dict[str, Any]) -> mx.array:
-        model.set_dtype(mx.float32)  # Whisper's loader casts to float16
+        # Whisper's loader casts to float16, but the comparison with transformers needs float32.
+        model.set_dtype(mx.float32)
         return audio_models.outputs_for(model, media["features"], ids)
 
     def short_pass(self, model: Any, ids: list[int], cache: list[Any]) -> mx.array:
         if self.job.is_twin or not self.has_front_end(model):
             return mx.ones((1, 1))
         with (
-            self._blaming_a_part(),
+            self._classifying_component_errors(),
             watching_layers(model) as log,
             audio_models.watching_products() as products,
             hooks.until_a_value_is_read(lambda: bool(log.outputs or len(products) > 3)),
@@ -111,27 +116,30 @@ class Backend(BaseBackend):
 
     def first_audio(self, model: Any) -> mx.array:
         mx.random.seed(0)
-        with self._blaming_a_part():
+        with self._classifying_component_errors():
             return mx.array(self._generate(model).audio)
 
     def _generate(self, model: Any) -> Any:
         takes = inspect.signature(model.generate).parameters
         if self.job.task != "speak":
-            # An aligner needs the words too.
+            # A forced aligner needs the transcript as well as the audio.
             is_needed = "text" in takes and takes["text"].default is inspect.Parameter.empty
-            return model.generate(_rising_tone(), **({"text": _SENTENCE} if is_needed else {}))
+            return model.generate(_rising_tone(), **({"text": _TEST_SENTENCE} if is_needed else {}))
         try:
-            return _first_result(model)
+            return _first_audible_result(model)
         except (TypeError, ValueError, AssertionError) as error:
-            if not (voice := _voice_asked_for(model, str(error))):
+            if not (voice := _required_voice_arguments(model, str(error))):
                 raise
-        return _first_result(model, **voice)
+        return _first_audible_result(model, **voice)
 
 
-def _voice_asked_for(model: Any, complaint: str) -> dict[str, Any]:
+def _required_voice_arguments(model: Any, complaint: str) -> dict[str, Any]:
     """The arguments for a model that must be given a voice: a sample, a name or a description."""
-    if _WANTS_A_SAMPLE.search(complaint):
-        return {"ref_audio": _rising_tone(getattr(model, "sample_rate", _RATE)), "ref_text": "Ah."}
+    if _NEEDS_REFERENCE_AUDIO_MESSAGE.search(complaint):
+        return {
+            "ref_audio": _rising_tone(getattr(model, "sample_rate", _SAMPLE_RATE)),
+            "ref_text": "Ah.",
+        }
     if "requires 'instruct'" in complaint:
         return {"instruct": "A calm voice."}
     if "requires 'voice'" in complaint and (names := getattr(model, "supported_speakers", None)):
@@ -139,20 +147,21 @@ def _voice_asked_for(model: Any, complaint: str) -> dict[str, Any]:
     return {}
 
 
-def _first_result(model: Any, **voice: Any) -> Any:
-    # A fault that has nothing to do with the length is raised by the longer try as well.
+def _first_audible_result(model: Any, **voice: Any) -> Any:
+    # Errors of the short attempt are ignored, since the longer attempt raises any that the length
+    # did not cause.
     with suppress(ValueError, IndexError, RuntimeError):
-        if not is_silent(mx.array((first := _spoken(model, _FEW_TOKENS, voice)).audio)):
+        if not is_silent(mx.array((first := _generate_speech(model, _FEW_TOKENS, voice)).audio)):
             return first
-    return _spoken(model, _ENOUGH_TOKENS, voice)
+    return _generate_speech(model, _ENOUGH_TOKENS, voice)
 
 
-def _spoken(model: Any, tokens: int, voice: dict[str, Any]) -> Any:
+def _generate_speech(model: Any, tokens: int, voice: dict[str, Any]) -> Any:
     takes = inspect.signature(model.generate).parameters
-    limits = _BRIEFLY | {"max_new_tokens": tokens, "max_new_frames": tokens}
-    limits["max_audio_length_ms"] = tokens * _TOKEN_MILLISECONDS
+    limits = _SHORT_CLIP_ARGUMENTS | {"max_new_tokens": tokens, "max_new_frames": tokens}
+    limits["max_audio_length_ms"] = tokens * _MILLISECONDS_PER_TOKEN
     taken = {name: limit for name, limit in limits.items() if name in takes}
-    results = model.generate(text=_SENTENCE, max_tokens=tokens, **taken, **voice)
+    results = model.generate(text=_TEST_SENTENCE, max_tokens=tokens, **taken, **voice)
     if (first := next(iter(results), None)) is None:
         raise ValueError("it yields no audio")
     return first

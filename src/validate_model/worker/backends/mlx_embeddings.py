@@ -1,4 +1,4 @@
-"""mlx-embeddings."""
+"""The worker's backend for mlx-embeddings."""
 
 from typing import Any
 
@@ -15,7 +15,8 @@ class Backend(Encoder):
     def load(self) -> Any:
         config = self.job.config
         self.pads_always = "siglip" in str(config.get("model_type"))
-        # It reads SigLIP's sizes from the repo's name, of which a lone config has none.
+        # mlx-embeddings reads SigLIP's sizes from the repo's name, so one is made up for a config
+        # without a repo.
         sizes = {"patch_size": 16, "image_size": 224} | (config.get("vision_config") or {})
         name = self.job.name or f"patch{sizes['patch_size']}-{sizes['image_size']}"
         try:
@@ -35,7 +36,8 @@ class Backend(Encoder):
         options = {"trust_remote_code": self.job.trust_remote_code}
         with hooks.without_model(utils, self.job.config):
             loaded = utils.load(str(self.folder), options)[1]
-        if hasattr(type(loaded), "added_tokens_decoder"):  # transformers' own, with no wrapper
+        if hasattr(type(loaded), "added_tokens_decoder"):
+            # mlx-embeddings returned transformers' own tokenizer, with no wrapper around it.
             return LoadedTokenizer(loaded)
         return LoadedTokenizer(
             getattr(loaded, "tokenizer", None) or releases.inner_tokenizer(loaded)
@@ -43,7 +45,8 @@ class Backend(Encoder):
 
     def call(self, model: Any, ids: mx.array, mask: mx.array) -> Any:
         if not self.pads_always:
-            # Qwen3-VL keeps its last positions, which its own front end clears before each call.
+            # Qwen3-VL keeps the last call's position ids, which its own front end clears before
+            # each call.
             with hooks.restoring_attributes(model):
                 return model(ids, attention_mask=mask)
         side = model.config.vision_config.image_size

@@ -56,6 +56,6 @@ class Backend(Encoder):
         return found
 
     def tokenized(self, tokenizer: Any, text: str) -> list[int]:
-        # As in server/embeddings.py of mlx-vlm 0.8.6.
+        # This length limit is the one in server/embeddings.py of mlx-vlm 0.8.6.
         longest = min(int(tokenizer.model_max_length or 512), 8192)
         return list(tokenizer(text, truncation=True, max_length=longest)["input_ids"])

@@ -21,33 +21,35 @@ def read(config: dict[str, Any]) -> Meaning | None:
     try:
         whole = for_model(config)
         text = whole.get_text_config(decoder=True)
-        values = _values(text)
+        values = _config_values(text)
     except Exception:
         return None
     if text is not whole and "tie_word_embeddings" in vars(whole):
         values["tie_word_embeddings"] = bool(whole.tie_word_embeddings)
-    return Meaning(values, *_about(text.__class__), renamings(config["model_type"]))
+    return Meaning(
+        values, *_defaults_and_keys_read(text.__class__), renamings(config["model_type"])
+    )
 
 
 def for_model(config: dict[str, Any]) -> Any:
     """Build transformers' config object, or its text config where the file is flat."""
-    whole = _parsed(config)
+    whole = _build_config_object(config)
     text = whole.get_text_config(decoder=True)
-    if text is whole or not _is_flat(config, whole, text):
+    if text is whole or not _has_text_keys_at_top_level(config, whole, text):
         return whole
     return type(text).from_dict(
         copy.deepcopy({k: v for k, v in config.items() if k != "model_type"})
     )
 
 
-def _is_flat(config: dict[str, Any], whole: Any, text: Any) -> bool:
+def _has_text_keys_at_top_level(config: dict[str, Any], whole: Any, text: Any) -> bool:
     """Whether the file has a text model's keys at its top, which the wrapper class ignored."""
     sections = [name for name, value in vars(whole).items() if value is text]
     if not sections or any(
         isinstance(config.get(name), dict) for name in (*sections, "llm_config")
     ):
         return False
-    return "hidden_size" in config and _values(text) == _values(type(text)())
+    return "hidden_size" in config and _config_values(text) == _config_values(type(text)())
 
 
 @calls.knows.handler
@@ -60,34 +62,36 @@ def refusal(config: dict[str, Any]) -> Refusal:
     if not knows(config.get("model_type")):
         return Refusal("'model_type' is none that it knows", "model_type")
     try:
-        _parsed(config).get_text_config(decoder=True)
+        _build_config_object(config).get_text_config(decoder=True)
     except Exception as error:
         field = re.search(r"(?:field |^)'(\w+)'", one_line(error))
         return Refusal(one_line(error), field and field[1])
     return Refusal("")
 
 
-def _parsed(config: dict[str, Any]) -> Any:
-    # As AutoConfig does in transformers 5.27: Mistral's own class has one window for all layers.
+def _build_config_object(config: dict[str, Any]) -> Any:
+    # Like AutoConfig in transformers 5.27, use Ministral for a config with `layer_types`, since
+    # Mistral's own class has one window for all layers.
     if config["model_type"] == "mistral" and "layer_types" in config:
         config = config | {"model_type": "ministral"}
-    # Not from the mapping, in which a runtime in this process may have registered its own class.
+    # The class is looked up by name, since a runtime in this process may have registered its own
+    # class in CONFIG_MAPPING.
     return getattr(transformers, CONFIG_MAPPING_NAMES[config["model_type"]]).from_dict(
         copy.deepcopy(config)
     )
 
 
-def _values(config: Any) -> dict[str, Any]:
+def _config_values(config: Any) -> dict[str, Any]:
     values = dict(json.loads(json.dumps(config.to_dict(), default=str)))
     aliases = {old: values[new] for old, new in config.attribute_map.items() if new in values}
     return values | aliases
 
 
 @functools.cache
-def _about(config_class: Any) -> tuple[dict[str, Any], frozenset[str]]:
+def _defaults_and_keys_read(config_class: Any) -> tuple[dict[str, Any], frozenset[str]]:
     """Return a config class's defaults, and the keys that its model reads."""
     try:
-        defaults = _values(config_class())
+        defaults = _config_values(config_class())
     except Exception:
         defaults = {}
     used = {"tie_word_embeddings", *keys_read(config_class)}
@@ -117,7 +121,7 @@ def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
 
 @calls.without_module.handler
 def without_module(config: dict[str, Any], names: list[str]) -> list[str]:
-    """Pick the tensors whose path has a part that the model's code nowhere makes."""
+    """Pick the tensors whose path names a submodule that transformers' model code never creates."""
     try:
         whole = for_model(config)
     except Exception:

@@ -1,4 +1,4 @@
-"""transformers on torch, as the reference: a twin with random weights, or the real ones."""
+"""Run transformers on torch as the reference, on a tiny random model or on the real weights."""
 
 import contextlib
 import inspect
@@ -30,28 +30,28 @@ from ..protocol import (
 from ..random_weights import random_weight
 from . import transformers_config, transformers_speech
 
-_MOST_PARAMETERS = 200_000_000
+_MAX_TWIN_PARAMETERS = 200_000_000
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 torch.set_grad_enabled(False)
 
 
 @contextlib.contextmanager
-def _as_obstacle(what: str) -> Iterator[None]:
+def _errors_as_obstacle(action: str) -> Iterator[None]:
     try:
         yield
     except Obstacle:
         raise
     except Exception as error:
         raise Obstacle(
-            f"transformers cannot {what}: {type(error).__name__}: {one_line(error)}"
+            f"transformers cannot {action}: {type(error).__name__}: {one_line(error)}"
         ) from None
 
 
-def _unfilled(job: Job) -> Any:
+def _build_model_without_weights(job: Job) -> Any:
     """Build the model with real buffers, and with parameters that hold no data."""
     Path(job.folder, "config.json").write_text(json.dumps(job.config))
-    # The fused attention kernels drop soft-capping.
+    # Eager attention is used, since the fused attention kernels drop soft-capping.
     options = {"attn_implementation": "eager", "dtype": torch.float32}
     if transformers_config.knows(job.config.get("model_type")):
         config = transformers_config.for_model(job.config)
@@ -72,7 +72,9 @@ def _unfilled(job: Job) -> Any:
     with torch_loading.parameters_without_data():
         try:
             return auto.from_config(config, **options).eval()
-        except ImportError:  # some towers come from another library, and text needs none
+        except ImportError:
+            # Some vision towers need another library, so the text model is built alone if no image
+            # is used.
             if job.with_images or not sees:
                 raise
             text = config.get_text_config(decoder=True)
@@ -87,7 +89,7 @@ def _encoder_class(job: Job) -> Any:
     return transformers.AutoModelForSequenceClassification
 
 
-def _output(model: Any, ids: Any, inputs: dict[str, Any]) -> Any:
+def _run_model(model: Any, ids: Any, inputs: dict[str, Any]) -> Any:
     """Run the model, and return its output in the shape of a backend's ``logits``."""
     if model.can_generate():
         return model(input_ids=ids, use_cache=False, **inputs).logits
@@ -101,32 +103,33 @@ def _output(model: Any, ids: Any, inputs: dict[str, Any]) -> Any:
 def twin(
     job: Job, ids: list[int], media: str | None, draw: RandomWeights, weights: str, output: str
 ) -> Trace:
-    """Run a twin on random weights, and save those and its trace."""
-    with _as_obstacle("run the tiny test copy"):
-        model = _unfilled(replace(job, with_images=bool(media)))
-        if (size := sum(p.numel() for p in model.parameters())) > _MOST_PARAMETERS:
+    """Run a tiny copy of the model on random weights, and save the weights and the trace."""
+    with _errors_as_obstacle("run the tiny test copy"):
+        model = _build_model_without_weights(replace(job, with_images=bool(media)))
+        if (size := sum(p.numel() for p in model.parameters())) > _MAX_TWIN_PARAMETERS:
             raise Obstacle(f"the tiny test copy cannot be shrunk below {size:,} parameters")
-        _randomise(model, *draw)
+        _randomise_weights(model, *draw)
         if media and job.task == "transcribe":
             transformers_speech.make_weights_portable(model)
             save_file({"features": transformers_speech.features_for(model)}, media)
-        # A wrapper may tie the head though the text model says not to; the runtime then wants one.
+        # A multimodal wrapper may tie `lm_head` though its text config says not to. The runtime
+        # then needs the head saved too.
         text = job.config.get("text_config") or job.config
         untied = text.get("tie_word_embeddings") is False and job.generates
         published = torch_loading.published_tensors(model, with_tied=untied)
         if {"text_config", "vision_config"} <= job.config.keys() - vars(model.config).keys():
-            published = {_in_the_whole_model(name): t for name, t in published.items()}
+            published = {_name_in_multimodal_model(name): t for name, t in published.items()}
         save_file({name: t.contiguous().clone() for name, t in published.items()}, weights)
-        return _trace(model, ids, load_file(media) if media else {}, output, None)
+        return _trace_forward_pass(model, ids, load_file(media) if media else {}, output, None)
 
 
-def _in_the_whole_model(name: str) -> str:
+def _name_in_multimodal_model(name: str) -> str:
     """A tensor's published name, for a language model that was built without its towers."""
     return re.sub(r"^model\.", "model.language_model.", name)
 
 
-def _randomise(model: Any, seed: int, zeroed: tuple[str, ...]) -> None:
-    """Fill a model with random weights, norms and biases too, whose defaults hide faults."""
+def _randomise_weights(model: Any, seed: int, zeroed: tuple[str, ...]) -> None:
+    """Fill a model with random weights, norms and biases too, since their defaults hide faults."""
     torch.manual_seed(seed)
     state = {}
     for name, tensor in model.state_dict().items():
@@ -139,7 +142,8 @@ def _randomise(model: Any, seed: int, zeroed: tuple[str, ...]) -> None:
             state[name] = random_weight(name, torch.randn(tensor.shape), initial)
     model.load_state_dict(state, assign=True)
     model.tie_weights()
-    # In bfloat16, transformers rounds a constant such as Gemma's scale. Some runtimes always do.
+    # In bfloat16, transformers rounds a constant such as Gemma's embedding scale. Some runtimes
+    # round it in any dtype, so a retry with another seed rounds it too.
     for constant in (buffer for buffer in model.buffers() if seed and buffer.ndim == 0):
         constant.copy_(constant.bfloat16())
 
@@ -153,14 +157,14 @@ def real(
     rounding: Rounding | None,
     output: str,
 ) -> Trace:
-    """Trace the real weights: in float32, or with another copy's ``rounding`` to find the noise."""
+    """Trace the real weights in float32, or with ``rounding`` to measure the rounding error."""
     try:
-        return _real(job, files, ids, media, rounding, output)
+        return _trace_real_weights(job, files, ids, media, rounding, output)
     except Obstacle as obstacle:
         return Trace(failure=Failure("build", "Obstacle", str(obstacle)))
 
 
-def _real(
+def _trace_real_weights(
     job: Job,
     files: list[str],
     ids: list[int],
@@ -168,21 +172,21 @@ def _real(
     rounding: Rounding | None,
     output: str,
 ) -> Trace:
-    with _as_obstacle("read the weights"):
-        model = _unfilled(job)
+    with _errors_as_obstacle("read the weights"):
+        model = _build_model_without_weights(job)
         dtype = getattr(torch, rounding.dtype) if rounding else torch.float32
 
         def prepare(path: str, weight: Any) -> Any:
             channel.progress(f"reference: {path}")
             if rounding and rounding.bits and weight.ndim > 1:
-                weight = _quantized(weight, rounding.bits, rounding.group_size)
+                weight = _simulate_quantization(weight, rounding.bits, rounding.group_size)
             return weight.to(dtype)
 
         with torch_loading.streaming(model, files, prepare):
-            return _trace(model, ids, load_file(media) if media else {}, output, 1)
+            return _trace_forward_pass(model, ids, load_file(media) if media else {}, output, 1)
 
 
-def _quantized(weight: Any, bits: int, group: int) -> Any:
+def _simulate_quantization(weight: Any, bits: int, group: int) -> Any:
     if weight.shape[-1] % group:
         return weight
     rounded = torch.empty_like(weight)
@@ -219,7 +223,8 @@ def recording_calls(
 
     def keep(name: str, tensor: Any) -> None:
         if tensor.ndim == 4 and tensor.shape[-1] == tensor.shape[-2] > 1024:
-            return  # attention weights over an image's patches
+            # Attention weights over an image's patches are too large to keep.
+            return
         arrays[name] = tensor.to(torch.float32, copy=True).contiguous()
 
     def enter(module: Any, args: Any, kwargs: Any) -> None:
@@ -248,8 +253,8 @@ def recording_calls(
         yield calls, arrays
 
 
-def _as_patches(pixels: Any, side: int) -> dict[str, Any]:
-    """Cut an image up as Gemma 4's processor does in transformers, and its tower in mlx-vlm."""
+def _image_as_patches(pixels: Any, side: int) -> dict[str, Any]:
+    """Split an image into patches, as transformers' Gemma 4 processor and mlx-vlm's tower do."""
     grid = pixels.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 4, 5, 1)
     places = torch.cartesian_prod(*map(torch.arange, grid.shape[1:3])).flip(-1)
     return {"pixel_values": grid.flatten(3).flatten(1, 2), "image_position_ids": places[None]}
@@ -258,25 +263,26 @@ def _as_patches(pixels: Any, side: int) -> dict[str, Any]:
 def _image_inputs(model: Any, ids: list[int], media: dict[str, Any]) -> dict[str, Any]:
     """The arguments for ``forward``, from what mlx-vlm's processor made of an image."""
     takes = inspect.signature(model.forward).parameters
-    # One prompt needs no mask.
+    # A single prompt has no padding, so it needs no attention mask.
     inputs = {k: value for k, value in media.items() if k in takes and k != "attention_mask"}
     if model.config.model_type == "internvl" and "pixel_values" in inputs:
-        inputs["pixel_values"] = inputs["pixel_values"].flatten(0, -4)  # no axis for the batch
+        # transformers' InternVL takes the image tiles without a batch axis.
+        inputs["pixel_values"] = inputs["pixel_values"].flatten(0, -4)
     if "image_position_ids" in takes.keys() - inputs and "pixel_values" in inputs:
-        inputs |= _as_patches(inputs["pixel_values"], model.config.vision_config.patch_size)
+        inputs |= _image_as_patches(inputs["pixel_values"], model.config.vision_config.patch_size)
     if media:
         for marks in {"mm_token_type_ids", "token_type_ids"} & (takes.keys() - inputs):
             inputs[marks] = (torch.tensor([ids]) == model.config.image_token_id).long()
     return inputs
 
 
-def _trace(
+def _trace_forward_pass(
     model: Any, ids: list[int], media: dict[str, Any], output: str, deepest: int | None
 ) -> Trace:
     with recording_calls(model, deepest) as (calls, arrays):
         if "features" in media:
             logits = transformers_speech.outputs_for(model, media["features"], torch.tensor([ids]))
         else:
-            logits = _output(model, torch.tensor([ids]), _image_inputs(model, ids, media))
+            logits = _run_model(model, torch.tensor([ids]), _image_inputs(model, ids, media))
     save_file(arrays | {"logits": logits.float().contiguous()}, output)
     return Trace(tuple(calls))

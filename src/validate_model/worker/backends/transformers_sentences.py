@@ -1,4 +1,4 @@
-"""sentence-transformers, as the reference for what an embedding model's modules mean."""
+"""Embed texts with sentence-transformers, as the reference for an embedding model."""
 
 from ..protocol import Job, Obstacle, calls, one_line
 

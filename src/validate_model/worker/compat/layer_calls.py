@@ -12,7 +12,7 @@ from mlx.utils import tree_flatten
 from .patching import patched
 
 EMBEDDING = "embedding"
-_LAYER = re.compile(r"(?:^|\.)(?:layers?|blocks|h)\.(\d+)")
+_LAYER_PATH = re.compile(r"(?:^|\.)(?:layers?|blocks|h)\.(\d+)")
 
 
 @dataclass
@@ -40,7 +40,7 @@ def watching_layers(model: Any) -> Iterator[LayerLog]:
     log = LayerLog()
     names, classes = {}, set()
     for path, module in model.named_modules():
-        if (match := _LAYER.search(path)) and match.end() == len(path) and callable(module):
+        if (match := _LAYER_PATH.search(path)) and match.end() == len(path) and callable(module):
             names[id(module)] = path
             classes.add(type(module))
 
@@ -68,13 +68,13 @@ def watching_layers(model: Any) -> Iterator[LayerLog]:
 
 def layer_of(path: str) -> str | None:
     """The path of the layer that a module or parameter lies in."""
-    return path[: match.end()] if (match := _LAYER.search(path)) else None
+    return path[: match.end()] if (match := _LAYER_PATH.search(path)) else None
 
 
 def weights_by_layer(model: Any, layers: list[str]) -> dict[str, list[mx.array]]:
     """Group a model's weights by the layer that needs them.
 
-    Those outside any layer go with the first, but for the output head, which comes last.
+    Weights outside any layer go with the first layer, except `lm_head`, which has its own group.
     """
     groups: dict[str, list[mx.array]] = {}
     for name, array in tree_flatten(model.parameters()):

@@ -19,8 +19,8 @@ def settings_read(code: Any) -> frozenset[str]:
 
 
 # The functions in which mlx-lm, mlx-vlm and mlx-audio import an architecture, and convert weights.
-_IMPORTING = ("_get_classes", "get_model_and_args", "get_model_class")
-_CONVERTING = re.compile(r"sanitize|quantiz|_transform_")
+_IMPORTING_FUNCTIONS = ("_get_classes", "get_model_and_args", "get_model_class")
+_CONVERTING_FUNCTION_NAME = re.compile(r"sanitize|quantiz|_transform_")
 
 
 class Traceback:
@@ -29,8 +29,8 @@ class Traceback:
     def __init__(self, error: BaseException) -> None:
         self._frames = list(traceback.walk_tb(error.__traceback__))
         functions = [frame.f_code.co_name for frame, _ in self._frames]
-        self.while_importing = any(name in functions for name in _IMPORTING)
-        self.while_converting = any(map(_CONVERTING.search, functions))
+        self.while_importing = any(name in functions for name in _IMPORTING_FUNCTIONS)
+        self.while_converting = any(map(_CONVERTING_FUNCTION_NAME.search, functions))
         self.in_config_class = any(
             "/configuration_" in frame.f_code.co_filename for frame, _ in self._frames
         )
@@ -46,7 +46,8 @@ class Traceback:
         lines: list[str] = []
         for frame, line in reversed(self._frames):
             text = linecache.getline(frame.f_code.co_filename, line)
-            # The outer lines only build or call the layers, whatever is wrong in them.
+            # Outer lines that loop over the layers are skipped, since they appear whatever the
+            # fault is.
             if "/models/" in frame.f_code.co_filename and (not lines or " in range(" not in text):
                 lines.append(text)
         return lines

@@ -1,4 +1,4 @@
-"""Fill a transformers model one part at a time, through transformers 5.27's own conversions."""
+"""Load a transformers model one layer at a time, with transformers 5.27's weight conversions."""
 
 import re
 from collections import defaultdict
@@ -14,7 +14,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from ..protocol import Obstacle
 from .patching import patched
 
-_LAYER = re.compile(r".*?(?:^|\.)\d+(?=\.)")
+_LAYER_PREFIX = re.compile(r".*?(?:^|\.)\d+(?=\.)")
 
 
 @contextmanager
@@ -38,12 +38,12 @@ def published_tensors(model: Any, *, with_tied: bool = False) -> dict[str, Any]:
     return dict(core_model_loading.revert_weight_conversion(model, state))
 
 
-def _part(name: str) -> str:
+def _layer_or_module_of(name: str) -> str:
     """The layer that a parameter is in, or else its own module."""
-    return match[0] if (match := _LAYER.match(name)) else name.rpartition(".")[0]
+    return match[0] if (match := _LAYER_PREFIX.match(name)) else name.rpartition(".")[0]
 
 
-def _stored_by_part(
+def _stored_tensors_by_part(
     model: Any, files: list[str], conversions: list[Any]
 ) -> dict[str, dict[str, tuple[str, str]]]:
     """Find each stored tensor's file and name, grouped by the part of the model it fills."""
@@ -57,27 +57,29 @@ def _stored_by_part(
                     name, renamings, converters, model.base_model_prefix, state
                 )
                 if (key := key if key in state else name) in state:
-                    parts[_part(key)][name] = (file, name)
+                    parts[_layer_or_module_of(key)][name] = (file, name)
     for tied, source in model.all_tied_weights_keys.items():
-        if _part(tied) not in parts:
-            parts[_part(tied)].update((tied, place) for place in parts[_part(source)].values())
+        if _layer_or_module_of(tied) not in parts:
+            parts[_layer_or_module_of(tied)].update(
+                (tied, place) for place in parts[_layer_or_module_of(source)].values()
+            )
     return parts
 
 
-class _Parts:
+class _LayerLoader:
     """Fills and empties the parameters of a model, one layer or lone module at a time."""
 
     def __init__(self, model: Any, files: list[str], prepare: Callable[[str, Any], Any]) -> None:
         conversions = get_model_conversion_mapping(model)
         self._settings = modeling_utils.LoadStateDictConfig(weight_mapping=conversions)
         self._model, self._prepare = model, prepare
-        self._stored = _stored_by_part(model, files, conversions)
+        self._stored = _stored_tensors_by_part(model, files, conversions)
         self.modules = dict(model.named_modules())
         self.parameters = defaultdict(list)
         for name, _ in model.named_parameters(remove_duplicate=False):
-            self.parameters[_part(name)].append(name)
+            self.parameters[_layer_or_module_of(name)].append(name)
 
-    def _change(self, part: str, change: Callable[[Any], Any]) -> None:
+    def _replace_parameters(self, part: str, change: Callable[[Any], Any]) -> None:
         for name in self.parameters[part]:
             owner, _, leaf = name.rpartition(".")
             value = change(getattr(self.modules[owner], leaf))
@@ -88,11 +90,12 @@ class _Parts:
         for name, (file, key) in self._stored[part].items():
             with safe_open(file, "pt") as opened:
                 tensors[name] = opened.get_tensor(key)
-        # The loader casts to the dtype of the empty parameter, so that is the stored one for now.
+        # transformers' loader casts to the empty parameter's dtype, so the parameter first takes
+        # the stored dtype.
         dtype = max(tensors.values(), key=torch.numel).dtype if tensors else torch.float32
         if not dtype.is_floating_point or dtype.itemsize < 2:
             raise Obstacle(f"transformers cannot read the quantized weights of `{part}` by itself")
-        self._change(
+        self._replace_parameters(
             part, lambda empty: empty.to("meta", dtype if empty.ndim > 1 else torch.float32)
         )
         report, _ = core_model_loading.convert_and_load_state_dict_in_model(
@@ -102,21 +105,22 @@ class _Parts:
         unfilled = {*report.missing_keys, *(entry[0] for entry in report.mismatched_keys)}
         if lacking := unfilled.intersection(self.parameters[part]):
             raise Obstacle(f"transformers finds no fitting `{min(lacking)}` in the weights")
-        self._change(part, lambda weight: self._prepare(part, weight))
+        self._replace_parameters(part, lambda weight: self._prepare(part, weight))
 
     def empty(self, part: str) -> None:
-        self._change(part, lambda weight: weight.to("meta"))
+        self._replace_parameters(part, lambda weight: weight.to("meta"))
 
 
 @contextmanager
 def streaming(model: Any, files: list[str], prepare: Callable[[str, Any], Any]) -> Iterator[None]:
-    """Give each part of a model its weights as it is called, and drop them as it returns."""
-    parts = _Parts(model, files, prepare)
+    """Load each layer's weights just before the layer runs, and free them when it returns."""
+    parts = _LayerLoader(model, files, prepare)
     with ExitStack() as hooks:
         for part in parts.parameters:
             module = parts.modules[part]
             if type(module).forward is torch.nn.Module.forward or not part:
-                parts.fill(part)  # a container, which is never called
+                # A container module is never called, so its weights are loaded now and kept.
+                parts.fill(part)
                 continue
             hooks.enter_context(module.register_forward_pre_hook(lambda *_, p=part: parts.fill(p)))
             hooks.enter_context(module.register_forward_hook(lambda *_, p=part: parts.empty(p)))

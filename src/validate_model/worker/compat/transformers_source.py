@@ -9,19 +9,21 @@ from typing import Any
 
 import transformers
 
-_READS = re.compile(r"config\.(\w+)|config, \"(\w+)\"|\"(partial_rotary_factor)\"")
+_CONFIG_KEY_ACCESS = re.compile(r"config\.(\w+)|config, \"(\w+)\"|\"(partial_rotary_factor)\"")
 
 
-_RENAMING = re.compile(r'WeightRenaming\((?:\w+=)?r?"([\w.]+)", (?:\w+=)?r?"([\w.]+)"\)')
-_COPY = re.compile(r"self\.(\w*cap\w*) = (?:self\.)?config\.\1\n")
+_WEIGHT_RENAMING_CALL = re.compile(
+    r'WeightRenaming\((?:\w+=)?r?"([\w.]+)", (?:\w+=)?r?"([\w.]+)"\)'
+)
+_SOFT_CAP_ASSIGNMENT = re.compile(r"self\.(\w*cap\w*) = (?:self\.)?config\.\1\n")
 
 
 def keys_read(config_class: Any) -> set[str]:
     """The config keys that the model's code reads, directly or through a property."""
     used: set[str] = set()
     for source in _model_sources(config_class):
-        code = _without_idle_copies(source.read_text(encoding="utf-8"))
-        used |= {"".join(groups) for groups in _READS.findall(code)}
+        code = _without_unused_soft_caps(source.read_text(encoding="utf-8"))
+        used |= {"".join(groups) for groups in _CONFIG_KEY_ACCESS.findall(code)}
     for name in list(used):
         if isinstance(derived := getattr(config_class, name, None), property) and derived.fget:
             used |= set(derived.fget.__code__.co_names)
@@ -34,9 +36,9 @@ def attributes_made(config_classes: Iterable[Any]) -> set[str]:
     return {name for file in files for name in re.findall(r"self\.(\w+)", file.read_text("utf-8"))}
 
 
-def _without_idle_copies(code: str) -> str:
+def _without_unused_soft_caps(code: str) -> str:
     """Remove lines that only copy a soft cap to an attribute which nothing reads."""
-    return _COPY.sub(lambda line: line[0] if code.count(line[1]) > 2 else "", code)
+    return _SOFT_CAP_ASSIGNMENT.sub(lambda line: line[0] if code.count(line[1]) > 2 else "", code)
 
 
 def _model_sources(config_class: Any) -> list[Path]:
@@ -53,9 +55,9 @@ def _model_sources(config_class: Any) -> list[Path]:
 
 @functools.cache
 def renamings(model_type: str) -> tuple[tuple[str, str], ...]:
-    """The plain pieces of published tensor names that transformers replaces as it loads them."""
+    """List the (old, new) substrings of tensor names that transformers replaces on loading."""
     text = (Path(transformers.__file__).parent / "conversion_mapping.py").read_text("utf-8")
     block = re.search(
         rf'^        "{re.escape(model_type)}": \[\n(.*?)^        \]', text, re.M | re.S
     )
-    return tuple(_RENAMING.findall(block[1])) if block else ()
+    return tuple(_WEIGHT_RENAMING_CALL.findall(block[1])) if block else ()

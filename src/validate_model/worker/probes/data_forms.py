@@ -1,4 +1,4 @@
-"""Recognise the form of training data that the trainer cannot read."""
+"""Recognise the format of training data that the trainer cannot read, such as CSV or ShareGPT."""
 
 import csv
 import json
@@ -10,9 +10,9 @@ from ..compat import trainer
 from ..protocol import one_line
 from ..protocol.commands import RowProblem
 
-_LOOKED_AT_BYTES = 2**20
+_SNIFFED_BYTES = 2**20
 # The keys of a prompt and its answer in well-known datasets, which may have further keys.
-_KNOWN_PAIRS = (
+_PROMPT_AND_ANSWER_KEYS = (
     ("instruction", "output"),
     ("instruction", "response"),
     ("question", "answer"),
@@ -30,14 +30,15 @@ class RowError(Exception):
 
 
 def form_of_file(path: Path) -> RowError | None:
-    """Name the form of a file that is not JSONL at all; None if it may be."""
+    """Identify the format of a file that is not JSONL; None if the file may be JSONL."""
     with path.open("rb") as file:
-        start = file.read(_LOOKED_AT_BYTES)
+        start = file.read(_SNIFFED_BYTES)
     if start.startswith(b"version https://git-lfs"):
         return RowError("lfs-pointer")
     if start.startswith(b"PAR1"):
         return RowError("parquet")
-    if b"\0" in start[:100]:  # UTF-16, with or without a byte order mark
+    if b"\0" in start[:100]:
+        # Zero bytes indicate UTF-16, with or without a byte order mark.
         return RowError("not-utf8")
     text = start.decode("utf-8-sig", errors="replace").lstrip()
     first, _, rest = text.partition("\n")
@@ -48,7 +49,7 @@ def form_of_file(path: Path) -> RowError | None:
     for delimiter in ",;\t":
         headings = next(csv.reader([first[:1000]], delimiter=delimiter), [])
         if headings[1:] and all(0 < len(heading.split()) <= 2 for heading in headings):
-            return RowError("csv", _listed(headings))
+            return RowError("csv", _quote_keys(headings))
     return None
 
 
@@ -61,20 +62,21 @@ def _is_json(text: str) -> bool:
 
 
 def form_of_row(row: Any, settings: dict[str, Any]) -> RowError:
-    """Name the form of a row that is of no kind which the trainer knows."""
+    """Identify the format of a row that the trainer cannot read, such as Alpaca or ShareGPT."""
     if not isinstance(row, dict):
         return RowError("unknown-kind")
     if any(is_sharegpt(turns) for turns in row.values()):
-        return RowError("sharegpt", _listed(key for key in row if is_sharegpt(row[key])))
-    for features in _likely_features(row):
+        return RowError("sharegpt", _quote_keys(key for key in row if is_sharegpt(row[key])))
+    for features in _candidate_feature_settings(row):
         try:
             trainer.dataset_of(row, None, settings | features | {"mask_prompt": False})
         except (ValueError, TypeError):
-            continue  # this release has no such setting
+            # This release of the trainer has no such feature setting.
+            continue
         lines = " and ".join(f"`{key}: {name}`" for key, name in features.items())
         is_alpaca = list(features.values()) == ["instruction", "output"]
         return RowError("alpaca" if is_alpaca else "other-keys", lines)
-    return RowError("unknown-kind", _listed(row))
+    return RowError("unknown-kind", _quote_keys(row))
 
 
 def form_of_refused_chat(messages: Any) -> RowError | None:
@@ -86,7 +88,7 @@ def form_of_refused_chat(messages: Any) -> RowError | None:
             if not isinstance(message, dict) or message.get("tool_calls"):
                 continue
             if "content" not in message:
-                return RowError("turn-without-text", f"no `content`, only {_listed(message)}")
+                return RowError("turn-without-text", f"no `content`, only {_quote_keys(message)}")
             if isinstance(content := message["content"], list) and content:
                 is_trls = isinstance(content[0], dict) and "role" in content[0]
                 return RowError("nested-messages") if is_trls else None
@@ -101,13 +103,13 @@ def is_sharegpt(turns: Any) -> bool:
     return bool(is_list and isinstance(turns[0], dict) and {"from", "value"} <= turns[0].keys())
 
 
-def _likely_features(row: dict[str, Any]) -> Iterator[dict[str, str]]:
+def _candidate_feature_settings(row: dict[str, Any]) -> Iterator[dict[str, str]]:
     """Yield settings with which the trainer would read a row's keys, the likeliest first."""
     for key, value in row.items():
         if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
             yield {"chat_feature": key}
     texts = {key.strip().lower(): key for key, value in row.items() if isinstance(value, str)}
-    for prompt, completion in (("prompt", "completion"), *_KNOWN_PAIRS):
+    for prompt, completion in (("prompt", "completion"), *_PROMPT_AND_ANSWER_KEYS):
         if prompt in texts and completion in texts:
             yield {"prompt_feature": texts[prompt], "completion_feature": texts[completion]}
     for name in ("text", "content"):
@@ -115,5 +117,5 @@ def _likely_features(row: dict[str, Any]) -> Iterator[dict[str, str]]:
             yield {"text_feature": texts[name]}
 
 
-def _listed(keys: Any) -> str:
+def _quote_keys(keys: Any) -> str:
     return one_line(", ".join(f"`{key}`" for key in list(keys)[:6]))

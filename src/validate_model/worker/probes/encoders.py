@@ -1,4 +1,4 @@
-"""How an encoder pools, pads and cuts its input: on a twin, and on the real weights."""
+"""Find how an encoder pools, pads and truncates, on a tiny copy and on the real weights."""
 
 from typing import Any
 
@@ -15,20 +15,20 @@ from .loading import load_real
 from .tokenizer import PASSAGE, SENTENCE, loaded_text
 from .twin import random_twin
 
-_SHORT = 5
+_SHORT_TEXT_TOKENS = 5
 
 
-def _encoder(job: Job) -> Encoder:
+def _encoder_backend(job: Job) -> Encoder:
     backend = backend_for(job)
     assert isinstance(backend, Encoder)
     return backend
 
 
-def _unit(vector: mx.array) -> mx.array:
+def _normalise_vector(vector: mx.array) -> mx.array:
     return vector / mx.linalg.norm(vector)
 
 
-def _pooling(backend: Encoder, model: Any, ids: list[int]) -> tuple[str | None, bool]:
+def _detect_pooling(backend: Encoder, model: Any, ids: list[int]) -> tuple[str | None, bool]:
     """Find how a model pools its states, and whether it normalises the vector."""
     with recording_calls(model, deepest=0) as log:
         output = backend.call(model, mx.array([ids]), mx.ones((1, len(ids)), mx.int32))
@@ -47,7 +47,7 @@ def _pooling(backend: Encoder, model: Any, ids: list[int]) -> tuple[str | None, 
     for candidate in (vector, *projected):
         for mode, summary in summaries.items():
             if candidate.shape == summary.shape and mx.allclose(
-                _unit(candidate), _unit(summary), atol=1e-4
+                _normalise_vector(candidate), _normalise_vector(summary), atol=1e-4
             ):
                 return mode, normalised
     return None, normalised
@@ -57,22 +57,22 @@ def _pooling(backend: Encoder, model: Any, ids: list[int]) -> tuple[str | None, 
 def on_twin(
     job: Job, ids: list[int], pads_left: bool, dtype: str, padded_to: int, is_packed: bool
 ) -> EncoderFacts:
-    backend = _encoder(job)
+    backend = _encoder_backend(job)
     model = random_twin(backend)(0)
     try:
-        bare = _pooling(backend, model, ids)[0] if job.task == "embed" else None
+        bare = _detect_pooling(backend, model, ids)[0] if job.task == "embed" else None
     except Exception as error:
         raise Obstacle(f"the tiny test copy does not run ({describe(error, 'trace')})") from None
     try:
         backend.set_pooling(model)
         pooling, normalised = (
-            _pooling(backend, model, ids) if job.task == "embed" else (None, False)
+            _detect_pooling(backend, model, ids) if job.task == "embed" else (None, False)
         )
         moved = 0.0 if backend.pads_always else _padding_error(backend, model, ids, pads_left)
         if is_packed and not backend.pads_always:
-            moved = max(moved, _padding_error(backend, _packed_twin(backend), ids, pads_left))
+            moved = max(moved, _padding_error(backend, _quantized_twin(backend), ids, pads_left))
         stated = any(job.config.get(key) for key in ("is_decoder", "use_bidirectional_attention"))
-        ahead = not stated or _looks_ahead(backend, model, ids)
+        ahead = not stated or _attends_to_later_tokens(backend, model, ids)
         long = [ids[place % len(ids)] for place in range(padded_to)]
         is_non_finite = (
             dtype != "float32"
@@ -87,18 +87,18 @@ def on_twin(
 
 
 def _failure_after_a_batch(backend: Encoder, ids: list[int], pads_left: bool) -> Failure | None:
-    """Run a batch and then one text on a new twin, since what a first call leaves may stay."""
+    """Run a batch and then one text on a new tiny copy, to catch state kept from the first call."""
     model = random_twin(backend)(0)
     backend.set_pooling(model)
     try:
-        _padded_and_alone(backend, model, ids, pads_left)
+        _run_padded_and_alone(backend, model, ids, pads_left)
     except Exception as raised:
         return describe(raised, "trace")
     return None
 
 
-def _packed_twin(backend: Encoder) -> Any:
-    """A quantized twin, since a mask that is cast to the dtype of a packed weight masks nothing."""
+def _quantized_twin(backend: Encoder) -> Any:
+    """Build a quantized tiny copy, to catch a mask that is cast to a packed weight's dtype."""
     model = random_twin(backend)(0)
     backend.set_pooling(model)
 
@@ -112,38 +112,41 @@ def _packed_twin(backend: Encoder) -> Any:
 def _padding_makes_non_finite(
     backend: Encoder, model: Any, ids: list[int], pads_left: bool, dtype: str
 ) -> bool:
-    """Whether a text that is finite alone stops being so in a padded batch.
+    """Whether a text whose output is finite alone gives NaN or infinity in a padded batch.
 
-    A padded position whose whole window is padding has no key, and in 16 bits the mask's large
-    number becomes an infinity.
+    A padded position whose whole window is padding has no key to attend to, and in 16 bits the
+    mask's large number becomes an infinity.
     """
     model.set_dtype(getattr(mx, dtype))
     with cpu_kernels():
-        padded, alone = _padded_and_alone(backend, model, ids, pads_left)
+        padded, alone = _run_padded_and_alone(backend, model, ids, pads_left)
         return bool(mx.isfinite(alone).all() and not mx.isfinite(padded).all())
 
 
-def _looks_ahead(backend: Encoder, model: Any, ids: list[int]) -> bool:
-    whole, part = (backend.logits(model, some, [])[0, 0] for some in (ids, ids[:_SHORT]))
+def _attends_to_later_tokens(backend: Encoder, model: Any, ids: list[int]) -> bool:
+    whole, part = (
+        backend.logits(model, some, [])[0, 0] for some in (ids, ids[:_SHORT_TEXT_TOKENS])
+    )
     return not mx.allclose(whole, part, atol=1e-4).item()
 
 
 def _padding_error(backend: Encoder, model: Any, ids: list[int], pads_left: bool) -> float:
-    padded, alone = _padded_and_alone(backend, model, ids, pads_left)
-    # A score may lie near zero.
+    padded, alone = _run_padded_and_alone(backend, model, ids, pads_left)
+    # The divisor has a floor, since a reranker's score may be near zero.
     return float(mx.linalg.norm(padded - alone).item() / max(mx.linalg.norm(alone).item(), 0.1))
 
 
-def _padded_and_alone(
+def _run_padded_and_alone(
     backend: Encoder, model: Any, ids: list[int], pads_left: bool
 ) -> tuple[mx.array, mx.array]:
     """The result for a short text: in a batch with all of ``ids``, and by itself."""
-    text = slice(-_SHORT, None) if pads_left else slice(_SHORT)
+    text = slice(-_SHORT_TEXT_TOKENS, None) if pads_left else slice(_SHORT_TEXT_TOKENS)
     padding = getattr(model.config, "pad_token_id", None) or 0
-    # A class's default may lie past the twin's vocabulary, where MLX would read out of bounds.
+    # A config class's default pad id may lie past the tiny copy's vocabulary, where MLX would read
+    # out of bounds.
     padding = padding if padding < (backend.job.config.get("vocab_size") or 0) else 0
     short, seen = [padding] * len(ids), [0] * len(ids)
-    short[text], seen[text] = ids[:_SHORT], [1] * _SHORT
+    short[text], seen[text] = ids[:_SHORT_TEXT_TOKENS], [1] * _SHORT_TEXT_TOKENS
     batch, mask = mx.array([ids, short]), mx.array([[1] * len(ids), seen])
     padded = backend.result(backend.call(model, batch, mask))[1]
     alone = backend.result(backend.call(model, batch[1:, text], mask[1:, text]))[0]
@@ -153,14 +156,14 @@ def _padded_and_alone(
 
 @calls.longest_input.handler
 def longest_input(job: Job, beyond: int) -> int:
-    """The tokens that are left of a text which has more than ``beyond``."""
-    return len(_encoder(job).tokenized(loaded_text(job).tokenizer, "a " * 2 * beyond))
+    """Count the tokens that the runtime keeps of a text that has more than ``beyond`` tokens."""
+    return len(_encoder_backend(job).tokenized(loaded_text(job).tokenizer, "a " * 2 * beyond))
 
 
 @calls.embed.handler
 def embed(job: Job, files: list[str]) -> dict[str, list[float]]:
     """Embed two texts with the real weights, and return each text's vector."""
-    backend, vectors = _encoder(job), {}
+    backend, vectors = _encoder_backend(job), {}
     with cpu_kernels():
         model = load_real(backend, files)
         read_ahead(model.parameters())

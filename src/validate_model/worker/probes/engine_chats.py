@@ -7,38 +7,51 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from ..protocol import EngineDifference
 
-_PARAMETERS = {
+_TOOL_PARAMETERS = {
     "type": "object",
     "properties": {"lit": {"description": "On or off.", "type": "boolean"}},
     "required": ["lit"],
 }
-_FUNCTION = {"name": "set_lamp", "description": "Switches the lamp.", "parameters": _PARAMETERS}
-_CALL = {
+_TOOL_FUNCTION = {
+    "name": "set_lamp",
+    "description": "Switches the lamp.",
+    "parameters": _TOOL_PARAMETERS,
+}
+_TOOL_CALL = {
     "id": "a1b2c3d4e",
     "type": "function",
     "function": {"name": "set_lamp", "arguments": {"lit": True}},
 }
-_ASKED = {"role": "user", "content": "Is it dark"}
-_TURNS = [_ASKED, {"role": "assistant", "content": "It is"}, {"role": "user", "content": "Help"}]
-_CHATS: dict[Any, dict[str, Any]] = {
-    "message": {"messages": [_ASKED]},
-    "turns": {"messages": _TURNS},
-    "system": {"messages": [{"role": "system", "content": "Be brief"}, *_TURNS]},
+_USER_MESSAGE = {"role": "user", "content": "Is it dark"}
+_THREE_TURNS = [
+    _USER_MESSAGE,
+    {"role": "assistant", "content": "It is"},
+    {"role": "user", "content": "Help"},
+]
+_TEST_CHATS: dict[Any, dict[str, Any]] = {
+    "message": {"messages": [_USER_MESSAGE]},
+    "turns": {"messages": _THREE_TURNS},
+    "system": {"messages": [{"role": "system", "content": "Be brief"}, *_THREE_TURNS]},
     "tools": {
         "messages": [
-            _ASKED,
-            {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-            {"role": "tool", "name": "set_lamp", "tool_call_id": _CALL["id"], "content": "Done"},
+            _USER_MESSAGE,
+            {"role": "assistant", "content": "", "tool_calls": [_TOOL_CALL]},
+            {
+                "role": "tool",
+                "name": "set_lamp",
+                "tool_call_id": _TOOL_CALL["id"],
+                "content": "Done",
+            },
         ],
-        "tools": [{"type": "function", "function": _FUNCTION}],
+        "tools": [{"type": "function", "function": _TOOL_FUNCTION}],
     },
 }
 
 
 def contexts(tokens: dict[str, str]) -> dict[Any, dict[str, Any]]:
-    """A template's variables, by the name of each chat."""
+    """Return the chat template's variables for each test chat, by the chat's name."""
     switches = {"add_generation_prompt": True, "enable_thinking": True}
-    return {name: tokens | chat | switches for name, chat in _CHATS.items()}
+    return {name: tokens | chat | switches for name, chat in _TEST_CHATS.items()}
 
 
 def in_jinja2(template: str, context: dict[str, Any]) -> str | None:
@@ -51,7 +64,7 @@ def in_jinja2(template: str, context: dict[str, Any]) -> str | None:
     return str(prompts[0])
 
 
-def difference(chat: Any, written: str, meant: str) -> EngineDifference:
-    """Quote both prompts around the place where they part."""
+def quote_first_difference(chat: Any, written: str, meant: str) -> EngineDifference:
+    """Quote two rendered prompts around the first character at which they differ."""
     start = max(len(os.path.commonprefix([written, meant])) - 20, 0)  # noqa: RUF071
     return EngineDifference(chat, None, written[start:][:50], meant[start:][:50])

@@ -1,4 +1,4 @@
-"""Compute the pass on the real weights, one layer in memory at a time."""
+"""Run the forward pass on the real weights, with one layer in memory at a time."""
 
 import gc
 import math
@@ -20,11 +20,11 @@ from . import sampling
 from .failures import describe
 from .loading import dtype_name, load_real
 
-_KEPT_POSITIONS = 64
+_KEPT_HIDDEN_STATE_POSITIONS = 64
 
 
 @dataclass
-class _Graph:
+class _LazyForwardPass:
     layers: dict[str, list[mx.array]]
     logits: mx.array
     image_logits: list[mx.array]
@@ -43,15 +43,16 @@ def device() -> str:
 def run(job: Job, files: list[str], ids: list[int], logprobs_file: str | None) -> ForwardFacts:
     cache_limit = mx.set_cache_limit(0)
     try:
-        graph = _build(job, files, ids)
-        # Only the graph holds the weights now, and it lets go of each one once it is used.
+        graph = _build_lazy_pass(job, files, ids)
+        # After garbage collection only the lazy graph holds the weights, so each is freed once it
+        # is used.
         gc.collect()
         states: dict[str, mx.array] | None = {} if logprobs_file else None
         layers = _compute_layers(graph.layers, graph.reads, states)
         channel.progress("forward pass: logits")
         if not job.generates:
-            return replace(_judge_states(graph), layers=layers)
-        facts = _judge(graph, ids, logprobs_file, states or {})
+            return replace(_evaluate_encoder_output(graph), layers=layers)
+        facts = _evaluate_logits(graph, ids, logprobs_file, states or {})
         sampled = facts.finite and not facts.constant
         faults = sampling.faults(job, ids, graph.logits[-1:]) if sampled else ()
         return replace(facts, layers=layers, sampling_faults=faults)
@@ -63,7 +64,7 @@ def run(job: Job, files: list[str], ids: list[int], logprobs_file: str | None) -
         mx.set_cache_limit(cache_limit)
 
 
-def _build(job: Job, files: list[str], ids: list[int]) -> _Graph:
+def _build_lazy_pass(job: Job, files: list[str], ids: list[int]) -> _LazyForwardPass:
     backend = backend_for(job)
     with never_computing(), cpu_kernels():
         model = load_real(backend, files)
@@ -72,7 +73,7 @@ def _build(job: Job, files: list[str], ids: list[int]) -> _Graph:
             image_logits = backend.image_logits(model, 2)
             logits = backend.short_pass(model, ids, cache)
     reads = weights_by_layer(model, list(log.outputs)) if is_on_gpu() else {}
-    return _Graph(log.outputs, logits, image_logits, reads)
+    return _LazyForwardPass(log.outputs, logits, image_logits, reads)
 
 
 def _compute_layers(
@@ -80,7 +81,7 @@ def _compute_layers(
     reads: dict[str, list[mx.array]],
     states: dict[str, mx.array] | None,
 ) -> tuple[LayerOutput, ...]:
-    """Evaluate the layers in turn, each with its prefill and cached step, to read it once."""
+    """Evaluate each layer's prefill and cached step together, so that its weights are read once."""
     done: list[LayerOutput] = []
     names, started = list(pending), time.monotonic()
     for name in names:
@@ -89,7 +90,7 @@ def _compute_layers(
         peaks = [mx.abs(output).max().astype(mx.float32) for output in outputs]
         mx.eval(peaks)
         if outputs and states is not None:
-            states[name] = _last_rows(outputs)
+            states[name] = _last_hidden_states(outputs)
         if outputs:
             peak = float(np.max([peak.item() for peak in peaks]))
             done.append(LayerOutput(name, peak, dtype_name(outputs[0])))
@@ -99,22 +100,24 @@ def _compute_layers(
     return tuple(done)
 
 
-def _last_rows(outputs: list[mx.array]) -> mx.array:
+def _last_hidden_states(outputs: list[mx.array]) -> mx.array:
     width = outputs[-1].shape[-1]
     rows = [output.reshape(-1, width) for output in outputs if output.shape[-1] == width]
-    # Through NumPy, since a slice would keep the whole output in memory.
-    return mx.array(np.array(mx.concatenate(rows)[-_KEPT_POSITIONS:].astype(mx.float32)))
+    # The rows are copied through NumPy, since an MLX slice would keep the whole output in memory.
+    return mx.array(
+        np.array(mx.concatenate(rows)[-_KEPT_HIDDEN_STATE_POSITIONS:].astype(mx.float32))
+    )
 
 
-def _judge_states(graph: _Graph) -> ForwardFacts:
+def _evaluate_encoder_output(graph: _LazyForwardPass) -> ForwardFacts:
     read_ahead(graph.reads)
     rows = np.array(graph.logits.astype(mx.float32))
     constant = bool((rows == rows[0]).all() if len(rows) > 1 else not rows.any())
     return ForwardFacts(device(), finite=bool(np.isfinite(rows).all()), constant=constant)
 
 
-def _judge(
-    graph: _Graph, ids: list[int], logprobs_file: str | None, states: dict[str, mx.array]
+def _evaluate_logits(
+    graph: _LazyForwardPass, ids: list[int], logprobs_file: str | None, states: dict[str, mx.array]
 ) -> ForwardFacts:
     read_ahead(graph.reads)
     mx.eval(graph.logits, graph.image_logits)

@@ -1,7 +1,7 @@
-"""Find what a row of training data says that never reaches the tokens which are learnt.
+"""Find text in a row of training data that never reaches the tokens that are trained on.
 
-Each question is put to the model's own chat template, so that a form which it does render is
-never complained of.
+Every check renders the model's own chat template, so a format that the template does render is
+never reported.
 """
 
 import functools
@@ -18,19 +18,19 @@ _OTHER_NAMES_OF_ROLES = {
     "assistant": ("assistant", "gpt", "chatgpt", "bot", "ai", "model", "answer"),
     "system": ("system",),
 }
-_CALLS = ("tool_calls", "function_call")
-_REASONING = ("reasoning_content", "reasoning", "thinking")
-_NO_TEXT = ("role", "name", "id", "tool_call_id", "from")
-# Keys beside a row's own that hold part of the prompt, in Alpaca, Dolly and others.
-_PARTS_OF_A_PROMPT = ("system", "input", "context")
+_TOOL_CALL_KEYS = ("tool_calls", "function_call")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_NON_TEXT_KEYS = ("role", "name", "id", "tool_call_id", "from")
+# Extra keys of a row that hold part of the prompt, in Alpaca, Dolly and other datasets.
+_EXTRA_PROMPT_KEYS = ("system", "input", "context")
 _THINKING_TAG = re.compile(r"</?think>")
-# How the prompt formats in common use open a turn, after any BOS.
-_OPENING_MARK = re.compile(
+# The markers with which common prompt formats open a turn, after any BOS.
+_TURN_OPENING_MARKER = re.compile(
     r"\s*(?:<s>|<bos>|<\|begin_of_text\|>|<\uff5cbegin\u2581of\u2581sentence\uff5c>)?\s*"
     r"(\[INST\]|<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>|<\|(?:user|system)\|>"
     r"|<\uff5cUser\uff5c>)"
 )
-_TURN = [
+_SAMPLE_EXCHANGE = [
     {"role": "user", "content": "Which way?"},
     {"role": "assistant", "content": "To the left."},
 ]
@@ -49,62 +49,70 @@ class RowInspector:
         """Check a row of plain text."""
         if not text.strip():
             raise RowError("no-text")
-        if (mark := _OPENING_MARK.match(text)) and self._lacks_mark(mark[1]):
+        if (mark := _TURN_OPENING_MARKER.match(text)) and self._template_lacks_marker(mark[1]):
             raise RowError("foreign-marks", mark[1])
 
     def check_chat(self, row: dict[str, Any], messages: Any, tools: Any) -> None:
         """Check a row that the trainer has turned into these messages."""
         if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
             raise RowError("empty-turn", "the messages are not a list of objects")
-        rendered = self._rendered(messages, tools) or ""
+        rendered = self._render_chat(messages, tools) or ""
         for message in messages:
             self._check_turn(message, rendered, is_last=message is messages[-1])
         self._check_roles(messages)
         self._check_fields(messages, tools, rendered)
-        for key in _PARTS_OF_A_PROMPT:
-            if isinstance(text := row.get(key), str) and not _appears(text, rendered):
+        for key in _EXTRA_PROMPT_KEYS:
+            if isinstance(text := row.get(key), str) and not _appears_in_rendered_chat(
+                text, rendered
+            ):
                 raise RowError("key-unread", key)
 
-    def _rendered(self, messages: list[Any], tools: Any = None) -> str | None:
+    def _render_chat(self, messages: list[Any], tools: Any = None) -> str | None:
         try:
             return str(self._template(messages, tools=tools)) if self._template else None
-        except Exception:  # a template may refuse what it is tried with
+        except Exception:
+            # A chat template may raise any error on messages that it does not support.
             return None
 
     @functools.cached_property
-    def _plain_chat(self) -> str | None:
-        with_system = self._rendered([{"role": "system", "content": "Be brief."}, *_TURN])
-        return with_system or self._rendered(_TURN)
+    def _rendered_sample_chat(self) -> str | None:
+        with_system = self._render_chat(
+            [{"role": "system", "content": "Be brief."}, *_SAMPLE_EXCHANGE]
+        )
+        return with_system or self._render_chat(_SAMPLE_EXCHANGE)
 
-    def _lacks_mark(self, mark: str) -> bool:
+    def _template_lacks_marker(self, mark: str) -> bool:
         """Whether the model has a template, which does not write this mark."""
-        return self._plain_chat is not None and mark not in self._plain_chat
+        return self._rendered_sample_chat is not None and mark not in self._rendered_sample_chat
 
     def _check_turn(self, message: dict[str, Any], rendered: str, *, is_last: bool) -> None:
         content = message.get("content")
         if isinstance(content, list | dict) and content and repr(content) in rendered:
-            if message.get("role") != "tool":  # a tool's answer may well be shown so
+            if message.get("role") != "tool":
+                # A template may rightly print a tool's result as a Python repr.
                 raise RowError("python-repr", one_line(repr(content), 60))
-        elif content is None and not any(message.get(key) for key in (*_CALLS, *_REASONING)):
+        elif content is None and not any(
+            message.get(key) for key in (*_TOOL_CALL_KEYS, *_REASONING_KEYS)
+        ):
             self._check_other_keys(message, rendered)
         for text in _texts_of(content):
-            if mark := _OPENING_MARK.match(text):
+            if mark := _TURN_OPENING_MARKER.match(text):
                 raise RowError("marks-in-content", mark[1])
             # Templates leave earlier turns' reasoning out on purpose, as they do when serving.
             pieces = _THINKING_TAG.split(text)
             for piece in pieces if is_last else pieces[-1:]:
-                if not _appears(piece, rendered):
+                if not _appears_in_rendered_chat(piece, rendered):
                     quoted = one_line(repr(piece.strip()), 50)
                     raise RowError("text-dropped", f"{quoted} from the {message.get('role')} turn")
 
     def _check_other_keys(self, message: dict[str, Any], rendered: str) -> None:
         """Check a turn without ``content``, whose text may lie under a key that is rendered."""
-        texts = {k: v for k, v in message.items() if isinstance(v, str) and k not in _NO_TEXT}
+        texts = {k: v for k, v in message.items() if isinstance(v, str) and k not in _NON_TEXT_KEYS}
         if not texts:
             is_answer = message.get("role") == "assistant"
             raise RowError("empty-answer") if is_answer else RowError("empty-turn", "it is null")
         key = max(texts, key=lambda key: len(texts[key]))
-        if _appears(texts[key], rendered) and texts[key].strip():
+        if _appears_in_rendered_chat(texts[key], rendered) and texts[key].strip():
             return
         if is_sharegpt([message]):
             raise RowError("sharegpt-turns")
@@ -114,15 +122,18 @@ class RowInspector:
         """The usual role that the template renders just as it does this one, if any."""
         for place, usual in enumerate(("user", "assistant")):
             renamed = [
-                turn | {"role": role} if n == place else turn for n, turn in enumerate(_TURN)
+                turn | {"role": role} if n == place else turn
+                for n, turn in enumerate(_SAMPLE_EXCHANGE)
             ]
-            if (text := self._rendered(renamed)) and text == self._rendered(_TURN):
+            if (text := self._render_chat(renamed)) and text == self._render_chat(_SAMPLE_EXCHANGE):
                 return usual
         return None
 
     def _check_roles(self, messages: list[dict[str, Any]]) -> None:
         if not all("role" in message for message in messages):
-            return  # the template has keys of its own, or the turns would have been empty
+            # Without `role`, the template must use keys of its own, or the turns would already have
+            # been reported as empty.
+            return
         roles = []
         for role in (str(message["role"]) for message in messages):
             usual = role if role in _USUAL_ROLES else self._usual_role(role)
@@ -133,21 +144,23 @@ class RowInspector:
         if "assistant" not in (roles[-1:] if self._masks_prompt else roles):
             raise RowError("no-answer")
         answer = messages[len(roles) - 1 - roles[::-1].index("assistant")]
-        said = (answer.get(key) for key in ("content", *_CALLS, *_REASONING))
-        if "content" in answer and not any(map(_says_something, said)):
+        said = (answer.get(key) for key in ("content", *_TOOL_CALL_KEYS, *_REASONING_KEYS))
+        if "content" in answer and not any(map(_is_non_empty, said)):
             raise RowError("empty-answer")
 
     def _check_fields(self, messages: list[dict[str, Any]], tools: Any, rendered: str) -> None:
-        """Take each field that is not plain text away, and see whether the text changes."""
+        """Check that the template renders tools, tool calls and reasoning, by removing each."""
 
         def require_read(field: str, role: Any, without: list[Any], tools: Any) -> None:
             if (field, role) not in self._is_read:
-                self._is_read[field, role] = self._rendered(without, tools) != rendered
+                self._is_read[field, role] = self._render_chat(without, tools) != rendered
             if not self._is_read[field, role]:
                 raise RowError("field-dropped", field)
 
         for message in messages:
-            fields = (*_CALLS, *_REASONING) if message is messages[-1] else _CALLS
+            fields = (
+                (*_TOOL_CALL_KEYS, *_REASONING_KEYS) if message is messages[-1] else _TOOL_CALL_KEYS
+            )
             for field in filter(message.get, fields):
                 less = {key: value for key, value in message.items() if key != field}
                 without = [less if other is message else other for other in messages]
@@ -156,7 +169,7 @@ class RowInspector:
             require_read("tools", None, messages, None)
 
 
-def _says_something(value: Any) -> bool:
+def _is_non_empty(value: Any) -> bool:
     return bool(value.strip()) if isinstance(value, str) else value not in (None, [], {})
 
 
@@ -169,7 +182,7 @@ def _texts_of(content: Any) -> list[str]:
     return [text for text in texts if isinstance(text, str)]
 
 
-def _appears(text: str, rendered: str) -> bool:
+def _appears_in_rendered_chat(text: str, rendered: str) -> bool:
     """Whether most of a text's words are in the rendered chat, which may trim or escape it."""
     if text.strip() in rendered:
         return True

@@ -1,4 +1,4 @@
-"""Render a chat template with minijinja, as mistral.rs 0.9.2 sets it up, beside Jinja2."""
+"""Render a chat template with minijinja as mistral.rs 0.9.2 does, and compare with Jinja2."""
 
 import datetime
 import json
@@ -8,10 +8,10 @@ from typing import Any
 import minijinja
 
 from ..protocol import EngineDifference, calls, one_line
-from .engine_chats import contexts, difference, in_jinja2
+from .engine_chats import contexts, in_jinja2, quote_first_difference
 
 
-def _rewritten(template: str) -> str:
+def _rewrite_like_mistralrs(template: str) -> str:
     """Edit a template's text as mistral.rs does, for constructs that its engine lacks."""
     template = template.replace("name=tcid if tcid else ''", "name=(tcid if tcid else '')")
     template = re.sub(
@@ -25,11 +25,11 @@ def _rewritten(template: str) -> str:
     return re.sub(r"\{%-?\s*(?:end)?generation\s*-?%\}", "", template)
 
 
-def _refuse(message: str) -> None:
+def _raise_template_error(message: str) -> None:
     raise ValueError(message)
 
 
-def _as_json(value: Any, indent: int | None = None, **_: Any) -> Any:
+def _tojson_filter(value: Any, indent: int | None = None, **_: Any) -> Any:
     return minijinja.safe(json.dumps(value, ensure_ascii=False, indent=indent))
 
 
@@ -37,14 +37,14 @@ def _as_json(value: Any, indent: int | None = None, **_: Any) -> Any:
 def differences(template: str, tokens: dict[str, str]) -> list[EngineDifference]:
     """Render some chats with minijinja and with Jinja2, and list where they differ.
 
-    Chats that the template refuses under Jinja2 too are left out, but for the plain ones.
+    A chat that fails under Jinja2 too is left out, unless it is the single user message.
     """
     functions = {
-        "raise_exception": _refuse,
+        "raise_exception": _raise_template_error,
         "strftime_now": lambda form: datetime.datetime.now().strftime(form),
     }
     engine = minijinja.Environment(
-        filters={"tojson": _as_json},
+        filters={"tojson": _tojson_filter},
         globals=functions,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -54,11 +54,11 @@ def differences(template: str, tokens: dict[str, str]) -> list[EngineDifference]
     for name, context in contexts(tokens).items():
         meant = in_jinja2(template, context)
         try:
-            written = engine.render_str(_rewritten(template), **context)
+            written = engine.render_str(_rewrite_like_mistralrs(template), **context)
         except Exception as error:
             if meant is not None or name == "message":
                 found.append(EngineDifference(name, one_line(error)))
             continue
         if meant is not None and written != meant:
-            found.append(difference(name, written, meant))
+            found.append(quote_first_difference(name, written, meant))
     return found

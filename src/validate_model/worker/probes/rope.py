@@ -1,4 +1,4 @@
-"""Measure the rotation that a built model applies, near the start and far into a sequence."""
+"""Measure the RoPE that a built model applies, at the start of a sequence and far into it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,8 @@ from ..compat import hooks
 from ..compat.layer_calls import LayerLog
 from ..protocol import RopeUse, Rotation
 
-FAR_POSITION = 2**25  # past any context length, where kinds that change with length have done so
+# This position is past any context length, so length-dependent rope scaling is in effect there.
+FAR_POSITION = 2**25
 
 
 class RopeLog:
@@ -25,10 +26,12 @@ class RopeLog:
         measured: dict[Any, tuple[Rotation, Rotation | None]] = {}
         uses = []
         for (layer, width, dims), (module, settings) in self.calls.items():
-            key = (width, dims, type(module), _state(module), _state(settings))
+            key = (width, dims, type(module), _rope_cache_key(module), _rope_cache_key(settings))
             if key not in measured:
-                near = _probe(module, width, 0) or _rotation(dims, None, **settings)
-                measured[key] = near, _probe(module, width, FAR_POSITION)
+                near = _measure_rotation_at(module, width, 0) or _rotation_from_arguments(
+                    dims, None, **settings
+                )
+                measured[key] = near, _measure_rotation_at(module, width, FAR_POSITION)
             uses.append(RopeUse(layer, width, *measured[key], FAR_POSITION))
         return tuple(uses)
 
@@ -48,7 +51,7 @@ def watching_rope(layers: LayerLog) -> Iterator[RopeLog]:
         yield log
 
 
-def _state(holder: Any) -> tuple[Any, ...]:
+def _rope_cache_key(holder: Any) -> tuple[Any, ...]:
     """Summarise a rope's settings, so that the same one in each layer is probed once."""
     values = {**getattr(holder, "__dict__", {}), **(holder or {})}
     values.pop("offset", None)
@@ -58,11 +61,11 @@ def _state(holder: Any) -> tuple[Any, ...]:
     )
 
 
-def _probe(module: Any, width: int, position: int) -> Rotation | None:
+def _measure_rotation_at(module: Any, width: int, position: int) -> Rotation | None:
     seen = []
 
     def capture(_: Any, x: mx.array, dims: int, **settings: Any) -> mx.array:
-        seen.append(_rotation(dims, float(x.reshape(-1)[0].item()), **settings))
+        seen.append(_rotation_from_arguments(dims, float(x.reshape(-1)[0].item()), **settings))
         return x
 
     if module is None:
@@ -71,11 +74,13 @@ def _probe(module: Any, width: int, position: int) -> Rotation | None:
         try:
             module(mx.ones((1, 1, 1, width)), offset=position)
         except (TypeError, ValueError, IndexError):
-            return None  # a signature of its own; the traced call still gives the near rotation
+            # This rope module has another signature. The traced call still gives the rotation at
+            # position 0.
+            return None
     return seen[0] if seen else None
 
 
-def _rotation(
+def _rotation_from_arguments(
     dims: int, amplitude: float | None, *, base: Any, scale: float, freqs: Any = None, **_: Any
 ) -> Rotation:
     if freqs is None:

@@ -1,4 +1,4 @@
-"""Take logits through the runtime's own samplers and logits processors, with a repo's settings."""
+"""Run the runtime's samplers and logits processors with the repo's generation settings."""
 
 import json
 from pathlib import Path
@@ -11,8 +11,13 @@ from ..compat import hooks, releases
 from ..protocol import Job, SamplingFault, calls, one_line
 from .failures import raise_if_not_model_fault
 
-_SAMPLER = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
-_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+_SAMPLER_ARGUMENT_BY_KEY = {
+    "temperature": "temp",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+}
+_PENALTY_KEYS = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _PENALTY_WINDOW = 20
 
 
@@ -25,16 +30,16 @@ def faults(job: Job, ids: list[int], logits: mx.array) -> tuple[SamplingFault, .
     """Find the settings in ``generation_config.json`` that break the runtime's sampler."""
     samplers, path = generator_for(job).samplers, Path(job.folder) / "generation_config.json"
     stated = json.loads(path.read_bytes()) if path.exists() else {}
-    known = (*_SAMPLER, *_PENALTIES, "suppress_tokens")
+    known = (*_SAMPLER_ARGUMENT_BY_KEY, *_PENALTY_KEYS, "suppress_tokens")
     settings = {key: stated[key] for key in known if stated.get(key) is not None}
-    together = _fault(samplers, settings, ids, logits)
+    together = _try_sampling(samplers, settings, ids, logits)
     if together is None:
         return ()
-    alone = (_fault(samplers, {key: value}, ids, logits) for key, value in settings.items())
+    alone = (_try_sampling(samplers, {key: value}, ids, logits) for key, value in settings.items())
     return tuple(filter(None, alone)) or (together,)
 
 
-def _fault(
+def _try_sampling(
     samplers: Any, settings: dict[str, Any], ids: list[int], logits: mx.array
 ) -> SamplingFault | None:
     keys = ", ".join(settings)
@@ -46,15 +51,18 @@ def _fault(
 
     try:
         penalties = {"repetition_penalty": 1.1} | {
-            k: settings[k] for k in _PENALTIES if k in settings
+            k: settings[k] for k in _PENALTY_KEYS if k in settings
         }
         suppressed = dict.fromkeys(settings.get("suppress_tokens", ()), -float("inf"))
         penalties = releases.supported_options(samplers.make_logits_processors, **penalties)
         processors = samplers.make_logits_processors(suppressed, **penalties)
-        chosen = {name: settings[key] for key, name in _SAMPLER.items() if key in settings}
+        chosen = {
+            name: settings[key] for key, name in _SAMPLER_ARGUMENT_BY_KEY.items() if key in settings
+        }
         sampler = samplers.make_sampler(**{"temp": 1.0} | chosen)
         for prompt in (ids[:3], (ids * _PENALTY_WINDOW)[: 2 * _PENALTY_WINDOW] + ids[:1]):
-            scores = logits * 1  # the penalties write into the array that they get
+            # The logits are copied, since the penalties modify their input in place.
+            scores = logits * 1
             for processor in processors:
                 scores = processor(mx.array(prompt), scores)
             drawn_from.append(scores - mx.logsumexp(scores, keepdims=True))

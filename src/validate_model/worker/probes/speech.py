@@ -10,8 +10,10 @@ from ..protocol import FirstAudio, Job, Obstacle, calls
 from .failures import describe
 from .loading import load_real
 
-# How the runtime's models complain when the few tokens that they were allowed make no frame.
-_TOO_SHORT = re.compile(r"no (valid )?(audio|speech|codes)|empty|size 0|at least one", re.I)
+# The errors that mlx-audio's models raise when their few allowed tokens make no audio frame.
+_TOO_FEW_TOKENS_MESSAGE = re.compile(
+    r"no (valid )?(audio|speech|codes)|empty|size 0|at least one", re.I
+)
 
 
 @calls.first_audio.handler
@@ -24,6 +26,6 @@ def first_audio(job: Job, files: list[str]) -> FirstAudio:
             return FirstAudio(finite=bool(mx.isfinite(audio).all()), silent=is_silent(audio))
         except Exception as error:
             failure = describe(error, "trace")
-    if failure.phase == "trace" and _TOO_SHORT.search(failure.message):
+    if failure.phase == "trace" and _TOO_FEW_TOKENS_MESSAGE.search(failure.message):
         raise Obstacle(f"its first tokens make no audio ({failure})")
     return FirstAudio(failure)

@@ -4,13 +4,13 @@ import json
 import re
 
 from ..protocol import EngineDifference, calls
-from .engine_chats import contexts, difference, in_jinja2
+from .engine_chats import contexts, in_jinja2, quote_first_difference
 
 
 def as_read(template: str) -> str:
-    """The template that means to Jinja2 what this one does to swift-jinja.
+    """Rewrite a template so that Jinja2 renders it with the whitespace that swift-jinja keeps.
 
-    That strips nothing around a comment, nor the template's first character or last newline.
+    swift-jinja strips nothing around a comment, nor the template's first character or last newline.
     """
     template = template.replace("{#-", "{#").replace("-#}", "#}")
     template += "\n" if template.endswith("\n") else ""
@@ -28,5 +28,7 @@ def differences(template: str, tokens: dict[str, str]) -> list[EngineDifference]
     for name, context in contexts(tokens).items():
         meant, written = in_jinja2(template, context), in_jinja2(rewritten, context)
         if meant is not None and written is not None and written != meant:
-            found.append(difference(name, written, meant)._replace(engine="swift-jinja"))
+            found.append(
+                quote_first_difference(name, written, meant)._replace(engine="swift-jinja")
+            )
     return found
