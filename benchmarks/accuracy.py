@@ -25,6 +25,7 @@ from benchmarks import (
     reports,
     switches,
     twins,
+    upstream,
     uses,
 )
 
@@ -61,6 +62,10 @@ def serving(root):
 
 def tools(root):
     yield from uses.score_tools(root)
+
+
+def mended_faults(root):
+    yield from upstream.score(root)
 
 
 def apps(root):
@@ -109,6 +114,7 @@ PARTS = {
         other_modules,
         swift,
         bug_reports,
+        mended_faults,
         peaks,
         dry_runs,
         flags,

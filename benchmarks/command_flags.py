@@ -63,7 +63,9 @@ def _commands(python, name, base, texts):
 
 def _really_stops(words, python, run):
     if not words[0].endswith("server"):
-        return run(words).get("error")
+        error = run(words).get("error")
+        # With no bound on its tokens, a model with random weights may rightly go on for ever.
+        return None if "never ends" in str(error) and "--max-tokens=-" in words[-1] else error
     model = "default_model" if words[0] == "mlx_lm.server" else str(words[2])
     with RealServer(words, python, scripted=False, model=model) as server:
         asked = [{"role": "user", "content": "Tell me about the sea"}]
@@ -76,6 +78,8 @@ def _verdict(words, runtime):
         result = dry_run(words, runtimes=runtime)
     except UsageError as error:
         return "fail", str(error)
+    if result.stages[0].code == "not-found":  # a model that is not there is refused, with exit 2
+        return "fail", result.obstacles
     return result.verdict, [f.message for f in result.findings] or result.obstacles
 
 
@@ -121,7 +125,7 @@ def _score(runtime, root, only):
     python = built_python(name, release, print) if release else sys.executable
     (bases, texts), rows = _bases(root, name.replace("-", "_")), []
     work = root / "work"
-    with RealCommands(python, folder=work) as run:
+    with RealCommands(python, folder=work, most_seconds=15) as run:
         for command in (command for command in bases if only in command):
             for words in _commands(python, command, bases[command], texts):
                 for folder in (root / "out", work):

@@ -40,7 +40,7 @@ def _filled(options, folder):
     }
 
 
-def _said(result):
+def said_by(result):
     """The findings, and the uses that fail, without the advice."""
     findings = (f"{f.rule}: {f.message} [{f.subject}]" for f in notable(result))
     failing = (use for use in result.uses if use.status not in ("works", "absent", "unchecked"))
@@ -50,7 +50,7 @@ def _said(result):
 def scored(report, labels):
     (folder, _, traceback), *sound = labels
     try:
-        said = _said(checked(report, folder))
+        said = said_by(checked(report, folder))
         alarms = [checked(report, folder) for folder, outcome, _ in sound if outcome == "fine"]
     except UsageError:
         said, alarms = "", []
@@ -58,7 +58,7 @@ def scored(report, labels):
         explanation = explain(traceback) if traceback else None
     except UsageError:
         explanation = ""
-    alarm = "; ".join(_said(result) for result in alarms if result.verdict == "fail")
+    alarm = "; ".join(said_by(result) for result in alarms if result.verdict == "fail")
     is_named = bool(re.search(report.cause, said, re.IGNORECASE))
     return Scored(report, [outcome for _, outcome, _ in labels], said, is_named, explanation, alarm)
 

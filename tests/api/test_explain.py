@@ -17,7 +17,7 @@ from validate_model import UsageError
 from validate_model.api.explain import explain
 from validate_model.cli.explaining import print_explanation
 from validate_model.rules import RULES
-from validate_model.runtimes.known_errors import known_errors
+from validate_model.runtimes.known_errors import activities, known_errors, symptoms
 
 
 @pytest.mark.parametrize(
@@ -108,3 +108,56 @@ def test_an_unknown_message_is_placed_by_its_last_frames(tiny):
 @pytest.mark.parametrize("noise", ["0123456789abcdef" * 12_500, "a/b." * 50_000])
 def test_a_huge_word_in_a_log_hides_nothing(noise):
     assert "`--num-layers`" in explain(f"{noise}\nValueError: the model only has 4 layers. {noise}")
+
+
+def _traceback_of(run):
+    with pytest.raises(Exception) as raised:
+        run()
+    return "".join(traceback.format_exception(raised.value))
+
+
+def test_frames_outrank_the_message(tmp_path):
+    from mlx_lm.tuner.datasets import load_local_dataset
+
+    (tmp_path / "train.jsonl").write_text('{"text": "a"}\n\n')
+    answer = explain(_traceback_of(lambda: load_local_dataset(tmp_path, None, SimpleNamespace())))
+    assert ("data-invalid" in answer, "json-invalid" in answer) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("RuntimeError: [metal::malloc] Resource limit (499000) exceeded.", "--need long-reply"),
+        ("the output is gibberish", "--reference"),
+        ("it never stops", "stop-token"),
+        ("HelloĠworldĠtoday", "tokenizer-round-trip"),
+        ("Iter 10: Train loss nan", "--max-seq-length"),
+        ("zsh: killed     mlx_lm.generate", "--mac this"),
+        ("kv-quant", "--need kv-quant"),
+    ],
+)
+def test_a_symptom_or_a_use_leads_to_the_check_for_it(text, words):
+    assert words in explain(text)
+
+
+def test_each_symptom_and_frame_names_real_rules():
+    named = {cause.rule for symptom in symptoms() for cause in symptom.causes}
+    assert named | {rule for activity in activities() for rule in activity.rules} <= RULES.keys()
+
+
+def test_with_a_model_the_error_is_reproduced(tiny, tmp_path, cli):
+    healthy = tiny.copy(tmp_path / "healthy")
+    pasted = "".join(traceback.format_exception(real_error(tiny.set(num_key_value_heads=4))))
+    faulty, cured = (cli(repo, "--explain", pasted) for repo in (tiny, healthy))
+    assert (faulty.returncode, "`num_key_value_heads`" in faulty.stdout) == (1, True)
+    assert (cured.returncode, "did not recur" in cured.stdout) == (2, True)
+
+
+def test_the_frames_say_what_is_run(tiny, cli):
+    model, tokenizer = mlx_lm.load(str(tiny.path))
+    options = {"kv_bits": 4, "quantized_kv_start": 0, "max_tokens": 2}
+    pasted = _traceback_of(lambda: mlx_lm.generate(model, tokenizer, "Hi there", **options))
+    assert cli(tiny, "--depth", "headers").returncode == 0
+    done = cli(tiny, "--depth", "headers", "--explain", pasted)
+    assert (done.returncode, "kv-quant" in done.stdout) == (1, True)
+    assert cli("--explain", pasted, "--dry-run", "mlx_lm.chat", "--model", tiny).returncode == 2

@@ -14,6 +14,7 @@ from mlx_lm import server, utils
 from mlx_lm.models.cache import make_prompt_cache
 
 from fixtures.repos import Repo, build
+from validate_model.schema.commands import command_named
 from validate_model.worker import compat
 from validate_model.worker.compat import (
     audio_models,
@@ -26,7 +27,6 @@ from validate_model.worker.compat import (
     server_releases,
 )
 from validate_model.worker.compat.early_stop import EarlyStop
-from validate_model.worker.protocol.commands import Invocation
 from validate_model.worker.protocol.graphs import RankShare
 
 
@@ -82,15 +82,14 @@ def test_a_stand_in_group_halves_each_projection_and_the_model_still_runs(tiny):
 
 def test_a_command_is_parsed_by_its_own_main_with_its_yaml(tmp_path):
     (tmp_path / "c.yaml").write_text("model: m\niters: 7\nitters: 1")
-    parsed = command_entries.parse_arguments(
-        Invocation("mlx_lm.lora", ("-c", "c.yaml", "--batch-size", "3"), str(tmp_path))
-    )
+    words = ["-c", str(tmp_path / "c.yaml"), "--batch-size", "3"]
+    parsed = command_entries.parse_arguments(command_named("mlx_lm.lora", words).invocation)
     assert [parsed.settings[key] for key in ("model", "iters", "batch_size")] == ["m", 7, 3]
     assert parsed.unread_keys == ("itters",)
 
 
 def test_a_converter_saves_its_weights_through_mlx(tiny, tmp_path):
-    with command_patches.saving_only_in(str(tmp_path)) as saved:
+    with command_patches.keeping_saved_arrays() as saved:
         utils.save_model(tmp_path / "out", utils.load_model(tiny.path, lazy=True)[0])
     assert saved["model.safetensors"].keys() == tiny.tensors().keys()
 

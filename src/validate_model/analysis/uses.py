@@ -40,3 +40,11 @@ class TriedUse:
     def workaround(self) -> str:
         """What to do about it, if it fails."""
         return self.outcome.workaround or self.usual_workaround
+
+
+@dataclass(frozen=True)
+class MendedUse:
+    """A use that fails on the release under test, with the ``advice`` to take one that works."""
+
+    name: UseName
+    advice: str

@@ -6,7 +6,7 @@ from typing import Any
 
 from validate_model.api.option_values import make_options
 from validate_model.api.validation import incomplete_on_error
-from validate_model.pipeline.command_check import check_parsed_command, parsed_command
+from validate_model.pipeline.command_check import check_parsed_command, read_command
 from validate_model.runtimes.registry import resolve
 from validate_model.schema.commands import Command, python_of_program, recognise_command
 from validate_model.schema.errors import UsageError
@@ -59,7 +59,7 @@ def check_command(
     )
 
     def parse_and_check() -> Result:
-        parsed = parsed_command(command, request, progress)
+        parsed = read_command(command, request, progress)
         on_parsed(parsed)
         return check_parsed_command(parsed, request, progress)
 

@@ -9,6 +9,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -62,12 +63,14 @@ class Output:
     format: str
     file: Path | None
     verbose: bool
+    # The error or the symptom that the report is to account for.
+    explained: str | None = None
 
 
 def run(selection: Targets, given: dict[str, Any], actions: Actions, output: Output) -> int:
     """Carry out the command, and return its exit code. ``given`` has the options as typed."""
     options = make_options(**settings.with_settings(Path.cwd(), **given))
-    _check_combination(selection, actions)
+    _check_combination(selection, actions, output)
     targets, request = _targets(selection), _request(options, output)
     if selection.cached:
         request = request.plus(Offline())
@@ -95,7 +98,7 @@ def run(selection: Targets, given: dict[str, Any], actions: Actions, output: Out
             result, complete = _publish(targets[0], actions, request, progress)
             results = [result]
         else:
-            results = _check_all(targets, selection, request, progress)
+            results = _check_all(targets, selection, request, progress, output.explained)
     pairs = zip(results, repairs, strict=True)
     _write([result.model_copy(update={"repairs": done or ()}) for result, done in pairs], output)
     return _exit_code(results, complete=complete)
@@ -126,7 +129,13 @@ def dry_run_command(
 
     before_checking(command)  # its settings stay unknown if the runtime cannot be started
     with showing_progress() as progress:
-        result = check_command(command, _request(options, output), progress, before_checking)
+        check = partial(check_command, command, progress=progress, on_parsed=before_checking)
+        if output.explained is None:
+            result = check(_request(options, output))
+        else:
+            from validate_model.api.reproducing import reproduce_with
+
+            result = reproduce_with(output.explained, check, _request(options, output))
     _write([result], output)
     return _exit_code([result])
 
@@ -146,12 +155,14 @@ def _exit_code(results: Sequence[Result], *, complete: bool = True) -> int:
     return 1 if "fail" in verdicts else 2 if "incomplete" in verdicts or not complete else 0
 
 
-def _check_combination(selection: Targets, actions: Actions) -> None:
+def _check_combination(selection: Targets, actions: Actions, output: Output) -> None:
     """Refuse empty values, and say which options lack the one that they go with."""
     # An unset shell variable gives an empty value, which must not switch the option off.
     named = {"publish": actions.publish, "author": selection.author, "into": actions.into}
     if empty := [name for name, value in named.items() if value == ""]:
         raise UsageError(f"--{empty[0]} was given an empty value")
+    if output.explained is not None and actions.publish:
+        raise UsageError("--explain looks for an error, and does not go with --publish")
     if actions.private and not actions.publish:
         _say("note: --private has no effect without --publish")
     if selection.limit and not (selection.author or selection.from_file or selection.cached):
@@ -161,8 +172,12 @@ def _check_combination(selection: Targets, actions: Actions) -> None:
 
 
 def _check_all(
-    targets: list[str], selection: Targets, request: Request, progress: Progress
+    targets: list[str], selection: Targets, request: Request, progress: Progress, error: str | None
 ) -> list[Result]:
+    if error is not None:
+        from validate_model.api.reproducing import reproduce
+
+        return [reproduce(error, target, request, progress) for target in targets]
     is_sweep = bool(selection.author or selection.from_file or selection.scheduler)
     cache = selection.cache and is_sweep and not selection.cached
     with sweep.cluster(selection.scheduler) as executor:

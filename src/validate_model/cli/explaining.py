@@ -3,12 +3,18 @@
 import sys
 from typing import BinaryIO
 
-from validate_model.api.explain import LONGEST_TEXT, explain
+from validate_model.api.explain import explain
+from validate_model.api.pasted_errors import LONGEST_TEXT
 
 
 def print_explanation(text: str) -> None:
     """Explain a rule or an error message; ``-`` stands for standard input."""
-    print(explain(_end_of_log(sys.stdin.buffer) if text == "-" else text), end="")
+    print(explain(text_to_explain(text)), end="")
+
+
+def text_to_explain(given: str) -> str:
+    """The text of ``--explain``, which for ``-`` is read from standard input."""
+    return _end_of_log(sys.stdin.buffer) if given == "-" else given
 
 
 def _end_of_log(log: BinaryIO) -> str:

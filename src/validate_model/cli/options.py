@@ -1,7 +1,6 @@
 """The command's options. Imports wait until they are needed, so that ``--help`` is instant."""
 
 import inspect
-import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -79,7 +78,10 @@ def command(
     dry_run: Annotated[
         bool,
         _option(
-            CHECKING, "--dry-run", "Check the mlx-lm or mlx-vlm command that follows.", "COMMAND..."
+            CHECKING,
+            "--dry-run",
+            "Check the command that follows, such as mlx_lm.lora.",
+            "COMMAND...",
         ),
     ] = False,
     report_format: Annotated[
@@ -102,7 +104,7 @@ def command(
         _option(
             REPORT,
             "--explain",
-            "Explain a rule, or a runtime's error message; - reads stdin.",
+            "Explain a rule, an error or a symptom; with a model, reproduce it. - reads stdin.",
             "TEXT",
         ),
     ] = None,
@@ -144,11 +146,9 @@ def command(
     if version:
         print(f"validate-model {__version__}")
         return
-    if explain is not None:
+    if explain is not None and not (targets or dry_run):
         from validate_model.cli.explaining import print_explanation
 
-        if targets:
-            print("note: --explain checks no model; leave it out to check one", file=sys.stderr)
         print_explanation(explain)
         return
     if not (targets or author or from_file or cached or dry_run):
@@ -160,6 +160,10 @@ def command(
     )
     actions = commands.Actions(diff, fix, into, publish, private)
     report = commands.Output(report_format.value, output, verbose)
+    if explain is not None:
+        from validate_model.cli.explaining import text_to_explain
+
+        report = commands.Output(report_format.value, output, verbose, text_to_explain(explain))
     if dry_run:
         raise typer.Exit(commands.dry_run_command(context.obj, selection, given, actions, report))
     raise typer.Exit(commands.run(selection, given, actions, report))

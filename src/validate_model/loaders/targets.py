@@ -43,6 +43,8 @@ class Target:
     is_adapter: bool = False
     # For a repaired copy: the name of its source, which says more than that of its folder.
     source_name: str = ""
+    # An experiment has changed its snapshot, which so differs from the files at its location.
+    is_varied: bool = False
 
     @property
     def original_name(self) -> str:

@@ -7,11 +7,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from validate_model.analysis.blame.revisions import Revision
 from validate_model.analysis.commands.training_data import TrainingData, summaries
 from validate_model.analysis.memory.fitting import FitTable
 from validate_model.analysis.repo.adapter_layouts import AdapterBase
 from validate_model.analysis.repo.stored_weights import OnDisk
-from validate_model.analysis.uses import TriedUse
+from validate_model.analysis.uses import MendedUse, TriedUse
 from validate_model.loaders.opening import open_target
 from validate_model.loaders.targets import HubRepo, Target
 from validate_model.pipeline.scans import Scans
@@ -80,12 +81,23 @@ def run_check(
             session.process(REFERENCE)
         if isinstance(target, str):
             target = open_target(target, request, progress, pinned)
-        result = result_of(evidence := session.examine(target, request))
+        evidence = session.examine(target, request)
+        if _calls_for_experiments(evidence):
+            from validate_model.pipeline.blame.attribution import attribute
+
+            evidence = evidence.plus(*attribute(session, request, evidence))
+        result = result_of(evidence)
         notable = [finding for finding in result.findings if finding.severity != "info"]
         _raise_if_cache_is_damaged(evidence, notable)
         if notable:
             _raise_if_environment_is_damaged(session)
         return result
+
+
+def _calls_for_experiments(evidence: Evidence) -> bool:
+    """Whether something has failed, or a release is under test that we do not ship."""
+    is_foreign = any(r.environment.kind != "ours" for r in evidence[Selection].runtimes)
+    return is_foreign or any(f.effect == "crash" and not f.blame for f, _ in judge(evidence))
 
 
 def _raise_if_cache_is_damaged(evidence: Evidence, notable: list[Finding]) -> None:
@@ -119,7 +131,9 @@ def _raise_if_environment_is_damaged(session: Session) -> None:
 def result_of(evidence: Evidence) -> Result:
     """Judge the evidence, and build the result that is reported."""
     target, options = evidence[Target], evidence[Options]
-    kept = dict.fromkeys(with_severity_for_command(f, evidence) for f, _ in judge(evidence))
+    revised = dict(evidence.of_any_runtime(Revision))
+    judged = (revised.get(finding, finding) for finding, _ in judge(evidence))
+    kept = dict.fromkeys(with_severity_for_command(finding, evidence) for finding in judged)
     located = _located(_in_their_folders(kept, options), target.snapshot)
     findings = sorted(located, key=lambda f: _SEVERITIES.index(f.severity))
     stages = _stages(evidence)
@@ -154,6 +168,8 @@ def _uses(evidence: Evidence) -> Iterator[Use]:
             yield from _uses(fact.evidence)
         elif isinstance(fact, TriedUse):
             status, reason, workaround = fact.outcome[:3]
+            mended = (m for m in evidence.about(runtime).all(MendedUse) if m.name == fact.name)
+            workaround = next((one.advice for one in mended), workaround)
             reason = f"{reason}. {workaround}" if workaround else reason
             reason = reason and safe_to_report(reason)
             yield Use(name=fact.name, runtime=str(runtime), status=status, reason=reason)

@@ -177,6 +177,14 @@ class Session:
 
         return replace(self, story=story)
 
+    def leaving_out(self, names: Collection[str]) -> "Session":
+        """Return this session, without the stages of these names."""
+
+        def story(evidence: Evidence) -> list[StageFunction]:
+            return [f for f in self.story(evidence) if DECLARATIONS[f].name not in names]
+
+        return replace(self, story=story)
+
     def _run(self, functions: list[StageFunction], evidence: Evidence) -> Evidence:
         skipped = []
         for function in functions:

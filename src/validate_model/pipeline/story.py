@@ -48,9 +48,9 @@ def stages_for(evidence: Evidence) -> Iterator[StageFunction]:
         yield passage.measure_loss
     yield text.sample
     if options.reference:
-        from validate_model.pipeline.stages import reference
+        from validate_model.pipeline.stages import reference, reference_images
 
-        yield reference.compare
+        yield from (reference.compare, reference_images.compare_processor)
     # A runtime that is not run here is predicted from those runs.
     yield from (prediction.predict, prediction.note_reading)
     # Use the model as the user will.

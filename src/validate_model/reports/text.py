@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from validate_model.reports.wording import (
     basis,
+    blamed,
     by_rule,
     closing_lines,
     comparison_table,
@@ -63,7 +64,9 @@ def _lines(result: Result, verbose: bool, colour: bool) -> Iterator[str]:
     for finding in visible(result, verbose=verbose):
         owner = finding.runtime if len(result.runtimes) > 1 else None
         details = ", ".join(
-            filter(None, [owner, finding.effect.replace("none", ""), place(finding)])
+            filter(
+                None, [owner, finding.effect.replace("none", ""), place(finding), blamed(finding)]
+            )
         )
         heading = f"  {painted(finding.severity, finding.severity)} {finding.rule}"
         yield heading + (f" ({printable(details)})" if details else "")

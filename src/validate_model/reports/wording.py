@@ -34,6 +34,11 @@ def place(finding: Finding) -> str:
     return (finding.file or "") + (f":{finding.line}" if finding.file and finding.line else "")
 
 
+def blamed(finding: Finding) -> str:
+    """What is at fault, where that is not the repo, which a reader takes for granted."""
+    return "" if finding.blame in (None, "repo") else f"the {finding.blame} is at fault"
+
+
 def basis(runtime: RuntimeVerdict) -> str:
     """How a runtime's verdict was reached, in words."""
     return "run here" if runtime.basis == "executed" else "predicted"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from validate_model.analysis.blame.differences import ReleaseDifference
 from validate_model.analysis.diagnosis.causes import PreparedJob
 from validate_model.analysis.diagnosis.images import ImageTrace
 from validate_model.analysis.diagnosis.loading import (
@@ -24,7 +25,6 @@ from validate_model.runtimes.registry import Runtime, not_installed
 from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.edits import SetKeys
 from validate_model.schema.errors import UnrunCode
-from validate_model.schema.phrasing import quote_names
 from validate_model.schema.problems import show_value
 from validate_model.schema.snapshot import CONFIG, TOKENIZER_CONFIG
 
@@ -85,6 +85,7 @@ UNSUPPORTED_ARCHITECTURE = Rule(
     "crash",
     "The runtime has no model for this architecture.",
     "Upgrade the runtime, or try mlx-lm or mlx-vlm, which have the most architectures.",
+    blame=None,
 )
 
 
@@ -160,6 +161,7 @@ REPO_CODE = Rule(
     "Loading needs Python code from the repo, which neither the runtime nor this tool runs "
     "unless asked.",
     "Read the code; if you trust it, pass `--trust-remote-code` here and to the runtime.",
+    blame=None,
 )
 
 
@@ -220,8 +222,9 @@ RUNTIME_FAILURE = Rule(
     "runtime-failure",
     "error",
     "crash",
-    "The runtime raises an error that no single key or tensor was found to explain.",
+    "The runtime raises an error that no mismatch of tensors explains.",
     "Compare the config with that of a working model of this architecture.",
+    blame=None,
 )
 
 
@@ -235,13 +238,10 @@ def runtime_fails_for_no_known_cause(
     if failure.is_own_bug:
         yield own_bug_claim(failure, runtime, config)
         return
-    section = config.get("text_config") or config
-    keys = [word for word in failure.words if isinstance(section, dict) and word in section]
     when = "at the first token" if failure.phase == "trace" else "to load"
     place = f", in `{failure.module}`" if failure.module else ""
-    hint = f". The failing code reads {quote_names(keys)}" if keys else ""
-    message = f"{runtime.name} fails {when}{place}: {failure}{hint}"
-    yield Claim(message, None, CONFIG if keys else None, keys[0] if keys else failure.module)
+    message = f"{runtime.name} fails {when}{place}: {failure}"
+    yield Claim(message, subject=failure.module, failure=failure)
 
 
 KNOWN_ISSUE = Rule(
@@ -250,6 +250,7 @@ KNOWN_ISSUE = Rule(
     "crash",
     "This version of the runtime has a known fault that this model meets.",
     "Upgrade the runtime.",
+    blame="release",
 )
 
 
@@ -301,12 +302,22 @@ def stream_dies_on_half_a_character(tokenizer: Tokenizer, runtime: Runtime) -> I
         yield Claim(message, fix, subject="detokenizer", severity="warning", effect="crash")
 
 
+@KNOWN_ISSUE.check
+def release_differs_from_ours(difference: ReleaseDifference, runtime: Runtime) -> Iterator[Claim]:
+    ours = f"{runtime.name} {difference.works_in}"
+    message = f"{runtime.name} {runtime.version} differs from {ours} in silence: {difference.what}"
+    fix = f"Upgrade to {ours}. `--reference` shows which of the two matches transformers."
+    claim = Claim(message, fix, subject=difference.subject, works_in=difference.works_in)
+    yield replace(claim, severity="warning", effect="wrong-output")
+
+
 RUNTIME_USAGE = Rule(
     "runtime-usage",
     "info",
     "none",
     "The runtime needs to be called in a way that its own examples do not show.",
     "Call it as shown.",
+    blame=None,
 )
 
 

@@ -23,7 +23,8 @@ COMMAND_FAILS = Rule(
     "error",
     "crash",
     "The command of `--dry-run` would stop with an error.",
-    "Change the flag or the file that the message names, or try another release.",
+    "Change the flag or the file that the message names.",
+    blame=None,
 )
 
 
@@ -73,6 +74,7 @@ COMMAND_MISLEADS = Rule(
     "none",
     "The command would end well, but a flag or a setting of it does not do what it says.",
     "Correct the flag or the setting that the message names.",
+    blame="command",
 )
 
 
@@ -148,6 +150,7 @@ OUTPUT_UNUSABLE = Rule(
     "crash",
     "The command cannot write where it is told to: the path is taken, or the disk has no room.",
     "Name a new folder, on a disk with room.",
+    blame="command",
 )
 
 

@@ -121,7 +121,8 @@ def own_bug_claim(failure: Failure, runtime: Runtime, config: dict[str, Any]) ->
     """Make the claim for a wrong call in the runtime's own code, or into the repo's model_file."""
     if code := config.get("model_file"):
         message = f"{runtime.name} calls the model in a way that `{code}` does not take: {failure}"
-        return Claim(message, f"Make `{code}` take those arguments.", code, "model_file")
+        fix = f"Make `{code}` take those arguments."
+        return Claim(message, fix, code, "model_file", blame="repo")
     kind = config.get("model_type")
     message = (
         f"{runtime.name} {runtime.version} fails on any `{kind}` model, through a wrong call in "
@@ -130,4 +131,4 @@ def own_bug_claim(failure: Failure, runtime: Runtime, config: dict[str, Any]) ->
     other = runtime_with(str(kind), besides=runtime.name)
     instead = f", or use {other} (`--runtime {other}`)" if other else ""
     fix = f"The repo is not at fault. Try another release of {runtime.name}{instead}."
-    return Claim(message, fix, subject="model_type")
+    return Claim(message, fix, subject="model_type", blame="release")

@@ -86,6 +86,8 @@ CONVERSION_DRIFT = Rule(
 @CONVERSION_DRIFT.check
 def settings_differ_from_source(drift: SettingDrift) -> Iterator[Claim]:
     message = f"`{drift.aspect}` differs from that of {drift.source}"
+    if drift.aspect == "added_tokens":
+        message = f"the special tokens have other ids than in {drift.source}"
     if drift.aspect not in ("tokenizer", "chat_template"):
         message += f": {show_value(drift.ours, 200)} here, {show_value(drift.theirs, 200)} there"
     yield Claim(message, subject=drift.aspect)

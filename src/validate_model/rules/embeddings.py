@@ -53,6 +53,7 @@ MODULE_UNSUPPORTED = Rule(
     "crash",
     "The model has a further module, such as a Dense projection, that the runtime does not apply.",
     "Use sentence-transformers, or apply the module to the runtime's vectors yourself.",
+    blame=None,
 )
 
 
@@ -216,6 +217,7 @@ PADDING_DIFFERS = Rule(
     "wrong-output",
     "A text in a padded batch gets another vector or score than it gets alone.",
     "Encode one text at a time, and report it to the runtime.",
+    blame=None,
 )
 
 
@@ -256,6 +258,7 @@ LATER_CALL_FAILS = Rule(
     "crash",
     "The runtime's model keeps something of one call, and fails on a later call of another size.",
     "The repo is not at fault. Give every call as many texts, and report it to the runtime.",
+    blame=None,
 )
 
 
@@ -272,6 +275,7 @@ EMBEDDING_DIVERGES = Rule(
     "With `--reference`: the vectors differ from sentence-transformers', for no cause found.",
     "Use sentence-transformers for this model.",
     vague=True,
+    blame=None,
 )
 
 

@@ -18,6 +18,7 @@ from validate_model.analysis.repo.weight_files import (
     WeightFiles,
     are_surely_stale,
     complete_checkpoint_files,
+    complete_other_set,
     left_out_of_index,
     refused_by_mlx,
 )
@@ -331,6 +332,19 @@ def index_does_not_describe_files(
     yield (
         replace(claim, severity="error", effect="crash") if fatal else replace(claim, general=True)
     )
+
+
+@INDEX_STALE.superseding("shard-missing")
+def index_names_shards_of_another_save(
+    files: WeightFiles, target: Target, runtime: Runtime
+) -> Iterator[Claim]:
+    if files.lost and (whole := complete_other_set(files, target.snapshot)):
+        message = (
+            f"`{INDEX}` is that of another save: it names {quote_names(files.lost, 2)}, which is "
+            f"absent, and so {runtime.name} passes over the complete set in {quote_names(whole, 2)}"
+        )
+        fix = f"Delete the index, and {quote_names(files.names, 2)}."
+        yield Claim(message, fix, INDEX, INDEX, severity="error", effect="crash", general=True)
 
 
 @INDEX_STALE.superseding("tensor-missing", "tower-missing")

@@ -20,6 +20,7 @@ from validate_model.schema.options import Options
 from validate_model.schema.results import Finding
 from validate_model.schema.secrets import safe_to_report
 from validate_model.schema.snapshot import CONFIG
+from validate_model.worker.protocol import Failure
 
 _BROKEN_OUTPUT_FIX = "The command itself does this: try it with other flags, or on another release."
 # These crash the real command, and not our run of it, so they explain no failure of that run.
@@ -49,9 +50,15 @@ def judge(evidence: Evidence) -> list[JudgedFinding]:
     """The findings, with their repairs. An ignored rule neither appears nor hides another."""
     ignored = options.ignore if (options := evidence.get(Options)) else ()
     return [
-        JudgedFinding(_finding(made), made.claim.edits)
+        JudgedFinding(_finding(made, evidence), made.claim.edits)
         for made in _not_superseded(evidence, ignored)
     ]
+
+
+def failure_behind(finding: Finding, evidence: Evidence) -> Failure | None:
+    """What the runtime raised, if a finding is about an exception."""
+    claims = _not_superseded(evidence, ())
+    return next((m.claim.failure for m in claims if _finding(m, evidence) == finding), None)
 
 
 def errors_in(evidence: Evidence) -> list[Finding]:
@@ -210,8 +217,11 @@ def _with_predicted_effect(claim: Claim, borrowed: ReusedRun) -> Iterator[Claim]
         yield replace(claim, effect="crash" if "crash" in effects else "wrong-output")
 
 
-def _finding(made: _MadeClaim) -> Finding:
+def _finding(made: _MadeClaim, evidence: Evidence) -> Finding:
     claim, rule = made.claim, made.check.rule
+    # Nothing was run on a predicted runtime, so nothing shows whether it or the repo is at fault.
+    runtime = evidence.about(made.runtime).get(Runtime) if made.runtime else None
+    is_predicted = runtime is not None and not runtime.is_executed and not made.borrowed
 
     def quoted(text: str, limit: int = 1500) -> str:
         """Make text safe to report: a rule may quote a repo's value, which may be a secret."""
@@ -228,4 +238,6 @@ def _finding(made: _MadeClaim) -> Finding:
         subject=claim.subject and quoted(claim.subject, 300),
         message=quoted(claim.message),
         fix=quoted(claim.fix or rule.fix),
+        blame=None if is_predicted else claim.blame or rule.blame,
+        works_in=claim.works_in,
     )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from validate_model.analysis.blame.differences import ProcessorDiffers
 from validate_model.analysis.twin.divergences import (
     Divergence,
     OtherEpsilon,
@@ -12,6 +13,7 @@ from validate_model.analysis.twin.divergences import (
 from validate_model.rules.rule import Claim, Rule
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.problems import dotted, show_value
+from validate_model.schema.snapshot import PREPROCESSOR
 
 REFERENCE_DIVERGES = Rule(
     "reference-diverges",
@@ -19,6 +21,7 @@ REFERENCE_DIVERGES = Rule(
     "wrong-output",
     "Given the same weights and input, a module computes otherwise than in transformers.",
     "Compare the module's code with transformers'; until it is fixed, use transformers.",
+    blame=None,
 )
 
 
@@ -86,6 +89,7 @@ CACHE_DIVERGES = Rule(
     "The model disagrees with itself: a cached step differs from the same position computed "
     "without a cache, or a later token changes an earlier one.",
     "Fix the module's use of the cache, its offset or its mask.",
+    blame=None,
 )
 
 
@@ -115,3 +119,12 @@ def _cache_mismatch_claim(own: SelfDisagreement, runtime: Runtime) -> Claim:
 @CACHE_DIVERGES.superseding("loss-near-chance")
 def model_disagrees_with_itself(own: SelfDisagreement, runtime: Runtime) -> Iterator[Claim]:
     yield replace(_cache_mismatch_claim(own, runtime), severity="warning" if own.window else None)
+
+
+@REFERENCE_DIVERGES.check
+def processor_differs_from_transformers(
+    found: ProcessorDiffers, runtime: Runtime
+) -> Iterator[Claim]:
+    message = f"in {runtime.name}, {found.what} as transformers' does"
+    fix = f"Try a later release of {runtime.name}, or resize the image before it is given."
+    yield Claim(message, fix, PREPROCESSOR, PREPROCESSOR, severity="warning")

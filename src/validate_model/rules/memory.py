@@ -24,6 +24,7 @@ CONTEXT_TOO_LONG = Rule(
     "wrong-output",
     "`--context-length` is beyond the positions that the model has.",
     "Shorten the context, or use a model that was trained or scaled for it.",
+    blame="command",
 )
 
 
@@ -46,6 +47,7 @@ MEMORY_LIMIT = Rule(
     "The peak memory that is predicted for Metal is more than `--mac` or `--max-memory` allows.",
     "Quantize further, shorten the context, or use a machine with more memory.",
     shared=True,
+    blame=None,
 )
 
 

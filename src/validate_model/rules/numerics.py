@@ -36,6 +36,7 @@ ACTIVATIONS_NON_FINITE = Rule(
     "In float16, convert the original again with `--dtype bfloat16`; else inspect that layer's "
     "weights.",
     shared=True,
+    blame=None,
 )
 
 
@@ -55,6 +56,7 @@ LOGITS_CONSTANT = Rule(
     "The logits do not depend on the input, so one token repeats: often `!!!!`.",
     "Restore the final norm, the embedding and `lm_head` from the original checkpoint.",
     shared=True,
+    blame=None,
 )
 
 

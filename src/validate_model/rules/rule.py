@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from validate_model.schema.edits import Edit
-from validate_model.schema.results import Effect, Severity
+from validate_model.schema.results import Blame, Effect, Severity
 from validate_model.worker.protocol import Failure
 
 Test = TypeVar("Test", bound=Callable[..., Iterable["Claim"]])
@@ -43,6 +43,9 @@ class Claim:
     independent: bool = False
     # What the runtime raised, where the claim is about an exception.
     failure: Failure | None = None
+    # What has to change, where that is not what the rule says.
+    blame: Blame | None = None
+    works_in: str | None = None
     # It only says that something stops, so any other claim of a crash stands in its place.
     is_symptom: bool = False
 
@@ -65,6 +68,8 @@ class Rule:
     vague: bool = False
     # The options with which it is repaired, where its cure is certain.
     repaired_by: Literal["--fix", "--fix --into DIR"] | None = None
+    # What has to change. With None, the rule alone does not say, and experiments look for it.
+    blame: Blame | None = "repo"
 
     @property
     def advice(self) -> str:

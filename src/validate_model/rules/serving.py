@@ -24,6 +24,7 @@ USE_FAILS = Rule(
     "A use that is needed (`--need`, `--kv-bits`, `--draft-model`) crashes, is wrong or is absent.",
     "Take the workaround that the finding gives, or serve the model without that use.",
     repaired_by="--fix",
+    blame=None,
 )
 
 
@@ -53,12 +54,13 @@ USE_AT_RISK = Rule(
     "wrong-output",
     "The server of `--dry-run` would start, but one kind of request crashes or goes wrong.",
     "Take the workaround that the finding gives, or make no such request.",
+    blame=None,
 )
 
 
 @USE_AT_RISK.check
 def server_has_use_that_fails(
-    use: TriedUse, workload: Workload, command: Command
+    use: TriedUse, workload: Workload, command: Command, held: HeldConversation | None
 ) -> Iterator[Claim]:
     status, reason = use.outcome[:2]
     is_served = command.job == "serve" and not use.outcome.server_is_down
@@ -66,7 +68,11 @@ def server_has_use_that_fails(
     if is_served and is_optional and status in ("crashes", "wrong"):
         verb = "crashes" if status == "crashes" else "goes wrong"
         claim = Claim(f"`{use.name}` {verb}: {reason}", use.workaround)
-        yield replace(claim, subject=use.name, effect="crash" if status == "crashes" else None)
+        if status == "crashes":
+            claim = replace(
+                claim, effect="crash", failure=held.conversation.logged if held else None
+            )
+        yield replace(claim, subject=use.name)
 
 
 PROMPT_REREAD = Rule(
@@ -76,6 +82,7 @@ PROMPT_REREAD = Rule(
     "The server of `--dry-run` reads most of the prompt again in some turn of an agent's loop, "
     "which is then nearly as slow as the first.",
     "No flag of this server was seen to cure it. Keep chats short, or use another server.",
+    blame=None,
 )
 
 
@@ -100,6 +107,7 @@ SPLIT_FAILS = Rule(
     "The model cannot be split among the machines of `--ranks`. It is a warning if only `shard` "
     "fails, which mlx-lm picks by default.",
     "Use a number of machines that works, or run it on one.",
+    blame=None,
 )
 
 

@@ -44,7 +44,10 @@ def speech_processor_does_not_load(
     fix = f"Copy {quote_names(lacking or [PREPROCESSOR])} from the original model."
     if _is_for_mlx_whisper(snapshot):
         message += f"; {_MLX_WHISPER_LAYOUT_NOTE}, which needs no processor"
-        fix = f"Open it with mlx-whisper. For {runtime.name}: {fix[0].lower()}{fix[1:]}"
+        if not snapshot.sizes.keys() & {"weights.safetensors", "weights.npz"}:
+            fix += " mlx-whisper would need the weights in a file named `weights.safetensors`."
+        else:
+            fix = f"Open it with mlx-whisper. For {runtime.name}: {fix[0].lower()}{fix[1:]}"
     file = next(iter(lacking), PREPROCESSOR)
     yield Claim(message, fix, file, file)
 
@@ -71,6 +74,7 @@ AUDIO_SILENT = Rule(
     "A text-to-speech model makes audio in which every sample is the same, so nothing is heard.",
     "Restore the vocoder's or the codec's last layers from the original checkpoint.",
     vague=True,
+    blame=None,
 )
 
 
@@ -93,7 +97,7 @@ def layout_is_for_one_whisper_library(
         who = "both open it" if both else "mlx-whisper wants the file named `weights.safetensors`"
         yield Claim(
             f"{_MLX_WHISPER_LAYOUT_NOTE}, and {runtime.name} reads it too: {who}",
-            "Use either.",
+            "Use either." if both else f"Open it with {runtime.name}.",
             CONFIG,
         )
     elif snapshot.json(CONFIG).get("model_type") == "whisper":

@@ -175,6 +175,7 @@ DATA_INVALID = Rule(
     "The trainer would stop on its data: it is not there, has rows that cannot be read, or has "
     "too few.",
     "Fix the lines that the message names.",
+    blame="data",
 )
 
 
@@ -250,6 +251,7 @@ DATA_NOT_LEARNT = Rule(
     "Training would run, but some rows' text is dropped, cut, masked or put in another format, so "
     "that it is not learnt as it is meant.",
     "Write the rows as the finding says; `-v` shows one as the trainer sees it.",
+    blame="data",
 )
 
 

@@ -234,6 +234,7 @@ IMAGE_IGNORED = Rule(
     "wrong-output",
     "Two different images give the same logits.",
     "Check the image token id, the projector and the cross-attention gates.",
+    blame=None,
 )
 
 

@@ -97,6 +97,7 @@ class Reference(_TransformersClient):
 
     twin = Method(calls.reference_twin)
     real = Method(calls.reference_pass)
+    images = Method(calls.reference_images)
     sentences = Method(calls.reference_vectors)
 
 
@@ -134,6 +135,8 @@ class Worker(Client):
     embed = Method(calls.embed)
     twin_cache_mismatch = Method(calls.twin_cache_mismatch)
     trace = Method(calls.trace)
+    twin_fingerprint = Method(calls.twin_fingerprint)
+    processed_images = Method(calls.processed_images)
     prepare_image = Method(calls.prepare_image)
     device = Method(calls.device)
     first_audio = Method(calls.first_audio)

@@ -4,6 +4,7 @@ import functools
 import re
 import tomllib
 from collections.abc import Iterable
+from typing import Any
 
 from validate_model.runtimes.profile import ProfileData
 from validate_model.runtimes.registry import DATA
@@ -31,10 +32,54 @@ class KnownError(ProfileData):
     option: str = ""
 
 
+class Activity(ProfileData):
+    """What a runtime was doing in a frame. ``data/errors/frames.toml`` describes the fields."""
+
+    frame: str
+    doing: str
+    rules: tuple[str, ...] = ()
+    use: UseName | None = None
+    decides: bool = False
+
+
+class PossibleCause(ProfileData):
+    """A cause of a symptom: the ``rule`` that finds it, and the arguments that ``check`` for it."""
+
+    rule: str
+    why: str
+    check: str
+
+
+class Symptom(ProfileData):
+    """Something that people see where no error is raised."""
+
+    name: str
+    words: tuple[str, ...]
+    causes: tuple[PossibleCause, ...]
+    otherwise: str = ""
+    # Any finding of wrong output may explain it, and not only those of its causes.
+    any_wrong_output: bool = False
+
+
+@functools.cache
+def _entries(name: str) -> list[dict[str, Any]]:
+    (entries,) = tomllib.loads((DATA / "errors" / f"{name}.toml").read_text("utf-8")).values()
+    return list(entries)
+
+
+def activities() -> list[Activity]:
+    """What each kind of frame says of the work in hand."""
+    return [Activity(**entry) for entry in _entries("frames")]
+
+
+def symptoms() -> list[Symptom]:
+    """The symptoms that ``--explain`` knows."""
+    return [Symptom(**entry) for entry in _entries("symptoms")]
+
+
 @functools.cache
 def _read(name: str) -> list[KnownError]:
-    entries = tomllib.loads((DATA / "errors" / f"{name}.toml").read_text("utf-8"))["errors"]
-    return [KnownError(**entry) for entry in entries]
+    return [KnownError(**entry) for entry in _entries(name)]
 
 
 def known_errors() -> list[KnownError]:

@@ -139,6 +139,10 @@ class Command:
         """A setting that names a file or a folder, made absolute."""
         return Path(self.invocation.folder, str(self.settings[key]))
 
+    def varied(self, *, without: tuple[str, ...] = (), **instead: Any) -> "Command":
+        """Return the command with some settings at their defaults, or with other values."""
+        return replace(self, invocation=replace(self.invocation, without=without, instead=instead))
+
     def with_word(self, word: str) -> "Command":
         """Return the command with a further flag, or with a variable given as ``NAME=VALUE``."""
         given = self.invocation

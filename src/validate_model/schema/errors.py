@@ -31,7 +31,8 @@ class UsageError(ValueError):
 
 # Why a step was missed, in a word that a program can rely on. docs/json.md explains each.
 MissCode = Literal[
-    "not-found", "gated", "unauthorized", "offline", "rate-limited", "hub-error", "damaged",
+    "not-found",
+    "not-reproduced", "gated", "unauthorized", "offline", "rate-limited", "hub-error", "damaged",
     "extra-missing", "unsupported-release", "repo-code", "timeout", "machine", "depth", "blocked",
     "not-known", "our-bug", "other",
 ]  # fmt: skip

@@ -38,6 +38,7 @@ STAGE_WORDS = {
     "against": "likeness to the source",
     "oldest": "older releases",
     "publishing": "the upload",
+    "explain": "the error that you gave",
     "options": "an option",
 }
 

@@ -13,6 +13,7 @@ from validate_model.worker.protocol import UseName
 Severity = Literal["error", "warning", "info"]
 Effect = Literal["crash", "wrong-output", "none"]
 UseStatus = Literal["works", "crashes", "wrong", "absent", "unchecked"]
+Blame = Literal["repo", "release", "command", "data"]
 Verdict = Literal["pass", "warn", "fail", "incomplete"]
 
 
@@ -25,7 +26,8 @@ class FrozenModel(BaseModel):
 class Finding(FrozenModel):
     """One cause. ``runtime`` is null when it holds for every runtime.
 
-    ``folder`` is the one that ``file`` counts from, where that is not the target.
+    ``folder`` is the one that ``file`` counts from, where that is not the target. ``blame``
+    is what has to change, if that is settled; ``works_in`` is a release that was seen to work.
     """
 
     rule: str
@@ -38,6 +40,8 @@ class Finding(FrozenModel):
     message: str
     fix: str
     folder: str | None = None
+    blame: Blame | None = None
+    works_in: str | None = None
 
 
 class Stage(FrozenModel):

@@ -192,6 +192,7 @@ def test_many_targets_give_a_matrix(form, row, tiny, cli):
     assert row in cli(tiny, tiny, "--depth", "headers", "--serving", "--format", form).stdout
 
 
+@pytest.mark.slow
 def test_mlx_vlm_is_served_by_its_own_code(tmp_path):
     found = statuses(validate(build_vision(tmp_path, "qwen2_vl"), depth="headers", serving=True))
     assert (found["system"], found["batch"], found["kv-quant"]) == ("works", "works", "crashes")
@@ -225,10 +226,15 @@ def test_the_token_that_ends_a_call_is_advised_as_a_stop_id(tiny):
     assert "`<|call|>`" in finding.fix
 
 
+@pytest.mark.slow
 def test_mlx_vlm_takes_thinking_marks_from_a_response_template(tiny):
     template = CHAT_TEMPLATE + "{% if enable_thinking %}<|reasoning|>{% endif %}"
     fields = {"thinking": {"open": "<|reasoning|>", "close": "<|done|>"}, "content": {}}
-    for settings, status in (({}, "wrong"), ({"response_template": {"fields": fields}}, "works")):
+    anchor = {"start_anchor": "<|im_start|>assistant\n"}
+    for settings, status in (
+        ({}, "wrong"),
+        ({"response_template": {"fields": fields, **anchor}}, "works"),
+    ):
         write_tokenizer(tiny.path, chat_template=template, **settings)
         result = validate(tiny, depth="headers", runtimes="mlx-vlm", need="thinking")
         assert statuses(result) == {"thinking": status}

@@ -55,10 +55,12 @@ def first_failed(conversation: Conversation, *topics: Topic) -> UseOutcome | Non
 
 
 def was_cut_short(conversation: Conversation, topic: Topic) -> UseOutcome | None:
-    """An outcome for a topic that the server died before."""
-    if exchanges_about(conversation, topic) or not conversation.exchanges[-1].reply.error:
+    """An outcome for a topic of which no request was made."""
+    if exchanges_about(conversation, topic):
         return None
-    return UseOutcome("unchecked", f"the server had died on {conversation.exchanges[-1].about}")
+    if (last := conversation.exchanges[-1]).reply.error:
+        return UseOutcome("unchecked", f"the server had died on {last.about}")
+    return UseOutcome("unchecked", "the model has too few positions for our requests")
 
 
 def _shown(text: object) -> str:

@@ -1,6 +1,7 @@
 """Guess at the prefix that tensor names carry or lack."""
 
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
@@ -10,6 +11,7 @@ from validate_model.schema.recipes import Recipe
 from validate_model.worker.protocol import Job, Meaning, Mismatch
 
 _SAMPLE = 12
+_DOUBLED = re.compile(r"(?:^|\.)((?:[a-z_]+\.)+)\1")
 # `torch.compile` and `DistributedDataParallel` add these.
 _OF_WRAPPERS = ("_orig_mod.", "module.")
 # transformers' names, each with that of the original code, which mlx-lm 0.32.2 keeps.
@@ -57,6 +59,11 @@ def from_mismatches(job: Job, mismatches: tuple[Mismatch, ...]) -> Iterator[Cand
             options = (_difference(name, other) for other in missing.get(mismatch.found, anything))
             differences[min(options, key=lambda pair: len(pair[0] + pair[1]))] += 1
     unexpected = {m.name for m in extra}
+    # `sanitize` may rename a doubled prefix into something else, so the stored names are read.
+    doubled = (_DOUBLED.search(name) for name in job.tensors or ())
+    for prefix, _ in Counter(match[1] for match in doubled if match).most_common(1):
+        recipes = _recipes(job, lambda name: name.replace(prefix * 2, prefix, 1))  # noqa: B023
+        yield Candidate("renamed", rename=(prefix, ""), recipes=recipes)
     for (old, new), _ in differences.most_common(3):
         if old or new:
             yield _renamed(job, old, new, unexpected)

@@ -98,6 +98,8 @@ def find(profile: Profile, snapshot: Snapshot, index: dict[str, str] | None) -> 
     names = [name for name in names if name not in leftovers]
     tensors = {key: t for name in names for key, t in headers[name].tensors.items()}
     lost = [name for name in _gaps(names) if name not in snapshot.sizes]
+    if index and index.keys() <= tensors.keys():  # whatever the files are called, none is missing
+        lost = []
     # An index that names none of the files is that of another save, and tells of no loss.
     if index and not set(names).isdisjoint(index.values()):
         absent = (file for key, file in index.items() if key not in tensors)
@@ -200,3 +202,16 @@ def are_surely_stale(files: WeightFiles) -> bool:
         for name in files.leftovers
     )
     return not files.lost and (by_index or (broken and indexed.isdisjoint(files.leftovers)))
+
+
+def complete_other_set(files: WeightFiles, snapshot: Snapshot) -> list[str]:
+    """A whole series of shards that the index does not name, and that has what the index's lack."""
+    others: dict[str, list[str]] = defaultdict(list)
+    for name in sorted(snapshot.headers.keys() - set((files.index or {}).values())):
+        others[_series(name)].append(name)
+    lost = {key for key, file in (files.index or {}).items() if file in files.lost}
+    for names in others.values():
+        held = {key for name in names for key in snapshot.headers[name].tensors}
+        if lost and not _gaps(names) and len(lost & held) > len(lost) / 2:
+            return names
+    return []

@@ -17,7 +17,7 @@ from validate_model.schema.evidence import Evidence
 from validate_model.worker.protocol import FirstAudio
 
 
-def add_side_files(session: Session, target: Target, folder: Path) -> None:
+def link_audio_component_files(session: Session, target: Target, folder: Path) -> None:
     """Link an audio model's codec, voice and vocabulary files into its temporary folder.
 
     Weight files that are not downloaded are written as sparse files with only their headers.

@@ -95,6 +95,11 @@ def _drift(
 ) -> Iterator[SettingDrift]:
     """Yield each setting in which the model differs from its source."""
     here, there = _aspects(session, ours), _aspects(session, theirs)
+    if "added_tokens" in here.keys() & there.keys():
+        tokens = [aspects.pop("added_tokens") for aspects in (here, there)]
+        if moved := [text for text, i in tokens[1].items() if tokens[0].get(text) != i][:3]:
+            ours_now, theirs_now = ({text: ids.get(text) for text in moved} for ids in tokens)
+            yield SettingDrift("added_tokens", ours_now, theirs_now, name)
     for aspect in sorted(here.keys() & there.keys()):
         is_tuned = theirs is not base and aspect == "eos_token_id"
         if here[aspect] != there[aspect] and not (is_tuned and _stops_as_tuned(ours, theirs, base)):
@@ -196,5 +201,6 @@ def _aspects(session: Session, run: Evidence) -> dict[str, Any]:
         chat = run[Tokenizer].chat
         aspects["tokenizer"] = (facts.passage_ids, facts.highest_ordinary_id, facts.round_trips)
         aspects["eos_token_id"] = sorted(facts.stop_ids)
-        aspects["chat_template"] = chat and (chat.ids, chat.turn_end)
+        aspects["chat_template"] = chat and (chat.text, chat.turn_end_text)
+        aspects["added_tokens"] = {text: i for i, (text, _) in facts.added.items()}
     return aspects

@@ -102,7 +102,7 @@ def prepare_job(session: Session, evidence: Evidence) -> Iterator[PreparedJob]:
     called = target.model_name if needs.is_audio_model(evidence) else ""
     folder = session.cleanup.enter_context(temporary_folder(contents, next(formats, "mlx"), called))
     if needs.is_audio_model(evidence) and files.tensors is not None:
-        audio.add_side_files(session, target, folder)
+        audio.link_audio_component_files(session, target, folder)
     if target.depth == "weights" and snapshot.folder and files.tensors is not None:
         session.scans.start(snapshot.folder, {name: snapshot.headers[name] for name in files.names})
     runtime, config = evidence[Runtime], evidence[ParsedConfig].raw or {}

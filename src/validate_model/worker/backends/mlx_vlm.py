@@ -135,15 +135,15 @@ class Backend(Generator):
         lone_only = getattr(prompt_utils, "SINGLE_IMAGE_ONLY_MODELS", ())
         if not self._takes_images() or (shapes[1:] and self.job.config["model_type"] in lone_only):
             return
-        inputs = self._prepared(model.config, [_image(0, shape) for shape in shapes])
+        inputs = self.prepared(model.config, [_image(0, shape) for shape in shapes])
         self.prompt_ids = self.prompt_ids or tuple(inputs["input_ids"][0].tolist())
         run = _prefill if releases.vlm_diffuses(model) else _first_steps
         run(model, self.new_cache(model), **inputs)
 
     def image_inputs(self, config: Any, count: int) -> list[dict[str, Any]]:
-        return [self._prepared(config, [_image(seed, SQUARE)]) for seed in range(count)]
+        return [self.prepared(config, [_image(seed, SQUARE)]) for seed in range(count)]
 
-    def _prepared(self, config: Any, images: list[Any]) -> dict[str, Any]:
+    def prepared(self, config: Any, images: list[Any]) -> dict[str, Any]:
         """What the processor makes of a prompt that has these images."""
         try:
             processor, kind = self._processor(), self.job.config["model_type"]

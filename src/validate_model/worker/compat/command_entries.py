@@ -28,10 +28,15 @@ def run_main(invocation: Invocation, change: Callable[[Any], None], output: io.S
     """
 
     def parse(parse_args: Any, parser: Any, *given: Any, **options: Any) -> Any:
-        change(settings := parse_args(parser, *given, **options))
+        settings = parse_args(parser, *given, **options)
+        defaults = {one.dest: one.default for one in _actions(parser, invocation.arguments)}
+        _vary(settings, invocation, defaults)
+        change(settings)
         return settings
 
     def run(start: Any, settings: Any) -> None:
+        flags = vars(module.build_parser().parse_known_args([])[0])
+        _vary(settings, invocation, flags | module.CONFIG_DEFAULTS)
         change(settings)
         start(settings)
 
@@ -50,6 +55,24 @@ def run_main(invocation: Invocation, change: Callable[[Any], None], output: io.S
         except SystemExit as ending:
             if ending.code:
                 raise
+
+
+def _vary(settings: Any, invocation: Invocation, defaults: dict[str, Any]) -> None:
+    """Make an experiment's changes to a command's settings."""
+    for key in invocation.without:
+        if key in defaults:
+            setattr(settings, key, defaults[key])
+        else:
+            vars(settings).pop(key, None)
+    vars(settings).update(invocation.instead)
+
+
+def _actions(parser: Any, words: tuple[str, ...]) -> Iterator[Any]:
+    """Yield a parser's arguments, with those of the subcommand that the words start with."""
+    for action in parser._actions:
+        yield action
+        if isinstance(action, argparse._SubParsersAction) and words[0] in action.choices:
+            yield from action.choices[words[0]]._actions
 
 
 def _reads_yaml(module: Any) -> bool:
@@ -89,20 +112,20 @@ def parse_arguments(invocation: Invocation) -> Parsed:
     defaults = getattr(module, "CONFIG_DEFAULTS", {})
     unset = {key: value for key, value in defaults.items() if given.get(key) is None}
     settings = given | unset | {"model": given.get("model")}
-    untyped = unset if _reads_yaml(module) else sorted(settings.keys() - typed)
-    return Parsed(settings, unread_keys=_unread_keys(module, given), default_keys=tuple(untyped))
+    if _reads_yaml(module):  # whatever its parser does not give by default came from the user
+        unflagged = vars(module.build_parser().parse_known_args([])[0])
+        typed |= {k for k, v in given.items() if v is not None and v != unflagged.get(k)}
+    untyped = tuple(map(str, settings.keys() - (typed - set(invocation.without))))
+    return Parsed(settings, unread_keys=_unread_keys(module, given), default_keys=untyped)
 
 
 def _typed_keys(parser: Any, words: tuple[str, ...]) -> Iterator[str]:
     """Yield the settings whose flags are among the words, whole or abbreviated."""
     flags = [word.partition("=")[0] for word in words if word.startswith("-")]
-    known = {flag: action.dest for flag, action in parser._option_string_actions.items()}
+    known = {flag: one.dest for one in _actions(parser, words) for flag in one.option_strings}
     for flag in flags:
         longer = [key for full, key in known.items() if full.startswith(flag) and len(flag) > 2]
         yield from [known[flag]] if flag in known else longer[:1]
-    for action in parser._actions:
-        if isinstance(action, argparse._SubParsersAction) and words[0] in action.choices:
-            yield from _typed_keys(action.choices[words[0]], words)
 
 
 def _unread_keys(module: Any, settings: dict[Any, Any]) -> tuple[str, ...]:

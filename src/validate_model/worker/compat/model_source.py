@@ -8,7 +8,11 @@ import traceback
 from collections.abc import Iterable
 from typing import Any
 
-_RUNTIME_FILE = re.compile(r".*/((?:mlx_(?:lm|vlm|audio|embeddings)|\w+_mlx)/[\w/]+\.py)$")
+_RUNTIME_FILE = re.compile(
+    r".*/(?P<own>(?:mlx_(?:lm|vlm|audio|embeddings)|\w+_mlx)/[\w/]+\.py)$"
+    # A repo's own code, in the folder that it is staged in.
+    r"|.*/validate-model-[^/]+/(?:\w+/)?(?P<repos>\w+\.py)$"
+)
 _MOST_VALUES = 4
 
 
@@ -56,6 +60,17 @@ class Traceback:
                 lines.append(text)
         return lines
 
+    def names_read(self) -> tuple[str, ...]:
+        """The attributes and the keys that a runtime's functions on the way to the error read."""
+        codes = (frame.f_code for frame, _ in reversed(self._frames))
+        names = (
+            name
+            for code in codes
+            if _RUNTIME_FILE.search(code.co_filename)
+            for name in (*code.co_names, *code.co_consts, *code.co_varnames[: code.co_argcount])
+        )
+        return tuple(dict.fromkeys(n for n in names if isinstance(n, str) and n.isidentifier()))
+
     def place(self) -> str | None:
         """The innermost file and line of a runtime on the way to the error."""
         return place_among((frame.f_code.co_filename, line) for frame, line in self._frames)
@@ -73,7 +88,9 @@ class Traceback:
 def place_among(frames: Iterable[tuple[str, int]]) -> str | None:
     """Name the last of these files and lines that is a runtime's, from its package on."""
     found = [(_RUNTIME_FILE.search(file), line) for file, line in frames]
-    return next((f"{file[1]}:{line}" for file, line in reversed(found) if file), None)
+    return next(
+        (f"{file['own'] or file['repos']}:{line}" for file, line in reversed(found) if file), None
+    )
 
 
 def _shown(name: str, variables: dict[str, Any]) -> str | None:

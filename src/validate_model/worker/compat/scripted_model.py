@@ -87,6 +87,8 @@ class ScriptedReplies:
 
     def _chosen(self, model: Any, given: list[Any], logits: mx.array) -> list[list[int]]:
         rows = _token_rows(given)
+        if not all(rows):
+            raise RuntimeError("the model is given no tokens at all, so the run would never end")
         self.effects = replace(self.effects, adapter_applied=hasattr(model, "has_adapter"))
         chosen = [self._next_tokens(row) for row in rows]
         longest = max(map(len, chosen))

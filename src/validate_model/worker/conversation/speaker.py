@@ -1,5 +1,8 @@
 """Make requests of a server whose model is scripted, and record each exchange."""
 
+import json
+import math
+import re
 import threading
 import time
 from collections.abc import Iterable
@@ -17,6 +20,7 @@ from .turns import Turn, TurnWriter
 # Servers ask for the next token or two before they see that a reply has ended.
 _LOOK_AHEAD = 4
 _POLL_SECONDS, _LAST_WORDS_SECONDS = 0.002, 0.5
+_TOO_LONG = re.compile(r"context|too long|max\w* (model )?len", re.IGNORECASE)
 _BUSY = (429, 503)
 _LOADING_SECONDS = 60
 
@@ -35,8 +39,6 @@ class Chat:
     # The last prompt with its reply, in tokens, and what each later turn read again.
     known_tokens: int | None = None
     rereads: list[Reread] = field(default_factory=list)
-    # All that the model has been given of its prompts.
-    read: str = ""
 
 
 class Speaker:
@@ -45,6 +47,8 @@ class Speaker:
     def __init__(self, running: RunningCommand, model_name: str, has_died: threading.Event) -> None:
         self._running, self._model_name, self._has_died = running, model_name, has_died
         self._threads = ThreadPoolExecutor(4)
+        # All that the model has been given of any prompt, since a server may have stored some.
+        self._read = ""
         self.writer = TurnWriter(running.text)
         self.exchanges: list[Exchange] = []
 
@@ -66,9 +70,11 @@ class Speaker:
         chat.messages += new
         turns = self._begin(chat, calls)
         reply, message = self._awaited(self._posted(chat, turns, settings))
+        if reply.error and self._is_too_long(chat, reply):
+            return None
         replies = self._running.replies
-        chat.read += self.writer.decode(replies.read)
-        dropped = tuple(part for part, text in (must_read or {}).items() if text not in chat.read)
+        self._read += self.writer.decode(replies.read)
+        dropped = tuple(part for part, text in (must_read or {}).items() if text not in self._read)
         turn = next(turn for turn in turns if turn.script is replies.script)
         self._record(chat, about, reply, turn, calls, dropped)
         _note_reread(chat, reply, len(replies.read))
@@ -86,6 +92,12 @@ class Speaker:
         answered = [reply for reply in replies if reply.status not in _BUSY] or replies
         worst = min(answered, key=lambda reply: (not reply.error, len(reply.content)))
         self._record(chats[0], about, worst, turn, (), ())
+
+    def _is_too_long(self, chat: Chat, reply: Reply) -> bool:
+        """Whether a request was rightly refused, since the real model has too few positions."""
+        tokens = len(self.writer.encode(json.dumps([chat.messages, chat.settings])))
+        is_near = tokens > (self._running.run.twin.positions or math.inf) / 2
+        return is_near and bool(_TOO_LONG.search(str(reply.error)))
 
     def _begin(self, chat: Chat, calls: tuple[ToolCall, ...]) -> list[Turn]:
         tools, thinks = chat.settings.get("tools"), chat.topic == "thinking"

@@ -59,7 +59,8 @@ def describe(error: BaseException, phase: Phase, model: Any = None) -> Failure:
     )
     kind, module = type(error).__name__, frames.module_path(model)
     failure = Failure(phase, kind, message, module, words, frames.in_config_class)
-    return _with_what_it_names(replace(failure, place=frames.place(), values=frames.values()))
+    located = replace(failure, place=frames.place(), values=frames.values())
+    return _with_what_it_names(replace(located, names_read=frames.names_read()))
 
 
 def failure_of(run: Callable[[], object], output: io.StringIO, model: Any = None) -> Failure | None:

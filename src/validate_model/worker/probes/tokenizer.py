@@ -212,6 +212,7 @@ def chat(job: Job) -> ChatFacts:
         keeps_user_text=_QUESTION in opening,
         keeps_later_turns=later[1] is None or (_ANSWER in later[1] and _FOLLOW_UP in later[1]),
         closes_turn=bool(endings and endings[0].strip()),
+        text=opening[:20_000],
         ids=encode(opening[:20_000]),
         turn_end=(first if added.keys() & set(first) else encode(ending)) if endings else None,
         turn_end_text=ending,

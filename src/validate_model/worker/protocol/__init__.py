@@ -146,6 +146,8 @@ class Failure:
     # The runtime's file and line that raised it, and the values that this line names.
     place: str | None = None
     values: tuple[str, ...] = ()
+    # The attributes and keys that the functions on the way to it read, the innermost first.
+    names_read: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.message}" if self.kind else self.message
@@ -153,7 +155,8 @@ class Failure:
     @property
     def is_in_model_code(self) -> bool:
         """Whether an architecture's own code raised it."""
-        return "models/" in (self.place or "") and "models/cache.py" not in str(self.place)
+        place = self.place or "/"
+        return "/" not in place or ("models/" in place and "models/cache.py" not in place)
 
 
 class Mismatch(NamedTuple):
@@ -296,6 +299,7 @@ class ChatFacts:
     keeps_later_turns: bool = True
     closes_turn: bool = True
     has_byte_order_mark: bool = False
+    text: str = ""
     ids: tuple[int, ...] = ()
     turn_end: tuple[int, ...] | None = None
     turn_end_text: str = ""

@@ -41,6 +41,7 @@ from .commands import (
     WriteOutcome,
 )
 from .conversation import Conversation, Topic
+from .fingerprints import ArraySummary, TwinFingerprint
 from .graphs import Build, FusedAttention, Graph, Prefill, RankShare, Sizes
 from .procedure import procedure
 
@@ -210,6 +211,21 @@ def trace(
     /,
 ) -> Trace:
     """Run the weights in ``files``, and save what goes into and out of each module."""
+
+
+@procedure("probes.fingerprints", "twin")
+def twin_fingerprint(job: Job, ids: list[int], /) -> TwinFingerprint:
+    """Sample what each module of a twin gives, with weights that every release draws alike."""
+
+
+@procedure("probes.fingerprints")
+def processed_images(job: Job, /) -> dict[str, ArraySummary]:
+    """Sum up the pixels that the runtime's processor makes of a large image and of a small one."""
+
+
+@procedure("backends.transformers_images")
+def reference_images(job: Job, /) -> dict[str, ArraySummary]:
+    """Sum up the pixels that transformers' processor makes of the same images."""
 
 
 @procedure("probes.twin")

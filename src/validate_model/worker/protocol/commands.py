@@ -24,6 +24,9 @@ class Invocation:
     switched_off: tuple[str, ...] = ()
     variables: dict[str, str] = field(default_factory=dict)
     typed: str = ""
+    # For an experiment: settings that are put back to their defaults, and some that are replaced.
+    without: tuple[str, ...] = ()
+    instead: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Twin:
     dtype: str
     vocabulary: int
     quantization: dict[str, Any] | None = None
+    # The most tokens that the real model takes, if its config sets a bound.
+    positions: int | None = None
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def test_a_servers_failing_use_warns_and_an_absent_one_does_not(tiny, tmp_path):
     sound = dry_run(["mlx_lm.server", "--model", tiny])
     assert (sound.verdict, "absent" in {use.status for use in sound.uses}) == ("pass", True)
     windowed = build(tmp_path / "windowed", "gemma3_text", sliding_window=16)
-    warned = dry_run(["mlx_lm.server", "--model", windowed])
+    warned = dry_run(["mlx_lm.server", "--model", build(tmp_path / "masked", "gemma2")])
     failing = {use.name for use in warned.uses if use.status in ("crashes", "wrong")}
     assert (warned.verdict, {finding.subject for finding in notable(warned)}) == ("warn", failing)
     assert dry_run(["mlx_lm.server", "--model", windowed, "--kv-bits", "8"]).verdict == "fail"

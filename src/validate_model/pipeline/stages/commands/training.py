@@ -70,11 +70,12 @@ def dry_run_command(session: Session, evidence: Evidence) -> Iterator[object]:
         session, evidence, command, lambda run: worker.train(run.twin.job, run), lambda r: r.failure
     )
     setup = TrainingSetup()
-    if command.settings["train"] and not ran.failure:
+    if command.settings["train"]:
         load, (tracer, fusion) = evidence[LoadResult], session.tracing_worker(evidence)
         given = command.settings, command.invocation.folder, scratch
         setup = tracer.training_setup(load.job, build_of(load), fusion, *given)
-    failure = ran.failure or setup.failure
+    # Where both fail, the full-size model has the message that the real run would give.
+    failure = setup.failure or ran.failure
     yield CommandChecked(command, ran_through=not failure)
     yield Trained(command, setup, ran.unusable_trackers)
     if failure:

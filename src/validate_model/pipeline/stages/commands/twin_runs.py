@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from validate_model.analysis.diagnosis.causes import LoadResult
+from validate_model.analysis.memory.footprint import positions
+from validate_model.analysis.repo.key_names import text_section
 from validate_model.analysis.twin.shrinking import VOCABULARY, with_window
 from validate_model.loaders.targets import Target
 from validate_model.loaders.temporary_folders import temporary_folder
@@ -17,13 +19,16 @@ from validate_model.pipeline.stages.drafts import ExaminedDraft
 from validate_model.pipeline.stages.memory import build_of
 from validate_model.pipeline.stages.own_twin import twin_config
 from validate_model.schema.commands import Command
+from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
+from validate_model.schema.problems import value_at, with_changes
 from validate_model.worker.protocol import Failure
 from validate_model.worker.protocol.commands import Twin, WholeRun
 
 T = TypeVar("T")
+_CONVERSATION_TOKENS = 8192
 
 
 def run_on_twin(
@@ -54,7 +59,7 @@ def run_on_twin(
 def _whole_run(session: Session, evidence: Evidence, command: Command, *, gently: bool) -> WholeRun:
     # A lone config stands for a folder, and our own server is given our copy of the files.
     called = command.model_as_typed
-    if called and Path(command.invocation.folder, called).is_file():
+    if evidence[Target].is_varied or (called and Path(command.invocation.folder, called).is_file()):
         called = None
     twin, draft = _twin(session, evidence, called, gently=gently), None
     if (name := command.settings.get("draft_model")) and (found := evidence.get(ExaminedDraft)):
@@ -79,7 +84,16 @@ def _twin(session: Session, evidence: Evidence, called: str | None, *, gently: b
         has_processor=load.job.tensors is not None,
     )
     packing = _usual([*build.quantized.values()]) or _of_a_block(build.converted)
-    return Twin(job, called, config, build.dtype, load.attempt.vocabulary or VOCABULARY, packing)
+    vocabulary, reach = load.attempt.vocabulary or VOCABULARY, positions(evidence[ParsedConfig])
+    return Twin(job, called, _with_room(config), build.dtype, vocabulary, packing, reach)
+
+
+def _with_room(config: dict[str, Any]) -> dict[str, Any]:
+    """Give a twin positions enough for our conversation, which a small test model lacks."""
+    path = (*text_section(config), "max_position_embeddings")
+    stated = value_at(config, path)
+    is_short = isinstance(stated, int) and stated < _CONVERSATION_TOKENS
+    return with_changes(config, {path: _CONVERSATION_TOKENS}) if is_short else config
 
 
 def _usual(layers: list[dict[str, Any]]) -> dict[str, Any] | None:

@@ -1,0 +1,111 @@
+"""``--explain`` with a model or a command: do what the traceback was doing, and find the cause."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from validate_model.api.dry_running import check_command
+from validate_model.api.pasted_errors import PastedError
+from validate_model.api.validation import check
+from validate_model.pipeline.stage import skip
+from validate_model.schema.commands import Command, command_named, declared_commands
+from validate_model.schema.options import Progress
+from validate_model.schema.request import Request
+from validate_model.schema.results import Finding, Result, verdict_of
+
+# The frames by which a use of the cache shows.
+_USES = {
+    "kv-quant": r"quantize_kv_cache|to_quantized|quantized_scaled_dot",
+    "draft": r"speculative",
+    "batch": r":(merge|filter|extend|extract|batch_generate)$",
+    "prompt-cache": r"(trim|save|load)_prompt_cache",
+    "tools": r"tool_parsers/",
+}
+# For each kind of job: the arguments that it needs, and those that a frame calls for.
+_ARGUMENTS: dict[str, tuple[list[str], dict[str, list[str]]]] = {
+    "convert": (["--mlx-path", "validate-model-output"], {":quantize_model": ["-q"]}),
+    "train": (["--train", "--num-layers", "1"], {"dora": ["--fine-tune-type", "dora"]}),
+    "generate": ([], {_USES["kv-quant"]: ["--kv-bits", "4", "--quantized-kv-start", "0"]}),
+    "chat": ([], {}),
+    "serve": ([], {_USES["kv-quant"]: ["--kv-bits", "4"]}),
+}
+
+
+def reproduce_with(text: str, dry_run: Callable[[Request], Result], request: Request) -> Result:
+    """Dry-run the user's own command for the error or the symptom in ``text``."""
+    pasted = PastedError.of(text)
+    return _judged(dry_run(_in_its_environment(pasted, request, has_command=True)), pasted)
+
+
+def reproduce(text: str, subject: str, request: Request, progress: Progress) -> Result:
+    """Check a model for the error or the symptom in ``text``."""
+    pasted = PastedError.of(text)
+    request = _in_its_environment(pasted, request, has_command=False)
+    if (command := _command_in(pasted, subject)) and not request.options.adapter:
+        return _judged(check_command(command, request, progress), pasted)
+    needed = dict.fromkeys((*request.options.need, *_uses_in(pasted)))
+    return _judged(check(subject, request.with_options(need=tuple(needed)), progress), pasted)
+
+
+def _in_its_environment(pasted: PastedError, request: Request, *, has_command: bool) -> Request:
+    """Run on the traceback's runtime, and in its venv if that is here, unless told otherwise."""
+    options, python = request.options, pasted.local_python
+    is_ours = python is not None and Path(python).parents[1] == Path(sys.prefix)
+    is_pinned = options.python or any("@" in spec for spec in options.runtimes)
+    runtimes = options.runtimes or tuple(filter(None, [None if has_command else pasted.runtime]))
+    python = options.python if is_pinned or is_ours else python
+    return replace(request, options=replace(options, runtimes=runtimes, python=python))
+
+
+def _uses_in(pasted: PastedError) -> list[str]:
+    by_frames = [name for name, pattern in _USES.items() if pasted.passes_through(pattern)]
+    return by_frames or [known.use for known in [pasted.known] if known and known.use]
+
+
+def _command_in(pasted: PastedError, model: str) -> Command | None:
+    """The command whose ``main`` or server the traceback passes through, run on this model."""
+    for name, declared in declared_commands().items():
+        entry = r"[/.]" if declared.job == "serve" else r"(/\w+)?\.py:(main|run|convert)$"
+        is_entered = pasted.passes_through(f"/{name.replace('.', '/')}{entry}")
+        # A draft is a second model, which a plain check can stand in for and a command cannot.
+        if is_entered and declared.job in _ARGUMENTS and "draft" not in _uses_in(pasted):
+            usual, by_frame = _ARGUMENTS[declared.job]
+            called_for = (
+                words for frame, words in by_frame.items() if pasted.passes_through(frame)
+            )
+            flag = "--hf-path" if declared.job == "convert" else "--model"
+            return command_named(name, [flag, model, *usual, *(w for ws in called_for for w in ws)])
+    return None
+
+
+def _judged(result: Result, pasted: PastedError) -> Result:
+    """Fail a result that shows the error or the symptom; one that does not is incomplete."""
+    known, symptom = pasted.known, pasted.symptom
+    rules = {
+        *(known.rules if known else ()),
+        *(c.rule for c in (symptom.causes if symptom else ())),
+    }
+
+    def shows_it(finding: Finding) -> bool:
+        if symptom:
+            is_vague = symptom.any_wrong_output and finding.effect == "wrong-output"
+            return finding.rule in rules or is_vague
+        return (
+            finding.rule in rules
+            or finding.effect == "crash"
+            or finding.subject in _uses_in(pasted)
+        )
+
+    findings = [
+        f.model_copy(update={"severity": "error"}) if f.severity == "warning" and shows_it(f) else f
+        for f in result.findings
+    ]
+    stages = list(result.stages)
+    if not any(finding.severity == "error" for finding in findings) and not result.obstacles:
+        reason = "it did not recur here; give the whole command after --dry-run, and --python"
+        stages.append(skip("explain", reason, code="not-reproduced"))
+    verdict = verdict_of(findings, stages, strict=False)
+    runtimes = [runtime.model_copy(update={"verdict": verdict}) for runtime in result.runtimes[:1]]
+    changed = {"findings": tuple(findings), "stages": tuple(stages), "verdict": verdict}
+    return result.model_copy(update=changed | {"runtimes": (*runtimes, *result.runtimes[1:])})

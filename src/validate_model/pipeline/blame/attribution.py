@@ -1,0 +1,220 @@
+"""Settle what is to blame for each finding, and word the finding by what was seen."""
+
+import re
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from validate_model.analysis.blame.revisions import Revision
+from validate_model.analysis.diagnosis.causes import LoadResult
+from validate_model.analysis.uses import MendedUse, TriedUse
+from validate_model.pipeline.blame.experiments import Experiment, experiments_on
+from validate_model.pipeline.blame.reruns import Reruns, harmful_findings
+from validate_model.pipeline.blame.silent_faults import silent_differences
+from validate_model.pipeline.preparing import prepare_runtime
+from validate_model.pipeline.session import Session
+from validate_model.rules import RULES
+from validate_model.rules.judging import failure_behind
+from validate_model.runtimes.registry import Runtime, Selection, installed_version, resolve
+from validate_model.schema import limits
+from validate_model.schema.commands import Command
+from validate_model.schema.evidence import About, Evidence
+from validate_model.schema.request import Request
+from validate_model.schema.results import Finding
+from validate_model.schema.secrets import safe_to_report
+from validate_model.worker.protocol import Failure
+
+# These rules say how the tensors are wrong, which is untrue of tensors that another release loads.
+_ABOUT_TENSORS = re.compile(r"tensor-|quantization-mismatch|shape-mismatch|flag-mismatch")
+_OTHER_RUNTIME = re.compile(r"`--runtime ([\w-]+)`")
+# Their findings are as plain as they can be, or another release is not checked for them.
+_NOT_EXPERIMENTED_ON = (
+    *("memory-limit", "metal-fault", "output-unusable", "repo-code", "split-fails", "secret"),
+    *("upload-omits", "conversion-diverges", "conversion-drift", "adapter-lost", "adapter-harms"),
+    *("weights-non-finite", "weights-zero", "context-too-long", "model-card", "upload-clutter"),
+)
+
+
+def attribute(session: Session, request: Request, evidence: Evidence) -> Iterator[About]:
+    """Yield what experiments show of each executed runtime's findings."""
+    for runtime in evidence[Selection].runtimes:
+        if runtime.is_executed and not (runtime.obstacle or runtime.other_task):
+            reruns = Reruns(session, request, evidence.about(runtime.label).plus(runtime))
+            yield from (About(runtime.label, fact) for fact in _Inquiry(reruns).facts())
+
+
+@dataclass
+class _Inquiry:
+    """The experiments on one runtime's findings, which share a deadline."""
+
+    reruns: Reruns
+    shipped: Evidence | None = None
+    _deadline: float = 0.0
+
+    def facts(self) -> Iterator[object]:
+        """Yield a revision of each finding that an experiment bears on, and any silent fault."""
+        first = self.reruns.first
+        findings = [f for f in harmful_findings(first) if f.rule not in _NOT_EXPERIMENTED_ON]
+        self.shipped = self._on_the_shipped_release()
+        self._deadline = time.monotonic() + limits.SEARCH_SECONDS
+        revisions = [Revision(finding, self._revised(finding)) for finding in findings]
+        yield from revisions
+        if self.shipped is None:
+            return
+        yield from self._mended_uses(self.shipped)
+        # A finding that is known already says more than that two releases differ.
+        if not any(f.blame == "release" and f.effect == "wrong-output" for _, f in revisions):
+            yield from silent_differences(self.reruns.session, first, self.shipped)
+
+    def _on_the_shipped_release(self) -> Evidence | None:
+        """Run the same files and command on the release that we ship, unless that is the one."""
+        tested, command = self.reruns.first[Runtime], self.reruns.first.get(Command)
+        is_app = bool(command and command.declared.app)
+        if tested.environment.kind == "ours" or is_app or not installed_version(tested.name):
+            return None
+        session = self.reruns.session
+        ours = prepare_runtime(session, Runtime(tested.profile, None, task=tested.task))
+        if ours.obstacle or ours.version == tested.version:
+            return None
+        session.progress(f"trying the same on {ours.name} {ours.version}")
+        return self.reruns.run(runtime=ours)
+
+    def _revised(self, finding: Finding) -> Finding:
+        failure = failure_behind(finding, self.reruns.first)
+        is_open = finding.blame is None and finding.effect == "crash"
+        if self.shipped and self.reruns.is_cured(finding, self.shipped):
+            # The key or the flag that brings it on is still worth knowing.
+            names_none = is_open or finding.blame == "data"
+            trigger = self._first_cure(finding, failure)[0] if names_none else None
+            return self._of_the_release(finding, failure, trigger, self.shipped[Runtime])
+        if advised := _OTHER_RUNTIME.search(finding.fix):
+            return self._with_tried_advice(finding, advised[1])
+        if not is_open or (failure is None and self.reruns.first.get(Command) is None):
+            return finding
+        cure, tried = self._first_cure(finding, failure)
+        if cure:
+            return _of_an_experiment(finding, cure)
+        return _unsettled(finding, failure, tried, self.shipped) if failure else finding
+
+    def _first_cure(
+        self, finding: Finding, failure: Failure | None
+    ) -> tuple[Experiment | None, Counter[str]]:
+        """The first change with which a finding goes, and how many of each kind were tried."""
+        tried = Counter[str]()
+        for experiment in experiments_on(self.reruns, finding, failure):
+            if time.monotonic() > self._deadline:
+                break
+            self.reruns.session.progress(f"looking for the cause: {experiment.subject}")
+            if self.reruns.is_cured(finding, experiment.run()):
+                return experiment, tried
+            tried[experiment.kind] += 1
+        return None, tried
+
+    def _of_the_release(
+        self, finding: Finding, failure: Failure | None, trigger: Experiment | None, ours: Runtime
+    ) -> Finding:
+        tested, message = self.reruns.first[Runtime], finding.message
+        if _ABOUT_TENSORS.match(finding.rule):
+            message = self._what_the_loader_did() or message
+        message += f". It is brought on by {trigger.cause}" if trigger else ""
+        message += f". {_whereabouts(failure)}" if failure and failure.place and not trigger else ""
+        has_command = self.reruns.first.get(Command)
+        same = "the same files and command work" if has_command else "the same files work"
+        fix = f"Upgrade to {ours.name} {ours.version}, on which {same}; they are not at fault."
+        if mended := re.search(r" \S+ \S+ (fixes this|has it)\.$", f" {finding.fix}"):
+            fix += mended[0]
+        if "`--fix`" in finding.fix or (trigger and trigger.blame == "command"):
+            cure = (
+                f"{trigger.advice}."
+                if trigger
+                else finding.fix.removesuffix(mended[0] if mended else "")
+            )
+            fix += f" To stay on {tested.version}: {cure[0].lower()}{cure[1:]}"
+        return _updated(finding, message=message, fix=fix, blame="release", works_in=ours.version)
+
+    def _what_the_loader_did(self) -> str | None:
+        """Describe the first tensor that this release's loader gets wrong, with no diagnosis."""
+        first = self.reruns.first
+        if (load := first.get(LoadResult)) is None:
+            return None
+        seen = self.reruns.session.workers(first).worker.lazy_load(load.stated)
+        runtime, stored = first[Runtime], load.stated.tensors or {}
+        who = f"the loader of {runtime.name} {runtime.version}"
+        if not seen.mismatches:
+            return f"{who} raises {seen.failure}" if seen.failure else None
+        wrong, count = seen.mismatches[0], len(seen.mismatches)
+        more = f", and {count - 1:,} more tensors do not fit" if count > 1 else ""
+        layer = wrong.name.rpartition(".")[0]
+        scales = f"{layer}.scales"
+        is_unpacked = wrong.dtype == "uint32" and wrong.expected[-1:] > wrong.found[-1:]
+        if is_unpacked and all(m.name != scales for m in seen.mismatches):
+            return f"{who} drops or misreads the scales of the quantized `{layer}`{more}"
+        did = {
+            "missing": f"wants `{wrong.name}`, which it does not find or make",
+            "unexpected": f"{'keeps' if wrong.name in stored else 'makes'} `{wrong.name}`, for "
+            "which its model has no place",
+        }
+        shapes = f"takes `{wrong.name}` as {wrong.found}, and its model has {wrong.expected}"
+        return f"{who} {did.get(wrong.kind, shapes)}{more}"
+
+    def _with_tried_advice(self, finding: Finding, name: str) -> Finding:
+        """Keep the advice to use another runtime only if the repo was seen to work there."""
+        tested = self.reruns.first[Runtime]
+        if self.reruns.first.get(Command) or name not in tested.task.runtimes:
+            return finding
+        other = prepare_runtime(self.reruns.session, replace(resolve(name), task=tested.task))
+        if other.obstacle or not other.is_executed or not (run := self.reruns.run(runtime=other)):
+            return finding
+        if error := next((f for f in harmful_findings(run) if f.severity == "error"), None):
+            fix = f"Use transformers. {name} was tried, and fails too: {error.message}"
+            return _updated(finding, fix=fix)
+        return finding
+
+    def _mended_uses(self, shipped: Evidence) -> Iterator[MendedUse]:
+        """Yield each failing use again, with the release on which it was seen to work."""
+        ours, works = shipped[Runtime], {u.name: u.outcome.status for u in shipped.all(TriedUse)}
+        advice = f"Upgrade to {ours.name} {ours.version}, on which it works."
+        for use in self.reruns.first.all(TriedUse):
+            if use.outcome.status in ("crashes", "wrong") and works.get(use.name) == "works":
+                yield MendedUse(use.name, advice)
+
+
+def _updated(finding: Finding, **changes: str | None) -> Finding:
+    safe = {key: value and safe_to_report(value) for key, value in changes.items()}
+    return finding.model_copy(update=safe)
+
+
+def _of_an_experiment(finding: Finding, cure: Experiment) -> Finding:
+    tried = f"{cure.advice}: that was tried, and works."
+    has_own_advice = finding.fix != RULES[finding.rule].fix
+    is_about_repo = cure.blame == "repo"
+    return _updated(
+        finding,
+        message=f"{finding.message}. It is brought on by {cure.cause}",
+        fix=finding.fix if has_own_advice and not is_about_repo else tried,
+        blame=cure.blame,
+        subject=cure.subject if finding.rule == "runtime-failure" else finding.subject,
+        file=cure.file or finding.file,
+    )
+
+
+def _whereabouts(failure: Failure) -> str:
+    module = f"in `{failure.module}`, " if failure.module else ""
+    values = f", where {'; '.join(failure.values)}" if failure.values else ""
+    return f"It is raised {module}at {failure.place}{values}"
+
+
+def _unsettled(
+    finding: Finding, failure: Failure, tried: Counter[str], shipped: Evidence | None
+) -> Finding:
+    """Say that the cause is not known, and give all that is."""
+    said = [finding.message, *([_whereabouts(failure)] if failure.place else [])]
+    if finding.fix != RULES[finding.rule].fix:  # the error's own text names a cause
+        return _updated(finding, message=". ".join(said))
+    count = tried.total() + bool(shipped)
+    kinds = [*(["the release"] if shipped else []), *tried]
+    changes = f" by changing {' or '.join(kinds)}, in {count} tries" if count else ""
+    said.append(f"No cause was settled{changes}")
+    fix = "Look at that line of the runtime, or report it there with this message."
+    return _updated(finding, message=". ".join(said), fix=fix)

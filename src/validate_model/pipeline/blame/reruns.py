@@ -1,0 +1,102 @@
+"""Run one runtime's check again, with one thing changed, and see whether a finding goes."""
+
+from dataclasses import dataclass, replace
+
+from validate_model.analysis.uses import TriedUse
+from validate_model.loaders.targets import Target
+from validate_model.pipeline.command_requests import parsed_command, request_for
+from validate_model.pipeline.session import Session
+from validate_model.rules.judging import judge
+from validate_model.runtimes.registry import Runtime, Selection
+from validate_model.schema.commands import Command
+from validate_model.schema.errors import CannotCheck, UsageError
+from validate_model.schema.evidence import Evidence
+from validate_model.schema.options import USES, Access, Judging, ReferenceCheck, Serving
+from validate_model.schema.request import Request
+from validate_model.schema.results import Finding, Stage
+from validate_model.schema.workload import Workload
+
+# They take time, and no finding that is experimented on comes from them.
+_LEFT_OUT = ("memory", "oldest", "publishing", "against", "scan", "options", "loss")
+
+
+def same_fault(one: Finding, other: Finding) -> bool:
+    """Whether two findings, perhaps of two runs, are about the same thing."""
+    return (one.rule, one.subject) == (other.rule, other.subject)
+
+
+def harmful_findings(evidence: Evidence) -> list[Finding]:
+    """The findings of one runtime that say that it crashes, is wrong, or ignores a flag."""
+    findings = (finding for finding, _ in judge(evidence))
+    own = (f for f in findings if f.runtime in (None, evidence.runtime) and f.severity != "info")
+    return [
+        f
+        for f in own
+        if f.effect != "none" or f.severity == "error" or f.rule.startswith("command")
+    ]
+
+
+@dataclass(frozen=True)
+class Reruns:
+    """Repeats the check of one runtime, of which ``first`` is the evidence."""
+
+    session: Session
+    request: Request
+    first: Evidence
+
+    def run(
+        self,
+        *,
+        runtime: Runtime | None = None,
+        target: Target | None = None,
+        command: Command | None = None,
+        about: Finding | None = None,
+    ) -> Evidence | None:
+        """Check again on another runtime, or with other files or flags; None if that cannot be.
+
+        ``about`` narrows the uses that are tried to that of one finding.
+        """
+        is_same_release, given = runtime is None, self.request
+        runtime = replace(runtime or self.first[Runtime], one_of_several=False)
+        kept = given.options.only(Access, Judging, Serving, ReferenceCheck)
+        adapter = None if given.options.against else given.options.adapter
+        kept = replace(kept, adapter=adapter, base=given.options.base)
+        request = replace(given, options=replace(kept, context_length=given.options.context_length))
+        session = self.session.leaving_out(_LEFT_OUT)
+        try:
+            if command or (not is_same_release and given.get(Command)):
+                parsed = parsed_command(session, command or self.first[Command], runtime)
+                request = request_for(parsed, request)
+            if about:
+                request = request.plus(_narrowed(request, about))
+            target = target or self.first[Target]
+            found = session.examine(target, request.plus(Selection((runtime,))))
+        except (CannotCheck, UsageError):
+            return None
+        return found.about(runtime.label)
+
+    def is_cured(self, finding: Finding, again: Evidence | None) -> bool:
+        """Whether a finding is gone, with no new error and no step left untried in its place."""
+        if again is None:
+            return False
+        before, after = harmful_findings(self.first), harmful_findings(again)
+        new = [
+            f for f in after if f.severity == "error" and not any(same_fault(f, b) for b in before)
+        ]
+        was_missed = {stage.name for stage in self.first.all(Stage) if stage.missed}
+        is_explained = any(f.severity == "error" for f in after)
+        missed = [
+            stage
+            for stage in again.all(Stage)
+            if stage.missed
+            and not (stage.name in was_missed and (is_explained or not stage.blocked))
+        ]
+        uses = (use for use in again.all(TriedUse) if use.name == finding.subject)
+        is_untried = any(use.outcome.status == "unchecked" for use in uses)
+        return not (new or missed or is_untried or any(same_fault(finding, f) for f in after))
+
+
+def _narrowed(request: Request, finding: Finding) -> Workload:
+    workload = request.get(Workload) or Workload.of(request.options)
+    use = (str(finding.subject),) if finding.subject in USES else ()
+    return replace(workload, tries_every_use=False, need=(*workload.need, *use))

@@ -1,0 +1,19 @@
+"""What transformers' own image processor makes of an image."""
+
+from ..protocol import Job, Obstacle, calls, one_line
+from ..protocol.fingerprints import ArraySummary
+from ..sample_images import comparison_images, summary_of
+
+
+@calls.reference_images.handler
+def reference_images(job: Job) -> dict[str, ArraySummary]:
+    """Sum up the pixels of a large image and of a small one."""
+    from transformers import AutoImageProcessor
+
+    try:
+        trusted = job.trust_remote_code
+        processor = AutoImageProcessor.from_pretrained(job.folder, trust_remote_code=trusted)
+        made = {name: processor(images=[image]) for name, image in comparison_images().items()}
+        return {name: summary_of(inputs["pixel_values"]) for name, inputs in made.items()}
+    except Exception as error:
+        raise Obstacle(f"transformers' processor does not run ({one_line(error)})") from None
