@@ -166,8 +166,8 @@ def watch_stages_and_rules():
                 pytest.fail(f"{function.__name__} yields an undeclared {type(fact).__name__}")
             yield entry
 
-    def noted_finding(claim):
-        RULES_FOUND.add((finding := make_finding(claim)).rule)
+    def noted_finding(*given):
+        RULES_FOUND.add((finding := make_finding(*given)).rule)
         return finding
 
     with pytest.MonkeyPatch.context() as patch:
