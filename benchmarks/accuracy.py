@@ -23,6 +23,7 @@ from benchmarks import (
     releases,
     repair_cases,
     reports,
+    speed_fit,
     switches,
     twins,
     upstream,
@@ -82,6 +83,10 @@ def peaks(root):
     yield from memory.score_corpus()
 
 
+def speeds(root):
+    yield from speed_fit.score(root)
+
+
 def dry_runs(root):
     yield from memory.score_published_training(root / "published")
     yield from commands.score_commands(root / "commands")
@@ -116,6 +121,7 @@ PARTS = {
         bug_reports,
         mended_faults,
         peaks,
+        speeds,
         dry_runs,
         flags,
         apps,

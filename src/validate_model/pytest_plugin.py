@@ -30,7 +30,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini(_NAME, about, type="linelist")
     for name, word in _WORDS.items():
         kind, about, metavar = DECLARED[name][:3]
-        flag, ini = f"--validate-model-{word}", f"{_NAME}_{word}"
+        flag, ini = f"--validate-model-{word}", _key_of(word)
         if kind == "flag":
             group.addoption(flag, action="store_true", help=about)
             parser.addini(ini, about, type="bool")
@@ -47,8 +47,12 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{_NAME}(target=None, **options): {about}")
 
 
-def _setting(config: pytest.Config, name: str) -> Any:
-    return config.getoption(f"{_NAME}_{name}") or config.getini(f"{_NAME}_{name}") or None
+def _key_of(word: str) -> str:
+    return f"{_NAME}_{word.replace('-', '_')}"
+
+
+def _setting(config: pytest.Config, word: str) -> Any:
+    return config.getoption(_key_of(word)) or config.getini(_key_of(word)) or None
 
 
 def _options(config: pytest.Config, **own: Any) -> dict[str, Any]:

@@ -305,14 +305,22 @@ def test_the_exporter_gives_shapes_and_keeps_a_marked_kernel_whole():
 
     def kernel(x):
         shapes, dtypes = [(2, 3), (5,)], [mx.float16, mx.float32]
-        return metal_stand_ins._custom_kernel(
+        return metal_stand_ins.custom_kernel("mine")(
             inputs=[x], output_shapes=shapes, output_dtypes=dtypes
         )
 
     graph = graph_export.export(kernel, [], [mx.zeros(7)], lambda: 0)
-    ((_, inputs, outputs, _),) = [node for node in graph.nodes if node[0] == "Kernel"]
-    assert inputs == graph.consumed
-    assert [graph.arrays[number] for number in outputs] == [((2, 3), 2), ((5,), 4)]
+    (node,) = graph.nodes
+    assert (node.name, node.arguments[0], node.inputs) == ("CustomKernel", "mine", graph.consumed)
+    assert [graph.arrays[n][:2] for n in node.outputs] == [((2, 3), "float16"), ((5,), "float32")]
+
+
+def test_every_fused_operation_has_a_stand_in():
+    from validate_model.worker.compat import metal_stand_ins
+
+    makes_kernels = {"metal_kernel", "cuda_kernel", "precompiled_cuda_kernel"}
+    fused = {name for name in dir(mx.fast) if not name.startswith("_")} - makes_kernels
+    assert fused - metal_stand_ins.STAND_INS.keys() == {"scaled_dot_product_attention"}
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])

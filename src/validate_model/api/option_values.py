@@ -2,14 +2,18 @@
 
 import difflib
 import os
+import re
 import sys
 from typing import Any, get_args
 
-from validate_model.analysis.memory.macs import ram_in
+from packaging.version import InvalidVersion, Version
+
 from validate_model.loaders.passage import read_passage, read_rows
 from validate_model.rules.rule import RULES
+from validate_model.runtimes.chips import chip_of
 from validate_model.runtimes.registry import expand_all, resolve
 from validate_model.schema.errors import UsageError
+from validate_model.schema.macs import parse_mac
 from validate_model.schema.options import DECLARED, USES, Depth, Options, flag_of
 from validate_model.schema.sizes import bytes_in
 
@@ -40,12 +44,34 @@ def _parsed(name: str, value: Any) -> Any:
         return path if kind != "file" else read_rows(path) if name == "data" else read_passage(path)
     if name == "mac":
         return _mac(str(value).strip().lower())
+    if name == "mlx":
+        return _version(str(value))
+    if kind == "tokens" and isinstance(value, str):
+        return _tokens(value, flag_of(name))
     return bytes_in(value) if kind == "size" and isinstance(value, str) else value
+
+
+def _version(text: str) -> str:
+    try:
+        return str(Version(text))
+    except InvalidVersion:
+        raise UsageError(f"--mlx is {text!r}; give a release of mlx, such as 0.32.2") from None
+
+
+def _tokens(text: str, flag: str) -> int:
+    """Read a count of tokens. As in the names of models, ``k`` is 1,024."""
+    match = re.fullmatch(
+        r"(-?\d+|\d{1,3}(?:[,_]\d{3})+|\d+\.\d+(?=\s*[km]))\s*([km]?)", text.strip().lower()
+    )
+    if match is None:
+        raise UsageError(f"{flag} is {text!r}; give a number of tokens, as in 8000 or 32k")
+    return round(float(match[1].replace(",", "")) * {"": 1, "k": 2**10, "m": 2**20}[match[2]])
 
 
 def _mac(text: str) -> str:
     if text != "this":
-        return f"{ram_in(text):g}GB"
+        chip_of(named := str(parse_mac(text)))  # an unknown chip is refused now
+        return named
     if sys.platform != "darwin":
         raise UsageError("--mac this needs a Mac; name one by its memory, as in --mac 32GB")
     return text
@@ -68,7 +94,7 @@ def _check_names(options: Options) -> None:
 def _check_numbers(options: Options) -> None:
     if options.ranks is not None and not 2 <= options.ranks <= _MOST_RANKS:
         raise UsageError(f"--ranks is the number of machines, from 2 to {_MOST_RANKS}")
-    for name, value in options.given("integer", "seconds", "size").items():
+    for name, value in options.given("integer", "tokens", "seconds", "size").items():
         if value not in _CACHE_CHOICES.get(name, [value]):
             choices = ", ".join(map(str, _CACHE_CHOICES[name]))
             raise UsageError(

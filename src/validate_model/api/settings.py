@@ -13,7 +13,7 @@ _KINDS = {
     for name, declared in DECLARED.items()
     if declared.is_setting
 }
-_WORDS = {bool: "true or false", list: "a list of names", str: "a path"}
+_WORDS = {bool: "true or false", list: "a list of names", str: "a string"}
 
 
 def with_settings(start: Path, **given: Any) -> dict[str, Any]:
@@ -24,6 +24,8 @@ def with_settings(start: Path, **given: Any) -> dict[str, Any]:
     stored, file = _load(start)
     if file and "python" in stored and given.get("python") is None:
         stored["python"] = trusted_python(stored["python"], file)
+    if file and stored.get("against") and (source := file.parent / stored["against"]).exists():
+        stored["against"] = str(source)  # a path counts from the file that has it
     ignored = [*stored.get("ignore", ()), *(given.get("ignore") or ())]
     return (
         stored
@@ -62,6 +64,9 @@ def _checked(table: object, path: Path) -> dict[str, Any]:
         raise UsageError(f"{place} must be a table")
     if "runtime" in table and "runtimes" not in table:  # as the option is spelt
         table["runtimes"] = table.pop("runtime")
+    table = {key.replace("-", "_"): value for key, value in table.items()}
+    if type(table.get("mac")) in (int, float):
+        table["mac"] = str(table["mac"])
     for key in ("runtimes", "need"):
         if isinstance(table.get(key), str):
             table[key] = [table[key]]

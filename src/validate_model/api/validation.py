@@ -32,7 +32,7 @@ def validate(
     adapter: Name | None = None,
     base: Name | None = None,
     max_memory: int | str | None = None,
-    context_length: int | None = None,
+    context_length: int | str | None = None,
     pre_publish: bool = False,
     timeout: float | None = None,
     python: Name | None = None,
@@ -49,6 +49,7 @@ def validate(
     fit: bool = False,
     ranks: int | None = None,
     data: Name | None = None,
+    mlx: str | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Result:
     """Check a model folder, a lone config, a Hub id or a huggingface.co URL.
@@ -68,7 +69,7 @@ def validate(
         adapter: With ``against``, the adapter that was fused in. Alone, one to try on the target.
         base: The base model of an adapter, in place of the one that it names.
         max_memory: Fail if the predicted peak is more than this, in bytes or as in "12GB".
-        context_length: The tokens of the prompt that memory is predicted for; 4,096 if unset.
+        context_length: The tokens of the prompt that memory is for, as in "32k"; 4,096 if unset.
         pre_publish: Whether to check what an upload would send, with the publishing rules.
         timeout: The seconds that each step in the runtime may take.
         python: An interpreter or a virtual environment, whose runtime is run in place of ours.
@@ -80,11 +81,13 @@ def validate(
         kv_group_size: The group size of that quantization; 64 if unset.
         draft_model: The draft model that it is served with.
         text: A file of plain text on which to measure the loss.
-        mac: Fail unless it fits a Mac with this memory, as in "32GB"; or "this".
+        mac: The Mac to answer for, as in "32GB", "M5" or "M4 Pro 24GB"; or "this". Its memory
+            sets a limit, and its chip gives the speed.
         prefill_step_size: The tokens of the prompt that are read at a time.
         fit: Whether to find the longest context for each size of Mac and number of bits.
         ranks: The number of Macs that it is split among.
         data: A trainer's JSONL file on whose rows to measure the loss.
+        mlx: The release of mlx under the runtime, which is installed with it.
         progress: Called with a line of text as each step starts. If it raises, the check stops,
             its workers end, and the exception reaches the caller.
     """

@@ -46,7 +46,7 @@ def read_command(command: Command, request: Request, progress: Progress) -> Comm
     with new_session(request, progress) as session:
         spec = next(iter(options.runtimes), text_generation().default)
         return parsed_command(
-            session, command, prepare_runtime(session, resolve(spec), options.python)
+            session, command, prepare_runtime(session, resolve(spec), options.python, options.mlx)
         )
 
 

@@ -60,11 +60,33 @@ def _workload_of(command: Command, options: Options) -> Workload:
     if options.ranks and command.declared.ranks_share == "model":
         needs.append("pipeline" if settings.get("pipeline") else "shard")
     return replace(
-        workload,
+        _with_its_crowd(command, workload),
         draft_model=settings.get("draft_model") or workload.draft_model,
         quantized_kv_start=settings.get("quantized_kv_start"),
-        max_kv_size=settings.get("max_kv_size"),
+        # With a draft, the runtime drops the bound.
+        max_kv_size=None if settings.get("draft_model") else settings.get("max_kv_size"),
         prefill_step_size=options.prefill_step_size or (step if step > 0 else None),
         need=(*workload.need, *needs),
         tries_every_use=options.serving or command.job == "serve",
+    )
+
+
+def _with_its_crowd(command: Command, workload: Workload) -> Workload:
+    """Add the concurrency and the stored prompts that the user typed. Defaults do not count."""
+
+    def typed(key: str | None) -> int:
+        value = command.typed(key) if key else None
+        return value if isinstance(value, int) and value > 0 else 0
+
+    declared, together = command.declared, typed("prompt_concurrency")
+    requests = min(filter(None, map(typed, declared.concurrency)), default=together or 1)
+    bound, stored = typed("prompt_cache_bytes"), typed(declared.stored_prompts)
+    if bound and declared.stored_prompts:  # it then stores as many as its default allows
+        stored = max(command.settings.get(declared.stored_prompts) or 0, 0)
+    return replace(
+        workload,
+        requests=requests,
+        read_together=min(together or 1, requests),
+        stored_prompts=stored,
+        most_cache_bytes=bound or None,
     )

@@ -114,7 +114,13 @@ def has_tokenizer(evidence: Evidence) -> bool:
 def wants_memory(evidence: Evidence) -> bool:
     """Whether any option asks how much memory the model takes."""
     options = evidence[Options]
-    sizes = (options.max_memory, options.mac, options.context_length, options.prefill_step_size)
+    sizes = (
+        options.max_memory,
+        options.mac,
+        options.context_length,
+        options.prefill_step_size,
+        options.mlx,
+    )
     if command := evidence.get(Command):  # the others have a peak of their own
         return command.generates
     return is_executed(evidence) and (

@@ -30,14 +30,19 @@ from validate_model.schema.snapshot import CONFIG
 from validate_model.worker.protocol import EnvironmentInfo, Job, LoaderBehaviour
 
 
-def prepare_runtime(session: Session, runtime: Runtime, python: str | None = None) -> Runtime:
+def prepare_runtime(
+    session: Session, runtime: Runtime, python: str | None = None, mlx: str | None = None
+) -> Runtime:
     """Give a runtime a proven environment, or else the ``obstacle`` that stands in the way."""
     if runtime.profile.prediction:
         return runtime
     library = runtime.profile.distribution
     try:
         runtime = _located(session, runtime, python)
+        if mlx and runtime.is_executed:
+            runtime = _on_mlx(session, runtime, mlx)
         environment_info = session.process(runtime.environment).environment_info()
+        runtime = replace(runtime, mlx=environment_info.versions.get("mlx"))
         if runtime.environment.kind != "ours":
             if (version := environment_info.versions.get(library)) is None:
                 raise CannotCheck(
@@ -84,6 +89,18 @@ def _located(session: Session, runtime: Runtime, users: str | None) -> Runtime:
     return replace(
         runtime, version=version, environment=Environment(distribution=name, backend=backend)
     )
+
+
+def _on_mlx(session: Session, runtime: Runtime, wanted: str) -> Runtime:
+    """Give a runtime an environment that has this release of mlx, unless its own does."""
+    present = session.process(runtime.environment).environment_info().versions.get("mlx")
+    if (version := environments.exact_version("mlx", Version(wanted), present)) == present:
+        return runtime
+    if runtime.environment.kind == "users":
+        raise CannotCheck(f"--mlx is {version}, but the environment of --python has {present}")
+    name = runtime.profile.distribution
+    python = environments.built_python(name, str(runtime.version), session.progress, version)
+    return replace(runtime, environment=Environment(python, name, runtime.backend, "built"))
 
 
 _loader_behaviours: dict[str, LoaderBehaviour] = {}

@@ -37,6 +37,7 @@ from validate_model.schema.request import (
 )
 from validate_model.schema.results import (
     Finding,
+    FitRow,
     Measurements,
     Result,
     RuntimeVerdict,
@@ -148,6 +149,7 @@ def result_of(evidence: Evidence) -> Result:
         revision=target.snapshot.revision,
         verdict=verdict_of(findings, stages, strict=options.strict),
         depth=target.depth,
+        source=options.against and safe_to_report(options.against),
         runtimes=tuple(
             _runtime_verdict(r, findings, stages, options) for r in evidence[Selection].runtimes
         ),
@@ -155,11 +157,18 @@ def result_of(evidence: Evidence) -> Result:
         findings=tuple(findings),
         measurements=Measurements(**measured),
         uses=tuple(_uses(evidence)),
-        fit=next((table.rows for table in evidence.of_any_runtime(FitTable)), ()),
+        fit=_fit_rows(evidence),
         data=tuple(
             one for data in evidence.of_any_runtime(TrainingData) for one in summaries(data)
         ),
     )
+
+
+def _fit_rows(evidence: Evidence) -> tuple[FitRow, ...]:
+    """The rows of the first runtime that has any. Its latest table has the speeds too."""
+    tables = (evidence.about(r.label).get(FitTable) for r in evidence[Selection].runtimes)
+    first = next((table for table in (*tables, *evidence.of_any_runtime(FitTable)) if table), None)
+    return first.rows if first else ()
 
 
 def _uses(evidence: Evidence) -> Iterator[Use]:
@@ -224,6 +233,7 @@ def _runtime_verdict(
     return RuntimeVerdict(
         name=runtime.name,
         version=runtime.version,
+        mlx=runtime.mlx,
         basis=runtime.profile.basis,
         verdict=verdict,
         reason=next(filter(None, [*reasons, *notes]), None),

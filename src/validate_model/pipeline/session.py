@@ -15,8 +15,9 @@ from validate_model.loaders.targets import HubRepo, Target
 from validate_model.pipeline.early_tokenizers import EarlyTokenizer
 from validate_model.pipeline.scans import Scans
 from validate_model.pipeline.stage import DECLARATIONS, Note, StageFunction, skip, stage
+from validate_model.runtimes.chips import chip_of
 from validate_model.runtimes.client import Client, Downloader, Reference, Transformers, Worker
-from validate_model.runtimes.metal import fusion_of, tracing_environment
+from validate_model.runtimes.metal import metal_of, tracing_environment
 from validate_model.runtimes.pool import borrow_worker
 from validate_model.runtimes.process import DOWNLOADER, OURS, REFERENCE, Environment, Process
 from validate_model.runtimes.registry import Runtime, Selection
@@ -28,7 +29,7 @@ from validate_model.schema.request import Offline, Request
 from validate_model.schema.results import Stage
 from validate_model.schema.workload import Workload
 from validate_model.worker.protocol import FileRequest
-from validate_model.worker.protocol.graphs import FusedAttention
+from validate_model.worker.protocol.routing import Metal
 
 _DEPTHS = get_args(Depth)
 C = TypeVar("C", bound=Client)
@@ -85,12 +86,13 @@ class Session:
         process = self.process(evidence[Runtime].environment)
         return Workers(self._client(Worker, process, evidence[Target]), self.transformers)
 
-    def tracing_worker(self, evidence: Evidence) -> tuple[Worker, FusedAttention]:
-        """A worker in which the runtime builds Metal's graphs, and what its MLX fuses there."""
+    def tracing_worker(self, evidence: Evidence) -> tuple[Worker, Metal]:
+        """A worker in which the runtime builds Metal's graphs, and the Metal that they are for."""
         environment = evidence[Runtime].environment
         environment_info = self.process(environment).environment_info()
         process = self.process(tracing_environment(environment, environment_info))
-        return self._client(Worker, process, evidence[Target]), fusion_of(environment_info)
+        metal = metal_of(environment_info, chip_of(evidence[Options].mac))
+        return self._client(Worker, process, evidence[Target]), metal
 
     def reference(self, target: Target) -> Reference:
         """The client that runs a model in transformers, on torch."""

@@ -17,6 +17,7 @@ from validate_model.pipeline.stages import (
     history,
     idle_options,
     memory,
+    metal_kernels,
     model,
     own_twin,
     prediction,
@@ -64,7 +65,11 @@ def stages_for(evidence: Evidence) -> Iterator[StageFunction]:
         from validate_model.pipeline.uses import stages as serving
 
         yield from (serving.hold_conversation, serving.try_uses)
-    yield memory.predict
+    yield from (memory.predict, metal_kernels.check_kernels)
+    if options.mac:
+        from validate_model.pipeline.stages import speed
+
+        yield speed.predict
     # Last comes what concerns the target as a whole.
     yield config.settle_suspects
     yield from _beside_other_models(evidence)

@@ -8,7 +8,7 @@ __all__ = ["RULES"]
 
 # The order is that of the reference page, and of the findings about one fact.
 _SUBJECTS = """json_files config config_keys files architecture shapes tensors quantization misreads
-    maths stored_values numerics tokenizer special_tokens chat serving memory
+    maths stored_values numerics tokenizer special_tokens chat serving memory metal
     adapters conversion vision
     embeddings speech publishing commands training_data training"""
 for _subject in _SUBJECTS.split():

@@ -66,8 +66,14 @@ def peak_exceeds_memory_limit(predicted: PredictedPeak, limit: MemoryLimit) -> I
             f"{predicted.doing}, one buffer takes {size_in_words(peak.largest_buffer)}, and Metal "
             f"allows a buffer {size_in_words(limit.largest_buffer)} there"
         )
+    if (on_m5 := predicted.on_an_m5) is not None:
+        verdict = "which fits" if on_m5 <= limit.size else "too much as well"
+        message += (
+            f". On an M5, which fuses more attention, it is {size_in_words(on_m5)}, {verdict}"
+        )
     cures = "; or ".join(predicted.cures)
     fix = f"{cures[0].upper()}{cures[1:]}." if cures else "Use a smaller model, or more memory."
+    fix += f" To run it: `{predicted.command}`" if predicted.command else ""
     yield Claim(message, fix, subject=limit.option)
 
 

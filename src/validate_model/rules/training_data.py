@@ -1,6 +1,7 @@
 """The data of ``mlx_lm.lora``, under ``--dry-run``."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from validate_model.analysis.commands.training_data import AbsentData, TrainingData, TrainingFile
@@ -64,6 +65,10 @@ _STOPS_THE_TRAINER: dict[RowProblem, tuple[str, str]] = {
     "not-a-string": (
         "the row's text is a list, and the trainer takes one string",
         "Join it into one string, or write a row for each item.",
+    ),
+    "no-end-token": (
+        "the trainer ends each text with the tokenizer's `eos_token`, and the tokenizer has none",
+        "Set `eos_token` in the model's `tokenizer_config.json`.",
     ),
     "turn-without-text": (
         "the chat template raises on a turn that has {detail}",
@@ -157,7 +162,8 @@ def _claims(data: TrainingData, texts: dict[RowProblem, tuple[str, str]]) -> Ite
         }
         complaint, fix = (text.format_map(values).strip() for text in texts[problem])
         message = f"{', and '.join(_place(*place) for place in places)}: {complaint}"
-        yield Claim(message, fix, file.name, problem, fault.first_lines[0], folder=".")
+        claim = Claim(message, fix, file.name, problem, fault.first_lines[0], folder=".")
+        yield replace(claim, blame="repo") if problem in ("no-end-token", "no-template") else claim
 
 
 def _place(file: TrainingFile, fault: RowFault) -> str:

@@ -41,6 +41,8 @@ class Client:
         tensors = sum(len(value.tensors or ()) for value in sent if isinstance(value, Job))
         seconds = self.timeout or _SECONDS.get(procedure.work, 0) + tensors / 1000
         if procedure.work == "weights":
+            if self.process.environment.as_metal:
+                raise CannotCheck("this model computes only on Metal; check it on a Mac", "machine")
             seconds = max(seconds, limits.LAYER_SECONDS)
         memory = limits.TRIAL_MEMORY_BYTES if procedure.work in _SECONDS else None
         name = procedure.signature.__name__
@@ -147,6 +149,8 @@ class Worker(Client):
     weight_bytes = Method(calls.weight_bytes)
     sizes = Method(calls.sizes)
     prefill_graph = Method(calls.prefill_graph)
+    image_graph = Method(calls.image_graph)
+    failure_after_a_batch = Method(calls.failure_after_a_batch)
     parse_command = Method(calls.parse_command)
     write_model = Method(calls.write_model)
     generate = Method(calls.generate)

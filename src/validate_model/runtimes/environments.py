@@ -29,6 +29,7 @@ _PYTHON = sys.executable if sys.version_info < (3, 14) else "3.12"
 # The user's settings say where the index is. They must not choose the versions.
 _NEWEST = ("--resolution", "highest", "--only-binary", ":all:")
 _PINNING_VARIABLES = ("UV_CONSTRAINT", "UV_OVERRIDE", "UV_EXCLUDE_NEWER", "UV_PRERELEASE")
+_MLX_PACKAGES = ("mlx", "mlx-cpu", "mlx-metal")
 _INDEX_REFUSES = re.compile(r"40[13] (Unauthorized|Forbidden)")
 
 
@@ -139,12 +140,14 @@ def exact_version(distribution: str, wanted: Version, installed: str | None) -> 
     return release.version
 
 
-def built_python(distribution: str, version: str, progress: Progress) -> str:
+def built_python(
+    distribution: str, version: str, progress: Progress, mlx: str | None = None
+) -> str:
     """Return the interpreter of a release's environment, building it if need be.
 
     Built under another name, so that the environment appears whole or not at all.
     """
-    folder = _home() / f"{distribution}-{version}"
+    folder = _home() / (f"{distribution}-{version}" + (f"-mlx-{mlx}" if mlx else ""))
     python, unfinished = folder / "bin" / "python", folder.with_name(f".{folder.name}.partial")
     if python.exists():
         return str(python)
@@ -158,14 +161,16 @@ def built_python(distribution: str, version: str, progress: Progress) -> str:
             for stale in (folder, *_home().glob(".*.partial")):
                 shutil.rmtree(stale, ignore_errors=True)
             try:
-                _build(distribution, version, unfinished, progress)
+                _build(distribution, version, mlx, unfinished, progress)
                 unfinished.rename(folder)
             finally:
                 shutil.rmtree(unfinished, ignore_errors=True)
     return str(python)
 
 
-def _build(distribution: str, version: str, folder: Path, progress: Progress) -> None:
+def _build(
+    distribution: str, version: str, mlx: str | None, folder: Path, progress: Progress
+) -> None:
     if (release := newest_release(distribution, f"=={version}")) is None:
         raise CannotCheck(f"{distribution} has no release {version}", "not-found")
     if release.published is None:
@@ -177,12 +182,17 @@ def _build(distribution: str, version: str, folder: Path, progress: Progress) ->
     packages = [
         f"{distribution}=={version}",
         "jinja2",
-        "mlx[cpu]" if sys.platform == "linux" else "mlx",
+        ("mlx[cpu]" if sys.platform == "linux" else "mlx") + (f"=={mlx}" if mlx else ""),
     ]
+    if mlx:  # it may be newer than the runtime, whose other libraries stay those of its day
+        packages += [f"--exclude-newer-package={name}=2999-01-01" for name in _MLX_PACKAGES]
     date = (release.published + _SAME_DATE).isoformat()
     try:
         _uv("venv", "--no-project", "--relocatable", "--python", _PYTHON, folder)
         _uv("pip", "install", "--python", folder, *_NEWEST, "--exclude-newer", date, *packages)
     except CannotCheck as error:
+        under = f" with mlx {mlx}" if mlx else ""
         kind = UnsupportedRelease if isinstance(error, _NoSolution) else CannotCheck
-        raise kind(f"no environment could be built for {distribution} {version}: {error}") from None
+        raise kind(
+            f"no environment could be built for {distribution} {version}{under}: {error}"
+        ) from None

@@ -1,25 +1,22 @@
-"""What Metal fuses in each release of MLX, and the worker that traces a model for Metal."""
+"""The release of MLX that a model is traced for, and the worker that traces it for Metal."""
 
 import sys
-import tomllib
 
 from packaging.version import Version
 
+from validate_model.runtimes.chips import Chip
 from validate_model.runtimes.process import Environment
-from validate_model.runtimes.registry import DATA
 from validate_model.worker.protocol import EnvironmentInfo
-from validate_model.worker.protocol.graphs import FusedAttention
+from validate_model.worker.protocol.routing import Metal
 
 # Before this release, MLX's exporter gives no shapes.
 _EXPORTS_SHAPES = Version("0.30")
 
 
-def fusion_of(environment_info: EnvironmentInfo) -> FusedAttention:
-    """What Metal fuses in the MLX of an environment."""
-    version = Version(environment_info.versions.get("mlx", "0")).release
-    releases = tomllib.loads((DATA / "metal" / "attention.toml").read_text("utf-8"))["releases"]
-    entry = next(entry for entry in releases if Version(entry["since"]).release <= version)
-    return FusedAttention(tuple(entry["prefill"]), tuple(entry["decode"]), entry["in_training"])
+def metal_of(environment_info: EnvironmentInfo, chip: Chip | None = None) -> Metal:
+    """An environment's release of MLX, on a chip; with none, on one before the M5."""
+    release = Version(environment_info.versions.get("mlx", "0")).release
+    return Metal(release, bool(chip and chip.is_m5))
 
 
 def exports_shapes(environment_info: EnvironmentInfo) -> bool:

@@ -35,6 +35,8 @@ class Runtime:
     task: Task = field(default_factory=text_generation)
     # It does not do what the target is for.
     other_task: bool = False
+    # The release of mlx under it, once it is prepared.
+    mlx: str | None = None
 
     @property
     def name(self) -> str:

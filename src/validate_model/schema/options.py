@@ -16,7 +16,9 @@ WAYS_TO_SPLIT: tuple[UseName, ...] = ("shard", "pipeline")
 Progress = Callable[[str], None]
 
 # `names` is a list; `model` is a folder or a Hub id; a `file` is read as the options are made.
-ValueKind = Literal["flag", "names", "word", "integer", "seconds", "size", "model", "path", "file"]
+ValueKind = Literal[
+    "flag", "names", "word", "integer", "tokens", "seconds", "size", "model", "path", "file"
+]
 # On any other target or runtime, the report says that the option did not act.
 Scope = Literal[
     "anything", "adapters", "unpinned runtimes", "executed runtimes", "real weights", "built models"
@@ -61,6 +63,13 @@ class Running:
         applies_to="unpinned runtimes",
         is_setting=True,
     )
+    mlx: str | None = _option(
+        "word",
+        "The release of mlx under the runtime, which is installed with it.",
+        "VERSION",
+        applies_to="executed runtimes",
+        is_setting=True,
+    )
     base: str | None = _option(
         "model", "The base model of an adapter.", "MODEL", applies_to="adapters"
     )
@@ -91,12 +100,13 @@ class Memory:
     )
     mac: str | None = _option(
         "word",
-        "Fail unless it fits a Mac with this memory, as in 32GB; or `this`.",
-        "RAM",
+        'A Mac to answer for, as in 32GB, M5 or "M4 Pro 24GB"; or `this`.',
+        "MAC",
         applies_to="built models",
+        is_setting=True,
     )
     context_length: int | None = _option(
-        "integer", "The tokens of the prompt; for memory, 4096 if unset.", "N"
+        "tokens", "The tokens of the prompt, as in 8000 or 32k; for memory, 4096 if unset.", "N"
     )
     prefill_step_size: int | None = _option(
         "integer",
@@ -150,7 +160,7 @@ class Comparing:
     """What the model is compared with: its source, an adapter, a text or older releases."""
 
     against: str | None = _option(
-        "model", "Compare with the model that this was made from.", "SOURCE"
+        "model", "Compare with the model that this was made from.", "SOURCE", is_setting=True
     )
     adapter: str | None = _option(
         "model",
@@ -178,7 +188,7 @@ class Publishing:
     """Whether the folder is checked as an upload."""
 
     pre_publish: bool = _option(
-        "flag", "Check what an upload would send, with the publishing rules."
+        "flag", "Check what an upload would send, with the publishing rules.", is_setting=True
     )
 
 

@@ -19,6 +19,8 @@ STAGE_WORDS = {
     "trace": "the shapes of a forward pass",
     "meaning": "misread settings",
     "memory": "memory",
+    "kernels": "Metal's kernels",
+    "speed": "speed",
     "tokenizer": "tokenizer",
     "encoding": "pooling and padding",
     "scan": "stored values",

@@ -68,6 +68,8 @@ class RuntimeVerdict(FrozenModel):
     basis: Literal["executed", "predicted"]
     verdict: Verdict
     reason: str | None = None
+    # The release of mlx under it.
+    mlx: str | None = None
 
 
 class Use(FrozenModel):
@@ -115,6 +117,16 @@ class FitRow(FrozenModel):
     bits: int | None
     weight_bytes: int
     longest_context: dict[str, int]
+    prompt_tps: float | None = None
+    generation_tps: float | None = None
+
+
+class SpeedAt(FrozenModel):
+    """The predicted tokens a second, for a prompt of so many tokens."""
+
+    tokens: int
+    prompt_tps: float
+    generation_tps: float
 
 
 class DataSummary(FrozenModel):
@@ -161,6 +173,20 @@ class Measurements(FrozenModel):
     bits_per_weight: float | None = None
     trainable_parameters: int | None = None
     reread_share: float | None = None
+    requests_that_fit: int | None = None
+    # The oldest release of mlx in which no known fault of Metal hits this model.
+    oldest_mlx: str | None = None
+    mac: str | None = None
+    chip: str | None = None
+    prompt_tps: float | None = None
+    generation_tps: float | None = None
+    first_token_seconds: float | None = None
+    # The factors by which four in five real runs lie within those predictions, either way.
+    prompt_tps_spread: float | None = None
+    generation_tps_spread: float | None = None
+    agent_turn_seconds: float | None = None
+    where_time_goes: str | None = None
+    speed_by_context: tuple[SpeedAt, ...] = ()
 
 
 class Result(FrozenModel):
@@ -178,6 +204,8 @@ class Result(FrozenModel):
     repairs: tuple[AppliedRepair, ...] = ()
     fit: tuple[FitRow, ...] = ()
     data: tuple[DataSummary, ...] = ()
+    # With `--against`: the model that it was compared with.
+    source: str | None = None
 
     @property
     def obstacles(self) -> tuple[str, ...]:

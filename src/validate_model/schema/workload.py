@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from validate_model.schema.options import USES, WAYS_TO_SPLIT, Options
 from validate_model.worker.protocol import UseName
+from validate_model.worker.protocol.graphs import ImagePrompt
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,13 @@ class Workload:
     tries_every_use: bool = False
     # Uses that the command never makes.
     switched_off: tuple[str, ...] = ()
+    # What a server's own flags say that it holds: requests at once, those of them that are read
+    # together, and stored prompts with a bound on their bytes.
+    requests: int = 1
+    read_together: int = 1
+    stored_prompts: int = 0
+    most_cache_bytes: int | None = None
+    images: ImagePrompt | None = None
 
     @classmethod
     def of(cls, options: Options) -> "Workload":

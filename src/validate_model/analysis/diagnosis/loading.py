@@ -96,9 +96,11 @@ class LoadSearch:
     config: ModelConfig
     for_repair: bool = False
 
-    def load(self, stated: Job, *, lost_shards: bool) -> Generator[object, None, LoadResult]:
+    def load(
+        self, stated: Job, *, lost_shards: bool, first: LazyLoad | None = None
+    ) -> Generator[object, None, LoadResult]:
         """Load a job lazily, and yield each cause of failure. Returns the load with all fixed."""
-        first = self.workers.worker.lazy_load(stated)
+        first = first or self.workers.worker.lazy_load(stated)
         works = first.clean and (stated.tensors is not None or self.target.depth == "config")
         load = yield from self._with_right_type(LoadResult(stated, stated, first, works))
         if whole := self._single_cause(load, lost_shards):

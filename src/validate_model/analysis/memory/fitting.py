@@ -3,11 +3,12 @@
 import bisect
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from validate_model.analysis.memory.macs import WORKING_SETS, MemoryLimit, limit_of_mac
-from validate_model.analysis.memory.peaks import Peak, ServedModel, TracedModel
+from validate_model.analysis.memory.peaks import Crowd, Peak, ServedModel, TracedModel
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.results import FitRow
 from validate_model.schema.sizes import size_in_words
@@ -95,8 +96,13 @@ def converted_to(build: Build, bits: int) -> Build:
     return replace(build, dtype=dtype, float_types={}, quantized={}, converted=block, foreign=None)
 
 
-def fit_table(setup: ServedModel, points: list[tuple[int, Peak]]) -> FitTable:
-    """For the model as it is, and at each number of bits: the longest context on each Mac."""
+def fit_table(
+    setup: ServedModel, points: list[tuple[int, Peak]], searched: dict[int, int]
+) -> FitTable:
+    """For the model as it is, and at each number of bits: the longest context on each Mac.
+
+    ``searched`` has the longest context that was found exactly, by the size of its limit.
+    """
     model, others = setup.model, setup.all_weights - setup.weights
 
     def row(bits: int | None, weights: int, points: list[tuple[int, Peak]]) -> FitRow:
@@ -104,6 +110,10 @@ def fit_table(setup: ServedModel, points: list[tuple[int, Peak]]) -> FitTable:
         longest = {
             mac: _longest_on(points, weights + others, limit) for mac, limit in limits.items()
         }
+        if weights == setup.weights:
+            longest |= {
+                mac: searched[one.size] for mac, one in limits.items() if one.size in searched
+            }
         return FitRow(bits=bits, weight_bytes=weights, longest_context=longest)
 
     rows = [row(None, setup.weights, points)]
@@ -113,57 +123,92 @@ def fit_table(setup: ServedModel, points: list[tuple[int, Peak]]) -> FitTable:
         own = (
             points
             if build.dtype == model.build.dtype
-            else curve(_rebuilt(setup, build), points[-1][0])
+            else curve(rebuilt(setup, build), points[-1][0])
         )
         with contextlib.suppress(CannotCheck):  # as where a split would cut the groups
             rows.append(row(bits, model.weights_as(build), own))
     return FitTable(tuple(rows))
 
 
-def _rebuilt(setup: ServedModel, build: Build) -> ServedModel:
-    model = TracedModel(setup.model.worker, setup.model.job, build, setup.model.fusion)
+def rebuilt(setup: ServedModel, build: Build) -> ServedModel:
+    """The same model, served alike, with another dtype or quantization."""
+    model = TracedModel(setup.model.worker, setup.model.job, build, setup.model.metal)
     return replace(setup, model=model, weights=model.sizes.weight_bytes)
+
+
+class Cure(NamedTuple):
+    """A change after which a replay fits, with the ``flags`` of mlx-lm that make it, if any."""
+
+    words: str
+    flags: tuple[str, ...] = ()
 
 
 def cures(
     setup: ServedModel, limit: MemoryLimit, context: int, longest: int, kv_start: int
-) -> list[str]:
-    """Changes after which a replay fits, the cheapest first."""
+) -> list[Cure]:
+    """Changes after which a replay fits, the cheapest first. Where none does alone, two may."""
 
-    def first_fitting(workers: Iterator[tuple[str, ServedModel]]) -> list[str]:
+    def first_fitting(changes: Iterable[tuple[Cure, ServedModel]]) -> list[Cure]:
         with contextlib.suppress(CannotCheck):  # as where the cache cannot be quantized
-            for change, changed in workers:
+            for cure, changed in changes:
                 if changed.all_weights < limit.size and limit.allows(peak := changed.peak(context)):
-                    return [f"{change} ({size_in_words(peak.total)})"]
+                    return [cure._replace(words=f"{cure.words} ({size_in_words(peak.total)})")]
         return []
 
+    def with_smaller_steps(changed: ServedModel, *flags: str) -> list[Cure]:
+        """The largest step that fits. The smallest is tried first, since often none does."""
+        steps = list(_smaller_steps(changed, context, flags))
+        return first_fitting(steps[-1:]) and first_fitting(steps)
+
     now = setup.peak(context)
-    smaller = (
-        first_fitting(_smaller_steps(setup, context))
-        if now.weights + now.cache < limit.size
-        else []
-    )
-    shorter = [f"keep the context to {longest:,} tokens"] if longest else []
-    quantized = (
-        (f"pass `--kv-bits {bits}`", replace(setup, quantization=(_GROUP_SIZE, bits, kv_start)))
+    found = first_fitting(_fewer_requests(setup, context, limit))
+    found += with_smaller_steps(setup) if now.weights + now.cache < limit.size else []
+    quantized = [
+        (("--kv-bits", str(bits)), replace(setup, quantization=(_GROUP_SIZE, bits, kv_start)))
         for bits in (8, 4)
         if context > kv_start and bits < (setup.quantization or (0, 16))[1]
-    )
-    return smaller + shorter + first_fitting(_fewer_bits(setup, limit)) + first_fitting(quantized)
+    ]
+    alone = first_fitting((_passing(*flags), changed) for flags, changed in quantized)
+    for flags, changed in quantized:
+        found = found or ([] if alone else with_smaller_steps(changed, *flags))
+    shorter = [Cure(f"keep the context to {longest:,} tokens")] if longest else []
+    return found + shorter + first_fitting(_fewer_bits(setup, limit)) + alone
 
 
-def _smaller_steps(setup: ServedModel, context: int) -> Iterator[tuple[str, ServedModel]]:
+def _passing(*flags: str) -> Cure:
+    return Cure(f"pass `{' '.join(flags)}`", flags)
+
+
+def _fewer_requests(
+    setup: ServedModel, context: int, limit: MemoryLimit
+) -> Iterator[tuple[Cure, ServedModel]]:
+    crowd = setup.crowd
+    if crowd == Crowd():
+        return
+    for stored in dict.fromkeys((crowd.stored_prompts, 0)):
+        emptier = replace(setup, crowd=crowd._replace(stored_prompts=stored, read_together=1))
+        count = min(emptier.requests_that_fit(context, limit.size), crowd.requests)
+        words = f"serve {count} request{'s' * (count > 1)} at a time"
+        words += ", each prompt read alone" * (crowd.read_together > 1)
+        words += ", and store no prompts" * (stored < crowd.stored_prompts)
+        if count:
+            yield Cure(words), replace(setup, crowd=emptier.crowd._replace(requests=count))
+
+
+def _smaller_steps(
+    setup: ServedModel, context: int, flags: tuple[str, ...]
+) -> Iterator[tuple[Cure, ServedModel]]:
     step = setup.step
     while (step := step // 2) >= _SMALLEST_STEP:
         if step < context:
-            yield f"pass `--prefill-step-size {step}`", replace(setup, step=step)
+            yield _passing("--prefill-step-size", str(step), *flags), replace(setup, step=step)
 
 
-def _fewer_bits(setup: ServedModel, limit: MemoryLimit) -> Iterator[tuple[str, ServedModel]]:
+def _fewer_bits(setup: ServedModel, limit: MemoryLimit) -> Iterator[tuple[Cure, ServedModel]]:
     def size(bits: int) -> int:
         return setup.model.weights_as(converted_to(setup.model.build, bits))
 
     # Each size takes a build of the model, so those that are too large are passed by bisection.
     most = min(limit.size, 0.97 * setup.weights)
     for bits in BITS[bisect.bisect_left(BITS, True, key=lambda bits: size(bits) < most) :]:
-        yield f"use it in {bits} bits", replace(setup, weights=size(bits))
+        yield Cure(f"use it in {bits} bits"), replace(setup, weights=size(bits))

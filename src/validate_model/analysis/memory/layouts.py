@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 Strides = tuple[int, ...]
 
-ELEMENTWISE = frozenset(
+# These keep their first input's layout, and may write over it.
+NORMS = frozenset({"RMSNorm", "LayerNorm"})
+ELEMENTWISE = NORMS | frozenset(
     """Abs Add ArcCos ArcCosh ArcSin ArcSinh ArcTan ArcTan2 ArcTanh BitwiseBinary BitwiseInvert Ceil
     Conjugate Cos Cosh Divide Equal Erf ErfInv Exp Expm1 Floor Greater GreaterEqual Less LessEqual
     Log Log1p LogAddExp LogicalAnd LogicalNot LogicalOr Maximum Minimum Multiply Negative NotEqual
@@ -15,13 +17,19 @@ ELEMENTWISE = frozenset(
 )
 # These copy their first input and then change the copy, so they take its buffer if they can.
 IN_PLACE = frozenset(
-    "SliceUpdate DynamicSliceUpdate Scatter ScatterAxis MaskedScatter Softmax Full".split()
+    "SliceUpdate DynamicSliceUpdate Scatter ScatterAxis MaskedScatter Softmax Full RoPE".split()
 )
 # These first copy any input whose rows do not lie in order.
 NEEDS_ROWS = frozenset("QuantizedMatmul GatherQMM Softmax LogSumExp Scan Convolution".split())
 MATRIX_PRODUCTS = frozenset("Matmul AddMM GatherMM".split())
 _RESHAPING = frozenset("Reshape Flatten Unflatten Squeeze ExpandDims".split())
 _UNCHANGED = frozenset("Split Depends StopGradient Copy Alias".split())
+# These cost no time, or a copy at the most.
+VIEWS = (
+    _RESHAPING
+    | _UNCHANGED
+    | {"Transpose", "Slice", "Broadcast", "BroadcastAxes", "AsStrided", "View", "Contiguous"}
+)
 
 
 class Layout(NamedTuple):

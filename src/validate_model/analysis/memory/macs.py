@@ -1,10 +1,8 @@
 """How much memory the GPU may use on each size of Mac, and the limit that the options set."""
 
-import re
 from dataclasses import dataclass
 
 from validate_model.analysis.memory.peaks import Peak
-from validate_model.schema.errors import UsageError
 from validate_model.schema.sizes import size_in_words
 
 _GIB = 2**30
@@ -65,12 +63,3 @@ def limit_of_mac(ram: float) -> MemoryLimit:
 def nearest_size(ram: float) -> int:
     """The size that Apple sells which is closest to this one, or the smaller of two."""
     return min(WORKING_SETS, key=lambda size: abs(size - ram))
-
-
-def ram_in(text: str) -> float:
-    """Read ``32GB`` or ``32`` as 32. Apple's GB is a GiB, so that spelling means the same."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([gt])(?:i?b)?)?", text.strip().lower())
-    ram = float(match[1]) * (1024 if match[2] == "t" else 1) if match else 0
-    if not 0 < ram <= 2**16:
-        raise UsageError(f"--mac is {text!r}; give a Mac's memory, such as 32GB, or `this`")
-    return ram

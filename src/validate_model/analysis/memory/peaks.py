@@ -1,21 +1,24 @@
 """Predict a prefill's peak memory, by replaying the graphs of the steps in which it can lie."""
 
 import functools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from validate_model.analysis.memory.replay import replay
 from validate_model.runtimes.client import Worker
 from validate_model.schema.sizes import size_in_words
 from validate_model.worker.protocol import Job
-from validate_model.worker.protocol.graphs import Build, FusedAttention, Prefill
+from validate_model.worker.protocol.graphs import Build, Graph, Prefill
+from validate_model.worker.protocol.routing import Metal
 
 # MLX queues ten command buffers of about 50 MB, whose inputs stay until the GPU is done with them.
 _IN_FLIGHT_BYTES = 550_000_000
 _TOKENS_THAT_FILL_THE_QUEUE = 1000
 # A model that loops over its tokens is traced on these few, and its peak extended in a line.
-_LOOPED_TOKENS = (16, 32)
+LOOPED_TOKENS = (16, 32)
+_KEPT_GRAPHS = 4
 
 
 class Peak(NamedTuple):
@@ -42,11 +45,22 @@ class PredictedPeak:
     peak: Peak
     doing: str
     cures: tuple[str, ...] = ()
+    # With no chip named: the peak on an M5, where that is another.
+    on_an_m5: int | None = None
+    # A command with which it fits.
+    command: str | None = None
 
 
 def in_flight(allocated: int, tokens: int = _TOKENS_THAT_FILL_THE_QUEUE) -> int:
     """The bytes that Metal still holds for work that is queued, which the graph does not show."""
     return round(min(_IN_FLIGHT_BYTES, allocated) * min(tokens / _TOKENS_THAT_FILL_THE_QUEUE, 1))
+
+
+def image_peak(graph: Graph) -> Peak:
+    """What the towers take for a prompt's images. The pixels and embeddings count as its cache."""
+    peak, largest, allocated = replay(graph)
+    kept = min(sum(graph.arrays[number].bytes for number in set(graph.outputs)), peak)
+    return Peak(0, kept, peak - kept + in_flight(allocated), largest)
 
 
 def extrapolate(first: Sequence[int], second: Sequence[int], times: float) -> list[int]:
@@ -55,15 +69,17 @@ def extrapolate(first: Sequence[int], second: Sequence[int], times: float) -> li
 
 
 class TracedModel:
-    """One lazy model in a worker. With no ``fusion``, it is traced and replayed as on a CPU."""
+    """One lazy model in a worker. With no ``metal``, it is traced and replayed as on a CPU."""
 
-    def __init__(
-        self, worker: Worker, job: Job, build: Build, fusion: FusedAttention | None
-    ) -> None:
-        self.worker, self.job, self.build, self.fusion = worker, job, build, fusion
-        self.sizes = worker.sizes(job, build, fusion)
+    def __init__(self, worker: Worker, job: Job, build: Build, metal: Metal | None) -> None:
+        self.worker, self.job, self.build, self.metal = worker, job, build, metal
+        self.sizes = worker.sizes(job, build, metal)
         self._replayed = functools.cache(self._replay)
         self._weights: dict[str, int] = {}
+        # The graphs of the steps that were asked about are read again, for faults and for speed.
+        self.graph = functools.lru_cache(_KEPT_GRAPHS)(
+            functools.partial(worker.prefill_graph, job, build, metal)
+        )
 
     def weights_as(self, build: Build) -> int:
         """The bytes of the same model's weights, built another way."""
@@ -72,7 +88,7 @@ class TracedModel:
         return self._weights[key]
 
     def beyond_weights(
-        self, context: int, step: int, quantization: tuple[int, ...], reply: int = 0
+        self, context: int, step: int, quantization: tuple[int, ...], reply: int = 0, rows: int = 1
     ) -> Peak:
         """The peak of a prompt of ``context`` tokens and its ``reply``, without the weights."""
         # The last token is left for the first step of generation.
@@ -84,12 +100,15 @@ class TracedModel:
             steps.append((last * step, step + 1))  # the cache is at its largest in full precision
         if reply:
             steps.append((context + reply - 1, 1))
-        peaks = [self._step(Prefill(held, left, step, quantization)) for held, left in steps]
+        peaks = [
+            self._peak_of_step(Prefill(held, left, step, quantization, rows))
+            for held, left in steps
+        ]
         most = max(peaks, key=lambda peak: peak.total)
         return most._replace(largest_buffer=max(peak.largest_buffer for peak in peaks))
 
-    def _step(self, prefill: Prefill) -> Peak:
-        few, more = _LOOPED_TOKENS
+    def _peak_of_step(self, prefill: Prefill) -> Peak:
+        few, more = LOOPED_TOKENS
         tokens = prefill.left - 1
         if self.sizes.loops and tokens > more:
             # Each ends where the real step does, so that the cache has its real size.
@@ -101,12 +120,23 @@ class TracedModel:
         else:
             figures = list(self._replayed(prefill))
         cache, peak, largest, allocated = figures
-        peak += in_flight(allocated, tokens) if self.fusion else 0
+        peak += in_flight(allocated, tokens) if self.metal else 0
         return Peak(0, min(cache, peak), max(peak - cache, 0), largest)
 
     def _replay(self, prefill: Prefill) -> tuple[int, ...]:
-        graph = self.worker.prefill_graph(self.job, self.build, self.fusion, prefill)
+        graph = self.graph(prefill)
         return graph.state_bytes, *replay(graph)
+
+
+class Crowd(NamedTuple):
+    """What a server holds besides one request: others at the same time, and stored prompts."""
+
+    requests: int = 1
+    # Of those requests, the ones whose prompts are read in one batch.
+    read_together: int = 1
+    stored_prompts: int = 0
+    # A bound on the caches of the stored prompts and the requests together.
+    most_cache_bytes: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -119,15 +149,35 @@ class ServedModel:
     quantization: tuple[int, ...] = ()
     draft: "ServedModel | None" = None
     reply: int = 0
+    crowd: Crowd = field(default_factory=Crowd)
+    # The most bytes that the towers take for the prompt's images, and those that stay.
+    image_peak: Peak = field(default_factory=lambda: Peak(0, 0, 0))
 
     def peak(self, context: int) -> Peak:
-        """Predict the peak for a prompt of so many tokens."""
-        own = self.model.beyond_weights(context, self.step, self.quantization, self.reply)
+        """Predict the peak for prompts of so many tokens, with all that a server holds."""
+        crowd, images = self.crowd, self.image_peak
+        own = self._of_one_batch(context)
+        each = own.cache // crowd.read_together
+        held = each * crowd.requests
+        stored = min(each * crowd.stored_prompts, max(crowd.most_cache_bytes - held, 0))
+        working = max(own.working + images.cache, images.total - own.cache)
+        largest = max(own.largest_buffer, images.largest_buffer)
+        return Peak(own.weights, held + int(stored), working, largest)
+
+    def requests_that_fit(self, context: int, size: int) -> int:
+        """How many requests of so many tokens fit at once, beside the stored prompts."""
+        alone = replace(self, crowd=self.crowd._replace(requests=1, read_together=1))
+        each, room = alone._of_one_batch(context).cache, size - alone.peak(context).total
+        return 0 if room < 0 else 1 + room // max(each, 1)
+
+    def _of_one_batch(self, context: int) -> Peak:
+        rows = self.crowd.read_together
+        own = self.model.beyond_weights(context, self.step, self.quantization, self.reply, rows)
         if self.draft is None:
             return own._replace(weights=self.weights)
         # The draft reads the whole prompt first, and keeps its cache while the model does.
         served = replace(self, model=self.draft.model, weights=self.draft.weights, draft=None)
-        draft = served.peak(context)
+        draft = served._of_one_batch(context)
         return Peak(
             self.weights + draft.weights,
             own.cache + draft.cache,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from validate_model.analysis.memory import layouts
 from validate_model.analysis.memory.layouts import Layout, row_strides
-from validate_model.worker.protocol.graphs import Graph
+from validate_model.worker.protocol.graphs import Graph, Node
 
 # MLX_BFS_MAX_WIDTH's default.
 _SEARCH_WIDTH = 20
@@ -39,31 +39,32 @@ def replay(graph: Graph) -> Replayed:
     return Replayed(memory.peak, memory.largest, memory.allocated)
 
 
-def _run(graph: Graph, order: list[Any], pinned: dict[int, int]) -> "_Memory":
+def _run(graph: Graph, order: list[Node], pinned: dict[int, int]) -> "_Memory":
     memory = _Memory(graph, order, pinned)
     for node in order:
-        memory.run(*node)
+        memory.run(node)
     return memory
 
 
-def _evaluation_order(graph: Graph) -> list[Any]:
+def _evaluation_order(graph: Graph) -> list[Node]:
     """Order the nodes as ``eval_impl`` does: breadth-first from the outputs, and then reversed."""
-    makers = {output: node for node in graph.nodes for output in node[2]}
-    root: Any = ("Synchronizer", graph.outputs, [], ())
+    makers = {output: node for node in graph.nodes for output in node.outputs}
+    root = Node("Synchronizer", graph.outputs, [], [], "")
     waiting, unvisited = Counter[int](), [root]
     while unvisited:
-        for maker in filter(None, map(makers.get, unvisited.pop()[1])):
+        for maker in filter(None, map(makers.get, unvisited.pop().inputs)):
             if not waiting[id(maker)]:
                 unvisited.append(maker)
             waiting[id(maker)] += 1
 
-    tape, deferred, done = [root], list[tuple[Any, int]](), 0
+    tape, deferred, done = [root], list[tuple[Node, int]](), 0
     while done < len(tape) or deferred:
         node, start = (tape[done], 0) if done < len(tape) else deferred.pop()
         done = min(done + 1, len(tape))
-        for place in range(start, len(node[1])):
-            if (maker := makers.get(node[1][place])) is None:
+        for place in range(start, len(node.inputs)):
+            if node.inputs[place] not in makers:
                 continue
+            maker = makers[node.inputs[place]]
             if len(tape) - done >= _SEARCH_WIDTH:
                 deferred.append((node, place))
                 break
@@ -76,9 +77,9 @@ def _evaluation_order(graph: Graph) -> list[Any]:
 class _Memory:
     """The buffers that are alive, each until the last array that views it has been read."""
 
-    def __init__(self, graph: Graph, order: list[Any], pinned: dict[int, int]) -> None:
+    def __init__(self, graph: Graph, order: list[Node], pinned: dict[int, int]) -> None:
         self._arrays = graph.arrays
-        self._readers = Counter(array for node in order for array in node[1])
+        self._readers = Counter(array for node in order for array in node.inputs)
         self._readers.update(graph.outputs)
         self._held: dict[int, tuple[_Buffer, Layout]] = {}
         self.active = self.peak = self.largest = self.allocated = 0
@@ -101,9 +102,12 @@ class _Memory:
             if (sizes := viewed[str(self._arrays[array])])
         }
 
-    def run(self, name: str, inputs: list[int], outputs: list[int], arguments: Any) -> None:
+    def run(self, node: Node) -> None:
         """Give a node's outputs their buffers, and free those that nothing needs any more."""
+        name, inputs, outputs, arguments, _ = node
         copies = sum(self._bytes(array) for array in inputs if self._is_copied(name, array))
+        if name == "ScaledDotProductAttention":  # its last argument is the kernel's scratch
+            copies += arguments[-1]
         self.active += copies
         for place, output in enumerate(outputs):
             source = inputs[place if name in ("Depends", "Alias") else 0] if inputs else None
@@ -119,11 +123,10 @@ class _Memory:
                 self.active -= 0 if buffer.arrays else buffer.size
 
     def _bytes(self, array: int) -> int:
-        shape, item = self._arrays[array]
-        return int(math.prod(shape) * item)
+        return self._arrays[array].bytes
 
     def _layout(self, array: int) -> Layout:
-        shape = self._arrays[array][0]
+        shape = self._arrays[array].shape
         return self._held[array][1] if array in self._held else Layout(shape, row_strides(shape))
 
     def _is_copied(self, name: str, array: int) -> bool:
@@ -134,7 +137,7 @@ class _Memory:
         return needs_rows and not self._layout(array).is_row_contiguous
 
     def _make(self, array: int, like: Layout | None = None) -> None:
-        shape, item = self._arrays[array]
+        shape, _, item = self._arrays[array]
         layout = like or Layout(shape, row_strides(shape))
         size = layout.stored * item if math.prod(shape) else 0
         self.active, self.allocated = self.active + size, self.allocated + size
@@ -149,7 +152,7 @@ class _Memory:
         self, name: str, source: int, inputs: list[int], output: int, arguments: Any
     ) -> bool:
         """Place an output by its inputs' layouts, if the primitive can; else return false."""
-        shape = self._arrays[output][0]
+        shape = self._arrays[output].shape
         if (
             strides := layouts.view_strides(name, self._layout(source), shape, arguments)
         ) is not None:
@@ -159,6 +162,7 @@ class _Memory:
             return True
         if name not in layouts.ELEMENTWISE and name not in layouts.IN_PLACE:
             return False
+        inputs = inputs[:1] if name in layouts.NORMS else inputs
         like = self._common_layout(inputs) if name in layouts.ELEMENTWISE else None
         wanted = like or Layout(shape, row_strides(shape))
         for array in inputs if name in layouts.ELEMENTWISE else inputs[:1]:
@@ -181,7 +185,7 @@ class _Memory:
     def _may_be_overwritten(self, array: int, output: int, wanted: Layout, uses: int) -> bool:
         if array not in self._held or self._readers[array] > 1 or uses > 1:
             return False
-        (buffer, layout), item = self._held[array], self._arrays[output][1]
+        (buffer, layout), item = self._held[array], self._arrays[output].item_bytes
         fits = layout == wanted or (layout.is_row_contiguous and wanted.is_row_contiguous)
         is_small = 0 < buffer.size <= wanted.stored * item + _MOST_WASTED_BYTES
-        return buffer.arrays == 1 and self._arrays[array][1] == item and fits and is_small
+        return buffer.arrays == 1 and self._arrays[array].item_bytes == item and fits and is_small

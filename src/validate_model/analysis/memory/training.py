@@ -21,7 +21,8 @@ class TracedTraining:
     """One model's steps of training. ``gradient_bytes`` are kept from step to step."""
 
     def __init__(self, trace: Callable[[Step], Graph], *, loops: bool, gradient_bytes: int) -> None:
-        self._trace, self._loops, self._gradient_bytes = trace, loops, gradient_bytes
+        self._trace = functools.lru_cache(2)(trace)
+        self._loops, self._gradient_bytes = loops, gradient_bytes
         self._replayed = functools.cache(self._replay)
 
     def peak(self, step: Step) -> Peak:
@@ -35,6 +36,11 @@ class TracedTraining:
         weights, peak, largest, allocated = figures
         queued = in_flight(allocated, step.tokens * step.batch_size)
         return Peak(weights, 0, peak + queued + self._gradient_bytes, largest)
+
+    def graph(self, step: Step) -> Graph:
+        """A step's graph; for a model that loops over its tokens, that of a short one."""
+        few = step._replace(tokens=min(step.tokens, _LOOPED_TOKENS[1]))
+        return self._trace(few if self._loops else step)
 
     def _replay(self, step: Step) -> tuple[int, ...]:
         graph = self._trace(step)

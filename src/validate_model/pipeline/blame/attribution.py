@@ -75,7 +75,7 @@ class _Inquiry:
             return None
         session = self.reruns.session
         ours = prepare_runtime(session, Runtime(tested.profile, None, task=tested.task))
-        if ours.obstacle or ours.version == tested.version:
+        if ours.obstacle or (ours.version, ours.mlx) == (tested.version, tested.mlx):
             return None
         session.progress(f"trying the same on {ours.name} {ours.version}")
         return self.reruns.run(runtime=ours)
@@ -121,7 +121,10 @@ class _Inquiry:
         message += f". {_whereabouts(failure)}" if failure and failure.place and not trigger else ""
         has_command = self.reruns.first.get(Command)
         same = "the same files and command work" if has_command else "the same files work"
-        fix = f"Upgrade to {ours.name} {ours.version}, on which {same}; they are not at fault."
+        name, version = (
+            ("mlx", ours.mlx) if ours.version == tested.version else (ours.name, ours.version)
+        )
+        fix = f"Upgrade to {name} {version}, on which {same}; they are not at fault."
         if mended := re.search(r" \S+ \S+ (fixes this|has it)\.$", f" {finding.fix}"):
             fix += mended[0]
         if "`--fix`" in finding.fix or (trigger and trigger.blame == "command"):
@@ -131,7 +134,7 @@ class _Inquiry:
                 else finding.fix.removesuffix(mended[0] if mended else "")
             )
             fix += f" To stay on {tested.version}: {cure[0].lower()}{cure[1:]}"
-        return _updated(finding, message=message, fix=fix, blame="release", works_in=ours.version)
+        return _updated(finding, message=message, fix=fix, blame="release", works_in=version)
 
     def _what_the_loader_did(self) -> str | None:
         """Describe the first tensor that this release's loader gets wrong, with no diagnosis."""

@@ -66,7 +66,11 @@ def _of_the_models_name(reruns: Reruns, finding: Finding, command: Command) -> I
     plain = str(location) if isinstance(location, Path) else location.id
     if typed != plain and not Path(command.invocation.folder, typed).exists():
         keys = [key for key in command.declared.model if key in command.settings]
-        run = partial(reruns.run, command=command.varied(**dict.fromkeys(keys, plain)), about=finding)
+        run = partial(
+            reruns.run,
+            command=command.varied(without=(), **dict.fromkeys(keys, plain)),
+            about=finding,
+        )
         cause = f"the model being named `{typed}`, which the command takes as it stands"
         yield Experiment("command", "the model's name", typed, cause, f"Name it `{plain}`", run)
 

@@ -17,7 +17,17 @@ from validate_model.schema.results import Finding, Stage
 from validate_model.schema.workload import Workload
 
 # They take time, and no finding that is experimented on comes from them.
-_LEFT_OUT = ("memory", "oldest", "publishing", "against", "scan", "options", "loss")
+_LEFT_OUT = (
+    "memory",
+    "kernels",
+    "speed",
+    "oldest",
+    "publishing",
+    "against",
+    "scan",
+    "options",
+    "loss",
+)
 
 
 def same_fault(one: Finding, other: Finding) -> bool:

@@ -119,7 +119,7 @@ def _choose(
         if not runtime.task.is_checked:
             reason = why_unchecked(runtime.task, evidence[ParsedConfig])
             return replace(runtime, version=version, obstacle=CannotCheck(reason))
-        return prepare_runtime(session, runtime, evidence[Options].python)
+        return prepare_runtime(session, runtime, evidence[Options].python, evidence[Options].mlx)
 
     # A split is tried on mlx-lm, which runs a vision model's text alone.
     with_images = meant.has_images and not evidence[Workload].machines

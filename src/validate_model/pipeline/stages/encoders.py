@@ -1,6 +1,7 @@
 """Stages that compare an embedding model's or reranker's settings with what the runtime does."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from validate_model.analysis.diagnosis.causes import LoadResult
@@ -65,7 +66,11 @@ def encode(session: Session, evidence: Evidence) -> Iterator[object]:
             _padded_length_past_window(twin.config),
             bool(evidence[LoadResult].attempt.quantized),
         )
-        return worker.encoder_twin(twin, ids, pads_left, dtype, longest, is_packed)
+        facts = worker.encoder_twin(twin, ids, pads_left, dtype, longest, is_packed)
+        later = None if facts.failure else worker.failure_after_a_batch(twin, ids, pads_left)
+        if later:  # what only the CPU's path raises is not the model's fault
+            later = session.tracing_worker(evidence)[0].failure_after_a_batch(twin, ids, pads_left)
+        return replace(facts, after_batch=later)
 
     yield (facts := own_twin.with_twin(session, evidence, on_twin))
     if declared and declared.longest and tokenizer:

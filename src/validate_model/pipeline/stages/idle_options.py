@@ -56,9 +56,9 @@ def _idle_on_runtime(flag: str, scope: Scope, runtime: Runtime, run: Evidence) -
         if _was_sized(run):
             reason = f"{runtime.name} is not run here, so {ONLY_WEIGHTS_AND_CACHE}"
         yield skip("memory", reason, label, missed=run[Options].asks_if_it_fits)
-    if scope == "executed runtimes" and not runtime.is_executed and "reference" not in stages:
+    if scope == "executed runtimes" and not runtime.is_executed and flag[2:] not in stages:
         reason = f"{flag} does not apply to {runtime.name}, which is predicted"
-        yield skip("reference", reason, label, missed=False)
+        yield skip("reference" if flag == "--reference" else "options", reason, label, missed=False)
 
 
 def _was_scored(run: Evidence) -> bool:

@@ -2,10 +2,12 @@
 
 import json
 import math
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
 from validate_model.analysis.diagnosis.causes import LoadResult
+from validate_model.analysis.graph.steps import TracedSteps, peak_on_an_m5, prefill_steps
 from validate_model.analysis.memory import fitting
 from validate_model.analysis.memory.footprint import (
     DEFAULT_CONTEXT,
@@ -21,20 +23,29 @@ from validate_model.analysis.memory.macs import (
     limit_of_device,
     limit_of_mac,
     nearest_size,
-    ram_in,
 )
-from validate_model.analysis.memory.peaks import PredictedPeak, ServedModel, TracedModel
+from validate_model.analysis.memory.peaks import (
+    Crowd,
+    PredictedPeak,
+    ServedModel,
+    TracedModel,
+    image_peak,
+)
 from validate_model.analysis.repo.key_names import text_section
 from validate_model.analysis.repo.weight_files import usual_float
 from validate_model.analysis.uses import TriedUse
+from validate_model.loaders.targets import Target
 from validate_model.loaders.temporary_folders import temporary_folder
 from validate_model.pipeline import needs
 from validate_model.pipeline.session import Session
 from validate_model.pipeline.stage import skip, stage
+from validate_model.runtimes.chips import chip_of
 from validate_model.runtimes.registry import Runtime
+from validate_model.schema.commands import Command
 from validate_model.schema.config_reading import ParsedConfig, parse_values
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
+from validate_model.schema.macs import parse_mac
 from validate_model.schema.options import Options
 from validate_model.schema.problems import value_at
 from validate_model.schema.request import (
@@ -77,7 +88,7 @@ def measure(session: Session, evidence: Evidence) -> Iterator[object]:
     applies=needs.wants_memory,
     needs=needs.model_loads,
     reported=False,
-    yields=(MemoryLimit, PredictedPeak, fitting.FitTable, Footprint),
+    yields=(MemoryLimit, PredictedPeak, fitting.FitTable, Footprint, ServedModel, TracedSteps),
 )
 def predict(session: Session, evidence: Evidence) -> Iterator[object]:
     """Predict the peak, and hold it against the limit. Failing that, fall back on the floor."""
@@ -109,9 +120,13 @@ def report_limit(limit: MemoryLimit | None, note: str, evidence: Evidence) -> It
     """Yield the limit that a figure is held against, and the stage with its ``note``."""
     options = evidence[Options]
     yield from _limit_facts(limit)
-    if options.mac not in (None, "this") and (ram := ram_in(options.mac)) not in WORKING_SETS:
+    if (ram := _named_ram(options)) and ram not in WORKING_SETS:
         note += f". No Mac has {ram:g} GB, so the GPU's share is that on {nearest_size(ram)} GB"
     yield Stage(name="memory", status="ran", reason=note, runtime=evidence.runtime)
+
+
+def _named_ram(options: Options) -> float | None:
+    return parse_mac(options.mac).ram if options.mac and options.mac != "this" else None
 
 
 def memory_limit(session: Session, evidence: Evidence) -> MemoryLimit | None:
@@ -121,8 +136,8 @@ def memory_limit(session: Session, evidence: Evidence) -> MemoryLimit | None:
         if (size := session.workers(evidence).worker.working_set()) is None:
             raise CannotCheck("--mac this needs a Mac's GPU, and MLX finds none")
         limit = limit_of_device(size, "this Mac")
-    elif options.mac:
-        limit = limit_of_mac(ram_in(options.mac))
+    elif ram := _named_ram(options):
+        limit = limit_of_mac(ram)
     if options.max_memory and not (limit and limit.size <= options.max_memory):
         largest = limit.largest_buffer if limit else math.inf
         limit = MemoryLimit(options.max_memory, "--max-memory", largest_buffer=largest)
@@ -136,10 +151,10 @@ def served_model(session: Session, evidence: Evidence) -> ServedModel:
         raise CannotCheck(f"this is {runtime.task.noun}")
     if not needs.is_run_for_itself(evidence):
         raise CannotCheck("the runtime itself is not run here")
-    worker, fusion = session.tracing_worker(evidence)
+    worker, metal = session.tracing_worker(evidence)
 
     def setup(load: LoadResult, build: Build) -> ServedModel:
-        model = TracedModel(worker, load.job, build, fusion)
+        model = TracedModel(worker, load.job, build, metal)
         weights = model.sizes.weight_bytes
         if load.job.tensors and not build.share:
             weights = load.attempt.weight_bytes  # which knows nothing of the adapter
@@ -154,12 +169,24 @@ def served_model(session: Session, evidence: Evidence) -> ServedModel:
     # A reply ends of itself long before a `--max-tokens` that lies past the model's positions.
     room = (positions(evidence[ParsedConfig]) or 0) - (workload.context_length or DEFAULT_CONTEXT)
     reply = min(workload.reply_tokens, room) if room > 0 else workload.reply_tokens
-    served = replace(served, draft=draft, reply=reply)
+    served = replace(served, draft=draft, reply=reply, crowd=_crowd(evidence, served.model))
+    if workload.images:
+        graph = worker.image_graph(load.job, served.model.build, metal, workload.images)
+        served = replace(served, image_peak=image_peak(graph))
     if costs and any(costs.quantized):
         return replace(
             served, quantization=(*workload.cache_quantization, needs.quantized_kv_start(evidence))
         )
     return served
+
+
+def _crowd(evidence: Evidence, model: TracedModel) -> Crowd:
+    workload = evidence[Workload]
+    is_batched = model.sizes.batches and not any(
+        getattr(workload, name) for name in evidence[Runtime].execution.unbatched_with
+    )
+    requests = (workload.requests, workload.read_together) if is_batched else (1, 1)
+    return Crowd(*requests, workload.stored_prompts, workload.most_cache_bytes or math.inf)
 
 
 def _draft_from_its_config(session: Session, evidence: Evidence) -> LoadResult | None:
@@ -216,18 +243,22 @@ def _predicted(setup: ServedModel, evidence: Evidence, limit: MemoryLimit | None
     options, workload = evidence[Options], evidence[Workload]
     context = workload.context_length or DEFAULT_CONTEXT
     most = positions(evidence[ParsedConfig]) or max(fitting.UNBOUNDED_CONTEXT, context)
-    peak, facts = setup.peak(context), list[object]()
+    peak, steps = setup.peak(context), prefill_steps(setup, context)
+    facts: list[object] = [setup, TracedSteps(steps, is_asked=bool(workload.context_length))]
     longest = fitting.longest_context(setup, limit, most, context) if limit else most
     points = fitting.curve(setup, most) if options.fit or evidence.all(PlotsMemory) else []
-    cures = []
+    predicted = PredictedPeak(peak, _what_is_served(setup, context))
     if limit and not limit.allows(peak):
         cures = fitting.cures(setup, limit, context, longest, needs.quantized_kv_start(evidence))
+        predicted = replace(
+            predicted,
+            cures=tuple(cure.words for cure in cures),
+            on_an_m5=None if chip_of(options.mac) else peak_on_an_m5(setup, context, steps),
+            command=_command_with(next((cure.flags for cure in cures if cure.flags), ()), evidence),
+        )
     if options.fit:
-        facts.append(fitting.fit_table(setup, points))
-    doing = f"for {context:,} tokens" + (f" and a reply of {setup.reply:,}" if setup.reply else "")
-    doing += " with the draft" if setup.draft else ""
-    if share := setup.model.build.share:
-        doing += f" on one of {share.ranks} machines, by `{share.way}`"
+        facts.append(fitting.fit_table(setup, points, {limit.size: longest} if limit else {}))
+    is_served = workload.tries_every_use and limit is not None
     measured = Measurements(
         weight_bytes=setup.weights,
         peak_bytes=peak.total,
@@ -237,6 +268,43 @@ def _predicted(setup: ServedModel, evidence: Evidence, limit: MemoryLimit | None
         longest_context=longest,
         reply_tokens=setup.reply or None,
         ranks=workload.machines,
+        mac=options.mac,
+        requests_that_fit=setup.requests_that_fit(context, limit.size)
+        if limit and is_served
+        else None,
         peak_by_context=tuple(PeakAt(tokens=n, peak_bytes=found.total) for n, found in points),
     )
-    return [*facts, PredictedPeak(peak, doing, tuple(cures)), measured]
+    return [*facts, predicted, measured]
+
+
+def _what_is_served(setup: ServedModel, context: int) -> str:
+    crowd = setup.crowd
+    doing = f"for {crowd.requests} requests of " if crowd.requests > 1 else "for "
+    doing += f"{context:,} tokens"
+    doing += f" and a reply of {setup.reply:,}" if setup.reply else ""
+    doing += " with the stored prompts" if crowd.stored_prompts else ""
+    doing += " with its images" if setup.image_peak.total else ""
+    doing += " with the draft" if setup.draft else ""
+    if share := setup.model.build.share:
+        doing += f" on one of {share.ranks} machines, by `{share.way}`"
+    return doing
+
+
+def _command_with(flags: tuple[str, ...], evidence: Evidence) -> str | None:
+    """The user's command with a cure's flags, or else one that runs the model with them."""
+    command, workload, target = evidence.get(Command), evidence[Workload], evidence[Target]
+    if not flags or (command and command.declared.app):
+        return None
+    if command:
+        return shlex.join([command.name, *command.invocation.arguments, *flags])
+    job = "server" if workload.tries_every_use else "generate"
+    model = "MODEL" if target.depth == "config" else target.snapshot.name
+    given = {"--kv-bits": workload.kv_bits, "--draft-model": workload.draft_model}
+    kept = (
+        w
+        for flag, value in given.items()
+        if value and flag not in flags
+        for w in (flag, str(value))
+    )
+    program = f"{evidence[Runtime].profile.distribution.replace('-', '_')}.{job}"
+    return shlex.join([program, "--model", model, *kept, *flags])

@@ -1,6 +1,7 @@
 """The stages that build the model on stand-in weights."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -49,9 +50,10 @@ from validate_model.schema.problems import value_at
 from validate_model.schema.request import ForRepair
 from validate_model.schema.snapshot import GENERATION_CONFIG, matches
 from validate_model.schema.workload import Workload
-from validate_model.worker.protocol import Job
+from validate_model.worker.protocol import Job, LazyLoad
 
 _OF_A_LOAD = (
+    Runtime,
     ModelFile,
     WrongType,
     UnsupportedModel,
@@ -132,9 +134,15 @@ def load(session: Session, evidence: Evidence) -> Iterator[object]:
     assert config is not None
     if evidence[Runtime].loader_behaviour.model_file != "ignored":
         yield from _refuse_unrun_code(target, job)
+    first = session.workers(evidence).worker.lazy_load(job)
+    if _may_be_the_cpus_fault(first) and (second := _on_metal(session, evidence, job)).clean:
+        runtime, first = evidence[Runtime], second
+        traces = session.tracing_worker(evidence)[0].process.environment
+        yield (runtime := replace(runtime, environment=traces))
+        evidence = evidence.plus(runtime)
     workers, files = session.workers(evidence), evidence.get(WeightFiles)
     search = LoadSearch(workers, target, evidence[Runtime], config, bool(evidence.get(ForRepair)))
-    loaded = yield from search.load(job, lost_shards=bool(files and files.lost))
+    loaded = yield from search.load(job, lost_shards=bool(files and files.lost), first=first)
     yield loaded
     if not loaded.attempt.clean:
         return
@@ -147,6 +155,18 @@ def load(session: Session, evidence: Evidence) -> Iterator[object]:
         )
         if refusal := workers.worker.refusal_to_quantize(settings):
             yield RefusedQuantization(settings, refusal)
+
+
+def _may_be_the_cpus_fault(attempt: LazyLoad) -> bool:
+    """Whether a trace failed in code that takes another path on Metal."""
+    names = (
+        attempt.failure.names_read if attempt.failure and attempt.failure.phase == "trace" else ()
+    )
+    return any(re.search(r"(?i)metal|kernel$|^gpu$", name) for name in names)
+
+
+def _on_metal(session: Session, evidence: Evidence, job: Job) -> LazyLoad:
+    return session.tracing_worker(evidence)[0].lazy_load(job)
 
 
 def _refuse_unrun_code(target: Target, job: Job) -> Iterator[ModelFile]:

@@ -188,6 +188,17 @@ class Generator(BaseBackend):
             self.server().quantize(cache, *prefill.quantization[:2])
         return [entry.state for entry in cache] if prefill.left > 1 else [logits]
 
+    def batched_prefill(
+        self, model: Any, ids: Any, cache: list[Any], prefill: Prefill
+    ) -> list[Any]:
+        """The same step for several prompts at once, as a server takes it."""
+        import mlx.core as mx
+
+        tokens = ids[: min(max(prefill.left - 1, 1), prefill.step)]
+        speaker = model if self.job.backend == "mlx_lm" else model.language_model
+        speaker(mx.broadcast_to(tokens, (prefill.rows, tokens.size)), cache=cache)
+        return [entry.state for entry in cache]
+
     def server(self) -> Server:
         """The runtime's batching, cache and draft code."""
         server: Server = importlib.import_module(f"{type(self).__module__}_server").Serving()

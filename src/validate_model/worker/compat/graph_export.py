@@ -1,5 +1,6 @@
 """Get a lazy computation's graph, with every shape, from MLX's exporter. Nothing is computed."""
 
+import functools
 import io
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,11 +8,8 @@ from typing import Any
 import mlx.core as mx
 
 from ..protocol import Obstacle
-from ..protocol.graphs import Graph
-from .metal_stand_ins import MARKS
-
-# The primitives whose arguments say how an output's strides follow from its input's.
-_WITH_ARGUMENTS = ("Transpose", "Slice")
+from ..protocol.graphs import Array, Graph, Node
+from .metal_stand_ins import FIRST_MARK, Mark, marks
 
 
 def export(
@@ -19,42 +17,85 @@ def export(
     kept: Sequence[mx.array],
     consumed: Sequence[mx.array],
     state_bytes: Callable[[], int],
+    weight_names: Sequence[str] = (),
 ) -> Graph:
-    """Trace ``function(*kept, *consumed)``. The ``consumed`` inputs are freed once used."""
-    numbers: dict[str, int] = {}
-    arrays: list[Any] = []
-    found: dict[str, list[Any]] = {"primitive": []}
+    """Trace ``function(*kept, *consumed)``. The ``consumed`` inputs are freed once used.
 
-    def numbered(entries: Sequence[Any]) -> list[int]:
-        for name, shape, dtype in entries:
-            if name not in numbers:
-                numbers[name] = len(arrays)
-                arrays.append((shape, dtype.size))
-        return [numbers[entry[0]] for entry in entries]
-
-    def note(entry: dict[str, Any]) -> None:
-        if (kind := entry["type"]) in ("inputs", "outputs"):
-            found[kind] = numbered(entry[kind])
-        elif kind == "primitive":
-            name, inputs, outputs = entry["name"], entry["inputs"], entry["outputs"]
-            if name == "Depends" and (mark := MARKS.get(tuple(inputs[-1][1]))):
-                name, inputs = mark, _read_by(mark, inputs[:-1], len(outputs))
-            arguments = entry["arguments"] if name in _WITH_ARGUMENTS else ()
-            found[kind].append((name, numbered(inputs), numbered(outputs), arguments))
-
+    The last of the ``kept`` inputs are the weights that ``weight_names`` name.
+    """
+    entries: list[dict[str, Any]] = []
     try:
-        mx.export_function(note, function, *kept, *consumed)
+        mx.export_function(entries.append, function, *kept, *consumed)
     except (ValueError, RuntimeError) as error:
         raise Obstacle(f"its graph cannot be traced ({str(error).splitlines()[0]})") from None
-    inputs, kept_bytes = found["inputs"], sum(array.nbytes for array in kept)
+    ends = {e["type"]: e[e["type"]] for e in entries if e["type"] in ("inputs", "outputs")}
+    builder = _Builder()
+    inputs = builder.numbered(ends["inputs"])
+    weights = inputs[len(kept) - len(weight_names) : len(kept)]
+    owners = (name.rpartition(".")[0] for name in weight_names)
+    builder.modules, builder.input_count = dict(zip(weights, owners, strict=True)), len(inputs)
+    nodes = [builder.node(*operation) for operation in _needed(entries, ends["outputs"])]
     return Graph(
-        arrays, found["primitive"], inputs[len(kept) :], found["outputs"], state_bytes(), kept_bytes
+        builder.arrays,
+        nodes,
+        inputs[len(kept) :],
+        builder.numbered(ends["outputs"]),
+        state_bytes(),
+        sum(array.nbytes for array in kept),
+        weights,
+        list(marks.attention),
     )
 
 
-def _read_by(mark: str, inputs: list[Any], outputs: int) -> list[Any]:
-    """A mark's real inputs. Its first ones only lend the outputs their shapes and gradients."""
-    return inputs if mark == "Contiguous" else inputs[outputs:]
+def _needed(entries: list[dict[str, Any]], outputs: list[Any]) -> list[tuple[Mark, Any, Any]]:
+    """The operations that the outputs need, without those that only lend a stand-in its shape."""
+    by_number, wanted, found = list(marks.numbers), {entry[0] for entry in outputs}, []
+    for entry in reversed(entries):
+        if entry["type"] != "primitive" or wanted.isdisjoint(one[0] for one in entry["outputs"]):
+            continue
+        inputs, mark = entry["inputs"], Mark(entry["name"], entry["arguments"])
+        if mark.name == "Depends" and (0, FIRST_MARK) <= tuple(inputs[-1][1]) < (1,):
+            mark = by_number[inputs[-1][1][1] - FIRST_MARK]
+            inputs = inputs[len(entry["outputs"]) : -1]
+        wanted.update(one[0] for one in inputs)
+        found.append((mark, inputs, entry["outputs"]))
+    return found[::-1]
+
+
+class _Builder:
+    """Numbers a graph's arrays, and follows which module each comes from."""
+
+    def __init__(self) -> None:
+        self.arrays: list[Array] = []
+        self.modules: dict[int, str] = {}
+        self.input_count = 0
+        self._numbers: dict[str, int] = {}
+
+    def numbered(self, entries: Sequence[Any]) -> list[int]:
+        """The numbers of the exporter's arrays, each of which is added when it is first seen."""
+        for name, shape, dtype in entries:
+            if name not in self._numbers:
+                self._numbers[name] = len(self.arrays)
+                self.arrays.append(Array(shape, _dtype_name(dtype), dtype.size))
+        return [self._numbers[entry[0]] for entry in entries]
+
+    def node(self, mark: Mark, inputs: Sequence[Any], outputs: Sequence[Any]) -> Node:
+        """Make an operation's node. A weight, or else the latest input, gives its module."""
+        read, made = self.numbered(inputs), self.numbered(outputs)
+        known = [number for number in read if self.modules.get(number)]
+        source = next((n for n in known if n < self.input_count), max(known, default=-1))
+        module = mark.module or self.modules.get(source, "")
+        self.modules.update(dict.fromkeys(made, module))
+        return Node(mark.name, read, made, list(map(_plain, mark.arguments)), module)
+
+
+def _plain(argument: Any) -> Any:
+    return _dtype_name(argument) if isinstance(argument, mx.Dtype) else argument
+
+
+@functools.cache
+def _dtype_name(dtype: mx.Dtype) -> str:
+    return str(dtype).removeprefix("mlx.core.")
 
 
 def pending_nodes(arrays: Sequence[mx.array]) -> tuple[int, int]:

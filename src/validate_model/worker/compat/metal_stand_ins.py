@@ -5,20 +5,50 @@ kernels. A Mac takes this same path, so that a prediction does not depend on whe
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
-from ..protocol.graphs import FusedAttention
+from ..protocol.routing import AttentionCall, Metal, gradient_tiles, scratch_if_fused
 from .hooks import intercepting
 from .patching import patched
+from .recorder import note_kernel
 
-# `mx.depends` on an empty array of one of these shapes marks a node that has no primitive here.
-MARKS = {(0, 7919): "Kernel", (0, 7927): "Alias", (0, 7933): "Contiguous"}
-_MOST_DECODED_QUERIES, _MOST_DECODED_ROWS = 8, 32
-_PACKING = ("quantize", "dequantize")
+_PACKING = {"quantize": "Quantize", "dequantize": "Dequantize"}
+_make_custom_function = mx.custom_function
+
+
+class Mark(NamedTuple):
+    """An operation that has no primitive here. Its node is ``mx.depends`` on a numbered array."""
+
+    name: str
+    arguments: tuple[Any, ...] = ()
+    module: str = ""
+
+
+@dataclass
+class Marks:
+    """What the stand-ins have noted of the trace in hand."""
+
+    numbers: dict[Mark, int] = field(default_factory=dict)
+    attention: dict[AttentionCall, None] = field(default_factory=dict)
+    # Each module's path, by its id.
+    paths: dict[int, str] = field(default_factory=dict)
+    # A gradient that Metal lacks can be made to raise, but only in a graph that is not exported.
+    refuses_gradients: bool = False
+    is_in_custom_function: bool = False
+
+
+marks = Marks()
+# The second size of a mark's empty array counts from here, which no model's own array does.
+FIRST_MARK = 7_919_000
+_is_pretending: list[bool] = []
 
 
 def pretend_to_be_metal() -> None:
@@ -26,61 +56,123 @@ def pretend_to_be_metal() -> None:
 
     Call it before the runtime is imported, since some models choose their path then.
     """
+    _is_pretending.append(True)
     mx.set_default_device(mx.cpu)
     mx.gpu = mx.cpu
     mx.metal.is_available = lambda: True
     mx.metal.device_info = mx.device_info = lambda *_: {"architecture": "applegpu_g16s"}
-    mx.fast.metal_kernel = lambda *_, **__: _custom_kernel
-    mx.custom_function = _without_custom_gradient
+    mx.fast.metal_kernel = custom_kernel
+    mx.custom_function = _CustomFunction
 
 
-def _without_custom_gradient(function: Any) -> Any:
-    """Stand in for ``mx.custom_function``, whose node cannot be exported and allocates nothing."""
-    plain = functools.partial(function)
-    vars(plain).update(dict.fromkeys(("vjp", "jvp", "vmap"), lambda _: plain))
-    return plain
+def is_pretending() -> bool:
+    """Whether models' own kernels are stand-ins here, so that nothing can be computed."""
+    return bool(_is_pretending)
 
 
-def marker_node(kind: str, outputs: Sequence[mx.array], inputs: Sequence[Any]) -> list[mx.array]:
-    """Make one node that reads ``inputs``, and whose outputs take after ``outputs``."""
-    shape = next(shape for shape, name in MARKS.items() if name == kind)
+class _CustomFunction:
+    """Stands in for ``mx.custom_function``, whose node cannot be exported and allocates nothing."""
+
+    def __init__(self, function: Any) -> None:
+        self._function, self._has_gradient = function, False
+
+    def vjp(self, _: Any) -> "_CustomFunction":
+        self._has_gradient = True
+        return self
+
+    def jvp(self, _: Any) -> "_CustomFunction":
+        return self
+
+    vmap = jvp
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        with patched(marks, "is_in_custom_function", self._has_gradient):
+            return self._function(*arguments, **options)
+
+
+def marker_node(mark: Mark, outputs: Sequence[mx.array], inputs: Sequence[Any]) -> list[mx.array]:
+    """Make one node that reads ``inputs``. ``outputs`` lend it their shapes and their gradients."""
+    number = marks.numbers.setdefault(mark, len(marks.numbers))
     read = [value for value in inputs if isinstance(value, mx.array)]
-    return list(mx.depends(list(outputs), [*read, mx.zeros(shape)]))
+    return list(mx.depends(list(outputs), [*read, _numbered_array(number)]))
 
 
-def _kernel(inputs: Sequence[Any], shapes: Sequence[Any], dtypes: Sequence[Any]) -> list[mx.array]:
-    pairs = zip(shapes, dtypes, strict=True)
-    return marker_node("Kernel", [mx.broadcast_to(mx.array(0, d), s) for s, d in pairs], inputs)
+@functools.cache
+def _numbered_array(number: int) -> mx.array:
+    return mx.array(np.empty((0, FIRST_MARK + number), np.uint8))
 
 
-def _custom_kernel(*, inputs: Any, output_shapes: Any, output_dtypes: Any, **_: Any) -> Any:
-    return _kernel(inputs, output_shapes, output_dtypes)
+def _calling_module() -> str:
+    frame: Any = sys._getframe(1)
+    while frame and not (path := marks.paths.get(id(frame.f_locals.get("self")))):
+        frame = frame.f_back
+    return str(path) if frame else ""
 
 
-def _norm(x: mx.array, weight: Any = None, *_: Any, **__: Any) -> mx.array:
-    """Stand in for a norm with a square: each may reuse its input, which its gradient needs."""
-    return mx.square(x if weight is None else x.astype((x * weight).dtype))
+def _blank(shapes: Sequence[Any], dtypes: Sequence[Any]) -> list[mx.array]:
+    return [mx.broadcast_to(mx.array(0, d), s) for s, d in zip(shapes, dtypes, strict=True)]
 
 
-def _rope(x: mx.array, *_: Any, **__: Any) -> mx.array:
-    return mx.negative(_contiguous(x))
+def _without_gradient(outputs: list[mx.array], inputs: Sequence[Any], error: str) -> list[mx.array]:
+    """Make outputs raise ``error`` if a gradient is taken through them, as Metal's would."""
+    if not marks.refuses_gradients or marks.is_in_custom_function:
+        return outputs
+    shapes, dtypes = [array.shape for array in outputs], [array.dtype for array in outputs]
+    function = _make_custom_function(lambda *_: _blank(shapes, dtypes))
+
+    def refuse(*_: Any) -> None:
+        raise ValueError(error)
+
+    function.vjp(refuse)
+    return list(function(*(value for value in inputs if isinstance(value, mx.array))))
+
+
+def custom_kernel(name: str = "", *_: Any, **__: Any) -> Callable[..., list[mx.array]]:
+    """Stand in for ``mx.fast.metal_kernel``, whose kernel is told its outputs' shapes."""
+
+    def call(*, inputs: Any, output_shapes: Any, output_dtypes: Any, **options: Any) -> Any:
+        note_kernel(inputs, template := options.get("template") or ())
+        sizes = tuple((key, value) for key, value in template if type(value) is int)
+        mark = Mark("CustomKernel", (name, sizes), _calling_module())
+        outputs = marker_node(mark, _blank(output_shapes, output_dtypes), inputs)
+        error = f"[Primitive::vjp] Not implemented for CustomKernel (`{name}`)."
+        return _without_gradient(outputs, inputs, error)
+
+    return call
+
+
+def _norm(name: str, x: mx.array, weight: Any = None, *_: Any, **__: Any) -> mx.array:
+    """Stand in for a norm. Like a square's, its gradient needs its input."""
+    x = x if weight is None or weight.dtype == x.dtype else x.astype((x * weight).dtype)
+    return marker_node(Mark(name), [mx.square(x)], [x, weight])[0]
+
+
+def _rope(x: mx.array, *_: Any, offset: Any = 0, **__: Any) -> mx.array:
+    has_one_offset = not isinstance(offset, mx.array) or offset.size == 1
+    return marker_node(Mark("RoPE", (has_one_offset,)), [x], [x])[0]
 
 
 def _contiguous(x: mx.array, *_: Any, **__: Any) -> mx.array:
-    return marker_node("Contiguous", [x], [])[0]
+    return marker_node(Mark("Contiguous"), [x], [x])[0]
+
+
+def _cross_entropy(logits: mx.array, targets: mx.array, **_: Any) -> mx.array:
+    lent = mx.square(logits).sum(-1).astype(mx.float32)
+    return marker_node(Mark("CrossEntropy"), [lent], [logits, targets])[0]
 
 
 def _gated_delta(q: Any, k: Any, v: Any, *more: Any, **options: Any) -> list[mx.array]:
     state = (v.shape[0], v.shape[2], v.shape[3], k.shape[3])
-    return _kernel([q, k, v, *more, *options.values()], [v.shape, state], [q.dtype, mx.float32])
+    outputs = _blank([v.shape, state], [q.dtype, mx.float32])
+    return marker_node(Mark("GatedDeltaUpdate"), outputs, [q, k, v, *more, *options.values()])
 
 
-def _in_one_kernel(native: Any, *inputs: Any, **options: Any) -> Any:
+def _in_one_kernel(name: str, native: Any, *inputs: Any, **options: Any) -> Any:
     """An operation that Metal does in one kernel, though the CPU may spell it out."""
     result = native(*inputs, **options)
     outputs = [result] if isinstance(result, mx.array) else result
-    shapes, dtypes = [array.shape for array in outputs], [array.dtype for array in outputs]
-    made = _kernel([*inputs, *options.values()], shapes, dtypes)
+    blank = _blank([array.shape for array in outputs], [array.dtype for array in outputs])
+    made = marker_node(Mark(name), blank, [*inputs, *options.values()])
     return made[0] if isinstance(result, mx.array) else made
 
 
@@ -94,49 +186,60 @@ def _sorted_experts(native: Any, a: mx.array, b: mx.array, *more: Any, **options
     return a @ b[0] if options.get("sorted_indices") else native(a, b, *more, **options)
 
 
-def _is_fused(fusion: FusedAttention, q: mx.array, k: mx.array, v: mx.array) -> bool:
-    """As ``use_fallback`` decides, in MLX's ``scaled_dot_product_attention.cpp``."""
-    width, queries = q.shape[-1], q.shape[2]
-    if queries > _MOST_DECODED_QUERIES:
-        return width == v.shape[-1] and width in fusion.prefill
-    rows = queries * q.shape[1] // k.shape[1]
-    return width == v.shape[-1] and width in fusion.decode and rows <= _MOST_DECODED_ROWS
+def _attention(metal: Metal, training: bool, native: Any, *given: Any, **options: Any) -> Any:
+    q, k, v = (*given, *(options.pop(name) for name in "qkv"[len(given) :]))
+    mask, sinks = options.get("mask"), options.get("sinks")
+    kind: Any = "none" if mask is None else "causal" if isinstance(mask, str) else "array"
+    batch, heads, queries, width = q.shape
+    sizes = (batch, heads, k.shape[1], queries, k.shape[2], width, v.shape[3], q.itemsize)
+    call = AttentionCall(*sizes, kind, sinks is not None, training)
+    marks.attention[call] = None
+    if (scratch := scratch_if_fused(metal, call)) is None:
+        return native(q, k, v, **options)
+    mark = Mark("ScaledDotProductAttention", (*call, scratch), _calling_module())
+    if not training:
+        # The kernel writes its output with the heads inside, ready to be merged.
+        blank = _blank([(batch, queries, heads, v.shape[3])], [q.dtype])
+        return marker_node(mark, blank, [q, k, v, mask])[0].swapaxes(1, 2)
+    # A gradient has to reach all three and keep them, and that of a slice allocates the tiles.
+    shared = (mx.square(k).sum() + mx.square(v).sum()).astype(q.dtype)
+    lent = mx.square(q) + mx.broadcast_to(shared, gradient_tiles(call))[:1, :1, 0, :1, :1]
+    output = marker_node(mark, [lent], [q, k, v])
+    if sinks is not None and not os.environ.get("MLX_SDPA_VJP_FALLBACK", "0").strip("0"):
+        error = "[ScaledDotProductAttentionVJP] NYI: attention sinks"
+        output = _without_gradient(output, [q, k, v], error)
+    return output[0]
+
+
+# A test holds these to all that `mx.fast` has.
+STAND_INS: dict[str, Callable[..., Any]] = {
+    "rms_norm": functools.partial(_norm, "RMSNorm"),
+    "layer_norm": functools.partial(_norm, "LayerNorm"),
+    "rope": _rope,
+    "gated_delta_update": _gated_delta,
+    "cross_entropy": _cross_entropy,
+}
 
 
 @contextmanager
-def metal_operations(fusion: FusedAttention | None, *, training: bool = False) -> Iterator[None]:
-    """Replace the fused operations with stand-ins. With no ``fusion``, only what cannot export."""
-
-    def attention(native: Any, q: Any, k: Any, v: Any, **options: Any) -> Any:
-        assert fusion is not None
-        if not _is_fused(fusion, q, k, v) or (training and not fusion.in_training):
-            return native(q, k, v, **options)
-        if training:  # a gradient has to reach all three, and keep them
-            return mx.square(q) + (mx.square(k).sum() + mx.square(v).sum()).astype(q.dtype)
-        # The kernel writes its output with the heads inside, ready to be merged.
-        batch, heads, length, _ = q.shape
-        shape = (batch, length, heads, v.shape[-1])
-        return _kernel([q, k, v, options.get("mask")], [shape], [q.dtype])[0].swapaxes(1, 2)
-
+def metal_operations(
+    metal: Metal | None, model: Any = None, *, training: bool = False, exports: bool = True
+) -> Iterator[None]:
+    """Replace the fused operations with stand-ins. With no ``metal``, only what cannot export."""
+    marks.attention, marks.refuses_gradients = {}, not exports
+    marks.paths = {} if model is None else {id(m): path for path, m in model.named_modules()}
     with ExitStack() as stack:
         stack.enter_context(patched(mx, "contiguous", _contiguous))
-        if fusion is not None:
+        if metal is not None:
+            attention = functools.partial(_attention, metal, training)
             stack.enter_context(intercepting(mx.fast, "scaled_dot_product_attention", attention))
-            for name in _PACKING:
-                stack.enter_context(intercepting(mx, name, _in_one_kernel))
+            for name, primitive in _PACKING.items():
+                in_one = functools.partial(_in_one_kernel, primitive)
+                stack.enter_context(intercepting(mx, name, in_one))
             if hasattr(mx, "from_fp8"):
                 stack.enter_context(patched(mx, "from_fp8", _from_fp8))
             if training:
                 stack.enter_context(intercepting(mx, "gather_mm", _sorted_experts))
-            for name, stand_in in _STAND_INS.items():
-                if hasattr(mx.fast, name):
-                    stack.enter_context(patched(mx.fast, name, stand_in))
+            for name in STAND_INS.keys() & vars(mx.fast).keys():
+                stack.enter_context(patched(mx.fast, name, STAND_INS[name]))
         yield
-
-
-_STAND_INS = {
-    "rms_norm": _norm,
-    "layer_norm": _norm,
-    "rope": _rope,
-    "gated_delta_update": _gated_delta,
-}

@@ -6,6 +6,7 @@ replaced, and unless ``computes`` is set its cache is emptied of work, so nothin
 
 import copy
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,12 +14,14 @@ import mlx.core as mx
 
 from ..protocol import Obstacle
 from ..protocol.commands import Effects
+from ..protocol.graphs import ImagePrompt, InputArray
 from . import caches
 
 # A longer input is a piece of a prompt, and never a draft's proposal.
 _MOST_DRAFTED = 16
 # A logit so far below the chosen one is not drawn at any temperature, and float16 can hold it.
 _UNLIKELY = -1000.0
+_MOST_READ_VALUES = 2**22
 _MOST_COMPUTED_TOKENS = 64
 # A program that is still asking by then has no stop token.
 _MOST_STEPS_PAST_THE_END = 600
@@ -158,3 +161,29 @@ def _logits_for(chosen: list[list[int]], like: mx.array, width: int) -> mx.array
     is_chosen = mx.array(chosen)[..., None] == mx.arange(width)
     logits = mx.where(is_chosen, 0.0, _UNLIKELY).astype(like.dtype)
     return mx.broadcast_to(logits, (len(chosen), like.shape[1], width))
+
+
+def note_image_prompts(model: Any, note: Callable[[ImagePrompt], None]) -> None:
+    """Have a vision model tell the shapes of each prompt that it is given with pixels."""
+    embed = model.get_input_embeddings
+
+    def noting(input_ids: Any = None, pixel_values: Any = None, **options: Any) -> Any:
+        given = {"0": input_ids, "1": pixel_values} | options
+        if isinstance(pixel_values, mx.array):
+            arrays = {k: _described(v) for k, v in given.items() if isinstance(v, mx.array)}
+            note(ImagePrompt(arrays, {k: v for k, v in given.items() if _is_json(v)}))
+        return embed(input_ids, pixel_values, **options)
+
+    object.__setattr__(model, "get_input_embeddings", noting)
+
+
+def _is_json(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_json, value))
+    return value is None or isinstance(value, int | float | str)
+
+
+def _described(array: mx.array) -> InputArray:
+    is_read = not mx.issubdtype(array.dtype, mx.floating) and array.size <= _MOST_READ_VALUES
+    dtype = str(array.dtype).removeprefix("mlx.core.").replace("bool", "bool_")
+    return InputArray(list(array.shape), dtype, array.tolist() if is_read else None)

@@ -14,7 +14,7 @@ from mlx.utils import tree_flatten, tree_map
 
 from ..protocol.commands import SPLITS
 from .hooks import intercepting
-from .metal_stand_ins import marker_node
+from .metal_stand_ins import Mark, marker_node
 from .patching import patched
 
 _HUB_LOADERS = ("load_hf_dataset", "load_custom_hf_dataset")
@@ -191,6 +191,6 @@ def _checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
         later = on_arrays(lambda array: mx.depends(array, values), (arguments, options))
         own = iter(values)
         second = function(*later[0], **later[1])
-        return on_arrays(lambda array: marker_node("Alias", [array], [next(own)])[0], second)
+        return on_arrays(lambda array: marker_node(Mark("Alias"), [array], [next(own)])[0], second)
 
     return twice

@@ -22,7 +22,8 @@ from ..compat.sandbox import sandboxed
 from ..compat.shortcuts import without_collecting
 from ..protocol import MLX_DTYPES, Job, Obstacle, Tensor, calls
 from ..protocol.commands import Invocation, Parsed, WriteOutcome
-from ..protocol.graphs import Build, FusedAttention, Graph
+from ..protocol.graphs import Build, Graph
+from ..protocol.routing import Metal
 from .failures import failure_of
 from .loading import dtype_name
 from .prefill_graphs import built_model, bytes_of
@@ -85,9 +86,9 @@ def _as_the_loader_leaves(config: dict[str, Any], model: Any) -> dict[str, Any]:
 
 @calls.write_model.handler
 def write_model(
-    job: Job, build: Build, invocation: Invocation, scratch: str, fusion: FusedAttention | None
+    job: Job, build: Build, invocation: Invocation, scratch: str, metal: Metal | None
 ) -> WriteOutcome:
-    """Run ``convert`` or ``fuse`` lazily into ``scratch``; with a ``fusion``, keep its graphs."""
+    """Run ``convert`` or ``fuse`` lazily into ``scratch``; with a ``metal``, keep its graphs."""
     output, lacking = io.StringIO(), []
 
     def redirect(settings: Any) -> None:
@@ -111,8 +112,8 @@ def write_model(
         utils = stack.enter_context(standing_in(job, build, invocation))
         if shared or job.tensors is None:
             stack.enter_context(command_patches.loading_text(utils, shared or None))
-        if fusion:
-            stack.enter_context(metal_operations(fusion))
+        if metal:
+            stack.enter_context(metal_operations(metal))
             stack.enter_context(hooks.intercepting(mx, "load", _without_values))
         stack.enter_context(sandboxed(invocation, scratch))
         saved = stack.enter_context(command_patches.keeping_saved_arrays())
@@ -124,7 +125,7 @@ def write_model(
     return WriteOutcome(
         files={file: _tensors_of(arrays) for file, arrays in saved.items()},
         printed_bits=float(printed[1]) if printed else None,
-        graphs=_heaviest_graphs(list(saved.values())) if fusion else (),
+        graphs=_heaviest_graphs(list(saved.values())) if metal else (),
         lacking_upload=next(iter(lacking), None),
     )
 

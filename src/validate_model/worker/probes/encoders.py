@@ -11,7 +11,7 @@ from ..compat.device import read_ahead
 from ..compat.module_calls import recording_calls
 from ..protocol import EncoderFacts, Failure, Job, Obstacle, calls
 from .failures import describe
-from .loading import load_real
+from .loading import load, load_real
 from .tokenizer import PASSAGE, SENTENCE, loaded_text
 from .twin import random_twin
 
@@ -82,13 +82,15 @@ def on_twin(
     except Exception as raised:
         return EncoderFacts(describe(raised, "trace"))
     non_finite_at = padded_to if is_non_finite else None
-    later = None if backend.pads_always else _failure_after_a_batch(backend, ids, pads_left)
-    return EncoderFacts(None, pooling, bare, normalised, moved, ahead, non_finite_at, later)
+    return EncoderFacts(None, pooling, bare, normalised, moved, ahead, non_finite_at)
 
 
-def _failure_after_a_batch(backend: Encoder, ids: list[int], pads_left: bool) -> Failure | None:
-    """Run a batch and then one text on a new tiny copy, to catch state kept from the first call."""
-    model = random_twin(backend)(0)
+@calls.failure_after_a_batch.handler
+def failure_after_a_batch(job: Job, ids: list[int], pads_left: bool) -> Failure | None:
+    """Trace a batch and then one text on a new tiny copy, to catch state kept from a call."""
+    backend = _encoder_backend(job)
+    if backend.pads_always or (model := load(backend, None).model) is None:
+        return None
     backend.set_pooling(model)
     try:
         _run_padded_and_alone(backend, model, ids, pads_left)

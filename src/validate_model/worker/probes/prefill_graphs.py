@@ -17,7 +17,8 @@ from ..compat.hooks import never_computing
 from ..compat.metal_stand_ins import metal_operations
 from ..protocol import Job, Obstacle, calls, one_line
 from ..protocol.codec import encode
-from ..protocol.graphs import Build, FusedAttention, Graph, Prefill, Sizes
+from ..protocol.graphs import Build, Graph, ImagePrompt, Prefill, Sizes
+from ..protocol.routing import Metal
 from .loading import is_float, load, stand_ins
 from .stated_packing import packing_of
 
@@ -130,10 +131,10 @@ def weight_bytes(job: Job, build: Build) -> int:
 
 
 @contextmanager
-def tracing(fusion: FusedAttention | None, *, training: bool = False) -> Iterator[None]:
+def tracing(metal: Metal | None, model: Any = None, *, training: bool = False) -> Iterator[None]:
     """Trace with stand-ins, and turn any failure into an ``Obstacle``."""
     try:
-        with never_computing(), metal_operations(fusion, training=training):
+        with never_computing(), metal_operations(metal, model, training=training):
             yield
     except Obstacle:
         raise
@@ -142,17 +143,18 @@ def tracing(fusion: FusedAttention | None, *, training: bool = False) -> Iterato
 
 
 @calls.sizes.handler
-def sizes(job: Job, build: Build, fusion: FusedAttention | None) -> Sizes:
+def sizes(job: Job, build: Build, metal: Metal | None) -> Sizes:
     """Build a model lazily, and describe it."""
     built, loops = _built(job, build), False
     backend, model = built.backend, built.model
-    with tracing(fusion), as_one_machine(build.share), hooks.restoring_attributes(model):
+    with tracing(metal), as_one_machine(build.share), hooks.restoring_attributes(model):
         if not all(hasattr(leaf, "keys") for leaf in caches.leaves(_template(built))):
             loops = loops_over_tokens(
                 lambda count: backend.logits(model, [1] * count, backend.new_cache(model))
             )
     count = len(tree_flatten(model.parameters()))
-    return Sizes(bytes_of(model.parameters()), count, backend.default_step(), loops)
+    batches = all(hasattr(entry, "merge") for entry in backend.new_cache(model))
+    return Sizes(bytes_of(model.parameters()), count, backend.default_step(), loops, batches)
 
 
 def _template(built: _Built) -> list[Any]:
@@ -171,6 +173,7 @@ def _cache_holding(built: _Built, prefill: Prefill) -> list[Any]:
         return cache
     # A rotating cache drops its oldest tokens only as it takes more.
     counts = [count for count in (held - prefill.step, min(held, prefill.step)) if count > 0]
+    counts += [1] * prefill.is_steady
     pairs = list(zip(caches.leaves(cache), caches.leaves(_template(built)), strict=True))
     if all(caches.is_plain(seen) for _, seen in pairs):
         for leaf, seen in pairs:
@@ -184,20 +187,24 @@ def _cache_holding(built: _Built, prefill: Prefill) -> list[Any]:
 
 
 @calls.prefill_graph.handler
-def prefill_graph(job: Job, build: Build, fusion: FusedAttention | None, prefill: Prefill) -> Graph:
-    """Trace one step of the runtime's own prefill, with Metal's kernels given a ``fusion``."""
+def prefill_graph(job: Job, build: Build, metal: Metal | None, prefill: Prefill) -> Graph:
+    """Trace one step of the runtime's own prefill, with Metal's kernels given a ``metal``."""
     built = _built(job, build)
     model, parameters = built.model, tree_flatten(built.model.parameters())
     names, weights = [name for name, _ in parameters], [array for _, array in parameters]
-    with tracing(fusion), as_one_machine(build.share):
+    with tracing(metal, model), as_one_machine(build.share):
         # A model may keep arrays from one call to the next, which belong to no other trace.
         with hooks.restoring_attributes(model):
             cache = _cache_holding(built, prefill)
+        if prefill.rows > 1:
+            cache = [entry.merge([entry] * prefill.rows) for entry in cache]
 
         def step(ids: mx.array, *inputs: mx.array) -> list[mx.array]:
             model.update(tree_unflatten(list(zip(names, inputs, strict=False))))
             caches.replace_arrays(cache, inputs[len(names) :])
-            evaluated = tree_flatten(built.backend.prefill(model, ids, cache, prefill))
+            backend = built.backend
+            take_step = backend.prefill if prefill.rows == 1 else backend.batched_prefill
+            evaluated = tree_flatten(take_step(model, ids, cache, prefill))
             given = set(map(id, inputs))
             untouched = [array for array in caches.arrays_of(cache) if id(array) in given]
             return [value for _, value in evaluated if isinstance(value, mx.array)] + untouched
@@ -209,6 +216,37 @@ def prefill_graph(job: Job, build: Build, fusion: FusedAttention | None, prefill
                 [ids, *weights],
                 caches.arrays_of(cache),
                 lambda: bytes_of(caches.arrays_of(cache)),
+                names,
             )
         model.update(tree_unflatten(parameters))
     return graph
+
+
+@calls.image_graph.handler
+def image_graph(job: Job, build: Build, metal: Metal | None, prompt: ImagePrompt) -> Graph:
+    """Trace the towers on a prompt's images, at the sizes that the processor gave them."""
+    built = _built(job, build)
+    model, parameters = built.model, tree_flatten(built.model.parameters())
+    names, weights = [name for name, _ in parameters], [array for _, array in parameters]
+    # Models read the small arrays, such as a grid's sizes, so only the pixels are inputs.
+    arrays = {
+        name: mx.zeros(shape, getattr(mx, dtype))
+        if values is None
+        else mx.array(values, getattr(mx, dtype))
+        for name, (shape, dtype, values) in prompt.arrays.items()
+    }
+    pixels = [name for name, array in prompt.arrays.items() if array.values is None]
+
+    def embed(*inputs: mx.array) -> list[mx.array]:
+        model.update(tree_unflatten(list(zip(names, inputs, strict=False))))
+        given = arrays | dict(zip(pixels, inputs[len(names) :], strict=True)) | prompt.others
+        features = model.get_input_embeddings(given.pop("0"), given.pop("1"), **given)
+        # The caller holds the pixels until the reply has ended.
+        made = (value for _, value in tree_flatten(features.to_dict()))
+        return [*(value for value in made if isinstance(value, mx.array)), *inputs[len(names) :]]
+
+    try:
+        with tracing(metal, model), hooks.restoring_attributes(model):
+            return export(embed, weights, [arrays[name] for name in pixels], lambda: 0, names)
+    finally:
+        model.update(tree_unflatten(parameters))

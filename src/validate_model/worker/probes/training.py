@@ -15,7 +15,8 @@ from ..compat.hooks import never_computing
 from ..compat.metal_stand_ins import metal_operations
 from ..protocol import Job, calls
 from ..protocol.commands import Step, TrainingSetup
-from ..protocol.graphs import Build, FusedAttention, Graph
+from ..protocol.graphs import Build, Graph
+from ..protocol.routing import Metal
 from .failures import failure_of
 from .prefill_graphs import built_model, bytes_of, loops_over_tokens, tracing
 
@@ -24,7 +25,7 @@ from .prefill_graphs import built_model, bytes_of, loops_over_tokens, tracing
 def setup(
     job: Job,
     build: Build,
-    fusion: FusedAttention,
+    metal: Metal,
     settings: dict[str, Any],
     folder: str,
     scratch: str,
@@ -41,7 +42,7 @@ def setup(
         seen = _described(model, settings, resumed)
         optimizer.init(model.trainable_parameters())
         batch = trainer.batch_of(trainer.FEW_ROWS, trainer.FEW_TOKENS, trainer.FEW_TOKENS)
-        with metal_operations(fusion, training=True):
+        with metal_operations(metal, model, training=True, exports=False):
             checkpointed = bool(settings["grad_checkpoint"])
             trainer.compile_step(model.train(), optimizer, batch, checkpointed=checkpointed)
 
@@ -65,10 +66,10 @@ def _described(model: Any, settings: dict[str, Any], resumed: str | None) -> Tra
 
 
 @calls.training_loops.handler
-def loops(job: Job, build: Build, fusion: FusedAttention) -> bool:
+def loops(job: Job, build: Build, metal: Metal) -> bool:
     """Whether the model loops over the tokens in Python as it trains."""
     model = built_model(job, build)[1].train()
-    with tracing(fusion, training=True):
+    with tracing(metal, training=True):
         return loops_over_tokens(lambda count: model(mx.ones((1, count), mx.int32)))
 
 
@@ -76,7 +77,7 @@ def loops(job: Job, build: Build, fusion: FusedAttention) -> bool:
 def training_graph(
     job: Job,
     build: Build,
-    fusion: FusedAttention,
+    metal: Metal,
     settings: dict[str, Any],
     step: Step,
     scratch: str,
@@ -84,7 +85,7 @@ def training_graph(
     """Trace one step of training, with its backward pass and its optimizer."""
     model = built_model(job, build)[1]
     changed = {"num_layers": step.layers, "adapter_path": scratch, "resume_adapter_file": None}
-    with tracing(fusion, training=True), contextlib.redirect_stdout(None):
+    with tracing(metal, model, training=True), contextlib.redirect_stdout(None):
         optimizer = trainer.optimizer_for(model.train(), settings | changed)
         optimizer.init(model.trainable_parameters())
         batch = trainer.batch_of(step.batch_size, step.tokens, step.tokens)
@@ -108,6 +109,7 @@ def training_graph(
                 [*batch, *frozen.values()],
                 [*trained.values(), *state.values()],
                 lambda: bytes_of([trained, state]),
+                list(frozen),
             )
         finally:
             mx.random.seed(0)  # dropout leaves its state inside the trace

@@ -126,6 +126,8 @@ def _kind(dataset: Any) -> str:
 def _processed(dataset: Any, row: Any) -> EncodedRow:
     """Tokenize a row. Given a list for a text, the tokenizer returns a batch, and no error."""
     ids, offset = dataset.process(row)
+    if ids and ids[-1] is None:  # the dataset appends the tokenizer's end token
+        raise RowError("no-end-token")
     if not all(isinstance(token, int) for token in ids):
         raise RowError("not-a-string")
     return EncodedRow(list(ids), offset)

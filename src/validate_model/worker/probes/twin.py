@@ -15,6 +15,7 @@ from ..compat.cpu_kernels import cpu_kernels
 from ..compat.device import is_on_gpu, read_ahead
 from ..compat.hooks import never_computing
 from ..compat.layer_calls import layer_of, weights_by_layer
+from ..compat.metal_stand_ins import is_pretending
 from ..compat.module_calls import CallLog, recording_calls
 from ..protocol import CacheMismatch, Job, Obstacle, Trace, calls
 from ..random_weights import random_weight
@@ -29,6 +30,8 @@ _TOLERANCE = 1e-3
 
 def random_twin(backend: BaseBackend) -> Callable[[int], Any]:
     """Build a twin, and return a function that fills it with the random weights of a seed."""
+    if is_pretending():
+        raise Obstacle("this model computes only on Metal; check it on a Mac", "machine")
     mx.random.seed(0)  # some vectors keep the values that they are built with
     with never_computing():
         loaded = load(backend, None)

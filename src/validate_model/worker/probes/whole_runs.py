@@ -20,12 +20,12 @@ from ..compat.cpu_kernels import cpu_kernels
 from ..compat.distributed import as_one_machine
 from ..compat.metal_kernels import tracing_metal_kernels
 from ..compat.sandbox import Sandbox, sandboxed
-from ..compat.scripted_model import Endless, Script, ScriptedReplies
+from ..compat.scripted_model import Endless, Script, ScriptedReplies, note_image_prompts
 from ..compat.shortcuts import listing_each_vocabulary_once
 from ..protocol import Failure, Job, calls
 from ..protocol.commands import Generation, Training, Twin, WholeRun
 from ..protocol.conversation import ANSWER
-from ..protocol.graphs import RankShare
+from ..protocol.graphs import ImagePrompt, RankShare
 from .failures import failure_of, logged_failure, raise_if_machine_is_at_fault
 from .sample import add_byte_tokenizer
 from .tokenizer import loaded_text
@@ -48,6 +48,7 @@ class RunningCommand:
     output: io.StringIO = field(default_factory=io.StringIO)
     # The command's settings, once it has parsed them.
     settings: dict[str, Any] = field(default_factory=dict)
+    image_prompts: list[ImagePrompt] = field(default_factory=list)
     _log_read: int = 0
 
     def run_to_its_end(self, change: Callable[[Any], None] = lambda _: None) -> Failure | None:
@@ -138,6 +139,8 @@ def on_twin(run: WholeRun, *, trains: bool = False) -> Iterator[RunningCommand]:
         if twin is run.twin:
             for cache in prompt_caches:  # a stored one has the real model's shapes
                 cache[:] = generator_for(job).new_cache(model)
+        if twin is run.twin and hasattr(model, "get_input_embeddings"):
+            note_image_prompts(model, running.image_prompts.append)
         if not trains:
             speaker = model if job.backend == "mlx_lm" else model.language_model
             running.replies.attach(speaker, twin.vocabulary, is_draft=twin is not run.twin)
@@ -177,7 +180,8 @@ def generate(job: Job, run: WholeRun) -> Generation:
         replies.ends_endless_runs = True
         with suppress(Endless):
             failure = running.run_to_its_end()
-    return Generation(failure, replies.first_prompt_tokens or len(replies.read), replies.effects)
+    tokens, images = replies.first_prompt_tokens or len(replies.read), running.image_prompts
+    return Generation(failure, tokens, replies.effects, next(iter(images), None))
 
 
 @calls.train.handler

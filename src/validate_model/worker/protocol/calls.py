@@ -11,6 +11,7 @@ from . import (
     ChatFacts,
     EncoderFacts,
     EngineDifference,
+    Failure,
     FirstAudio,
     ForwardFacts,
     Job,
@@ -42,8 +43,9 @@ from .commands import (
 )
 from .conversation import Conversation, Topic
 from .fingerprints import ArraySummary, TwinFingerprint
-from .graphs import Build, FusedAttention, Graph, Prefill, RankShare, Sizes
+from .graphs import Build, Graph, ImagePrompt, Prefill, RankShare, Sizes
 from .procedure import procedure
+from .routing import Metal
 
 Config = dict[str, Any]
 
@@ -186,6 +188,11 @@ def encoder_twin(
 
 
 @procedure("probes.encoders")
+def failure_after_a_batch(job: Job, ids: list[int], pads_left: bool, /) -> Failure | None:
+    """Trace a batch and then one text, which a model that keeps state from a call fails."""
+
+
+@procedure("probes.encoders")
 def longest_input(job: Job, beyond: int, /) -> int:
     """Count the tokens that the runtime keeps of a text which has more than ``beyond``."""
 
@@ -276,15 +283,18 @@ def weight_bytes(job: Job, build: Build, /) -> int:
 
 
 @procedure("probes.prefill_graphs")
-def sizes(job: Job, build: Build, fusion: FusedAttention | None, /) -> Sizes:
+def sizes(job: Job, build: Build, metal: Metal | None, /) -> Sizes:
     """Build a model lazily, and describe it."""
 
 
 @procedure("probes.prefill_graphs", "twin")
-def prefill_graph(
-    job: Job, build: Build, fusion: FusedAttention | None, prefill: Prefill, /
-) -> Graph:
-    """Trace one step of the runtime's own prefill, with Metal's kernels given a ``fusion``."""
+def prefill_graph(job: Job, build: Build, metal: Metal | None, prefill: Prefill, /) -> Graph:
+    """Trace one step of the runtime's own prefill, with Metal's kernels given a ``metal``."""
+
+
+@procedure("probes.prefill_graphs", "twin")
+def image_graph(job: Job, build: Build, metal: Metal | None, prompt: ImagePrompt, /) -> Graph:
+    """Trace the towers on a prompt's images, at the sizes that the processor gave them."""
 
 
 @procedure("probes.commands")
@@ -294,9 +304,9 @@ def parse_command(invocation: Invocation, scratch: str, /) -> Parsed:
 
 @procedure("probes.commands", "twin", with_tensors=True)
 def write_model(
-    job: Job, build: Build, invocation: Invocation, scratch: str, fusion: FusedAttention | None, /
+    job: Job, build: Build, invocation: Invocation, scratch: str, metal: Metal | None, /
 ) -> WriteOutcome:
-    """Run ``convert`` or ``fuse`` lazily into ``scratch``; with a ``fusion``, keep its graphs."""
+    """Run ``convert`` or ``fuse`` lazily into ``scratch``; with a ``metal``, keep its graphs."""
 
 
 @procedure("probes.whole_runs", "twin")
@@ -318,19 +328,19 @@ def converse(
 
 @procedure("probes.training", "twin")
 def training_setup(
-    job: Job, build: Build, fusion: FusedAttention, settings: Config, folder: str, scratch: str, /
+    job: Job, build: Build, metal: Metal, settings: Config, folder: str, scratch: str, /
 ) -> TrainingSetup:
     """Prepare the full-size model as the trainer does, and compile one lazy step as on Metal."""
 
 
 @procedure("probes.training", "twin")
-def training_loops(job: Job, build: Build, fusion: FusedAttention, /) -> bool:
+def training_loops(job: Job, build: Build, metal: Metal, /) -> bool:
     """Whether the model loops over the tokens in Python as it trains."""
 
 
 @procedure("probes.training", "twin")
 def training_graph(
-    job: Job, build: Build, fusion: FusedAttention, settings: Config, step: Step, scratch: str, /
+    job: Job, build: Build, metal: Metal, settings: Config, step: Step, scratch: str, /
 ) -> Graph:
     """Trace one step of training, with its backward pass and its optimizer."""
 

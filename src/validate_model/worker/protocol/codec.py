@@ -51,15 +51,21 @@ def decoder(hint: Any) -> Callable[[Any], Any]:
         return lambda value: {key(k): item(v) for k, v in value.items()}
     if origin in (tuple, list, frozenset):
         item = decoder(arguments[0])
+        if origin is list and item is _unchanged:
+            return _unchanged
         return origin if item is _unchanged else lambda value: origin(map(item, value))
     if dataclasses.is_dataclass(hint) or hasattr(hint, "_fields"):
-        fields = {name: decoder(kind) for name, kind in typing.get_type_hints(hint).items()}
-        if hint is Job:
-            fields["tensors"] = lambda columns: columns and _from_columns(columns)
-        build: Any = hint
-        if dataclasses.is_dataclass(hint):
-            return lambda value: build(**{name: fields[name](v) for name, v in value.items()})
-        return lambda value: build(
-            *[read(v) for read, v in zip(fields.values(), value, strict=True)]
-        )
+        return _decoder_of_record(hint)
     return _unchanged
+
+
+def _decoder_of_record(hint: Any) -> Callable[[Any], Any]:
+    fields = {name: decoder(kind) for name, kind in typing.get_type_hints(hint).items()}
+    if hint is Job:
+        fields["tensors"] = lambda columns: columns and _from_columns(columns)
+    if dataclasses.is_dataclass(hint):
+        build: Any = hint
+        return lambda value: build(**{name: fields[name](v) for name, v in value.items()})
+    if all(read is _unchanged for read in fields.values()):  # a graph has thousands of these
+        return functools.partial(tuple.__new__, hint)
+    return lambda value: hint(*[read(v) for read, v in zip(fields.values(), value, strict=True)])

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from . import Failure, Job, Tensor
-from .graphs import Graph
+from .graphs import Graph, ImagePrompt
 
 # The trainer's sets of data, each in a JSONL file of that name.
 SPLITS = ("train", "valid", "test")
@@ -105,6 +105,7 @@ class Generation:
     failure: Failure | None = None
     prompt_tokens: int = 0
     effects: Effects = Effects()
+    images: ImagePrompt | None = None
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,7 @@ RowProblem = Literal[
     # The trainer stops at the row.
     "byte-order-mark", "blank", "not-json", "unknown-kind", "other-keys", "alpaca", "sharegpt",
     "mixed", "no-template", "masked-text", "not-a-string", "turn-without-text", "nested-messages",
-    "raised",
+    "no-end-token", "raised",
     # The trainer takes the row, and does not learn what it says.
     "cut", "answer-cut-off", "answer-masked", "no-text", "sharegpt-turns", "empty-turn",
     "empty-answer", "no-answer", "python-repr", "text-dropped", "field-dropped", "key-unread",

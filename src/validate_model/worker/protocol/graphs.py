@@ -1,17 +1,11 @@
-"""What the worker is asked to trace for a prediction of memory, and the graph that it returns."""
+"""What the worker is asked to trace for Metal, and the graph that it returns."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from . import Tensor
-
-
-class FusedAttention(NamedTuple):
-    """The head widths for which one release of MLX computes attention in a single Metal kernel."""
-
-    prefill: tuple[int, ...]
-    decode: tuple[int, ...]
-    in_training: bool
+from .routing import AttentionCall
 
 
 class RankShare(NamedTuple):
@@ -50,6 +44,8 @@ class Sizes:
     step: int
     # The model loops over the tokens in Python, so the graph of a real step would be huge.
     loops: bool
+    # Its caches can be merged, without which a server takes one request at a time.
+    batches: bool = True
 
 
 @dataclass(frozen=True)
@@ -61,19 +57,73 @@ class Prefill:
     step: int
     # The group size, the bits and the first token of a quantized cache.
     quantization: tuple[int, ...] = ()
+    # The prompts that a server reads together.
+    rows: int = 1
+    # A step of decoding well into the reply, after what only the first one does to the cache.
+    is_steady: bool = False
+
+
+class Array(NamedTuple):
+    """One array of a graph."""
+
+    shape: list[int]
+    dtype: str
+    item_bytes: int
+
+    @property
+    def size(self) -> int:
+        """The number of its items."""
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        """What it takes when it is stored whole."""
+        return math.prod(self.shape) * self.item_bytes
+
+
+class Node(NamedTuple):
+    """One operation as Metal runs it. Arrays go by their places in the graph's ``arrays``."""
+
+    # MLX's name for the primitive, such as QuantizedMatmul, RMSNorm or CustomKernel.
+    name: str
+    inputs: list[int]
+    outputs: list[int]
+    # The primitive's own. Fused attention has an `AttentionCall`'s fields and its scratch bytes,
+    # and a model's own kernel its name and its template values.
+    arguments: list[Any]
+    # The module that made it, or else the one whose weight was last read on the way to it.
+    module: str
 
 
 @dataclass(frozen=True)
 class Graph:
-    """A lazy computation. Arrays go by their number, which is their place in ``arrays``."""
+    """A lazy computation, with the operations that Metal would run."""
 
-    # Each as its shape and the bytes of one item.
-    arrays: list[Any]
-    # Each as its primitive's name, its inputs, its outputs and its arguments.
-    nodes: list[Any]
+    arrays: list[Array]
+    nodes: list[Node]
     # Inputs that are freed once they are used, such as the old cache. The others stay.
     consumed: list[int]
     outputs: list[int]
     # The bytes of the cache, or of the optimizer's state, that is there afterwards.
     state_bytes: int
     kept_bytes: int
+    # The inputs that are the model's weights.
+    weights: list[int] = field(default_factory=list)
+    # Each distinct call of attention, whether or not it was fused.
+    attention: list[AttentionCall] = field(default_factory=list)
+
+
+class InputArray(NamedTuple):
+    """An array that a processor made. Only one of integers comes with its ``values``."""
+
+    shape: list[int]
+    dtype: str
+    values: Any
+
+
+@dataclass(frozen=True)
+class ImagePrompt:
+    """What a command's processor made of its prompt and its images, by each argument's name."""
+
+    arrays: dict[str, InputArray]
+    others: dict[str, Any]

@@ -126,7 +126,7 @@ def test_a_prompt_of_one_word_is_tried(tiny):
     words = ["mlx_lm.server", "--model", tiny.path]
     with RealServer(words, built_python("mlx-lm", "0.31.3", print), scripted=False) as server:
         assert server.ask([{"role": "user", "content": "hi"}], max_tokens=2) is None
-    assert '"hi"' in dry_run(words, runtimes="mlx-lm@0.31.3").findings[0].message
+    assert any('"hi"' in f.message for f in dry_run(words, runtimes="mlx-lm@0.31.3").findings)
 
 
 @pytest.mark.releases

@@ -14,6 +14,7 @@ from validate_model.runtimes.registry import Runtime
 from validate_model.schema.commands import Command
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
+from validate_model.schema.options import Options
 from validate_model.schema.workload import Workload
 from validate_model.worker.protocol.commands import Generation, WholeRun
 
@@ -29,6 +30,9 @@ def dry_run_command(session: Session, evidence: Evidence) -> Iterator[object]:
     workload, command = evidence[Workload], evidence[Command]
     _require_text_generation(evidence)
     start = needs.quantized_kv_start(evidence)
+    if evidence[Options].ranks and command.declared.ranks_share == "nothing":
+        reason = f"{command.name} never splits a model, so each of the --ranks holds all of it"
+        yield skip("options", reason, missed=False)
     if command.job == "chat":
         seen, reach = _generation(session, evidence, None), None
     else:
@@ -41,7 +45,7 @@ def dry_run_command(session: Session, evidence: Evidence) -> Iterator[object]:
             seen = _generation(session, evidence, reach)
         is_known = command.settings.get("prompt") != "-" and not command.typed("prompt_cache_file")
         context = workload.context_length or (seen.prompt_tokens if is_known else None)
-        workload = replace(workload, context_length=context, reply_tokens=reply)
+        workload = replace(workload, context_length=context, reply_tokens=reply, images=seen.images)
     yield CommandChecked(command, ran_through=not seen.failure)
     if seen.failure:
         yield CommandRaised(command, seen.failure)

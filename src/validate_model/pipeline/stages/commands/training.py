@@ -21,6 +21,7 @@ from validate_model.analysis.commands.training_data import (
     absent_from_folder,
 )
 from validate_model.analysis.diagnosis.causes import LoadResult
+from validate_model.analysis.graph.steps import TracedStep, TracedSteps
 from validate_model.analysis.memory.macs import MemoryLimit
 from validate_model.analysis.memory.peaks import PredictedPeak
 from validate_model.analysis.memory.training import TracedTraining
@@ -53,6 +54,7 @@ _NOTE = "the peak is a prediction; it is usually within 10% of a Mac's own figur
         CommandChecked,
         CommandRaised,
         Trained,
+        TracedSteps,
         TrainingData,
         AbsentData,
         UnreadSplit,
@@ -71,9 +73,9 @@ def dry_run_command(session: Session, evidence: Evidence) -> Iterator[object]:
     )
     setup = TrainingSetup()
     if command.settings["train"]:
-        load, (tracer, fusion) = evidence[LoadResult], session.tracing_worker(evidence)
+        load, (tracer, metal) = evidence[LoadResult], session.tracing_worker(evidence)
         given = command.settings, command.invocation.folder, scratch
-        setup = tracer.training_setup(load.job, build_of(load), fusion, *given)
+        setup = tracer.training_setup(load.job, build_of(load), metal, *given)
     # Where both fail, the full-size model has the message that the real run would give.
     failure = setup.failure or ran.failure
     yield CommandChecked(command, ran_through=not failure)
@@ -94,7 +96,7 @@ def _sizes(
 ) -> Iterator[object]:
     """Yield what training takes on the disk, with every checkpoint, and in memory."""
     command, ranks = evidence[Command], evidence[Options].ranks or 1
-    settings = command.settings
+    settings, steps = command.settings, list[TracedStep]()
     yield Measurements(trainable_parameters=setup.trainable_parameters)
     files = 1 + max(int(settings["iters"] // abs(settings["save_every"] or math.inf)), 0)
     yield outputs.destination(command, evidence[Target], files * setup.trainable_bytes)
@@ -103,13 +105,16 @@ def _sizes(
         traced = _traced(session, evidence, setup.trainable_bytes, scratch)
         step = _largest_step(settings, longest_row, setup.layers)
         step = step._replace(batch_size=max(step.batch_size // ranks, 1))
-        peak = traced.peak(step)
+        peak, graph = traced.peak(step), traced.graph(step)
         cures = traced.cures(step, limit, ranks) if limit and not limit.allows(peak) else []
         doing = f"for a batch of {step.batch_size} rows of {step.tokens:,} tokens"
         doing += f" on each of {ranks} machines" if ranks > 1 else ""
+        steps.append(TracedStep(f"a step of training {doing}", graph))
         return PredictedPeak(peak, doing, tuple(cures))
 
     yield from reported_peak(session, evidence, predict, _NOTE)
+    if steps:
+        yield TracedSteps(tuple(steps))
 
 
 def _read_data(
@@ -173,13 +178,11 @@ def _traced(
     session: Session, evidence: Evidence, trained_bytes: int, scratch: str
 ) -> TracedTraining:
     command, load = evidence[Command], evidence[LoadResult]
-    (worker, fusion), build = session.tracing_worker(evidence), build_of(load)
+    (worker, metal), build = session.tracing_worker(evidence), build_of(load)
     accumulates = command.settings.get("grad_accumulation_steps", 1) > 1
     is_recurrent = any(cache.fixed for cache in load.attempt.caches)
     return TracedTraining(
-        lambda step: worker.training_graph(
-            load.job, build, fusion, command.settings, step, scratch
-        ),
-        loops=is_recurrent and worker.training_loops(load.job, build, fusion),
+        lambda step: worker.training_graph(load.job, build, metal, command.settings, step, scratch),
+        loops=is_recurrent and worker.training_loops(load.job, build, metal),
         gradient_bytes=trained_bytes if accumulates else 0,
     )

@@ -19,7 +19,7 @@ from validate_model.pipeline.stage import skip, stage
 from validate_model.pipeline.stages.commands.peaks import reported_peak
 from validate_model.pipeline.stages.memory import build_of
 from validate_model.rules.judging import judge
-from validate_model.runtimes.metal import exports_shapes, fusion_of
+from validate_model.runtimes.metal import exports_shapes, metal_of
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.commands import Command
 from validate_model.schema.errors import CannotCheck
@@ -92,9 +92,9 @@ def _written(session: Session, evidence: Evidence, command: Command, scratch: Pa
     if early := session.early_tokenizers.get(job.folder):  # it has the tokenizer loaded
         worker, job = early.worker, replace(job, folder=early.job.folder)
     environment_info = worker.process.environment_info()
-    fusion = fusion_of(environment_info) if exports_shapes(environment_info) else None
+    metal = metal_of(environment_info) if exports_shapes(environment_info) else None
     build = build_of(evidence[LoadResult])
-    return worker.write_model(job, build, command.invocation, str(scratch), fusion)
+    return worker.write_model(job, build, command.invocation, str(scratch), metal)
 
 
 def _checked_output(

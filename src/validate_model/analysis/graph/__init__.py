@@ -1,0 +1,1 @@
+"""Readers of a model's graph on Metal: its kernels' faults, and its speed."""
