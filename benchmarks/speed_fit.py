@@ -23,7 +23,6 @@ from validate_model.pipeline.run import new_session
 from validate_model.runtimes.chips import Chip, chip_named
 from validate_model.schema.options import Options
 from validate_model.schema.request import Request
-from validate_model.schema.workload import Workload
 
 LONG_PROMPT = 1000
 # What is known of the hardware before any run. The fit starts here and is drawn back gently, so
@@ -76,7 +75,7 @@ def published_runs(root):
 
 
 def _traced(release, rows, root):
-    request = Request(Options(runtimes=(release,)), (Workload(context_length=2),))
+    request = Request(Options(runtimes=(release,), context_length=2))
     with new_session(request, lambda _: None) as session:
         target = open_target(str(lone_config(rows[0], root)), request, lambda _: None, None)
         served = session.examine(target, request).of_any_runtime(ServedModel)

@@ -40,6 +40,8 @@ def _run(arguments: list[str]) -> None:
         # All that follows `--dry-run` is another program's, whose flags are not ours to parse.
         end = arguments.index("--dry-run") + 1 if "--dry-run" in arguments else len(arguments)
         rest = arguments[end + (arguments[end : end + 1] == ["--"]) :]
+        if "--dry-run" not in arguments:
+            _refuse_a_command(arguments)
         app(arguments[:end], prog_name="validate-model", obj=rest)
     except KeyboardInterrupt:
         sys.exit(130)
@@ -52,6 +54,19 @@ def _run(arguments: list[str]) -> None:
         message = str(error) if expected else f"a bug of ours, not of the model: {error!r}"
         print(f"validate-model: {printable(message)}", file=sys.stderr)
         sys.exit(2)
+
+
+def _refuse_a_command(arguments: list[str]) -> None:
+    """Point to ``--dry-run`` if the arguments are another program's command."""
+    if not arguments or arguments[0].startswith("-") or os.path.lexists(arguments[0]):
+        return
+    from validate_model.schema.commands import recognise_command
+
+    try:
+        name = recognise_command(arguments).name
+    except UsageError:
+        return
+    raise UsageError(f"{name} is a command; to check it, put --dry-run before it")
 
 
 def _warm_up(arguments: list[str]) -> None:

@@ -17,7 +17,9 @@ from validate_model.api import settings, sweep
 from validate_model.api.option_values import make_options
 from validate_model.api.validation import for_a_copy_of
 from validate_model.cli.output_file import require_harmless
+from validate_model.loaders.model_folders import models_in
 from validate_model.loaders.targets import HubName
+from validate_model.reports.model_card import suits_a_card
 from validate_model.reports.progress import showing_progress
 from validate_model.reports.wording import printable
 from validate_model.schema.commands import Command, recognise_command
@@ -72,6 +74,8 @@ def run(selection: Targets, given: dict[str, Any], actions: Actions, output: Out
     options = make_options(**settings.with_settings(Path.cwd(), **given))
     _check_combination(selection, actions, output)
     targets, request = _targets(selection), _request(options, output)
+    is_for_one = actions.publish or actions.into or options.pre_publish
+    targets = targets if is_for_one else [one for name in targets for one in models_in(name)]
     if selection.cached:
         request = request.plus(Offline())
     if output.file:
@@ -294,6 +298,9 @@ def _write(results: Sequence[Result], output: Output) -> None:
     styling = {}
     if output.format == "text" and not output.file:
         styling["colour"] = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    is_card = output.format == "markdown" and len(results) == 1 and suits_a_card(results[0])
+    if is_card and not results[0].measurements.oldest_release:
+        _say("note: --oldest adds the oldest releases that work to the card")
     report = render(results, verbose=output.verbose, **styling)
     if output.format == "github" and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
         from validate_model.reports import markdown

@@ -24,6 +24,7 @@ from validate_model.schema.snapshot import (
 )
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".npz", ".pt", ".pth")
+_DATA_SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet")
 
 
 def open_target(
@@ -40,8 +41,7 @@ def open_target(
             return open_target(str(location.parent), request, progress)
         if gguf_files([location.name]):
             return Target(location, Snapshot(target, {location.name: None}), "config")
-        if location.suffix in _WEIGHT_SUFFIXES:
-            raise CannotCheck(f"{target} is a weight file; name the folder that holds it")
+        _refuse_other_files(target, location)
         if options.depth in (None, "config") and not options.pre_publish:
             lone = read_lone_config(target, location, with_code=options.trust_remote_code)
             return Target(location, lone, "config")
@@ -72,6 +72,16 @@ def _read_from_the_hub(target: str, repo: HubRepo, progress: Progress, **reading
     if weights and snapshot.folder is None:
         return replace(snapshot, folder=hub_cache.cached_folder(repo, snapshot, weights))
     return snapshot
+
+
+def _refuse_other_files(target: str, file: Path) -> None:
+    if file.suffix in _WEIGHT_SUFFIXES:
+        raise CannotCheck(f"{target} is a weight file; name the folder that holds it")
+    if file.suffix in _DATA_SUFFIXES:
+        raise CannotCheck(
+            f"{target} is data, not a model; to check it for training, give the command: "
+            f"--dry-run mlx_lm.lora --train --model MODEL --data {Path(target).parent}"
+        )
 
 
 def _refuse_a_cache(target: str, folder: Path) -> None:

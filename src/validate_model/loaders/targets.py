@@ -46,6 +46,15 @@ class Target:
     # An experiment has changed its snapshot, which so differs from the files at its location.
     is_varied: bool = False
 
+    def way_to(self, depth: Depth) -> str:
+        """Say what a stage needs that lies deeper than this check."""
+        is_lone = isinstance(self.location, Path) and not self.location.is_dir()
+        return (
+            "needs the whole repo; name its folder or its Hub id"
+            if is_lone
+            else f"needs --depth {depth}"
+        )
+
     @property
     def original_name(self) -> str:
         """The name by which to judge whether the model is tuned for chat."""

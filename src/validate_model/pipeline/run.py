@@ -138,7 +138,7 @@ def result_of(evidence: Evidence) -> Result:
     located = _located(_in_their_folders(kept, options), target.snapshot)
     findings = sorted(located, key=lambda f: _SEVERITIES.index(f.severity))
     stages = _stages(evidence)
-    measured: dict[str, Any] = {}
+    measured: dict[str, Any] = {"mac": options.mac} if options.mac else {}
     # The first runtime's stand, but a loss on the passage replaces that on one sentence, and the
     # bits of a command's output those of its source.
     found = evidence.of_any_runtime(Measurements)

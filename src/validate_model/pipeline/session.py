@@ -232,7 +232,7 @@ def _why_skipped(declared: stage, evidence: Evidence) -> Stage:
     """Account for a stage: it lies too deep, met an earlier obstacle, or a finding blocks it."""
     name, owner = declared.name, evidence.runtime if declared.scope == "runtime" else None
     if not _is_deep_enough(declared, evidence):
-        return skip(name, f"needs --depth {declared.depth}", owner, missed=False)
+        return skip(name, evidence[Target].way_to(declared.depth), owner, missed=False)
     if (runtime := evidence.get(Runtime)) and runtime.obstacle:
         return skip(name, runtime.obstacle, owner)
     for earlier in evidence.all(Stage):

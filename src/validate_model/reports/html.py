@@ -1,4 +1,4 @@
-"""One self-contained page: the runtime matrix, the findings, and plots of layers and memory."""
+"""One self-contained page: the verdicts, the findings, and plots of layers, memory and speed."""
 
 import base64
 import hashlib
@@ -11,7 +11,8 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from validate_model.analysis.memory.macs import WORKING_SETS
-from validate_model.reports import wording
+from validate_model.reports import predictions, wording
+from validate_model.reports.choosing import choice_among
 from validate_model.schema.results import Measurements, Result
 from validate_model.schema.sizes import FLOAT16_MAX, size_in_words
 
@@ -37,6 +38,9 @@ def render(results: Sequence[Result], *, verbose: bool = False) -> str:
         results=results,
         verbose=verbose,
         wording=wording,
+        predictions=predictions,
+        choice=choice_among(results),
+        speed_plot=_speed_plot,
         plot=_plot,
         memory_plot=_memory_plot,
         float16_max=FLOAT16_MAX,
@@ -99,6 +103,29 @@ def _memory_plot(measured: Measurements) -> dict[str, Any]:
         "ticks": [(size_in_words(size) if size else "0", y(size)) for size in _round_steps(top)],
         "lengths": [(f"{tokens:,}", x(tokens)) for tokens in _round_steps(longest)],
         "macs": macs,
+        "left": _LEFT,
+        "right": _MEMORY_RIGHT,
+    }
+
+
+def _speed_plot(measured: Measurements, name: str) -> dict[str, Any]:
+    """Lay out the speed of this name against the context, with its range as a band."""
+    speeds = [(point.tokens, getattr(point, name)) for point in measured.speed_by_context]
+    spread, longest = getattr(measured, f"{name}_spread"), speeds[-1][0]
+    top: float = 1.08 * spread * max(speed for _, speed in speeds)
+
+    def x(tokens: float) -> float:
+        return round(_LEFT + (_MEMORY_RIGHT - _LEFT) * tokens / longest, 1)
+
+    def y(speed: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * speed / top, 1)
+
+    edges = [(n, s * spread) for n, s in speeds] + [(n, s / spread) for n, s in reversed(speeds)]
+    return {
+        "points": [(x(n), y(speed), n, predictions.span(speed, spread)) for n, speed in speeds],
+        "band": " ".join(f"{x(tokens)},{y(speed)}" for tokens, speed in edges),
+        "ticks": [(f"{speed:,}", y(speed)) for speed in _round_steps(top)],
+        "lengths": [(f"{tokens:,}", x(tokens)) for tokens in _round_steps(longest)],
         "left": _LEFT,
         "right": _MEMORY_RIGHT,
     }

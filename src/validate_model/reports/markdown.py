@@ -3,12 +3,15 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from validate_model.reports.choosing import Choice, choice_among
+from validate_model.reports.model_card import card_lines, suits_a_card
+from validate_model.reports.predictions import fit_table
 from validate_model.reports.wording import (
     basis,
+    blamed,
     by_rule,
     closing_lines,
     comparison_table,
-    fit_table,
     place,
     printable,
     shared_notes,
@@ -16,7 +19,7 @@ from validate_model.reports.wording import (
     use_matrix,
     visible,
 )
-from validate_model.schema.results import Result
+from validate_model.schema.results import Finding, Result
 
 _CODE = re.compile(r"`([^`|<>&\[\]\\]+)`")
 _ACTIVE = re.compile(r"[\\`*_\[\]<>|&!~$#@]|:(?=\S)|(?<=www)\.")
@@ -41,6 +44,27 @@ def _entity(match: re.Match[str]) -> str:
 
 def render(results: Sequence[Result], *, verbose: bool = False) -> str:
     """Write the results as Markdown."""
+    if len(results) == 1 and suits_a_card(results[0]) and not verbose:
+        return "\n".join(_card(results[0]))
+    choice = choice_among(results)
+    reports = _full_reports(results, verbose) if verbose or not choice else []
+    compared = _table(*comparison_table(results))
+    return "\n".join([*reports, *compared, *(_choice_lines(choice) if choice else ())])
+
+
+def _choice_lines(choice: Choice) -> Iterator[str]:
+    yield from (escaped(choice.caption), "", *_table(choice.headings, choice.rows))
+    yield from (*(f"- {escaped(cause)}" for cause in choice.causes), "")
+
+
+def _card(result: Result) -> Iterator[str]:
+    yield from ("## Running on a Mac", "")
+    yield from (*(f"- {escaped(line)}" for line in card_lines(result)), "")
+    yield from ("The longest context in tokens, as validate-model predicts it for each Mac:", "")
+    yield from _table(*fit_table(result))
+
+
+def _full_reports(results: Sequence[Result], verbose: bool) -> list[str]:
     lines = []
     if len(results) > 1:
         lines += [f"**{tally(results)}**", ""]
@@ -53,7 +77,7 @@ def render(results: Sequence[Result], *, verbose: bool = False) -> str:
         lines += (line for line in _section(result, verbose) if line not in notes)
     if notes:
         lines += [*notes, ""]
-    return "\n".join([*lines, *_table(*comparison_table(results))])
+    return lines
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
@@ -71,7 +95,7 @@ def _section(result: Result, verbose: bool) -> Iterator[str]:
     ]
     yield from _table(("Runtime", "Version", "Verdict", "Basis"), runtimes)
     findings = [
-        (f.severity, f"`{f.rule}`", f.runtime or "all", place(f), f.message, f.fix)
+        (f.severity, f"`{f.rule}`", f.runtime or "all", place(f), _cause(f), f.fix)
         for f in visible(result, verbose=verbose)
     ]
     yield from _table(("Severity", "Rule", "Runtime", "File", "Cause", "Fix"), findings)
@@ -80,3 +104,7 @@ def _section(result: Result, verbose: bool) -> Iterator[str]:
     yield from _table(*fit_table(result))
     yield from (f"- {escaped(line)}" for line in closing_lines(result, verbose=verbose))
     yield ""
+
+
+def _cause(finding: Finding) -> str:
+    return f"{finding.message} ({blamed(finding)})" if blamed(finding) else finding.message

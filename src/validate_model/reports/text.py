@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+from validate_model.reports.choosing import Choice, choice_among
+from validate_model.reports.predictions import fit_table
 from validate_model.reports.wording import (
     basis,
     blamed,
     by_rule,
     closing_lines,
     comparison_table,
-    fit_table,
     place,
     printable,
     shared_notes,
@@ -30,6 +31,13 @@ _COLOURS = {
 
 def render(results: Sequence[Result], *, verbose: bool = False, colour: bool = False) -> str:
     """Write the results for a terminal."""
+    choice = choice_among(results)
+    if choice and not verbose:
+        parts = (
+            _choice_lines(choice, "; -v gives the full reports."),
+            _table(*comparison_table(results)),
+        )
+        return "\n\n".join(filter(None, map("\n".join, parts))) + "\n"
     notes = [f"  {printable(note)}" for note in shared_notes(results)]
     blocks = [
         "\n".join(line for line in _lines(result, verbose, colour) if line not in notes)
@@ -39,7 +47,16 @@ def render(results: Sequence[Result], *, verbose: bool = False, colour: bool = F
         counts = [f"  {count:>5,}  {rule}" for rule, count in by_rule(results)]
         blocks.append("\n".join([tally(results), *counts, *notes]))
     blocks.append("\n".join(_table(*comparison_table(results))))
+    if choice:
+        blocks.append("\n".join(_choice_lines(choice, ".")))
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _choice_lines(choice: Choice, ending: str) -> Iterator[str]:
+    yield from (choice.caption.removesuffix(".") + ending, "")
+    yield from _table(choice.headings, choice.rows)
+    if choice.causes:
+        yield from ("", *(f"  {printable(cause)}" for cause in choice.causes))
 
 
 def _lines(result: Result, verbose: bool, colour: bool) -> Iterator[str]:

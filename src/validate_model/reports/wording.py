@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
+from validate_model.reports.predictions import peak, speed_lines
 from validate_model.schema.options import USES
 from validate_model.schema.problems import show_value
 from validate_model.schema.progress import stage_in_words
@@ -92,7 +93,8 @@ def closing_lines(result: Result, *, verbose: bool = True) -> list[str]:
     fixed = [f"fixed {repair.rule}: {repair.change}" for repair in result.repairs]
     stages, hint = stage_lines(result, verbose=verbose), untried(result) if verbose else ""
     data = data_lines(result) if verbose else []
-    return list(filter(None, (*fixed, *stages, hint, *data, figures(result), peak(result))))
+    predicted = (peak(result), *speed_lines(result.measurements))
+    return list(filter(None, (*fixed, *stages, hint, *data, figures(result), *predicted)))
 
 
 def data_lines(result: Result) -> list[str]:
@@ -147,45 +149,6 @@ def _comparisons(measured: Measurements) -> list[str]:
     if measured.device:
         parts.append(f"on {measured.device}")
     return parts
-
-
-def peak(result: Result) -> str:
-    """The predicted peak by its parts, with the headroom and the longest context."""
-    measured = result.measurements
-    if (total := measured.peak_bytes) is None:
-        return ""
-    cache, working = measured.cache_bytes or 0, measured.working_bytes or 0
-    tokens = f" at {measured.context_length:,} tokens" if measured.context_length else ""
-    tokens += f" and a reply of {measured.reply_tokens:,}" if measured.reply_tokens else ""
-    parts = {"weights": total - cache - working, "cache": cache, "working memory": working}
-    named = ", ".join(f"{name} {size_in_words(size)}" for name, size in parts.items() if size)
-    machine = f" on each of {measured.ranks} machines" if measured.ranks else ""
-    line = f"predicted peak {size_in_words(total)}{tokens}{machine} ({named})"
-    if (limit := measured.memory_limit_bytes) is None:
-        return line
-    side = "under" if total <= limit else "over"
-    line += f"; {size_in_words(abs(limit - total))} {side} the limit of {size_in_words(limit)}"
-    longest = measured.longest_context
-    return line if longest is None else f"{line}; longest context {longest:,} tokens"
-
-
-def fit_table(result: Result) -> tuple[list[str], list[list[str]]]:
-    """The headings and rows of ``--fit``, without the Macs that add nothing to their neighbours."""
-    macs = list(result.fit[0].longest_context) if result.fit else []
-    columns = [[row.longest_context[mac] for row in result.fit] for mac in macs]
-    first = next((n for n, column in enumerate(columns) if any(column)), len(macs) - 1)
-    last = next((n for n, column in enumerate(columns) if column == columns[-1]), 0)
-    kept = macs[first : max(first, last) + 1]
-    headings = [*kept[:-1], *(mac if mac == macs[-1] else f"{mac}+" for mac in kept[-1:])]
-    rows = [
-        [
-            "as it is" if row.bits is None else f"{row.bits}-bit",
-            size_in_words(row.weight_bytes),
-            *(f"{row.longest_context[mac]:,}" if row.longest_context[mac] else "-" for mac in kept),
-        ]
-        for row in result.fit
-    ]
-    return ["Longest context", "Weights", *headings], rows
 
 
 def _loss(measured: Measurements) -> str:

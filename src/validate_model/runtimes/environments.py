@@ -112,6 +112,18 @@ def newest_release(distribution: str, bound: str = "") -> Release | None:
     return Release(package["version"], package["wheels"][0].get("upload-time"))
 
 
+def newest_that_takes(distribution: str, most: str, mlx: str) -> str | None:
+    """Find the newest release up to ``most`` that can be installed with this release of mlx."""
+    command = "pip compile - --exclude-newer false --format pylock.toml --python"
+    given = f"{distribution}<={most}\nmlx=={mlx}"
+    try:
+        listing = _uv(*command.split(), sys.executable, *_NEWEST, given=given)
+    except _NoSolution:
+        return None
+    packages = tomllib.loads(listing)["packages"]
+    return next(str(one["version"]) for one in packages if one["name"] == distribution)
+
+
 def releases_since(distribution: str, oldest: str) -> Iterator[str]:
     """Yield a package's versions from the newest back to ``oldest``."""
     bound = ""

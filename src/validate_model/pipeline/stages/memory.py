@@ -102,7 +102,7 @@ def predict(session: Session, evidence: Evidence) -> Iterator[object]:
             reason += f"; {ONLY_WEIGHTS_AND_CACHE}"
             yield from _limit_facts(limit)
         elif not workload.machines:
-            reason += "; --depth headers counts the weights and the cache"
+            reason += "; to count the weights and the cache " + evidence[Target].way_to("headers")
         yield skip(
             "memory", reason, evidence.runtime, missed=options.asks_if_it_fits, code=obstacle.code
         )
@@ -268,7 +268,6 @@ def _predicted(setup: ServedModel, evidence: Evidence, limit: MemoryLimit | None
         longest_context=longest,
         reply_tokens=setup.reply or None,
         ranks=workload.machines,
-        mac=options.mac,
         requests_that_fit=setup.requests_that_fit(context, limit.size)
         if limit and is_served
         else None,

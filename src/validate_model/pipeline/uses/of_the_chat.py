@@ -13,7 +13,7 @@ from validate_model.schema.evidence import Evidence
 def _held(evidence: Evidence) -> HeldConversation:
     loaded_model(evidence)
     if evidence[Target].depth == "config":
-        raise CannotCheck("needs --depth headers")
+        raise CannotCheck(evidence[Target].way_to("headers"))
     if (held := evidence.get(HeldConversation)) is None:
         missed = evidence.get(NoConversation)
         raise missed.obstacle if missed else CannotCheck("the server does not start", "blocked")

@@ -94,7 +94,7 @@ def _own_server(evidence: Evidence) -> Command:
     if (name := server_of(runtime.name)) is None:
         raise CannotCheck(f"{runtime.name} has no server")
     if evidence[Target].depth == "config":
-        raise CannotCheck("needs --depth headers")
+        raise CannotCheck(evidence[Target].way_to("headers"))
     trusts = evidence[Options].trust_remote_code
     return command_named(name, ["--model", "model", *(["--trust-remote-code"] if trusts else [])])
 

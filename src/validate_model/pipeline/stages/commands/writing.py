@@ -88,7 +88,7 @@ def _written(session: Session, evidence: Evidence, command: Command, scratch: Pa
         session.workers(evidence).worker,
     )
     if job.tensors is None and not runtime.task.generates:
-        raise CannotCheck(f"converting {runtime.task.noun} needs --depth headers")
+        raise CannotCheck(f"converting {runtime.task.noun} {evidence[Target].way_to('headers')}")
     if early := session.early_tokenizers.get(job.folder):  # it has the tokenizer loaded
         worker, job = early.worker, replace(job, folder=early.job.folder)
     environment_info = worker.process.environment_info()
