@@ -16,6 +16,7 @@ from benchmarks import (
     commands,
     false_alarms,
     memory,
+    metal_faults,
     other_runtimes,
     parity,
     peers,
@@ -83,6 +84,10 @@ def peaks(root):
     yield from memory.score_corpus()
 
 
+def kernels(root):
+    yield from metal_faults.score(root)
+
+
 def speeds(root):
     yield from speed_fit.score(root)
 
@@ -121,6 +126,7 @@ PARTS = {
         bug_reports,
         mended_faults,
         peaks,
+        kernels,
         speeds,
         dry_runs,
         flags,

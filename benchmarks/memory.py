@@ -42,8 +42,12 @@ def lone_config(row, folder):
     return Repo(folder).write("config.json", config) / "config.json"
 
 
-def release_of(row):
-    return "mlx-lm@0.30.7" if row["mlx_lm"].startswith("0.30") else "mlx-lm@0.31.3"
+def setting_of(row):
+    """The options that name a row's chip, and the nearest releases that can be installed."""
+    release = "mlx-lm@0.30.7" if row["mlx_lm"].startswith("0.30") else "mlx-lm@0.31.3"
+    # 0.30.7 has no build for Linux, and a build from main is taken for the release before it.
+    mlx = {"0.32.0": "0.32.0", "main 2026-09-15": "0.32.2"}.get(row["mlx"])
+    return {"runtimes": release, "mlx": mlx, "mac": row["chip"] or None}
 
 
 def errors_of(rows, results):
@@ -64,7 +68,7 @@ def score_published(root):
     results = (
         validate(
             lone_config(row, root),
-            runtimes=release_of(row),
+            **setting_of(row),
             context_length=int(row["tokens"]),
             prefill_step_size=int(row["step"]),
         )
@@ -91,7 +95,7 @@ def score_published_training(root):
         command = ["mlx_lm.lora", "--model", lone_config(row, root), "--train"]
         command += [f"--{flag}={row[column]}" for flag, column in flags.items()]
         command += ["--grad-checkpoint"] if row["checkpoint"] == "1" else []
-        return dry_run(command, runtimes=release_of(row))
+        return dry_run(command, **setting_of(row))
 
     errors = errors_of(rows, map(result, rows))
     median, close = statistics.median(errors), sum(error <= 0.2 for error in errors) / len(errors)

@@ -34,6 +34,14 @@ def tiny(tmp_path):
 
 
 @pytest.fixture
+def config(tmp_path):
+    """Write a lone config of real widths, with some changes."""
+    from fixtures.real_sizes import write_config
+
+    return lambda **changes: write_config(tmp_path, **changes)
+
+
+@pytest.fixture
 def hub(tmp_path, monkeypatch):
     from fixtures.hub import LoopbackHub
 

@@ -99,14 +99,9 @@ def _on_mlx(session: Session, runtime: Runtime, wanted: str) -> Runtime:
     if runtime.environment.kind == "users":
         raise CannotCheck(f"--mlx is {version}, but the environment of --python has {present}")
     name, release = runtime.profile.distribution, str(runtime.version)
-    try:
-        python = environments.built_python(name, release, session.progress, version)
-    except UnsupportedRelease:
-        # Whoever pins mlx alone gets the newest runtime that takes it.
-        is_pinned = runtime.environment.kind != "ours"
-        if is_pinned or not (older := environments.newest_that_takes(name, release, version)):
-            raise
-        python, release = environments.built_python(name, older, session.progress, version), older
+    if runtime.environment.kind == "ours":  # whoever pins mlx alone gets a runtime that takes it
+        release = environments.newest_that_takes(name, release, version)
+    python = environments.built_python(name, release, session.progress, version)
     return replace(
         runtime, version=release, environment=Environment(python, name, runtime.backend, "built")
     )

@@ -112,16 +112,22 @@ def newest_release(distribution: str, bound: str = "") -> Release | None:
     return Release(package["version"], package["wheels"][0].get("upload-time"))
 
 
-def newest_that_takes(distribution: str, most: str, mlx: str) -> str | None:
-    """Find the newest release up to ``most`` that can be installed with this release of mlx."""
-    command = "pip compile - --exclude-newer false --format pylock.toml --python"
-    given = f"{distribution}<={most}\nmlx=={mlx}"
-    try:
-        listing = _uv(*command.split(), sys.executable, *_NEWEST, given=given)
-    except _NoSolution:
-        return None
-    packages = tomllib.loads(listing)["packages"]
-    return next(str(one["version"]) for one in packages if one["name"] == distribution)
+def newest_that_takes(distribution: str, most: str, mlx: str) -> str:
+    """Find the newest release up to ``most`` that a Mac installs with this release of mlx."""
+    note = _home() / f".{distribution}-{most}-takes-{mlx}"
+    if not note.exists():
+        # mlx-lm asks for mlx on a Mac alone, which a resolution for every platform includes.
+        command = "pip compile - --universal --exclude-newer false --format pylock.toml --python"
+        given = f"{distribution}<={most}\nmlx=={mlx}"
+        try:
+            options = (sys.executable, "--fork-strategy", "fewest", *_NEWEST)
+            packages = tomllib.loads(_uv(*command.split(), *options, given=given))["packages"]
+        except _NoSolution:
+            raise UnsupportedRelease(f"no release of {distribution} takes mlx {mlx}") from None
+        note.write_text(
+            min((p["version"] for p in packages if p["name"] == distribution), key=Version)
+        )
+    return note.read_text()
 
 
 def releases_since(distribution: str, oldest: str) -> Iterator[str]:

@@ -6,23 +6,12 @@ import sys
 import mlx.core as mx
 import pytest
 
-from benchmarks.memory import lone_config
+from benchmarks.memory import lone_config, setting_of
 from fixtures.findings import rules
 from fixtures.miniatures import miniature
 from fixtures.peaks import WINDOW, measured_peaks, replayed_on_the_cpu
-from fixtures.repos import Repo, build, build_adapter
+from fixtures.repos import build, build_adapter
 from validate_model import UsageError, validate
-
-# Llama 3.1 8B's sizes, but for the depth.
-LLAMA = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336}
-LLAMA |= {"num_attention_heads": 32, "num_key_value_heads": 8, "num_hidden_layers": 4}
-LLAMA |= {"vocab_size": 128256, "rms_norm_eps": 1e-5, "max_position_embeddings": 2**20}
-LLAMA |= {"torch_dtype": "bfloat16", "tie_word_embeddings": False}
-
-
-@pytest.fixture
-def config(tmp_path):
-    return lambda **changes: Repo(tmp_path).write("config.json", LLAMA | changes) / "config.json"
 
 
 @pytest.mark.slow
@@ -34,12 +23,12 @@ def test_a_replay_gives_the_peak_that_mlx_measures(tmp_path):
 
 
 @pytest.mark.parametrize(("folder", "tokens"), [("qwen3.6-35b", "192000"), ("gemma-4", "16384")])
-def test_a_lone_config_gives_the_peak_that_was_published(folder, tokens, corpus, tmp_path):
+def test_a_lone_config_gives_the_peak_that_was_published(folder, tokens, corpus, index, tmp_path):
     if not (file := corpus.parent / "metal-peaks.tsv").exists():
         pytest.skip("no published peaks lie beside the corpus")
     rows = csv.DictReader(file.read_text().splitlines(), delimiter="\t")
     row = next(row for row in rows if folder in row["corpus_folder"] and row["tokens"] == tokens)
-    result = validate(lone_config(row, tmp_path), runtimes="mlx-lm", context_length=int(tokens))
+    result = validate(lone_config(row, tmp_path), **setting_of(row), context_length=int(tokens))
     assert result.measurements.peak_bytes == pytest.approx(int(row["peak_bytes"]), rel=0.03)
 
 

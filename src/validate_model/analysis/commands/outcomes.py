@@ -35,6 +35,9 @@ class Generated:
     effects: Effects
     # The run went past the token from which its cache should be quantized.
     should_quantize: bool = False
+    prompt_tokens: int = 0
+    # The values in the largest array that its processor made of its images.
+    pixel_values: int = 0
 
 
 @dataclass(frozen=True)

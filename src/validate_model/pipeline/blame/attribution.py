@@ -83,7 +83,7 @@ class _Inquiry:
     def _revised(self, finding: Finding) -> Finding:
         failure = failure_behind(finding, self.reruns.first)
         is_open = finding.blame is None and finding.effect == "crash"
-        if self.shipped and self.reruns.is_cured(finding, self.shipped):
+        if self.shipped and (self._is_cured_by_release(finding) or self._loads_only_there(finding)):
             # The key or the flag that brings it on is still worth knowing.
             names_none = is_open or finding.blame == "data"
             trigger = self._first_cure(finding, failure)[0] if names_none else None
@@ -96,6 +96,19 @@ class _Inquiry:
         if cure:
             return _of_an_experiment(finding, cure)
         return _unsettled(finding, failure, tried, self.shipped) if failure else finding
+
+    def _is_cured_by_release(self, finding: Finding) -> bool:
+        return self.reruns.is_cured(finding, self.shipped)
+
+    def _loads_only_there(self, finding: Finding) -> bool:
+        """Whether tensors that this release refuses load on ours, whatever may fail after that."""
+        here, there = (
+            self.reruns.first.get(LoadResult),
+            self.shipped and self.shipped.get(LoadResult),
+        )
+        return bool(
+            _ABOUT_TENSORS.match(finding.rule) and here and there and there.works and not here.works
+        )
 
     def _first_cure(
         self, finding: Finding, failure: Failure | None
@@ -121,6 +134,7 @@ class _Inquiry:
         message += f". {_whereabouts(failure)}" if failure and failure.place and not trigger else ""
         has_command = self.reruns.first.get(Command)
         same = "the same files and command work" if has_command else "the same files work"
+        same = same if self._is_cured_by_release(finding) else "the same files load"
         name, version = (
             ("mlx", ours.mlx) if ours.version == tested.version else (ours.name, ours.version)
         )

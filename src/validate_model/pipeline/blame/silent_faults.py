@@ -9,6 +9,7 @@ from typing import Any
 from validate_model.analysis.blame import differences
 from validate_model.analysis.blame.differences import ReleaseDifference
 from validate_model.analysis.blame.variations import without_key
+from validate_model.analysis.commands.outcomes import Generated
 from validate_model.analysis.diagnosis.causes import LoadResult
 from validate_model.analysis.repo.key_names import text_section
 from validate_model.analysis.repo.tokenizer_files import Tokenizer
@@ -33,15 +34,32 @@ _BEYOND_ROUNDING = {"float32": 0.02, "float16": 0.15, "bfloat16": 0.15}
 def silent_differences(
     session: Session, tested: Evidence, shipped: Evidence
 ) -> Iterator[ReleaseDifference]:
-    """Yield the first difference in the maths, in the processor, and in the tokenizer."""
+    """Yield the first difference in the maths, the processor, the tokenizer and the command."""
     version = str(shipped[Runtime].version)
     if not all(needs.model_loads(run) and run[LoadResult].works for run in (tested, shipped)):
         return
-    for compare in (_of_the_maths, _of_the_processor, _of_the_tokenizer):
+    for compare in (_of_the_maths, _of_the_processor, _of_the_tokenizer, _of_the_command):
         # What cannot be compared was not asked for, and the check itself stands without it.
         with contextlib.suppress(CannotCheck, StopIteration):
             subject, what = next(compare(session, tested, shipped))
             yield ReleaseDifference(what, subject, version)
+
+
+def _of_the_command(_: Session, *runs: Evidence) -> Iterator[tuple[str, str]]:
+    """Compare what the command gave its model, with all of its flags at work."""
+    one, other = (run.get(Generated) for run in runs)
+    if not (one and other):
+        return
+    command = one.command.name
+    if one.pixel_values != other.pixel_values:
+        given = f"{one.pixel_values:,} pixel values, and not {other.pixel_values:,}"
+        yield (
+            command,
+            f"with these flags, {command} resizes or drops its images, and gives the model {given}",
+        )
+    elif one.prompt_tokens != other.prompt_tokens:
+        given = f"{one.prompt_tokens:,} tokens, and not {other.prompt_tokens:,}"
+        yield command, f"with these flags, {command} renders its prompt as {given}"
 
 
 def _of_the_tokenizer(_: Session, *runs: Evidence) -> Iterator[tuple[str, str]]:

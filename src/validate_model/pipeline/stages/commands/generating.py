@@ -1,5 +1,6 @@
 """Dry-run ``generate`` and ``chat``, and turn a generating command's flags into a workload."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -50,7 +51,10 @@ def dry_run_command(session: Session, evidence: Evidence) -> Iterator[object]:
     if seen.failure:
         yield CommandRaised(command, seen.failure)
         return
-    yield Generated(command, seen.effects, should_quantize=reach is None or reach >= start)
+    shapes = [array.shape for array in seen.images.arrays.values()] if seen.images else []
+    pixel_values = max(map(math.prod, shapes), default=0)
+    should_quantize = reach is None or reach >= start
+    yield Generated(command, seen.effects, should_quantize, seen.prompt_tokens, pixel_values)
     yield from _with_its_cache(command, workload, start)
 
 
