@@ -83,7 +83,7 @@ def test_ignoring_an_error_does_not_pass_the_stages_that_it_blocked(tiny):
         (["x", "--max-memory", "lots"], "not a size"),
         (["x", "--output", "/absent/report"], "--output"),
         (["org/name", "--fix"], "local folder"),
-        (["--explain", "gibberish"], "no rule"),
+        (["--explain", "marmalade"], "no rule"),
     ],
 )
 def test_misuse_exits_2_and_says_why(arguments, words, cli):

@@ -78,5 +78,5 @@ def test_lines_that_are_alike_in_every_report_need_verbose(tiny):
 
 @pytest.mark.parametrize("kind", ["text", "markdown"])
 def test_a_note_that_targets_share_is_given_once(kind, tiny, cli):
-    done = cli(tiny / "config.json", tiny / "config.json", "--mac", "8GB", "--format", kind)
+    done = cli(tiny / "config.json", tiny / "config.json", "--fit", "--format", kind)
     assert (done.stdout.count("predicted peak"), done.stdout.count("is a prediction")) == (2, 1)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import get_args
 
 import validate_model
+from validate_model.analysis.blame.differences import ReleaseDifference
 from validate_model.loaders.targets import Target
 from validate_model.pipeline.stage import DECLARATIONS
 from validate_model.pipeline.story import stages_for
@@ -20,7 +21,7 @@ from validate_model.schema.workload import Workload
 
 EVERY_CHECK = [(fact, check) for fact, checks in CHECKS.items() for check in checks]
 EVERY_OPTION = Options(
-    text="t", reference=True, pre_publish=True, adapter="a", against="s", oldest=True
+    text="t", reference=True, pre_publish=True, adapter="a", against="s", oldest=True, mac="M4"
 )
 TARGET = Target(Path(), Snapshot("model", {}), "weights")
 STORY = list(stages_for(Evidence().plus(EVERY_OPTION, TARGET, recognise_command("mlx_lm.chat"))))
@@ -33,7 +34,8 @@ def test_the_story_has_every_declared_stage_once_and_a_report_can_name_it():
 
 
 def test_every_fact_that_a_check_needs_is_yielded_by_a_stage():
-    supplied = DECLARED_FACTS | {Options, Workload, Command, Target, UnrunCode}
+    # The experiments that follow the stages yield the last.
+    supplied = DECLARED_FACTS | {Options, Workload, Command, Target, UnrunCode, ReleaseDifference}
     lacking = {
         (check.test.__name__, kind.__name__)
         for fact, check in EVERY_CHECK
