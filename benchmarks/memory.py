@@ -32,10 +32,12 @@ def lone_config(row, folder):
     config = json.loads(path.read_bytes())
     stated = config.get("quantization") or {}
     config = {key: value for key, value in config.items() if "quantization" not in key}
+    # What was measured is a conversion, in 16 bits or fewer, also where the source has 32.
+    config |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if config.get(key) == "float32"}
     if (bits := int(row["bits"])) < 16:
         block = {
             "bits": bits,
-            "group_size": int(row["group_size"] or 64),
+            "group_size": int(row["group_size"] or (32 if row["mode"] == "mxfp4" else 64)),
             "mode": row["mode"] or "affine",
         }
         config["quantization"] = stated if stated.items() >= block.items() else block

@@ -60,7 +60,7 @@ CASES = [
     Case(
         "3854",
         "0.31.2",
-        _NVFP4 | {"hidden_size": 1024, "head_dim": 64, "context_length": 33},
+        _NVFP4 | {"hidden_size": 1024, "head_dim": 16, "context_length": 33},
         {"context_length": 2049},
         **_ANY,
     ),
@@ -89,6 +89,8 @@ def severity_of(case, root, *, mlx, chip, changes=()):
     """The severity with which the case's fault is found, if it is."""
     given = {"context_length": 2049} | case.met | dict(changes)
     options = {name: given.pop(name) for name in _OPTIONS if name in given}
+    # mlx-lm 0.32.2 accepts mlx 0.32.2, but its quantized experts raise a TypeError on it.
+    options["runtimes"] = "mlx-lm@0.32.1" if mlx == "0.32.2" else None
     result = validate(write_config(root, **given), mlx=mlx, mac=chip, **options)
     if result.measurements.peak_bytes is None or result.runtimes[0].mlx != mlx:
         return f"not checked ({result.obstacles or result.findings[0].message})"

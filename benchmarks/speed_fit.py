@@ -29,7 +29,6 @@ LONG_PROMPT = 1000
 # that a constant which only one publisher's runs bear on is still sensible without them.
 PRIOR = {
     "bandwidth_share": 0.8,
-    "ultra_bandwidth_share": 0.8,
     "early_chip_share": 0.8,
     "cache_bandwidth_share": 0.7,
     "other_bandwidth_share": 1.0,

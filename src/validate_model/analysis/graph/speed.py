@@ -14,11 +14,10 @@ CONSTANTS_FILE = DATA / "metal" / "speed.toml"
 
 
 class Constants(NamedTuple):
-    """How much of its bandwidth and its arithmetic a chip reaches, in each kind of operation."""
+    """How much of its bandwidth and its arithmetic a chip reaches, and what a launch costs."""
 
     bandwidth_share: float
-    ultra_bandwidth_share: float
-    # M1 and M2 reach this part of what later chips do.
+    # M1 and M2 reach this part of what later chips do, in all three.
     early_chip_share: float
     cache_bandwidth_share: float
     other_bandwidth_share: float
@@ -48,8 +47,7 @@ def seconds_by_part(work: Work, chip: Chip, constants: Constants) -> dict[str, f
     assert chip.bytes_per_second is not None
     assert chip.flops is not None
     is_ultra, age = chip.tier == "Ultra", constants.early_chip_share if chip.generation <= 2 else 1
-    share = constants.ultra_bandwidth_share if is_ultra else constants.bandwidth_share
-    bandwidth, flops = chip.bytes_per_second * share * age, chip.flops * age
+    bandwidth, flops = chip.bytes_per_second * constants.bandwidth_share * age, chip.flops * age
     matrix_flops = flops * (constants.matrix_unit_gain if chip.is_m5 else 1)
     launch = constants.ultra_launch_microseconds if is_ultra else constants.launch_microseconds
     amount = defaultdict(float, work)
@@ -63,7 +61,7 @@ def seconds_by_part(work: Work, chip: Chip, constants: Constants) -> dict[str, f
         + amount["expert_flops"] / matrix_flops / constants.expert_share,
         "small operations": amount["other_bytes"] / bandwidth / constants.other_bandwidth_share
         + amount["serial_flops"] * constants.flops_per_serial_flop / flops
-        + amount["launches"] * launch * 1e-6,
+        + amount["launches"] * launch * 1e-6 / age,
     }
 
 
