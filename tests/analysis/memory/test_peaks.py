@@ -7,10 +7,12 @@ import mlx.core as mx
 import pytest
 
 from benchmarks.memory import lone_config, setting_of
+from fixtures import peaks
 from fixtures.findings import rules
 from fixtures.miniatures import miniature
 from fixtures.peaks import WINDOW, measured_peaks, replayed_on_the_cpu
 from fixtures.repos import build, build_adapter
+from fixtures.vision import build_vision
 from validate_model import UsageError, validate
 
 
@@ -20,6 +22,29 @@ def test_a_replay_gives_the_peak_that_mlx_measures(tmp_path):
     kinds = ("llama", "cohere2", "deepseek_v3", "jamba")
     repos = [miniature(kind, tmp_path / kind, sliding_window=WINDOW) for kind in kinds]
     assert list(map(replayed_on_the_cpu, repos)) == pytest.approx(measured_peaks(repos), rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the measurement needs Linux's scheduler")
+def test_several_requests_have_the_peak_that_mlx_measures(tmp_path):
+    repos = [
+        miniature(kind, tmp_path / kind, sliding_window=WINDOW) for kind in ("llama", "cohere2")
+    ]
+    replayed = [replayed_on_the_cpu(repo, peaks.CROWD) for repo in repos]
+    assert replayed == pytest.approx(measured_peaks(repos, peaks.peak_of_a_crowd), rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the measurement needs Linux's scheduler")
+def test_an_image_has_the_peak_that_mlx_measures(tmp_path):
+    repo = build_vision(tmp_path, "qwen2_vl")
+    repo.set(
+        "preprocessor_config.json",
+        max_pixels=10**6,
+        size={"shortest_edge": 56**2, "longest_edge": 10**6},
+    )
+    (measured,) = measured_peaks([repo], peaks.peak_of_an_image)
+    assert peaks.image_replayed_on_the_cpu(repo) == pytest.approx(measured, rel=0.05)
 
 
 @pytest.mark.parametrize(("folder", "tokens"), [("qwen3.6-35b", "192000"), ("gemma-4", "16384")])

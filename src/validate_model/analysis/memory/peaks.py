@@ -101,13 +101,13 @@ class TracedModel:
         if reply:
             steps.append((context + reply - 1, 1))
         peaks = [
-            self._peak_of_step(Prefill(held, left, step, quantization, rows))
-            for held, left in steps
+            self.peak_of_step(Prefill(held, left, step, quantization, rows)) for held, left in steps
         ]
         most = max(peaks, key=lambda peak: peak.total)
         return most._replace(largest_buffer=max(peak.largest_buffer for peak in peaks))
 
-    def _peak_of_step(self, prefill: Prefill) -> Peak:
+    def peak_of_step(self, prefill: Prefill) -> Peak:
+        """The peak of one step, without the weights."""
         few, more = LOOPED_TOKENS
         tokens = prefill.left - 1
         if self.sizes.loops and tokens > more:
@@ -157,8 +157,9 @@ class ServedModel:
         """Predict the peak for prompts of so many tokens, with all that a server holds."""
         crowd, images = self.crowd, self.image_peak
         own = self._of_one_batch(context)
-        each = own.cache // crowd.read_together
-        held = each * crowd.requests
+        waiting = crowd.requests - crowd.read_together
+        each = self._cache_of_one(context) if waiting or crowd.stored_prompts else 0
+        held = own.cache + each * waiting
         stored = min(each * crowd.stored_prompts, max(crowd.most_cache_bytes - held, 0))
         working = max(own.working + images.cache, images.total - own.cache)
         largest = max(own.largest_buffer, images.largest_buffer)
@@ -167,8 +168,14 @@ class ServedModel:
     def requests_that_fit(self, context: int, size: int) -> int:
         """How many requests of so many tokens fit at once, beside the stored prompts."""
         alone = replace(self, crowd=self.crowd._replace(requests=1, read_together=1))
-        each, room = alone._of_one_batch(context).cache, size - alone.peak(context).total
+        each, room = self._cache_of_one(context), size - alone.peak(context).total
         return 0 if room < 0 else 1 + room // max(each, 1)
+
+    def _cache_of_one(self, context: int) -> int:
+        """The cache of a request whose prompt has been read, which is more than at its peak."""
+        models = (served.model for served in (self, self.draft) if served)
+        last = Prefill(context + max(self.reply, 1) - 1, 1, self.step, self.quantization)
+        return sum(model.peak_of_step(last).cache for model in models)
 
     def _of_one_batch(self, context: int) -> Peak:
         rows = self.crowd.read_together
