@@ -72,9 +72,9 @@ def _cause(result: Result) -> str:
 def _caption(results: Sequence[Result]) -> str:
     figures = [result.measurements for result in results]
     if timed := next((found for found in figures if found.generation_tps), None):
+        spread = max(timed.generation_tps_spread or 1, timed.prompt_tps_spread or 1) - 1
         return (
-            f"Predicted for an {timed.chip}, and a prompt of {timed.context_length:,} tokens. Four "
-            f"in five real runs lie within {(timed.generation_tps_spread or 1) - 1:.0%} of the "
-            f"tokens a second, and {(timed.prompt_tps_spread or 1) - 1:.0%} of the wait."
+            f"Predicted for an {timed.chip} and a prompt of {timed.context_length:,} tokens; four "
+            f"in five runs are within {spread:.0%}."
         )
     return 'The contexts are predictions. A chip, as in --mac "M4 Pro 24GB", adds the speeds.'

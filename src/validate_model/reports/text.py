@@ -34,7 +34,7 @@ def render(results: Sequence[Result], *, verbose: bool = False, colour: bool = F
     choice = choice_among(results)
     if choice and not verbose:
         parts = (
-            _choice_lines(choice, "; -v gives the full reports."),
+            _choice_lines(choice, " -v gives the full reports."),
             _table(*comparison_table(results)),
         )
         return "\n\n".join(filter(None, map("\n".join, parts))) + "\n"
@@ -48,12 +48,12 @@ def render(results: Sequence[Result], *, verbose: bool = False, colour: bool = F
         blocks.append("\n".join([tally(results), *counts, *notes]))
     blocks.append("\n".join(_table(*comparison_table(results))))
     if choice:
-        blocks.append("\n".join(_choice_lines(choice, ".")))
+        blocks.append("\n".join(_choice_lines(choice)))
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _choice_lines(choice: Choice, ending: str) -> Iterator[str]:
-    yield from (choice.caption.removesuffix(".") + ending, "")
+def _choice_lines(choice: Choice, hint: str = "") -> Iterator[str]:
+    yield from (choice.caption + hint, "")
     yield from _table(choice.headings, choice.rows)
     if choice.causes:
         yield from ("", *(f"  {printable(cause)}" for cause in choice.causes))
