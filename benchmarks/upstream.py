@@ -14,6 +14,7 @@ from benchmarks.reports import checked, said_by
 from fixtures.findings import notable
 from fixtures.isolated import each_apart
 from fixtures.upstream import batches, not_rebuilt
+from validate_model import UsageError
 
 
 def _build(name, root):
@@ -27,7 +28,10 @@ def _scored(case, folder):
     """Whether the cause is named, whether a wrong one is, and whether the mended release fails."""
     report, mended_in = case
     mended = replace(report, runtime=f"{report.runtime.partition('@')[0]}@{mended_in}")
-    faulty, healthy = checked(report, folder), checked(mended, folder)
+    try:
+        faulty, healthy = checked(report, folder), checked(mended, folder)
+    except UsageError as refusal:
+        return False, False, "", refusal
     # What the mended release is told too is about something else.
     usual = {(finding.rule, finding.subject) for finding in notable(healthy)}
     own = tuple(f for f in faulty.findings if (f.rule, f.subject) not in usual)
