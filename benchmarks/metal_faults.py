@@ -90,7 +90,7 @@ def severity_of(case, root, *, mlx, chip, changes=()):
     given = {"context_length": 2049} | case.met | dict(changes)
     options = {name: given.pop(name) for name in _OPTIONS if name in given}
     # mlx-lm 0.32.2 accepts mlx 0.32.2, but its quantized experts raise a TypeError on it.
-    options["runtimes"] = "mlx-lm@0.32.1" if mlx == "0.32.2" else None
+    options["runtimes"] = "mlx-lm@0.32.0" if mlx == "0.32.2" else None
     result = validate(write_config(root, **given), mlx=mlx, mac=chip, **options)
     if result.measurements.peak_bytes is None or result.runtimes[0].mlx != mlx:
         return f"not checked ({result.obstacles or result.findings[0].message})"

@@ -138,14 +138,14 @@ def fitting(root):
         print("--mac and --fit: not run, since VALIDATE_MODEL_CORPUS is not set")
         return
     plain = [OURS, real_shape("deepseek-r1", root), "--depth", "headers"]
-    for more, goal in ((["--mac", "512GB"], 2), (["--fit"], 6)):
+    for more, goal in ((["--mac", "512GB"], 2), (["--mac", "M3 Ultra 512GB"], 3), (["--fit"], 6)):
         command, codes = [*plain, *more], (0, 1)
         ours, theirs = alternating(
             partial(seconds, [command], codes=codes), partial(seconds, [plain]), 3
         )
         memory = peak_megabytes(command, codes=codes)
         print(
-            f"DeepSeek-R1 shape: {more[0]} adds {ours - theirs:.1f} s to {theirs:.1f} "
+            f"DeepSeek-R1 shape: {' '.join(more)} adds {ours - theirs:.1f} s to {theirs:.1f} "
             f"(goal {goal}), in {memory:,.0f} MB (goal 600)",
             flush=True,
         )

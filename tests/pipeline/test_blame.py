@@ -107,11 +107,12 @@ def test_the_flag_is_named_though_the_release_is_at_fault(tiny, tmp_path):
 
 @pytest.mark.releases
 def test_a_null_section_is_named_on_the_release_that_it_stops(tmp_path):
-    repo = build_vision(tmp_path / "model", "qwen2_vl").set(vision_config=None)
+    repo = build(tmp_path / "model", "qwen3").quantize().set(vision_config=None)
     python = built_python("mlx-vlm", "0.6.8", print)
     load = [python, "-c", f"import mlx_vlm; mlx_vlm.load({str(repo.path)!r})"]
     assert subprocess.run(load, capture_output=True, check=False).returncode
-    assert "vision_config" in only_finding(validate(repo, runtimes="mlx-vlm@0.6.8")).message
+    finding = only_finding(validate(repo, runtimes="mlx-vlm@0.6.8"))
+    assert (finding.blame, "vision_config" in finding.message) == ("release", True)
 
 
 @pytest.mark.releases

@@ -230,7 +230,7 @@ def test_a_call_that_the_server_loses_is_not_blamed_on_the_repo(index, tmp_path)
     options = {"depth": "headers", "need": ["tools"]}
     assert validate(tmp_path, **options).verdict == "pass"
     (finding,) = notable(validate(tmp_path, runtimes="mlx-lm@0.31.3", **options))
-    assert "the server loses a call" in finding.message
+    assert "the server's parser loses it" in finding.message
 
 
 def test_lm_studio_lacks_what_its_pinned_mlx_vlm_lacks(index, tmp_path):

@@ -297,11 +297,11 @@ def test_a_head_in_a_side_file_is_named_by_that_file(tmp_path):
 
 @pytest.mark.torch
 @pytest.mark.parametrize(
-    ("name", "fails"), [("qwen3_vl_embedding", True), ("qwen3_embedding", False)]
+    ("name", "fails_here"),
+    [("qwen3_vl_embedding", not mx.metal.is_available()), ("qwen3_embedding", False)],
 )
-def test_a_single_text_is_tried_after_a_batch(name, fails, tmp_path):
+def test_a_later_call_that_fails_only_on_the_cpu_is_no_fault(name, fails_here, tmp_path):
     folder = tmp_path / "model"
     assert embedders.build(f"mlx_vlm.{name}", folder)[0]
-    assert ("error" in real_runs.outcome_of("vlm_embeds", folder)) == fails
-    result = validate(folder, runtimes="mlx-vlm", depth="headers")
-    assert rules(result) == ["later-call-fails"] * fails
+    assert ("error" in real_runs.outcome_of("vlm_embeds", folder)) == fails_here
+    assert rules(validate(folder, runtimes="mlx-vlm", depth="headers")) == []
