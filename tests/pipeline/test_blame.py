@@ -111,7 +111,8 @@ def test_a_null_section_is_named_on_the_release_that_it_stops(tmp_path):
     python = built_python("mlx-vlm", "0.6.8", print)
     load = [python, "-c", f"import mlx_vlm; mlx_vlm.load({str(repo.path)!r})"]
     assert subprocess.run(load, capture_output=True, check=False).returncode
-    finding = only_finding(validate(repo, runtimes="mlx-vlm@0.6.8"))
+    findings = validate(repo, runtimes="mlx-vlm@0.6.8").findings
+    (finding,) = (one for one in findings if one.severity == "error")
     assert (finding.blame, "vision_config" in finding.message) == ("release", True)
 
 
@@ -147,3 +148,20 @@ def test_renumbered_special_tokens_are_not_blamed_on_the_template(tiny, tmp_path
         tiny.rewrite("tokenizer.json", lambda data, pair=(old, new): data.replace(*pair))
     found = notable(validate(tiny, against=source, depth="headers"))
     assert {f.subject for f in found if f.rule == "conversion-drift"} == {"added_tokens"}
+
+
+@pytest.mark.releases
+def test_a_request_that_joins_a_running_batch_is_tried(tiny):
+    program = f"""
+import mlx_lm
+from mlx_lm.generate import BatchGenerator
+batch = BatchGenerator(mlx_lm.load({str(tiny.path)!r})[0], prefill_step_size=8)
+for prompts in ([[7] * 40], [[8] * 12, [9] * 9]):
+    batch.insert(prompts)
+    batch.next()
+"""
+    python = built_python("mlx-lm", "0.31.2", print)
+    really = subprocess.run([python, "-c", program], capture_output=True, check=False)
+    assert b"cannot be broadcast" in really.stderr
+    finding = only_finding(validate(tiny, runtimes="mlx-lm@0.31.2", need="batch", depth="headers"))
+    assert (finding.blame, "joins" in finding.message) == ("release", True)

@@ -179,7 +179,7 @@ def _uses(evidence: Evidence) -> Iterator[Use]:
             status, reason, workaround = fact.outcome[:3]
             mended = (m for m in evidence.about(runtime).all(MendedUse) if m.name == fact.name)
             workaround = next((one.advice for one in mended), workaround)
-            reason = f"{reason}. {workaround}" if workaround else reason
+            reason = f"{str(reason).rstrip('.')}. {workaround}" if workaround else reason
             reason = reason and safe_to_report(reason)
             yield Use(name=fact.name, runtime=str(runtime), status=status, reason=reason)
 

@@ -77,7 +77,7 @@ def _flag_that_ends_batching(evidence: Evidence) -> str | None:
     ("batch",),
 )
 def batch(session: Session, evidence: Evidence) -> UseOutcome:
-    """Prompts of unequal length give together what each gives alone."""
+    """Prompts give together what each gives alone, also where one joins a running batch."""
     if flag := _flag_that_ends_batching(evidence):
         reason = f"with {flag}, the server takes one request at a time"
         return UseOutcome("absent", reason, f"Serve it without {flag}.")
@@ -87,7 +87,7 @@ def batch(session: Session, evidence: Evidence) -> UseOutcome:
         is_crash = outcome and outcome.status == "crashes"
         return (outcome if is_crash else _failed_request(evidence, "batch") or outcome) or WORKS
     differs = (
-        f"in a batch of {trial.wrong.case} prompts of unequal length, one's log-probabilities are "
+        f"in {trial.wrong.case}, one's log-probabilities are "
         f"{trial.wrong.gap:.2g} from those that it gets alone"
     )
     if outcome:

@@ -57,11 +57,15 @@ class Server(ABC):
     def batch(
         self,
         model: Any,
-        prompts: list[list[int]],
+        arrivals: list[list[list[int]]],
         count: int,
         after_step: Callable[[Any], None] = lambda _: None,
+        step_size: int | None = None,
     ) -> list[list[Step]]:
-        """Generate ``count`` tokens for each prompt. ``after_step`` is shown the generator."""
+        """Generate ``count`` tokens for each prompt. ``after_step`` is shown the generator.
+
+        ``arrivals`` has the prompts that come in at each step. They are read in ``step_size``s.
+        """
 
     @abstractmethod
     def quantize(self, cache: list[Any], group_size: int, bits: int) -> None:

@@ -25,9 +25,10 @@ class Serving(Server):
     def batch(
         self,
         model: Any,
-        prompts: list[list[int]],
+        arrivals: list[list[list[int]]],
         count: int,
         after_step: Callable[[Any], None] = lambda _: None,
+        step_size: int | None = None,
     ) -> list[list[Step]]:
         if not hasattr(generation, "BatchGenerator"):
             raise NotOffered("this release has no batches")
@@ -35,13 +36,21 @@ class Serving(Server):
             raise NotOffered(
                 f"its {kinds[0]} cannot be merged, so requests are served one at a time"
             )
-        generator = generation.BatchGenerator(model, max_tokens=count)
-        steps: dict[int, list[Step]] = {uid: [] for uid in generator.insert(prompts)}
-        while responses := server_releases.next_tokens(generator):
-            after_step(generator)
+        sizes = {"prefill_step_size": step_size} if step_size else {}
+        generator = generation.BatchGenerator(model, max_tokens=count, **sizes)
+        steps: dict[int, list[Step]] = {}
+        prompts = [prompt for group in arrivals for prompt in group]
+        # The bound is for a generator that loses a request, and so never finishes it.
+        for number in range(sum(len(prompt) + count for prompt in prompts)):
+            if number < len(arrivals):
+                steps |= {uid: [] for uid in generator.insert(arrivals[number])}
+            if responses := server_releases.next_tokens(generator):
+                after_step(generator)
             for response in responses:
                 steps[response.uid].append(_step(response.token, response.logprobs))
-        return list(steps.values())
+            if sum(map(len, steps.values())) >= count * len(prompts):
+                return list(steps.values())
+        raise RuntimeError("a request of the batch is never finished")
 
     def quantize(self, cache: list[Any], group_size: int, bits: int) -> None:
         generation.maybe_quantize_kv_cache(cache, 0, group_size, bits)

@@ -15,28 +15,40 @@ from . import Server, Step
 _COMPARED_TOKENS = 16
 
 
+def _embedded(model: Any, ids: list[int]) -> dict[str, Any]:
+    inputs = model.get_input_embeddings(mx.array([ids]), None).to_dict()
+    return {name: value for name, value in inputs.items() if value is not None}
+
+
 class Serving(Server):
     """mlx-vlm's batching and prompt cache."""
 
     def batch(
         self,
         model: Any,
-        prompts: list[list[int]],
+        arrivals: list[list[list[int]]],
         count: int,
         after_step: Callable[[Any], None] = lambda _: None,
+        step_size: int | None = None,
     ) -> list[list[Step]]:
         from mlx_vlm.generate import BatchGenerator
 
         tokenizer = SimpleNamespace(eos_token_ids=[])
         tokenizer.stopping_criteria = utils.StoppingCriteria([], tokenizer)
+        sizes = {"prefill_step_size": step_size} if step_size else {}
         generator = BatchGenerator(
-            model.language_model, tokenizer, max_tokens=count, top_logprobs_k=_COMPARED_TOKENS
+            model.language_model,
+            tokenizer,
+            max_tokens=count,
+            top_logprobs_k=_COMPARED_TOKENS,
+            **sizes,
         )
-        embedded = [model.get_input_embeddings(mx.array([ids]), None).to_dict() for ids in prompts]
-        given = [{k: v for k, v in inputs.items() if v is not None} for inputs in embedded]
-        uids = generator.insert(prompts, count, prompt_kwargs=given)
-        steps: dict[int, list[Step]] = {uid: [] for uid in uids}
-        while generator.has_work:
+        steps: dict[int, list[Step]] = {}
+        waiting = iter(arrivals)
+        while (prompts := next(waiting, [])) or generator.has_work:
+            if prompts:
+                given = [_embedded(model, ids) for ids in prompts]
+                steps |= {uid: [] for uid in generator.insert(prompts, count, prompt_kwargs=given)}
             for response in generator.next()[1]:
                 steps[response.uid].append(Step(response.token, dict(response.top_logprobs)))
             after_step(generator)

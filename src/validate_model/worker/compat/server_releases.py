@@ -13,7 +13,9 @@ def unbatched(server: Any, cache: list[Any]) -> list[str]:
 
 def next_tokens(generator: Any) -> list[Any]:
     """Take a batch one step, and return only its new tokens, on any release."""
-    return list(getattr(generator, "next_generated", generator.next)())
+    responses = generator.next()
+    # From 0.31.2 on, the progress of the prompts comes first.
+    return list(responses[1] if isinstance(responses, tuple) else responses)
 
 
 def vlm_can_trim(cache: list[Any], kept: int) -> bool:

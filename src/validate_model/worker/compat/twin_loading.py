@@ -47,7 +47,9 @@ def loading_twins(twins: list[PreparedTwin]) -> Iterator[None]:
         if is_loading:  # mlx-vlm hands some text models on to mlx-lm's loader
             return load_model(model_path, *arguments, **options)
         if (twin := next((one for one in twins if one.stands_for(model_path)), None)) is None:
-            raise Refused(f"load another model, {model_path}")
+            if Path(model_path, "config.json").exists():
+                raise Refused(f"load another model, {model_path}")
+            return load_model(model_path, *arguments, **options)  # it is no model, and so raises
         with ExitStack() as stack:
             is_loading.append(True)
             stack.callback(is_loading.clear)

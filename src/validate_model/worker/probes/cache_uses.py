@@ -1,6 +1,7 @@
 """Batches, a quantized cache, a draft and a stored prefix, through the runtime's own code."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -120,22 +121,30 @@ class _Trial:
                 return position, max(gaps)
         return None
 
-    def batch(self) -> CacheTrial:
-        def together(*prompts: list[int]) -> CacheTrial:
-            results = self.server.batch(self.model, list(prompts), _STEPS)
-            for prompt, steps in zip(prompts, results, strict=True):
+    def _together(
+        self, case: str, arrivals: list[list[list[int]]], step_size: int | None = None
+    ) -> CacheTrial:
+        def compared() -> CacheTrial:
+            # Requests that arrive apart must last long enough to meet.
+            count = _REPLY_TOKENS if arrivals[1:] else _STEPS
+            results = self.server.batch(self.model, arrivals, count, step_size=step_size)
+            for prompt, steps in zip(itertools.chain(*arrivals), results, strict=True):
                 if wrong := self._first_wrong(prompt, steps):
-                    return CacheTrial(wrong=WrongNumbers(str(len(prompts)), wrong[1]))
+                    return CacheTrial(wrong=WrongNumbers(case, wrong[1]))
             return _WORKED
 
+        return _guarded(compared, case)
+
+    def batch(self) -> CacheTrial:
+        long, short, middling = self.ids, self.ids[1 : _SHORT + 1], self.ids[2 : 2 * _SHORT]
         # A mask that is broadcast over the wrong axis may fit two prompts, or three.
-        prompts = (self.ids, self.ids[1 : _SHORT + 1], self.ids[2 : 2 * _SHORT])
-        two, three = (
-            _guarded(functools.partial(together, *prompts[:n]), f"a batch of {n} prompts")
-            for n in (2, 3)
-        )
+        two = self._together("a batch of 2 prompts of unequal length", [[long, short]])
+        three = self._together("a batch of 3 prompts of unequal length", [[long, short, middling]])
         if two.wrong and three.error:
             return replace(three, wrong=two.wrong)
+        if two == three == _WORKED:
+            joined = "a batch that another request joins while its prompts are read in steps"
+            return self._together(joined, [[long, middling], [short]], _SHORT - 1)
         return three if two == _WORKED else two
 
     def draft(self) -> CacheTrial:
@@ -157,7 +166,7 @@ class _Trial:
                 )
 
         try:
-            self.server.batch(self.model, [self.ids[:_SHORT]], _REPLY_TOKENS, count)
+            self.server.batch(self.model, [[self.ids[:_SHORT]]], _REPLY_TOKENS, count)
         except NotOffered:  # the server then generates alone
             cache, ids = self.backend.new_cache(self.model), self.ids[:_SHORT]
             for _ in range(_REPLY_TOKENS):

@@ -63,6 +63,11 @@ def test_a_servers_failing_use_warns_and_an_absent_one_does_not(tiny, tmp_path):
     assert dry_run(["mlx_lm.server", "--model", windowed, "--kv-bits", "8"]).verdict == "fail"
 
 
+def test_a_draft_that_is_not_there_stops_the_command(tiny, tmp_path):
+    result = dry_run(["mlx_lm.generate", "--model", tiny, "--draft-model", tmp_path / "absent"])
+    assert (result.verdict, result.findings[0].blame) == ("fail", "command")
+
+
 def test_a_draft_with_another_vocabulary_fails(tiny, tmp_path):
     other = build(tmp_path / "other")
     assert dry_run(["mlx_lm.generate", "--model", tiny, "--draft-model", other]).verdict == "pass"

@@ -62,7 +62,9 @@ def _whole_run(session: Session, evidence: Evidence, command: Command, *, gently
     if evidence[Target].is_varied or (called and Path(command.invocation.folder, called).is_file()):
         called = None
     twin, draft = _twin(session, evidence, called, gently=gently), None
-    if (name := command.settings.get("draft_model")) and (found := evidence.get(ExaminedDraft)):
+    name, found = command.settings.get("draft_model"), evidence.get(ExaminedDraft)
+    # The command's own loader refuses a draft that is not there.
+    if name and found and not (found.obstacle and found.obstacle.code == "not-found"):
         if found.obstacle or not needs.model_loads(found.evidence):
             raise found.obstacle or CannotCheck("the draft does not load", "blocked")
         # A model that drafts for itself gets another path, so that the two loads are told apart.
