@@ -13,10 +13,13 @@ import pytest
 
 from fixtures.explained import assert_explained
 from fixtures.real_runs import real_error
+from fixtures.real_servers import RealServer
+from fixtures.tokenizers import CHAT_TEMPLATE, write_tokenizer
 from validate_model import UsageError
 from validate_model.api.explain import explain
 from validate_model.cli.explaining import print_explanation
 from validate_model.rules import RULES
+from validate_model.runtimes.environments import built_python
 from validate_model.runtimes.known_errors import activities, known_errors, symptoms
 
 
@@ -161,3 +164,26 @@ def test_the_frames_say_what_is_run(tiny, cli):
     done = cli(tiny, "--depth", "headers", "--explain", pasted)
     assert (done.returncode, "kv-quant" in done.stdout) == (1, True)
     assert cli("--explain", pasted, "--dry-run", "mlx_lm.chat", "--model", tiny).returncode == 2
+
+
+@pytest.mark.releases
+def test_the_request_that_brings_a_servers_error_back_is_named(tiny, cli):
+    sampled = {"temperature": 1.0, "extra_body": {"xtc_probability": 0.9}}
+    python = built_python("mlx-lm", "0.31.3", print)
+    with RealServer(["mlx_lm.server", "--model", tiny.path], python, scripted=False) as server:
+        server.ask([{"role": "user", "content": "Tell me about the sea"}], timeout=5, **sampled)
+        log = server.log.read_text().replace(python.removesuffix("/bin/python"), "/Users/me/venv")
+    done = cli(tiny, "--runtime", "mlx-lm@0.31.3", "--explain", log, "--format", "json")
+    (finding,) = json.loads(done.stdout)["results"][0]["findings"]
+    assert (done.returncode, finding["blame"]) == (1, "release")
+    assert "xtc_probability" in finding["message"]
+    assert cli(tiny, "--explain", log).returncode == 2
+
+
+@pytest.mark.slow
+def test_a_warning_of_another_crash_is_not_taken_for_the_error(tiny, cli):
+    template = "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
+    write_tokenizer(tiny.path, chat_template=template + CHAT_TEMPLATE)
+    serve = ["--dry-run", "mlx_lm.server", "--model", tiny]
+    assert cli("--explain", "TemplateError: no system", *serve).returncode == 1
+    assert cli("--explain", "ZeroDivisionError: division by zero", *serve).returncode == 2

@@ -15,7 +15,6 @@ from validate_model.runtimes.history import faults_of
 from validate_model.runtimes.known_errors import (
     KnownError,
     Symptom,
-    is_found,
 )
 from validate_model.runtimes.profile import Issue
 from validate_model.runtimes.registry import profiles
@@ -55,12 +54,7 @@ def _of_a_name(name: str) -> str | None:
 def _possible_causes(pasted: PastedError) -> Iterator[str]:
     """Yield each cause that the text allows. Only a run on the model can tell which it is."""
     known, of_a_command = pasted.known, pasted.of_a_command
-    answers = [
-        _of_issue(profile.name, issue)
-        for profile in profiles().values()
-        for issue in profile.issues
-        if is_found(issue.messages, pasted.line)
-    ]
+    answers = [_of_issue(runtime, issue) for runtime, issue in pasted.issues]
     # An error of a use has the same cause whichever command met it.
     if of_a_command and not (known and known.use):
         answers.append(_of_command_error(of_a_command))

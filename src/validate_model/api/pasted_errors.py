@@ -15,6 +15,7 @@ from validate_model.runtimes.known_errors import (
     known_errors,
     symptoms,
 )
+from validate_model.runtimes.profile import Issue
 from validate_model.runtimes.registry import profiles
 
 LONGEST_TEXT = 2**20
@@ -25,6 +26,7 @@ _LONG_RUNS = ((re.compile(r"\w{100,}"), 40), (re.compile(r"\S{500,}"), 200))
 _BORDER = re.compile("[\u2500-\u257f]")
 _INSTALLED = re.compile(r'(/[^"\n]{1,300}?)/lib/python[\d.]+/site-packages/(mlx_[a-z]+)/')
 _FRAME = re.compile(r'File \\?"([^"\n]{1,300}?)\\?", line \d+, in (\w+|<module>)')
+_EXCEPTION = re.compile(r"\b\w+(?:Error|Exception): .*")
 _PACKAGE = re.compile(r"/(mlx_[a-z]+)/")
 
 
@@ -63,6 +65,17 @@ class PastedError:
             possible = {*activity[0].rules, activity[0].use} - {None}
             return known if possible & {*known.rules, known.use} else None
         return known
+
+    @property
+    def last_error(self) -> str:
+        """The line of its last exception; all of it, if it names none."""
+        return next(reversed(_EXCEPTION.findall(self.text)), self.line)
+
+    @property
+    def issues(self) -> list[tuple[str, Issue]]:
+        """Each known issue that raises this error, with the name of its runtime."""
+        every = ((one.name, issue) for one in profiles().values() for issue in one.issues)
+        return [pair for pair in every if is_found(pair[1].messages, self.line)]
 
     @property
     def of_a_command(self) -> KnownError | None:

@@ -2,16 +2,16 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
+from validate_model.analysis.blame.same_error import shows_error
 from validate_model.api.dry_running import check_command
 from validate_model.api.pasted_errors import PastedError
 from validate_model.api.validation import check
 from validate_model.pipeline.stage import skip
 from validate_model.schema.commands import Command, command_named, declared_commands
 from validate_model.schema.options import Progress
-from validate_model.schema.request import Request
+from validate_model.schema.request import Reproducing, Request
 from validate_model.schema.results import Finding, Result, verdict_of
 
 # The frames by which a use of the cache shows.
@@ -55,7 +55,7 @@ def _in_its_environment(pasted: PastedError, request: Request, *, has_command: b
     is_pinned = options.python or any("@" in spec for spec in options.runtimes)
     runtimes = options.runtimes or tuple(filter(None, [None if has_command else pasted.runtime]))
     python = options.python if is_pinned or is_ours else python
-    return replace(request, options=replace(options, runtimes=runtimes, python=python))
+    return request.with_options(runtimes=runtimes, python=python).plus(Reproducing(pasted.line))
 
 
 def _uses_in(pasted: PastedError) -> list[str]:
@@ -91,10 +91,12 @@ def _judged(result: Result, pasted: PastedError) -> Result:
         if symptom:
             is_vague = symptom.any_wrong_output and finding.effect == "wrong-output"
             return finding.rule in rules or is_vague
+        # A warning of some other crash is not the cause of this one.
         return (
             finding.rule in rules
-            or finding.effect == "crash"
-            or finding.subject in _uses_in(pasted)
+            or any(issue.cause in finding.message for _, issue in pasted.issues)
+            or shows_error(finding.message, pasted.last_error)
+            or finding.subject in ("request", *_uses_in(pasted))
         )
 
     findings = [

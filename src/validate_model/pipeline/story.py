@@ -62,9 +62,10 @@ def stages_for(evidence: Evidence) -> Iterator[StageFunction]:
         yield from (writing.dry_run_command, training.dry_run_command, generating.dry_run_command)
         yield generating.read_server_flags
     if evidence.get(Command) or evidence[Workload].tried_uses:
+        from validate_model.pipeline.uses import rare_requests
         from validate_model.pipeline.uses import stages as serving
 
-        yield from (serving.hold_conversation, serving.try_uses)
+        yield from (serving.hold_conversation, rare_requests.send_rare_requests, serving.try_uses)
     yield from (memory.predict, metal_kernels.check_kernels)
     if options.mac:
         from validate_model.pipeline.stages import speed

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from validate_model.analysis.commands.outcomes import HeldConversation, RereadCure
+from validate_model.analysis.commands.outcomes import HeldConversation, RareFailure, RereadCure
 from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.analysis.splits import Splits
 from validate_model.analysis.uses import TriedUse
@@ -73,6 +73,13 @@ def server_has_use_that_fails(
                 claim, effect="crash", failure=held.conversation.logged if held else None
             )
         yield replace(claim, subject=use.name)
+
+
+@USE_AT_RISK.check
+def rare_request_fails(failure: RareFailure) -> Iterator[Claim]:
+    about, reply = failure.exchange.about, failure.exchange.reply
+    message = f"the server answers a plain request, and fails on {about} ({reply.error})"
+    yield Claim(message, "Make no such request.", subject="request", effect="crash")
 
 
 PROMPT_REREAD = Rule(

@@ -15,6 +15,7 @@ from validate_model.worker.protocol.codec import decoder
 from validate_model.worker.protocol.commands import WholeRun
 from validate_model.worker.protocol.conversation import Conversation, Topic
 from validate_model.worker.protocol.procedure import Procedure
+from validate_model.worker.protocol.rare_requests import RareRequest
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -172,9 +173,11 @@ class Worker(Client):
             self.process.stop()
         return facts
 
-    def converse(self, run: WholeRun, model_name: str | None, topics: list[Topic]) -> Conversation:
+    def converse(
+        self, run: WholeRun, model_name: str | None, topics: list[Topic], rare: list[RareRequest]
+    ) -> Conversation:
         """Speak to a server. Its threads and its port go only with the worker, which is ended."""
         try:
-            return self.ask(calls.converse, run.twin.job, run, model_name, topics)
+            return self.ask(calls.converse, run.twin.job, run, model_name, topics, rare)
         finally:
             self.process.stop()

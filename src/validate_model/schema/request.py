@@ -69,3 +69,10 @@ class AppliedAdapter:
     """The adapter that the user asked about, while its base model is examined."""
 
     name: str
+
+
+@dataclass(frozen=True)
+class Reproducing:
+    """The check is to bring back an error, of which the user pasted this ``text``."""
+
+    text: str

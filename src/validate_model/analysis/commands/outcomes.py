@@ -6,7 +6,7 @@ from validate_model.schema.commands import Command
 from validate_model.schema.errors import CannotCheck
 from validate_model.worker.protocol import Failure
 from validate_model.worker.protocol.commands import Effects, TrainingSetup
-from validate_model.worker.protocol.conversation import Conversation, Reread
+from validate_model.worker.protocol.conversation import Conversation, Exchange, Reread
 
 
 @dataclass(frozen=True)
@@ -70,3 +70,10 @@ class NoConversation:
     """What kept us from speaking to the server."""
 
     obstacle: CannotCheck
+
+
+@dataclass(frozen=True)
+class RareFailure:
+    """The ``exchange`` in which a request that is not usually made brought back a user's error."""
+
+    exchange: Exchange

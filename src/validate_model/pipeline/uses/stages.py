@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from validate_model.analysis.commands.conversations import why_server_is_down
 from validate_model.analysis.commands.outcomes import (
@@ -35,6 +35,7 @@ from validate_model.schema.results import Measurements, Stage
 from validate_model.schema.workload import Workload
 from validate_model.worker.protocol import UseName
 from validate_model.worker.protocol.conversation import MUCH_REREAD, Conversation, Topic
+from validate_model.worker.protocol.rare_requests import RareRequest
 
 
 def _has_uses_to_try(evidence: Evidence) -> bool:
@@ -69,7 +70,7 @@ def hold_conversation(session: Session, evidence: Evidence) -> Iterator[object]:
     users = users if users and users.job == "serve" else None
     try:
         command = users or _own_server(evidence)
-        conversation = _converse(session, evidence, command, _topics(evidence))
+        conversation = converse(session, evidence, command, _topics(evidence))
     except CannotCheck as obstacle:
         yield NoConversation(obstacle)
         if users:
@@ -99,9 +100,14 @@ def _own_server(evidence: Evidence) -> Command:
     return command_named(name, ["--model", "model", *(["--trust-remote-code"] if trusts else [])])
 
 
-def _converse(
-    session: Session, evidence: Evidence, command: Command, topics: list[Topic]
+def converse(
+    session: Session,
+    evidence: Evidence,
+    command: Command,
+    topics: list[Topic],
+    rare: Sequence[RareRequest] = (),
 ) -> Conversation:
+    """Start a command's server on a twin, speak about ``topics``, and send ``rare`` requests."""
     template = evidence.get(UnusableTemplate)
     is_broken = needs.usable_tokenizer(evidence) is None or (template and template.kind != "absent")
     if is_broken and evidence[Target].depth != "config":
@@ -111,7 +117,7 @@ def _converse(
         session,
         evidence,
         command,
-        lambda run: worker.converse(run, name, topics),
+        lambda run: worker.converse(run, name, topics, list(rare)),
         lambda conversation: conversation.failure or conversation.logged,
     )
 
@@ -128,7 +134,7 @@ def _reread_cures(
         return
     for word in command.declared.caching_cures:
         with contextlib.suppress(CannotCheck):
-            again = _converse(session, evidence, command.with_word(word), ["system", "tools"])
+            again = converse(session, evidence, command.with_word(word), ["system", "tools"])
             if again.reread and again.reread.share <= MUCH_REREAD:
                 verb = "Pass" if word.startswith("-") else "Set"
                 yield RereadCure(f"{verb} `{word}`", again.reread)

@@ -5,7 +5,8 @@ import io
 from collections.abc import Callable
 from typing import Any
 
-from ..protocol.conversation import ToolCall, Topic
+from ..protocol.conversation import TOOLS, ToolCall, Topic
+from ..protocol.rare_requests import RareRequest
 from .http_client import Message
 from .speaker import Chat, Speaker
 from .turns import calling, results_of
@@ -22,20 +23,6 @@ def _user(content: Any) -> Message:
     return {"role": "user", "content": content}
 
 
-def _tool(name: str, **types: Any) -> dict[str, Any]:
-    kinds = {key: {"type": kind} if isinstance(kind, str) else kind for key, kind in types.items()}
-    properties = {key: kind | {"description": key} for key, kind in kinds.items()}
-    parameters = {"type": "object", "properties": properties, "required": list(properties)}
-    function = {"name": name, "description": "Does it.", "parameters": parameters}
-    return {"type": "function", "function": function}
-
-
-_LINES = {"type": "array", "items": {"type": "integer"}, "description": "lines"}
-_TOOLS = [
-    _tool("get_forecast", city="string", days="integer"),
-    _tool("edit-file", text="string", span={"type": "object", "properties": {"lines": _LINES}}),
-    _tool("list_files"),
-]
 _FORECAST = ToolCall("get_forecast", {"city": "New York", "days": 3})
 _CODE = "if a < b:\n    print(\"x, {y}\", 'Zoë 東京')"
 _EDIT = ToolCall("edit-file", {"span": {"lines": [1, 2]}, "text": _CODE})
@@ -86,7 +73,7 @@ def _image_address() -> str:
 
 def agent_loop(speaker: Speaker, template_settings: dict[str, Any] | None = None) -> Chat:
     """Go through three calls and their results, an answer, and the user's next message."""
-    chat = Chat("tools", settings={"tools": _TOOLS})
+    chat = Chat("tools", settings={"tools": TOOLS})
     # Another opening keeps a second loop from finding the first in the server's cache.
     new = [_user("Plan my trip again" if template_settings else "Plan my trip")]
     if template_settings:
@@ -146,6 +133,12 @@ def _prompt_cache(speaker: Speaker) -> None:
         ("a prompt that shares only its start with an earlier one", " but no more"),
     ):
         speaker.say(Chat("prompt-cache"), about, [_user(opening + ending)])
+
+
+def send_rare(speaker: Speaker, request: RareRequest) -> None:
+    """Send a plain request with one thing changed."""
+    chat = Chat("rare", settings=request.fields, route=request.route)
+    speaker.say(chat, request.about, [*request.history, _user("Is it cold")], calls=request.calls)
 
 
 def chats_by_topic(*, sees_images: bool) -> dict[Topic, Callable[[Speaker], Chat | None]]:

@@ -14,14 +14,16 @@ Message = dict[str, Any]
 _REASONING_KEYS = ("reasoning", "reasoning_content")
 
 
-def post_chat(port: int, body: dict[str, Any], api_key: str | None) -> tuple[Reply, Message]:
+def post_chat(
+    port: int, route: str, body: dict[str, Any], api_key: str | None
+) -> tuple[Reply, Message]:
     """Make one request. Returns the reply, and the assistant's message as the server gave it."""
     headers = {"Content-Type": "application/json"}
     if api_key:
         headers["Authorization"] = f"Bearer {api_key}"
     try:
         with contextlib.closing(http.client.HTTPConnection(LOOPBACK, port)) as connection:
-            connection.request("POST", "/v1/chat/completions", json.dumps(body), headers)
+            connection.request("POST", route, json.dumps(body), headers)
             response = connection.getresponse()
             text = response.read().decode(errors="replace")
     except (OSError, ValueError, http.client.HTTPException):

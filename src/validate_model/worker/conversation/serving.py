@@ -14,12 +14,15 @@ from ..probes.whole_runs import RunningCommand, on_twin
 from ..protocol import Failure, Job, Obstacle, calls
 from ..protocol.commands import WholeRun
 from ..protocol.conversation import MUCH_REREAD, Conversation, Reread, Topic
+from ..protocol.rare_requests import RareRequest
 from . import chats
 from .speaker import Chat, ServerEnded, Speaker
 
 
 @calls.converse.handler
-def converse(job: Job, run: WholeRun, model_name: str | None, topics: list[Topic]) -> NoReturn:
+def converse(
+    job: Job, run: WholeRun, model_name: str | None, topics: list[Topic], rare: list[RareRequest]
+) -> NoReturn:
     """Run the server in the main thread, as it really is, and its client in another."""
     has_died, has_ended, failures = threading.Event(), threading.Event(), list[Failure]()
 
@@ -34,7 +37,7 @@ def converse(job: Job, run: WholeRun, model_name: str | None, topics: list[Topic
             held = Conversation()
             if running.sandbox.ports:
                 name = model_name or running.served_name()
-                held = _conversation(Speaker(running, name, has_died), running, topics)
+                held = _conversation(Speaker(running, name, has_died), running, topics, rare)
             raise_if_code_was_refused()
             channel.send("ok", replace(held, failure=next(iter(failures), None)))
         except Obstacle as obstacle:
@@ -56,7 +59,9 @@ def converse(job: Job, run: WholeRun, model_name: str | None, topics: list[Topic
             time.sleep(1)
 
 
-def _conversation(speaker: Speaker, running: RunningCommand, topics: list[Topic]) -> Conversation:
+def _conversation(
+    speaker: Speaker, running: RunningCommand, topics: list[Topic], rare: list[RareRequest]
+) -> Conversation:
     held: dict[Topic, Chat | None] = {}
     by_topic = chats.chats_by_topic(sees_images=running.run.twin.job.with_images)
     reread = with_reasoning_kept = None
@@ -65,6 +70,8 @@ def _conversation(speaker: Speaker, running: RunningCommand, topics: list[Topic]
         if not all(exchange.reply.error for exchange in speaker.exchanges):
             for topic in (topic for topic in by_topic if topic in topics):
                 held[topic] = by_topic[topic](speaker)
+            for request in rare:
+                chats.send_rare(speaker, request)
             reread = _worst(held.get("tools")) or _worst(held.get("system"))
             keeping = speaker.writer.traits.keeps_reasoning_with
             if keeping and reread and reread.share > MUCH_REREAD:

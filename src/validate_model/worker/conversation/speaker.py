@@ -13,7 +13,7 @@ from typing import Any
 from .. import channel
 from ..probes.whole_runs import RunningCommand
 from ..protocol import Obstacle
-from ..protocol.conversation import REASONING, Exchange, Reply, Reread, ToolCall, Topic
+from ..protocol.conversation import CHAT_ROUTE, REASONING, Exchange, Reply, Reread, ToolCall, Topic
 from .http_client import Message, post_chat
 from .turns import Turn, TurnWriter
 
@@ -36,6 +36,7 @@ class Chat:
     topic: Topic
     messages: list[Message] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
+    route: str = CHAT_ROUTE
     # The last prompt with its reply, in tokens, and what each later turn read again.
     known_tokens: int | None = None
     rereads: list[Reread] = field(default_factory=list)
@@ -112,16 +113,16 @@ class Speaker:
         body = {"model": self._model_name, "messages": chat.messages} | chat.settings | settings
         # A greeting leaves the length to the server's own setting, so that this is used as given.
         if chat.topic != "greeting" or not self._running.text.stop_ids:
-            body["max_tokens"] = max(len(turn.script.ids) for turn in turns)
+            body.setdefault("max_tokens", max(len(turn.script.ids) for turn in turns))
         if body.get("stream"):
             body["stream_options"] = {"include_usage": True}
-        return self._threads.submit(self._post, body)
+        return self._threads.submit(self._post, chat.route, body)
 
-    def _post(self, body: dict[str, Any]) -> tuple[Reply, Message]:
+    def _post(self, route: str, body: dict[str, Any]) -> tuple[Reply, Message]:
         port, key = self._running.sandbox.ports[-1], self._running.settings.get("api_key")
         deadline = time.monotonic() + _LOADING_SECONDS
         while True:
-            reply, message = post_chat(port, body, key)
+            reply, message = post_chat(port, route, body, key)
             # An open port is not ready: mlx-vlm answers 503 while it loads.
             is_loading = reply.status == _BUSY[1] and "loading" in str(reply.error).lower()
             if self.exchanges or not is_loading or time.monotonic() > deadline:

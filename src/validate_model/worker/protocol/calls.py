@@ -45,6 +45,7 @@ from .conversation import Conversation, Topic
 from .fingerprints import ArraySummary, TwinFingerprint
 from .graphs import Build, Graph, ImagePrompt, Prefill, RankShare, Sizes
 from .procedure import procedure
+from .rare_requests import RareRequest
 from .routing import Metal
 
 Config = dict[str, Any]
@@ -321,9 +322,9 @@ def train(job: Job, run: WholeRun, /) -> Training:
 
 @procedure("conversation.serving", "twin")
 def converse(
-    job: Job, run: WholeRun, model_name: str | None, topics: list[Topic], /
+    job: Job, run: WholeRun, model_name: str | None, topics: list[Topic], rare: list[RareRequest], /
 ) -> Conversation:
-    """Start a server on a twin, and speak to it about these ``topics``. The worker then ends."""
+    """Start a server on a twin, speak about ``topics``, and send the ``rare``. The worker ends."""
 
 
 @procedure("probes.training", "twin")

@@ -6,11 +6,29 @@ from typing import Any, Literal, NamedTuple
 from . import Failure
 from .commands import Effects
 
-Topic = Literal["greeting", "system", "tools", "thinking", "batch", "prompt-cache"]
+Topic = Literal["greeting", "system", "tools", "thinking", "batch", "prompt-cache", "rare"]
+CHAT_ROUTE = "/v1/chat/completions"
 # What the model's scripted turns say. After a turn's end, it goes on with `RAMBLING`.
 ANSWER, REASONING, RAMBLING = "It is mild", "Let me weigh this", " lorem ipsum dolor sit amet"
 # A server that reads more than this share of a prompt again is worth a warning, and a cure.
 MUCH_REREAD = 0.5
+
+
+def _tool(name: str, **types: Any) -> dict[str, Any]:
+    kinds = {key: {"type": kind} if isinstance(kind, str) else kind for key, kind in types.items()}
+    properties = {key: kind | {"description": key} for key, kind in kinds.items()}
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    function = {"name": name, "description": "Does it.", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+_LINES = {"type": "array", "items": {"type": "integer"}, "description": "lines"}
+# The tools that each request about them offers.
+TOOLS = [
+    _tool("get_forecast", city="string", days="integer"),
+    _tool("edit-file", text="string", span={"type": "object", "properties": {"lines": _LINES}}),
+    _tool("list_files"),
+]
 
 
 class ToolCall(NamedTuple):
