@@ -1,4 +1,4 @@
-"""The command's process: start-up, signals, and the last stop for any error."""
+"""The command-line entry point: start-up, signal handling and the top-level error handler."""
 
 import atexit
 import contextlib
@@ -15,10 +15,11 @@ _NO_LOCAL_CHECK = ("-h", "--help", "--version", "--explain", "--scheduler")
 
 def main() -> None:
     """Run the command with this process's arguments."""
-    # Start-up is mostly imports, which leave no garbage worth looking for.
+    # Start-up is mostly imports, which create little garbage, so run the collector less often.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
-    # Unwinding, as for Ctrl-C, is what removes the child process and the temporary files.
+    # Treat these signals like Ctrl-C: unwinding the stack is what removes the child process and the
+    # temporary files.
     for stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
             signal.signal(stop, signal.default_int_handler)
@@ -27,7 +28,7 @@ def main() -> None:
 
 
 def run_command(arguments: list[str]) -> None:
-    """Run the command, and exit with its code. An error becomes one line, and code 2."""
+    """Run the CLI and exit with its code. An exception is printed as one line, and exits with 2."""
     with contextlib.redirect_stderr(WithoutSecrets(sys.stderr)):
         _run(arguments)
 
@@ -37,7 +38,7 @@ def _run(arguments: list[str]) -> None:
         _warm_up(arguments)
         from validate_model.cli.options import app
 
-        # All that follows `--dry-run` is another program's, whose flags are not ours to parse.
+        # The arguments after `--dry-run` belong to another program, so Typer must not parse them.
         end = arguments.index("--dry-run") + 1 if "--dry-run" in arguments else len(arguments)
         rest = arguments[end + (arguments[end : end + 1] == ["--"]) :]
         if "--dry-run" not in arguments:

@@ -1,4 +1,7 @@
-"""``pytest --validate-model TARGET``, a fixture and a marker. Unused, it imports nothing heavy."""
+"""The pytest plugin: the ``--validate-model TARGET`` option, a fixture and a marker.
+
+Heavy modules are imported only when the plugin is used.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +17,8 @@ if TYPE_CHECKING:
     from validate_model.schema.results import Result
 
 _NAME = "validate_model"
-# By each option's name, the word that follows `--validate-model-`.
-_WORDS = {
+# Maps each option's name to the suffix of its `--validate-model-<suffix>` flag.
+_FLAG_SUFFIXES = {
     name: flag_of(name).removeprefix("--")
     for name, declared in DECLARED.items()
     if declared.is_setting or name == "depth"
@@ -28,9 +31,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     about = "a model to check, as a test of its own (repeatable)"
     group.addoption("--validate-model", action="append", metavar="TARGET", help=about)
     parser.addini(_NAME, about, type="linelist")
-    for name, word in _WORDS.items():
+    for name, word in _FLAG_SUFFIXES.items():
         kind, about, metavar = DECLARED[name][:3]
-        flag, ini = f"--validate-model-{word}", _key_of(word)
+        flag, ini = f"--validate-model-{word}", _ini_key(word)
         if kind == "flag":
             group.addoption(flag, action="store_true", help=about)
             parser.addini(ini, about, type="bool")
@@ -47,26 +50,29 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{_NAME}(target=None, **options): {about}")
 
 
-def _key_of(word: str) -> str:
+def _ini_key(word: str) -> str:
     return f"{_NAME}_{word.replace('-', '_')}"
 
 
 def _setting(config: pytest.Config, word: str) -> Any:
-    return config.getoption(_key_of(word)) or config.getini(_key_of(word)) or None
+    return config.getoption(_ini_key(word)) or config.getini(_ini_key(word)) or None
 
 
 def _options(config: pytest.Config, **own: Any) -> dict[str, Any]:
-    """The keywords of ``validate``: the settings table's, then pytest's, then a test's ``own``."""
+    """Build the keyword arguments of ``validate``.
+
+    A test's ``own`` options override pytest's flags and ini file, which override `pyproject.toml`.
+    """
     from validate_model.api import settings
 
-    given = {name: _setting(config, word) for name, word in _WORDS.items()}
-    # Not the root folder, which pytest may take from a target's path.
+    given = {name: _setting(config, word) for name, word in _FLAG_SUFFIXES.items()}
+    # Use the invocation folder, since pytest may derive its rootdir from a target's path.
     folder = config.invocation_params.dir
     given["python"] = own.get("python") or given["python"]
     return settings.with_settings(folder, **given) | own
 
 
-def _checked(target: Any, options: dict[str, Any], one_of_all: bool = False) -> Result:
+def _check_or_fail(target: Any, options: dict[str, Any], one_of_all: bool = False) -> Result:
     """Check a model, and fail the test with its findings, and no traceback, unless it passes."""
     __tracebackhide__ = True
     from validate_model.api.validation import validate
@@ -96,7 +102,7 @@ class ModelTest(pytest.Item):
 
     def runtest(self) -> None:
         """Check the model, and fail unless it passes."""
-        result = _checked(self.target, self.options, self.one_of_all)
+        result = _check_or_fail(self.target, self.options, self.one_of_all)
         if result.measurements.oldest_release:
             self.user_properties.append(("oldest_release", result.measurements.oldest_release))
 
@@ -134,7 +140,7 @@ class Models(pytest.Collector):
 def _targets(config: pytest.Config) -> dict[str, str]:
     if given := config.getoption(_NAME):
         return {target: target for target in given}
-    # A path in the ini file counts from that file's folder.
+    # A path in the ini file is relative to that file's folder.
     paths = {target: config.rootpath / target for target in config.getini(_NAME)}
     return {target: str(path) if path.exists() else target for target, path in paths.items()}
 
@@ -158,10 +164,10 @@ def pytest_runtest_call(item: pytest.Item) -> None:
     for marker in item.iter_markers(_NAME):
         own = dict(marker.kwargs)
         for target in (*marker.args, *filter(None, [own.pop("target", None)])):
-            _checked(target, _options(item.config, **_marked(item) | own))
+            _check_or_fail(target, _options(item.config, **_marker_options(item) | own))
 
 
-def _marked(item: pytest.Item) -> dict[str, Any]:
+def _marker_options(item: pytest.Item) -> dict[str, Any]:
     """Merge the options of a test's markers that name no target; the closest marker wins."""
     general = [m for m in item.iter_markers(_NAME) if not (m.args or "target" in m.kwargs)]
     return {key: value for marker in reversed(general) for key, value in marker.kwargs.items()}
@@ -175,8 +181,8 @@ def validate_model(request: pytest.FixtureRequest) -> Callable[..., Result]:
         __tracebackhide__ = True
         from validate_model.api.validation import validate
 
-        options = _options(request.config, **_marked(request.node) | given)
-        return _checked(target, options) if check else validate(target, **options)
+        options = _options(request.config, **_marker_options(request.node) | given)
+        return _check_or_fail(target, options) if check else validate(target, **options)
 
     return run
 

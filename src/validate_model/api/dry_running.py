@@ -42,7 +42,7 @@ def check_command(
 ) -> Result:
     """Check a command on its own runtime, in the environment that its path or the options name.
 
-    ``on_parsed`` is shown the command with its settings, and may refuse it with ``UsageError``.
+    ``on_parsed`` is called with the parsed command, and may reject it by raising ``UsageError``.
     """
     options = request.options
     own = command.declared.runtime

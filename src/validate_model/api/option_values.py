@@ -22,7 +22,7 @@ _CACHE_CHOICES = {"kv_bits": (2, 3, 4, 5, 6, 8), "kv_group_size": (32, 64, 128)}
 
 
 def make_options(**given: Any) -> Options:
-    """Parse and check options. Raises ``UsageError`` for what is wrong whatever the target."""
+    """Parse the options. Raises ``UsageError`` for a value that is invalid for every target."""
     if unknown := given.keys() - DECLARED.keys():
         raise UsageError(f"unknown option {min(unknown)!r}")
     values = {name: _parsed(name, value) for name, value in given.items() if value is not None}
@@ -70,7 +70,7 @@ def _tokens(text: str, flag: str) -> int:
 
 def _mac(text: str) -> str:
     if text != "this":
-        chip_of(named := str(parse_mac(text)))  # an unknown chip is refused now
+        chip_of(named := str(parse_mac(text)))  # raises for an unknown chip
         return named
     if sys.platform != "darwin":
         raise UsageError("--mac this needs a Mac; name one by its memory, as in --mac 32GB")

@@ -1,4 +1,4 @@
-"""Read a pasted error or log: its text on one line, its frames, and the environment it names."""
+"""Parse a pasted error or log into its text, its traceback frames and its Python environment."""
 
 import re
 from dataclasses import dataclass
@@ -20,7 +20,8 @@ from validate_model.runtimes.registry import profiles
 
 LONGEST_TEXT = 2**20
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-# Each with the characters that are kept at either end. A path is one run, and many words.
+# Patterns for very long words, each with the number of characters to keep at either end. The second
+# allows more, since a path is one run of non-spaces with many words.
 _LONG_RUNS = ((re.compile(r"\w{100,}"), 40), (re.compile(r"\S{500,}"), 200))
 # Rich draws a box around a traceback.
 _BORDER = re.compile("[\u2500-\u257f]")
@@ -35,20 +36,20 @@ class PastedError:
     """What a user pasted. Each of its ``frames`` is ``file:function``, the outermost first."""
 
     text: str
-    # The same on one line, since it may be wrapped anywhere, or be quoted inside a server's JSON.
+    # The text joined into one line, since it may be wrapped anywhere or quoted in a server's JSON.
     line: str
     frames: tuple[str, ...]
 
     @classmethod
     def of(cls, pasted: str) -> "PastedError":
-        """Read a text of any size and form."""
+        """Parse pasted text of any size and format."""
         text = _with_short_words(_COLOUR.sub("", pasted[-LONGEST_TEXT:]))
         line = " ".join(_BORDER.sub(" ", text).replace("\\n", " ").split())
         return cls(text, line, tuple(":".join(frame) for frame in _FRAME.findall(text)))
 
     @property
     def activity(self) -> tuple[Activity, str] | None:
-        """What the runtime was doing, with the innermost frame that tells."""
+        """What the runtime was doing when it failed, with the innermost frame that shows it."""
         found = [
             (activity, frame)
             for frame in reversed(self.frames)
@@ -59,7 +60,7 @@ class PastedError:
 
     @property
     def known(self) -> KnownError | None:
-        """The known error of a model that it shows, unless its frames say otherwise."""
+        """The known model error that the text matches, unless the traceback contradicts it."""
         known, activity = first_known(self.line, known_errors()), self.activity
         if known and activity and activity[0].decides:
             possible = {*activity[0].rules, activity[0].use} - {None}
@@ -68,7 +69,7 @@ class PastedError:
 
     @property
     def last_error(self) -> str:
-        """The line of its last exception; all of it, if it names none."""
+        """The line of the last exception in the text, or the whole text if it has no exception."""
         return next(reversed(_EXCEPTION.findall(self.text)), self.line)
 
     @property
@@ -79,18 +80,18 @@ class PastedError:
 
     @property
     def of_a_command(self) -> KnownError | None:
-        """The known error of a command's flags or data that it shows."""
+        """The known error in a command's flags or data that the text matches."""
         return first_known(self.line, command_errors())
 
     @property
     def symptom(self) -> Symptom | None:
-        """The symptom that it describes, if it is no traceback."""
+        """The known symptom that the text describes; None if the text is a traceback."""
         found = (symptom for symptom in symptoms() if is_found(symptom.words, self.line))
         return None if self.frames else next(found, None)
 
     @property
     def runtime(self) -> str | None:
-        """The runtime whose code was entered first."""
+        """The outermost runtime in the traceback."""
         names = (name.replace("_", "-") for name in _PACKAGE.findall(" ".join(self.frames)))
         return next((name for name in names if name in profiles()), None)
 
@@ -102,7 +103,7 @@ class PastedError:
 
     @property
     def local_python(self) -> str | None:
-        """That environment's interpreter, if it is on this machine."""
+        """The interpreter of the traceback's environment, if it exists on this machine."""
         python = Path(self.environment or "/absent", "bin", "python")
         return str(python) if python.is_file() else None
 
@@ -112,9 +113,9 @@ class PastedError:
 
 
 def _with_short_words(text: str) -> str:
-    """Cut the middle out of each very long word, such as a dump of hex.
+    """Cut the middle out of each very long word, such as a hex dump.
 
-    A pattern that starts with a word is tried from each of its characters, to its end.
+    A regex that starts with a word rescans the word from each character, taking quadratic time.
     """
     for run, kept in _LONG_RUNS:
         text = run.sub(lambda match: f"{match[0][:kept]} {match[0][-kept:]}", text)  # noqa: B023

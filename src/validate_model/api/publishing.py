@@ -76,12 +76,12 @@ def check_and_upload(
         names = upload.sent_files(path, sorted(list_files(path)))
     except (CannotCheck, OSError) as obstacle:
         raise ValidationFailed(incomplete_result(folder, CannotCheck(str(obstacle)))) from None
-    checked = _stamps(path, names)
+    checked = _sizes_and_mtimes(path, names)
     local = check(
         folder, request.with_options(pre_publish=True).plus(PublishedAs(repo_id)), progress
     )
     local.raise_for_errors()
-    if _stamps(path, names) != checked:
+    if _sizes_and_mtimes(path, names) != checked:
         raise PublishError("the folder changed while it was checked; nothing was uploaded", local)
     progress(f"uploading {len(names)} files to {repo_id}")
     repo_id, commit = _upload(path, names, repo_id, private, message, local, progress)
@@ -129,7 +129,7 @@ def _verified(
     local: Result,
     progress: Progress,
 ) -> Result:
-    """Compare the new commit with what was sent, and check it as a reader would."""
+    """Compare the new commit with what was sent, and check the repo as downloaded from the Hub."""
     from validate_model.loaders import upload
 
     done = f"{repo_id} was uploaded as {commit[:8]}, but"
@@ -145,7 +145,7 @@ def _verified(
     remote = check(f"{repo_id}@{commit}", again, progress)
     if remote.verdict not in ("pass", "warn"):
         raise PublishError(f"{done} its verdict on the Hub is {remote.verdict}", remote)
-    # What only the local check could see, such as the model card's gaps, still holds.
+    # Keep the findings that only the local check makes, such as gaps in the model card.
     findings = tuple(dict.fromkeys((*local.findings, *remote.findings)))
     stages = (*remote.stages, *(stage for stage in local.stages if stage.name == "oldest"))
     measured = remote.measurements.model_copy(
@@ -162,6 +162,6 @@ def _verified(
     )
 
 
-def _stamps(folder: Path, names: list[str]) -> list[tuple[int, int]]:
+def _sizes_and_mtimes(folder: Path, names: list[str]) -> list[tuple[int, int]]:
     present = (path.stat() for name in names if (path := folder / name).exists())
     return [(status.st_size, status.st_mtime_ns) for status in present]

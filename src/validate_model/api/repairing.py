@@ -1,4 +1,4 @@
-"""``--fix`` and ``--diff``: the repairs that are certain, in place or into a copy."""
+"""``--fix`` and ``--diff``: plan the safe repairs, and apply them in place or to a copy."""
 
 import difflib
 import os
@@ -65,9 +65,9 @@ def repair(
 
 @dataclass(frozen=True)
 class Proposal:
-    """A repair that has been worked out.
+    """A planned repair. Nothing is written until ``carry_out`` is called.
 
-    Nothing is written until it is carried out. Without a ``folder``, that is in place.
+    If ``folder`` is None, the repair is made in place.
     """
 
     source: Target
@@ -80,7 +80,7 @@ class Proposal:
     def small_files(self) -> list[Repair]:
         location, before = self.source.location, self.source.snapshot.contents
         if holds_adapter(self.source.snapshot.sizes) != holds_adapter(self.pending.snapshot.sizes):
-            return []  # a merged model's files are its base's
+            return []  # a merged model's files come from its base model
         home = self.folder or Path(str(location))
         return [
             Repair(home if home.is_file() else home / name, before.get(name), data)
@@ -90,10 +90,10 @@ class Proposal:
 
     @property
     def left_out(self) -> list[str]:
-        """Files that a copy does without, though no finding is about them."""
+        """The source's files that the repaired copy omits, although no finding mentions them."""
         if self.folder is None:
             return []
-        # A model's weight files may get other names, which its findings tell of.
+        # A model's weight files may be renamed, but a finding reports that, so they count as kept.
         kept = {*PendingRepo.of(self.source).snapshot.sizes}
         if self.source.is_adapter:
             kept = {*self.pending.snapshot.sizes, ADAPTER_CONFIG, PEFT_ADAPTER}
@@ -104,7 +104,7 @@ class Proposal:
         """List the changes, with a unified diff of each small file."""
         lines = [f"{fixed.rule}: {fixed.change}" for fixed in self.done]
         for change in self.small_files:
-            if self.folder is None or change.path.name != INDEX:  # it has a line for each tensor
+            if self.folder is None or change.path.name != INDEX:  # the index has a line per tensor
                 old, new = (
                     (data or b"").decode(errors="replace").splitlines()
                     for data in (change.before, change.after)
@@ -173,6 +173,7 @@ def propose(target: str, into: str | None, request: Request, progress: Progress)
 
 
 def _twin_agrees(target: Target, request: Request, progress: Progress) -> bool:
+    """Whether a tiny copy of the edited model matches transformers."""
     result = run_check(target, request.with_options(reference=True), progress)
     if missed := [s.reason for s in result.stages if s.name == "reference" and s.missed]:
         raise CannotCheck(f"the edits cannot be compared with transformers: {missed[0]}")

@@ -1,4 +1,4 @@
-"""``--explain`` with a model or a command: do what the traceback was doing, and find the cause."""
+"""``--explain`` with a model or a command: reproduce the pasted error, and find its cause."""
 
 import sys
 from collections.abc import Callable
@@ -14,21 +14,24 @@ from validate_model.schema.options import Progress
 from validate_model.schema.request import Reproducing, Request
 from validate_model.schema.results import Finding, Result, verdict_of
 
-# The frames by which a use of the cache shows.
-_USES = {
+# For each use, a regex for the traceback frames which show that it was active.
+_FRAME_PATTERN_BY_USE = {
     "kv-quant": r"quantize_kv_cache|to_quantized|quantized_scaled_dot",
     "draft": r"speculative",
     "batch": r":(merge|filter|extend|extract|batch_generate)$",
     "prompt-cache": r"(trim|save|load)_prompt_cache",
     "tools": r"tool_parsers/",
 }
-# For each kind of job: the arguments that it needs, and those that a frame calls for.
+# For each kind of job: the arguments it always needs, and those to add if a frame matches.
 _ARGUMENTS: dict[str, tuple[list[str], dict[str, list[str]]]] = {
     "convert": (["--mlx-path", "validate-model-output"], {":quantize_model": ["-q"]}),
     "train": (["--train", "--num-layers", "1"], {"dora": ["--fine-tune-type", "dora"]}),
-    "generate": ([], {_USES["kv-quant"]: ["--kv-bits", "4", "--quantized-kv-start", "0"]}),
+    "generate": (
+        [],
+        {_FRAME_PATTERN_BY_USE["kv-quant"]: ["--kv-bits", "4", "--quantized-kv-start", "0"]},
+    ),
     "chat": ([], {}),
-    "serve": ([], {_USES["kv-quant"]: ["--kv-bits", "4"]}),
+    "serve": ([], {_FRAME_PATTERN_BY_USE["kv-quant"]: ["--kv-bits", "4"]}),
 }
 
 
@@ -49,7 +52,7 @@ def reproduce(text: str, subject: str, request: Request, progress: Progress) -> 
 
 
 def _in_its_environment(pasted: PastedError, request: Request, *, has_command: bool) -> Request:
-    """Run on the traceback's runtime, and in its venv if that is here, unless told otherwise."""
+    """Default to the traceback's runtime, and to its venv if that exists on this machine."""
     options, python = request.options, pasted.local_python
     is_ours = python is not None and Path(python).parents[1] == Path(sys.prefix)
     is_pinned = options.python or any("@" in spec for spec in options.runtimes)
@@ -59,16 +62,18 @@ def _in_its_environment(pasted: PastedError, request: Request, *, has_command: b
 
 
 def _uses_in(pasted: PastedError) -> list[str]:
-    by_frames = [name for name, pattern in _USES.items() if pasted.passes_through(pattern)]
+    by_frames = [
+        name for name, pattern in _FRAME_PATTERN_BY_USE.items() if pasted.passes_through(pattern)
+    ]
     return by_frames or [known.use for known in [pasted.known] if known and known.use]
 
 
 def _command_in(pasted: PastedError, model: str) -> Command | None:
-    """The command whose ``main`` or server the traceback passes through, run on this model."""
+    """Rebuild the command that the traceback came from, for ``model``; None if there is none."""
     for name, declared in declared_commands().items():
         entry = r"[/.]" if declared.job == "serve" else r"(/\w+)?\.py:(main|run|convert)$"
         is_entered = pasted.passes_through(f"/{name.replace('.', '/')}{entry}")
-        # A draft is a second model, which a plain check can stand in for and a command cannot.
+        # Speculative decoding needs a second model. A plain check can stub it; a command cannot.
         if is_entered and declared.job in _ARGUMENTS and "draft" not in _uses_in(pasted):
             usual, by_frame = _ARGUMENTS[declared.job]
             called_for = (
@@ -80,18 +85,18 @@ def _command_in(pasted: PastedError, model: str) -> Command | None:
 
 
 def _judged(result: Result, pasted: PastedError) -> Result:
-    """Fail a result that shows the error or the symptom; one that does not is incomplete."""
+    """Mark a result as failed if it reproduces the error or symptom, and as incomplete if not."""
     known, symptom = pasted.known, pasted.symptom
     rules = {
         *(known.rules if known else ()),
         *(c.rule for c in (symptom.causes if symptom else ())),
     }
 
-    def shows_it(finding: Finding) -> bool:
+    def matches_pasted_error(finding: Finding) -> bool:
         if symptom:
             is_vague = symptom.any_wrong_output and finding.effect == "wrong-output"
             return finding.rule in rules or is_vague
-        # A warning of some other crash is not the cause of this one.
+        # A warning about a different crash does not count as the cause of the pasted error.
         return (
             finding.rule in rules
             or any(issue.cause in finding.message for _, issue in pasted.issues)
@@ -100,7 +105,9 @@ def _judged(result: Result, pasted: PastedError) -> Result:
         )
 
     findings = [
-        f.model_copy(update={"severity": "error"}) if f.severity == "warning" and shows_it(f) else f
+        f.model_copy(update={"severity": "error"})
+        if f.severity == "warning" and matches_pasted_error(f)
+        else f
         for f in result.findings
     ]
     stages = list(result.stages)

@@ -1,4 +1,4 @@
-"""``[tool.validate-model]`` in the nearest ``pyproject.toml``."""
+"""Read the ``[tool.validate-model]`` settings from the nearest ``pyproject.toml``."""
 
 import tomllib
 from pathlib import Path
@@ -17,15 +17,15 @@ _WORDS = {bool: "true or false", list: "a list of names", str: "a string"}
 
 
 def with_settings(start: Path, **given: Any) -> dict[str, Any]:
-    """Merge the options that were given with those of the nearest settings table.
+    """Merge the given options with those of the nearest ``[tool.validate-model]`` table.
 
-    What is ``given`` and not None overrules the table, but both lists of ignored rules count.
+    A ``given`` value that is not None overrides the table's, but the ``ignore`` lists are joined.
     """
     stored, file = _load(start)
     if file and "python" in stored and given.get("python") is None:
         stored["python"] = trusted_python(stored["python"], file)
     if file and stored.get("against") and (source := file.parent / stored["against"]).exists():
-        stored["against"] = str(source)  # a path counts from the file that has it
+        stored["against"] = str(source)  # a path is relative to the settings file
     ignored = [*stored.get("ignore", ()), *(given.get("ignore") or ())]
     return (
         stored
@@ -62,7 +62,7 @@ def _checked(table: object, path: Path) -> dict[str, Any]:
     place = f"[tool.validate-model] in {path}"
     if not isinstance(table, dict):
         raise UsageError(f"{place} must be a table")
-    if "runtime" in table and "runtimes" not in table:  # as the option is spelt
+    if "runtime" in table and "runtimes" not in table:  # accept the flag's spelling, `--runtime`
         table["runtimes"] = table.pop("runtime")
     table = {key.replace("-", "_"): value for key, value in table.items()}
     if type(table.get("mac")) in (int, float):

@@ -1,7 +1,7 @@
-"""Decide whether the ``python`` of a settings file may be run.
+"""Decide whether the ``python`` interpreter that a settings file names is safe to run.
 
-The file may have come with a repo, and so may any program beside it. What is being checked plays
-no part in this, since a command can name its model in more ways than can be foreseen.
+The settings file may come from an untrusted repo, and so may any program beside it. The decision
+does not depend on the target, since a command can name its model in too many ways to detect.
 """
 
 import os
@@ -18,10 +18,10 @@ _INTERPRETER = re.compile(r"python[\d.]*t?")
 
 
 def trusted_python(name: str, settings_file: Path) -> str:
-    """Resolve a settings file's ``python``. Raises ``UsageError`` if a repo could have brought it.
+    """Resolve a settings file's ``python``. Raises ``UsageError`` if it may come from a repo.
 
-    One that is relative, or lies in the file's folder or git work tree, must be a virtual
-    environment that git does not track, since a clone brings only what is tracked.
+    A path that is relative, or lies in the file's folder or git work tree, must be a virtual
+    environment that git does not track, since a clone contains only tracked files.
     """
     home, written = settings_file.parent, Path(name).expanduser()
     python = Path(os.path.normpath(home / written))
@@ -36,7 +36,7 @@ def trusted_python(name: str, settings_file: Path) -> str:
             f"[tool.validate-model] in {settings_file}: a model's own folder may not name a "
             "program to run; use --python"
         )
-    # A link that lies in the project counts as the project's, wherever it leads.
+    # A symlink inside the project counts as part of the project, wherever it points.
     places = (python, *python.parents)
     is_inside = any(lies_in(p, top) for top in (home, *_work_trees(home)[:1]) for p in places)
     if (is_relative or is_inside) and (why := _why_not_ones_own_venv(python, home)):
@@ -69,8 +69,9 @@ def _work_trees(folder: Path) -> list[Path]:
 
 
 def _tracked_files(folder: Path, tree: Path) -> bytes:
-    # The repository is named, or git would take one that a clone has planted in the folder.
-    # Its own settings could have git run a file monitor, and a hook's variables another index.
+    # Pass `--git-dir`, or git could use a repository that a clone has planted in the folder.
+    # Disable fsmonitor, through which the repository's config could run a program. Drop the `GIT_`
+    # variables, which inside a git hook could point to another index.
     repository = ["--git-dir", str(tree / ".git"), "--work-tree", str(tree)]
     command = ["git", *repository, "-c", "core.fsmonitor=false", "ls-files"]
     variables = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}

@@ -1,4 +1,4 @@
-"""Many targets: on threads with a worker each, or on any executor."""
+"""Check many targets: in turn, on threads with one worker each, or on any executor."""
 
 import os
 import queue
@@ -24,7 +24,7 @@ from validate_model.schema.results import Result, incomplete_result
 from validate_model.schema.secrets import safe_to_report
 
 _MOST_DEFAULT_JOBS = 4
-_TARGETS_PER_JOB = 16  # a further worker costs about as much to start as so many small checks
+_TARGETS_PER_JOB = 16  # starting another worker costs about as much as this many small checks
 _MOST_PENDING = 256
 _TRIES = 2
 
@@ -136,6 +136,7 @@ def _gather(
     width: int,
     notes: Progress = ignore_progress,
 ) -> list[Result]:
+    """Run the checks on an executor, ``width`` at a time, and retry those that it loses."""
     results: dict[int, Result] = {}
     waiting = [(index, 1) for index in reversed(range(len(targets)))]
     pending: dict[Future[Result], tuple[int, int]] = {}
@@ -174,7 +175,7 @@ def _submit(
 ) -> Future[Result]:
     try:
         return executor.submit(check_one, target, request, cache, notes)
-    except RuntimeError as error:  # a pool that broke or was shut down; what is done is kept
+    except RuntimeError as error:  # the pool broke or was shut down; finished results are kept
         failed: Future[Result] = Future()
         failed.set_exception(error)
         return failed
@@ -190,7 +191,8 @@ def check_one(target: str, request: Request, cache: bool, progress: Progress) ->
         return check(target, request, progress)
     from validate_model.loaders.hub_http import waiting_out_rate_limits
 
-    # A result that rests on more than the repo could go stale with no change of commit.
+    # Do not cache a result that depends on more than the repo: it could go stale at the same
+    # commit.
     keeps = cache and not (request.options.given("model", "path") or request.options.oldest)
     with waiting_out_rate_limits(progress):
         return (

@@ -1,4 +1,4 @@
-"""Results of a sweep, kept by commit, options and versions. Each entry is a JSON report."""
+"""A cache of sweep results, keyed by commit, options and versions. Each entry is a JSON report."""
 
 import contextlib
 import hashlib
@@ -20,12 +20,12 @@ from validate_model.schema.request import (
 )
 from validate_model.schema.results import Report, Result
 
-# Beside the runtimes themselves.
+# The libraries, besides the runtimes, whose versions are part of the cache key.
 _LIBRARIES = ("mlx", "transformers", "tokenizers", "torch", "sentence-transformers", "minijinja")
 
 
 def entry_for(repo: HubRepo, commit: str, request: Request) -> Path:
-    """The file for a result, named by all that could change that result."""
+    """Return the cache file for a result, named by a hash of everything that affects the result."""
     options = request.options
     # The default depth goes further once the weights are on disk.
     on_disk = options.depth is None and sorted(
@@ -52,7 +52,7 @@ def read(entry: Path) -> Result | None:
 
 def write(entry: Path, result: Result) -> None:
     """Store a result, unless something other than the repo's commit may change it."""
-    # An adapter's base may move on, and whatever kept a stage from running may pass.
+    # An adapter's base model may get new commits, and the cause of a missed stage may be temporary.
     if result.verdict == "incomplete" or any(stage.name == "adapter" for stage in result.stages):
         return
     if any(stage.missed and not stage.blocked for stage in result.stages):
@@ -60,7 +60,7 @@ def write(entry: Path, result: Result) -> None:
     if any(use.status == "unchecked" for use in result.uses):
         return
     if any(finding.rule == "template-broken" for finding in result.findings):
-        return  # it may rest on a deadline
+        return  # this finding may be due to a timeout
     stored = Report(results=(result,)).model_dump(mode="json")
     with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
         entry.parent.mkdir(parents=True, exist_ok=True)

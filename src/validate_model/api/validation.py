@@ -129,5 +129,5 @@ def incomplete_on_error(target: str, run: Callable[[], Result]) -> Result:
 
 
 def for_a_copy_of(source: str, request: Request) -> Request:
-    """The request with which a repaired copy is checked: it goes by its source's name."""
+    """Return the request for checking a repaired copy under its source model's name."""
     return request.plus(CopiedFrom(model_name(locate(source))))

@@ -1,4 +1,4 @@
-"""What the command does once its options are parsed."""
+"""Carry out the CLI's actions once its options are parsed: check, repair, publish or dry-run."""
 
 import contextlib
 import importlib
@@ -65,7 +65,7 @@ class Output:
     format: str
     file: Path | None
     verbose: bool
-    # The error or the symptom that the report is to account for.
+    # The text of `--explain`: the error or symptom to reproduce.
     explained: str | None = None
 
 
@@ -120,7 +120,7 @@ def dry_run_command(
             "not sweep, repair or publish"
         )
     command = recognise_command(words)
-    # The command says which runtime it is for, and where; the settings table does not overrule it.
+    # The command determines the runtime and the interpreter; `pyproject.toml` cannot override them.
     given = given | {
         "runtimes": given["runtimes"] or [],
         "python": given["python"] or command.python,
@@ -131,7 +131,8 @@ def dry_run_command(
         if output.file:
             require_harmless(output.file, [*parsed.named_paths, *_inputs(given)])
 
-    before_checking(command)  # its settings stay unknown if the runtime cannot be started
+    # Check now too, since the command is never parsed if its runtime fails to start.
+    before_checking(command)
     with showing_progress() as progress:
         check = partial(check_command, command, progress=progress, on_parsed=before_checking)
         if output.explained is None:
@@ -149,7 +150,7 @@ def _request(options: Options, output: Output) -> Request:
 
 
 def _inputs(given: dict[str, Any]) -> list[object]:
-    """The files and folders that our own options name, and the file with our settings."""
+    """List the files and folders that validate-model's options name, and its settings file."""
     names = (name for name, option in DECLARED.items() if option.kind in ("model", "file"))
     return [*(given[name] for name in names), settings.nearest_file(Path.cwd())]
 
@@ -160,7 +161,7 @@ def _exit_code(results: Sequence[Result], *, complete: bool = True) -> int:
 
 
 def _check_combination(selection: Targets, actions: Actions, output: Output) -> None:
-    """Refuse empty values, and say which options lack the one that they go with."""
+    """Reject empty values, and warn of options that have no effect without another option."""
     # An unset shell variable gives an empty value, which must not switch the option off.
     named = {"publish": actions.publish, "author": selection.author, "into": actions.into}
     if empty := [name for name, value in named.items() if value == ""]:
@@ -186,7 +187,7 @@ def _check_all(
     cache = selection.cache and is_sweep and not selection.cached
     with sweep.cluster(selection.scheduler) as executor:
         results = sweep.check_many(targets, request, executor, selection.jobs, cache, progress)
-    # A cached repo that is listed by its commit has that in the result's revision.
+    # Strip `@commit` from a cached repo's name, since the result's revision already holds it.
     return [
         result.model_copy(update={"target": result.target.partition("@")[0]})
         if isinstance(target, HubName)
@@ -258,7 +259,7 @@ def _repair(
         with showing_progress() as progress:
             proposal = repairing.propose(target, actions.into, request, progress)
         if actions.diff:
-            # A report for machines keeps stdout to itself.
+            # Keep the diff off stdout when a machine-readable report goes there.
             stream = sys.stdout if output.format == "text" or output.file else sys.stderr
             stream.write(proposal.diff())
         if actions.fix:

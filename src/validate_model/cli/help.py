@@ -1,4 +1,4 @@
-"""The page that ``--help`` prints. Typer's own names Python types, and breaks words."""
+"""The ``--help`` page. It replaces Typer's, which shows Python type names and splits words."""
 
 import itertools
 import shutil

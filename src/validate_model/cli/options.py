@@ -52,7 +52,7 @@ _TYPES: dict[str, Any] = {"flag": bool, "names": list[str], "integer": int, "sec
 
 
 def _declared_parameter(name: str) -> inspect.Parameter:
-    """The parameter by which Typer learns of one of the declared options. Unset, it is None."""
+    """Build the Typer parameter for one declared option. Its default is None."""
     kind, about, metavar = DECLARED[name][:3]
     panels = (panel for group, panel in _PANEL_OF_GROUP.items() if hasattr(group, name))
     flag = "--strict/--no-strict" if name == "strict" else flag_of(name)
@@ -62,7 +62,7 @@ def _declared_parameter(name: str) -> inspect.Parameter:
 
 
 def _with_declared_options(function: Any) -> Any:
-    """Put the declared options in the place of a function's ``**given``."""
+    """Replace ``**given`` in a function's signature with a parameter for each declared option."""
     context, targets, *own, _ = inspect.signature(function).parameters.values()
     declared = map(_declared_parameter, DECLARED)
     function.__signature__ = inspect.Signature([context, targets, *declared, *own])

@@ -1,4 +1,4 @@
-"""Check that ``--output`` names a place where a report destroys nothing."""
+"""Check that writing the report to ``--output`` would not overwrite a model or an input."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -19,7 +19,7 @@ _DATA_SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet", ".arrow")
 
 
 def require_harmless(file: Path, inputs: Iterable[object]) -> None:
-    """Raise ``UsageError`` if the report cannot be written, or would take another file's place.
+    """Raise ``UsageError`` if the report cannot be written, or would overwrite an input or model.
 
     ``inputs`` are the files and folders that the command reads.
     """
@@ -39,21 +39,23 @@ def _files_read(paths: list[Path]) -> Iterator[Path]:
     """Yield the inputs themselves, and the model files and data in those that are folders."""
     for path in paths:
         yield path
-        if is_same_file(path, path) and path.is_dir():  # a prompt may be too long for a path
+        # Comparing the path with itself tests that it exists without raising: an input may be a
+        # prompt, which can be too long for a path.
+        if is_same_file(path, path) and path.is_dir():
             for file in path.glob("*"):
                 if _is_model_file(file.name) or file.suffix.lower() in _DATA_SUFFIXES:
                     yield file
 
 
 def _is_a_split(file: Path) -> bool:
-    """Whether a trainer would take a file of this name for its data."""
+    """Whether the file is named like a training data split, such as ``train.jsonl``."""
     return file.stem.lower() in SPLITS and file.suffix.lower() in _DATA_SUFFIXES
 
 
 def _is_part_of_a_model(file: Path) -> bool:
     if is_in_hub_cache(file.parent):
         return True
-    for folder in file.parents[:2]:  # a module's settings lie one folder down
+    for folder in file.parents[:2]:  # sentence-transformers modules are one folder down
         name = file.relative_to(folder).as_posix().lower()
         is_model = (folder / CONFIG).exists() or (folder / ADAPTER_CONFIG).exists()
         if is_model and (is_loaded(name) or (_is_model_file(name) and file.exists())):

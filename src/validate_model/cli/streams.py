@@ -1,4 +1,4 @@
-"""Standard streams that print no secret, and whose closing has no effect on the verdict."""
+"""Wrappers for stdout and stderr that redact secrets and tolerate a closed pipe."""
 
 import errno
 import io
@@ -20,8 +20,8 @@ class _IgnoringClosedPipe(io.FileIO):
 
 
 def tolerate_closed_streams() -> None:
-    """Replace stdout and stderr with streams that ignore a reader who has gone."""
-    # A closed descriptor would be given to the next file or socket that is opened.
+    """Replace stdout and stderr with streams that ignore a closed pipe or terminal."""
+    # Open /dev/null on any closed standard descriptor, or the next file or socket would reuse it.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(spare)
@@ -32,7 +32,7 @@ def tolerate_closed_streams() -> None:
 
 
 class WithoutSecrets:
-    """A text stream that hides secrets, for messages that others write, such as Typer's."""
+    """A text stream that redacts secrets, including in messages from libraries such as Typer."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -43,6 +43,6 @@ class WithoutSecrets:
         return len(text)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "buffer":  # Typer would write to it, and so pass us by
+        if name == "buffer":  # Typer would write to the buffer, bypassing redaction
             raise AttributeError(name)
         return getattr(self._stream, name)

@@ -1,1 +1,1 @@
-"""The stages, and the run that takes a target through them."""
+"""The stages of a check, and the code that runs them on a target."""

@@ -1,4 +1,4 @@
-"""From a runtime's command to the target and the options of its check."""
+"""Check a ``--dry-run`` command: derive the target and the options from its arguments."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +21,7 @@ from validate_model.schema.snapshot import CHAT_TEMPLATE
 
 
 def check_parsed_command(command: Command, request: Request, progress: Progress) -> Result:
-    """Check the model that a parsed command names, for that job."""
+    """Check the model that a parsed command names, for the job that the command does."""
     options = request.options
     if (name := command.model) is None:
         raise UsageError(f"the command names no model; give {command.name} one with --model")
@@ -51,7 +51,7 @@ def read_command(command: Command, request: Request, progress: Progress) -> Comm
 
 
 def _with_its_template(target: Target, command: Command) -> Target:
-    """The server's ``--chat-template`` takes the place of the repo's."""
+    """Replace the repo's chat template with the command's ``--chat-template``, if it has one."""
     if not (template := command.settings.get("chat_template")) or target.depth == "config":
         return target
     snapshot, data = target.snapshot, str(template).encode(errors="replace")

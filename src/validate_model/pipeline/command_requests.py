@@ -16,7 +16,7 @@ from validate_model.schema.workload import Workload
 
 
 def parsed_command(session: Session, command: Command, runtime: Runtime) -> Command:
-    """Have a runtime's own parser read a command, and return it with its settings."""
+    """Parse a command with the runtime's own argument parser, and fill in its settings."""
     if runtime.obstacle:
         raise runtime.obstacle
     worker = Worker(session.process(runtime.environment), session.progress, session.access.timeout)
@@ -24,7 +24,7 @@ def parsed_command(session: Session, command: Command, runtime: Runtime) -> Comm
         try:
             parsed = worker.parse_command(command.invocation, str(scratch))
         finally:
-            if command.declared.app:  # importing an app may change the runtime for good
+            if command.declared.app:  # importing an app may patch the runtime permanently
                 worker.process.stop()
     if parsed.refusal:
         release = "" if command.declared.app else f" of {runtime.name} {runtime.version}"
@@ -47,7 +47,7 @@ def request_for(command: Command, request: Request) -> Request:
 
 
 def _workload_of(command: Command, options: Options) -> Workload:
-    """The workload of our own options, with what the command's flags add to it."""
+    """Build the workload from validate-model's options and the command's flags."""
     settings, workload = command.settings, Workload.of(options)
     if command.declared.ranks_share in ("batch", "nothing"):  # each machine has the whole model
         workload = replace(workload, ranks=None)
@@ -60,10 +60,10 @@ def _workload_of(command: Command, options: Options) -> Workload:
     if options.ranks and command.declared.ranks_share == "model":
         needs.append("pipeline" if settings.get("pipeline") else "shard")
     return replace(
-        _with_its_crowd(command, workload),
+        _with_server_limits(command, workload),
         draft_model=settings.get("draft_model") or workload.draft_model,
         quantized_kv_start=settings.get("quantized_kv_start"),
-        # With a draft, the runtime drops the bound.
+        # With a draft model, the runtime ignores `max_kv_size`.
         max_kv_size=None if settings.get("draft_model") else settings.get("max_kv_size"),
         prefill_step_size=options.prefill_step_size or (step if step > 0 else None),
         need=(*workload.need, *needs),
@@ -71,8 +71,8 @@ def _workload_of(command: Command, options: Options) -> Workload:
     )
 
 
-def _with_its_crowd(command: Command, workload: Workload) -> Workload:
-    """Add the concurrency and the stored prompts that the user typed. Defaults do not count."""
+def _with_server_limits(command: Command, workload: Workload) -> Workload:
+    """Add the concurrency and prompt cache limits that the user set explicitly."""
 
     def typed(key: str | None) -> int:
         value = command.typed(key) if key else None
@@ -81,7 +81,8 @@ def _with_its_crowd(command: Command, workload: Workload) -> Workload:
     declared, together = command.declared, typed("prompt_concurrency")
     requests = min(filter(None, map(typed, declared.concurrency)), default=together or 1)
     bound, stored = typed("prompt_cache_bytes"), typed(declared.stored_prompts)
-    if bound and declared.stored_prompts:  # it then stores as many as its default allows
+    # With only a byte limit, the server caches its default number of prompts.
+    if bound and declared.stored_prompts:
         stored = max(command.settings.get(declared.stored_prompts) or 0, 0)
     return replace(
         workload,

@@ -36,7 +36,7 @@ def loading_early(
     job: Job, contents: Mapping[str, bytes], environment: Environment, timeout: float | None
 ) -> Iterator[EarlyTokenizer]:
     """Start loading a job's tokenizer in a second worker, which ends with the block."""
-    # A folder of its own, since each worker writes its job's config there.
+    # Use a separate folder, since each worker writes its job's config into the job's folder.
     with (
         temporary_folder(contents) as folder,
         borrow_worker(environment) as process,
@@ -46,4 +46,4 @@ def loading_early(
         try:
             yield EarlyTokenizer(worker, own, pool.submit(worker.tokenizer, own))
         finally:
-            process.retire()  # or an interrupted check would wait for it
+            process.retire()  # otherwise an interrupted check would wait for the load

@@ -1,4 +1,4 @@
-"""Questions about the evidence so far that several stages ask."""
+"""Predicates on the evidence that several stages share, mostly as preconditions."""
 
 from validate_model.analysis.diagnosis.causes import LoadResult, PreparedJob
 from validate_model.analysis.repo.stored_weights import ForwardPass
@@ -21,7 +21,7 @@ def is_adapter(evidence: Evidence) -> bool:
 
 
 def is_model(evidence: Evidence) -> bool:
-    """Whether the target is a whole model, and no adapter."""
+    """Whether the target is a full model rather than an adapter."""
     return not is_adapter(evidence)
 
 
@@ -52,7 +52,7 @@ def has_tensors(evidence: Evidence) -> bool:
 
 
 def model_loads(evidence: Evidence) -> bool:
-    """Whether the model loads lazily, with no value of its config taken out."""
+    """Whether the lazy load succeeded without removing any config value."""
     load = evidence.get(LoadResult)
     return load is not None and load.attempt.clean and not load.altered
 
@@ -64,7 +64,7 @@ def architecture_is_supported(evidence: Evidence) -> bool:
 
 
 def model_is_worth_running(evidence: Evidence) -> bool:
-    """Whether the model loads as stated, and is on disk or else has no known crash."""
+    """Whether to run the real weights: the model loads, and is on disk or has no known crash."""
     if (load := evidence.get(LoadResult)) is None or not load.works:
         return False
     if evidence[Target].snapshot.folder:
@@ -96,7 +96,7 @@ def has_checked_task(evidence: Evidence) -> bool:
 
 
 def is_audio_model(evidence: Evidence) -> bool:
-    """Whether the model transcribes or speaks."""
+    """Whether this is a speech-to-text or text-to-speech model."""
     return "processor" in evidence[Runtime].task.stages
 
 
@@ -121,7 +121,8 @@ def wants_memory(evidence: Evidence) -> bool:
         options.prefill_step_size,
         options.mlx,
     )
-    if command := evidence.get(Command):  # the others have a peak of their own
+    # Commands that do not generate predict their peak memory in their own stage.
+    if command := evidence.get(Command):
         return command.generates
     return is_executed(evidence) and (
         options.fit or any(sizes) or bool(evidence[Workload].machines)
@@ -129,7 +130,7 @@ def wants_memory(evidence: Evidence) -> bool:
 
 
 def model_and_tokenizer_load(evidence: Evidence) -> bool:
-    """Whether the model and its tokenizer load as they are stated, which every command needs."""
+    """Whether the model and its tokenizer load unmodified, which every command needs."""
     if (load := evidence.get(LoadResult)) is None or not model_loads(evidence):
         return False
     if load.stated.tensors is None:
@@ -138,12 +139,12 @@ def model_and_tokenizer_load(evidence: Evidence) -> bool:
 
 
 def is_run_for_itself(evidence: Evidence) -> bool:
-    """Whether this run is of a loader that was asked for, and is not a prediction's basis."""
+    """Whether this runtime was selected itself, and is not run only to support a prediction."""
     runtime, asked = evidence[Runtime], evidence[Selection].runtimes
     return not runtime.profile.prediction and runtime.label in (r.label for r in asked)
 
 
 def quantized_kv_start(evidence: Evidence) -> int:
-    """The token from which the cache is quantized."""
+    """The token position at which KV cache quantization starts."""
     given = evidence[Workload].quantized_kv_start
     return evidence[Runtime].execution.quantized_kv_start if given is None else given

@@ -1,4 +1,4 @@
-"""Give an executed runtime its environment, which first proves itself on a healthy model."""
+"""Find or build a runtime's Python environment, and self-test it on a known-good model."""
 
 import contextlib
 import hashlib
@@ -33,7 +33,7 @@ from validate_model.worker.protocol import EnvironmentInfo, Job, LoaderBehaviour
 def prepare_runtime(
     session: Session, runtime: Runtime, python: str | None = None, mlx: str | None = None
 ) -> Runtime:
-    """Give a runtime a proven environment, or else the ``obstacle`` that stands in the way."""
+    """Return the runtime with a self-tested environment, or with ``obstacle`` set on failure."""
     if runtime.profile.prediction:
         return runtime
     library = runtime.profile.distribution
@@ -61,9 +61,10 @@ def prepare_runtime(
 
 
 def _located(session: Session, runtime: Runtime, users: str | None) -> Runtime:
+    """Choose the runtime's environment: ours, the user's, or one built for a pinned version."""
     name, backend = runtime.profile.distribution, runtime.backend
     version = installed = registry.installed_version(name)
-    if reading := runtime.profile.read_from:  # the app brings its own release
+    if reading := runtime.profile.read_from:  # the app bundles a specific release
         python = environments.built_python(name, reading.release, session.progress)
         return replace(runtime, environment=Environment(python, name, backend, "built"))
     if runtime.version:
@@ -92,14 +93,15 @@ def _located(session: Session, runtime: Runtime, users: str | None) -> Runtime:
 
 
 def _on_mlx(session: Session, runtime: Runtime, wanted: str) -> Runtime:
-    """Give a runtime an environment that has this release of mlx, unless its own does."""
+    """Switch the runtime to an environment with the ``wanted`` mlx version, if it has another."""
     present = session.process(runtime.environment).environment_info().versions.get("mlx")
     if (version := environments.exact_version("mlx", Version(wanted), present)) == present:
         return runtime
     if runtime.environment.kind == "users":
         raise CannotCheck(f"--mlx is {version}, but the environment of --python has {present}")
     name, release = runtime.profile.distribution, str(runtime.version)
-    if runtime.environment.kind == "ours":  # whoever pins mlx alone gets a runtime that takes it
+    # If only mlx is pinned, choose the newest runtime release that accepts that mlx.
+    if runtime.environment.kind == "ours":
         release = environments.newest_that_takes(name, release, version)
     python = environments.built_python(name, release, session.progress, version)
     return replace(
@@ -122,7 +124,7 @@ def _self_test_once(
             _loader_behaviours[key] = LoaderBehaviour(**json.loads(record.read_bytes()))
         except (OSError, ValueError, TypeError):
             _loader_behaviours[key] = _self_test(session, runtime)
-            with contextlib.suppress(OSError):  # it is then proven again next time
+            with contextlib.suppress(OSError):  # if this fails, the self-test reruns next time
                 record.parent.mkdir(parents=True, exist_ok=True)
                 record.write_text(json.dumps(asdict(_loader_behaviours[key])))
     return _loader_behaviours[key]
@@ -147,7 +149,7 @@ def _self_test(session: Session, runtime: Runtime) -> LoaderBehaviour:
         evidence = quiet.examine_related(
             target, [replace(runtime, loader_behaviour=loader_behaviour)]
         )
-        # A release's own faults are no sign that we misjudge it.
+        # A known bug of this release does not mean that validate-model cannot check it.
         own = {"known-issue", *(met.fault.rule for met in evidence.of_any_runtime(PastFault))}
         findings = (finding for finding, _ in judge(evidence) if finding.rule not in own)
         reasons = [finding.message for finding in findings if finding.severity != "info"]

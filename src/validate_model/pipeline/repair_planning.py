@@ -70,6 +70,7 @@ def plan_repair(
 
 
 def _require_untied_head_support(merge: Evidence) -> None:
+    """Raise ``CannotCheck`` if the merged model has an untied head that the runtime rejects."""
     load = merge.get(LoadResult)
     if load and load.stated.config.get("tie_word_embeddings") is False:
         strays = (m.name for m in load.attempt.mismatches if m.kind == "unexpected")

@@ -1,4 +1,4 @@
-"""From a target to its evidence, and from that to its result."""
+"""Run a check: open the target, collect the evidence, and turn the evidence into a result."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -62,7 +62,7 @@ _SETTINGS_FILES = (CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, ADAPTER_CONFIG)
 
 @contextmanager
 def new_session(request: Request, progress: Progress) -> Iterator[Session]:
-    """Open a session, whose workers and temporary folders go at the end of the block."""
+    """Open a session. Its workers and temporary folders are released when the block ends."""
     access = Access(request.options.trust_remote_code, request.options.timeout)
     with ExitStack() as cleanup:
         scans = cleanup.enter_context(Scans(progress))
@@ -83,7 +83,7 @@ def run_check(
         if isinstance(target, str):
             target = open_target(target, request, progress, pinned)
         evidence = session.examine(target, request)
-        if _calls_for_experiments(evidence):
+        if _needs_experiments(evidence):
             from validate_model.pipeline.blame.attribution import attribute
 
             evidence = evidence.plus(*attribute(session, request, evidence))
@@ -95,14 +95,14 @@ def run_check(
         return result
 
 
-def _calls_for_experiments(evidence: Evidence) -> bool:
-    """Whether something has failed, or a release is under test that we do not ship."""
+def _needs_experiments(evidence: Evidence) -> bool:
+    """Whether a crash has no known cause yet, or a runtime runs outside our own environment."""
     is_foreign = any(r.environment.kind != "ours" for r in evidence[Selection].runtimes)
     return is_foreign or any(f.effect == "crash" and not f.blame for f, _ in judge(evidence))
 
 
 def _raise_if_cache_is_damaged(evidence: Evidence, notable: list[Finding]) -> None:
-    """If the weights look faulty, hash the cached copy, and refuse a damaged one."""
+    """If the weights look faulty, hash the files in the Hub cache, and raise if one is corrupt."""
     target, on_disk = evidence[Target], evidence.of_any_runtime(OnDisk)
     folder = on_disk[0].folder if on_disk else target.snapshot.folder
     if not (isinstance(target.location, HubRepo) and folder and target.depth == "weights"):
@@ -117,7 +117,7 @@ def _raise_if_cache_is_damaged(evidence: Evidence, notable: list[Finding]) -> No
 
 
 def _raise_if_environment_is_damaged(session: Session) -> None:
-    """Refuse an environment that has lost a file, since healthy models then fail in it."""
+    """Raise if a runtime's environment is missing a file, since healthy models then fail in it."""
     for process in session.running_workers():
         if lost := Worker(process, session.progress).lost_file():
             python, built = Path(process.environment.python), process.environment.kind == "built"
@@ -135,12 +135,12 @@ def result_of(evidence: Evidence) -> Result:
     revised = dict(evidence.of_any_runtime(Revision))
     judged = (revised.get(finding, finding) for finding, _ in judge(evidence))
     kept = dict.fromkeys(with_severity_for_command(finding, evidence) for finding in judged)
-    located = _located(_in_their_folders(kept, options), target.snapshot)
+    located = _with_line_numbers(_with_adapter_folder(kept, options), target.snapshot)
     findings = sorted(located, key=lambda f: _SEVERITIES.index(f.severity))
     stages = _stages(evidence)
     measured: dict[str, Any] = {"mac": options.mac} if options.mac else {}
-    # The first runtime's stand, but a loss on the passage replaces that on one sentence, and the
-    # bits of a command's output those of its source.
+    # The first runtime's measurements win, with two exceptions: the loss on a passage replaces the
+    # loss on one sentence, and the bits per weight of a command's output replace its source's.
     found = evidence.of_any_runtime(Measurements)
     for figures in sorted(found, key=lambda m: m.tokens is None and m.output_bytes is None):
         measured = {name: getattr(figures, name) for name in figures.model_fields_set} | measured
@@ -165,7 +165,10 @@ def result_of(evidence: Evidence) -> Result:
 
 
 def _fit_rows(evidence: Evidence) -> tuple[FitRow, ...]:
-    """The rows of the first runtime that has any. Its latest table has the speeds too."""
+    """Return the ``--fit`` rows of the first runtime that has any.
+
+    The runtime's latest table is used, since that one includes the speeds.
+    """
     tables = (evidence.about(r.label).get(FitTable) for r in evidence[Selection].runtimes)
     first = next((table for table in (*tables, *evidence.of_any_runtime(FitTable)) if table), None)
     return first.rows if first else ()
@@ -193,8 +196,8 @@ def _stages(evidence: Evidence) -> list[Stage]:
     return sorted(stages, key=lambda stage: names.index(stage.name))
 
 
-def _in_their_folders(findings: Iterable[Finding], options: Options) -> Iterator[Finding]:
-    """Say where the file of a finding lies, if it is that of an adapter beside the target."""
+def _with_adapter_folder(findings: Iterable[Finding], options: Options) -> Iterator[Finding]:
+    """Set ``folder`` on the findings that are about the files of ``--adapter``."""
     for finding in findings:
         is_adapters = options.adapter and finding.file in (
             ADAPTER_CONFIG,
@@ -205,7 +208,7 @@ def _in_their_folders(findings: Iterable[Finding], options: Options) -> Iterator
         yield finding.model_copy(update={"folder": folder})
 
 
-def _located(findings: Iterable[Finding], snapshot: Snapshot) -> Iterator[Finding]:
+def _with_line_numbers(findings: Iterable[Finding], snapshot: Snapshot) -> Iterator[Finding]:
     @functools.cache
     def lines_of(file: str) -> Callable[[KeyPath], int | None]:
         document = read_object(snapshot.contents.get(file, b""))
@@ -216,7 +219,7 @@ def _located(findings: Iterable[Finding], snapshot: Snapshot) -> Iterator[Findin
             yield finding
             continue
         first, _, rest = finding.subject.partition(".")
-        # A layer's path in a quantization block is one key, dots and all.
+        # In a quantization block, a layer's dotted path is a single key.
         path = (first, rest) if first == "quantization" else tuple(finding.subject.split("."))
         yield finding.model_copy(update={"line": lines_of(finding.file)(path)})
 

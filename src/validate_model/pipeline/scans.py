@@ -1,4 +1,4 @@
-"""Scans of the stored values, which run in a thread while the worker imports and traces."""
+"""Scan weight files in a background thread, while the worker imports and traces the model."""
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -31,6 +31,7 @@ class Scans(ThreadPoolExecutor):
         return tuple(self.start(folder, headers).result())
 
     def _tick(self, message: str) -> None:
+        """Progress callback for the scan. It raises to stop a scan that is no longer needed."""
         if self._abandoned.is_set():
             raise CannotCheck("the scan was abandoned")
         if self._awaited:

@@ -1,4 +1,4 @@
-"""Take a target through the stages, and account for each one that does not run."""
+"""Run the stages on a target, and record why each skipped stage did not run."""
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -37,23 +37,23 @@ C = TypeVar("C", bound=Client)
 
 @dataclass(frozen=True)
 class Session:
-    """What the stages work with, for the length of one check."""
+    """The state that the stages share during one check: workers, progress and temporary folders."""
 
     story: Callable[[Evidence], Iterable[StageFunction]]
     access: Access
     progress: Progress
     cleanup: ExitStack
     scans: Scans
-    # Hub repos are read from the cache alone.
+    # If true, Hub repos are read only from the local cache.
     offline: bool = False
-    # By the folder of the job that each is for.
+    # Tokenizers that a second worker loads, keyed by the folder of the job.
     early_tokenizers: dict[str, EarlyTokenizer] = field(default_factory=dict)
 
     _processes: dict[Environment, Process] = field(default_factory=dict)
 
     @contextmanager
     def nested(self) -> Iterator["Session"]:
-        """Make a session whose workers and temporary folders go at the end of the block."""
+        """Make a child session, whose new workers and temporary folders end with the block."""
         with ExitStack() as cleanup:
             yield replace(self, cleanup=cleanup, _processes=dict(self._processes))
 
@@ -73,7 +73,7 @@ class Session:
 
     @property
     def transformers(self) -> Transformers:
-        """A worker of our own environment: one that runs already, if any has transformers."""
+        """A client for transformers in our own environment. It reuses a running worker, if any."""
         running = (
             e
             for e in self._processes
@@ -87,7 +87,7 @@ class Session:
         return Workers(self._client(Worker, process, evidence[Target]), self.transformers)
 
     def tracing_worker(self, evidence: Evidence) -> tuple[Worker, Metal]:
-        """A worker in which the runtime builds Metal's graphs, and the Metal that they are for."""
+        """Return a worker that traces the runtime's Metal code paths, and the Metal it targets."""
         environment = evidence[Runtime].environment
         environment_info = self.process(environment).environment_info()
         process = self.process(tracing_environment(environment, environment_info))
@@ -104,12 +104,14 @@ class Session:
 
     def _client(self, kind: type[C], process: Process, target: Target) -> C:
         if self.access.trust_remote_code and target.snapshot.names_code:
-            self.cleanup.callback(process.retire)  # a repo's code may change the runtime for good
+            # A repo's code may patch the runtime permanently, so the worker is not reused.
+            self.cleanup.callback(process.retire)
         own = self.about(target.snapshot.name)
         fetch = partial(own._companion, with_weights=target.depth == "weights")
         return kind(process, own.progress, self.access.timeout, fetch)
 
     def _companion(self, wanted: FileRequest, *, with_weights: bool) -> Path:
+        """Fetch the files of another Hub repo that a worker asks for."""
         from validate_model.loaders.companions import fetch_companion
 
         return fetch_companion(
@@ -162,7 +164,7 @@ class Session:
     def examine_related(
         self, model: Target, runtimes: Sequence[Runtime], request: Request | None = None
     ) -> Evidence:
-        """Examine a base, a source or a draft, on runtimes that are prepared already."""
+        """Examine a base, source or draft model, on runtimes that are already prepared."""
         request = (request or Request()).plus(Selection(tuple(runtimes)))
         return self.examine(replace(model, is_adapter=False), request)
 
@@ -220,7 +222,7 @@ class Session:
 
 
 def first_evidence(target: Target, request: Request) -> Evidence:
-    """The evidence that a check starts from. A workload among the facts overrules the options'."""
+    """Build the initial evidence. A ``Workload`` in the request overrides the options' workload."""
     return Evidence().plus(request.options, Workload.of(request.options), target, *request.facts)
 
 
@@ -229,7 +231,10 @@ def _is_deep_enough(declared: stage, evidence: Evidence) -> bool:
 
 
 def _why_skipped(declared: stage, evidence: Evidence) -> Stage:
-    """Account for a stage: it lies too deep, met an earlier obstacle, or a finding blocks it."""
+    """Make the report entry for a skipped stage.
+
+    The reason is a depth that is too shallow, an earlier obstacle, or an error in the model.
+    """
     name, owner = declared.name, evidence.runtime if declared.scope == "runtime" else None
     if not _is_deep_enough(declared, evidence):
         return skip(name, evidence[Target].way_to(declared.depth), owner, missed=False)

@@ -1,4 +1,4 @@
-"""Declare a stage of a check, beside the function that does its work."""
+"""The ``@stage`` decorator, which declares a function to be a stage of a check."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from validate_model.schema.options import Depth
 from validate_model.schema.results import Stage
 from validate_model.schema.secrets import safe_to_report
 
-# It takes the session and the evidence so far, and yields further facts.
+# A stage function takes the session and the evidence so far, and yields new facts.
 StageFunction = Callable[[Any, Evidence], Iterator[object]]
 Condition = Callable[[Evidence], object]
 # A stage runs once for the target, or once for each runtime. One for `files` runs for each
@@ -31,10 +31,11 @@ def _always(_: Evidence) -> bool:
 
 @dataclass(frozen=True)
 class stage:
-    """Declare a function to be a stage, which reports call ``name``.
+    """Decorator that declares a function to be a stage, shown in reports as ``name``.
 
-    Where it ``applies`` but lacks what it ``needs``, it is reported as missed. ``yields`` are the
-    kinds of fact that it may yield; tests hold stages and rules to that.
+    If ``applies`` is false, the stage is left out silently. If it applies but ``needs`` is false,
+    the stage is reported as missed. ``yields`` lists the fact types that it may yield; tests check
+    the stages and the rules against that list.
     """
 
     name: str
@@ -43,7 +44,7 @@ class stage:
     applies: Condition = _always
     needs: Condition = _always
     yields: tuple[type, ...] = ()
-    # False for one that only adds to the others, and has no entry of its own in the report.
+    # False for a helper stage, which gets no automatic entry in the report.
     reported: bool = True
     when_blocked: str = "blocked by an error in the model"
 
@@ -64,7 +65,7 @@ def skip(
     blocked: bool = False,
     code: MissCode | None = None,
 ) -> Stage:
-    """Make the report's entry for a step that did not run. It is ``missed`` if it was asked for."""
+    """Make the report entry for a skipped stage. ``missed`` means that the user asked for it."""
     if isinstance(reason, CannotCheck):
         code = code or reason.code
     return Stage(

@@ -1,7 +1,7 @@
-"""The story of a check: its stages, in the order in which they run.
+"""The stages of a check, in the order in which they run.
 
-What each needs and yields is declared on its function. Those behind an option are imported only
-when it is given, since they bring NumPy and more.
+Each stage's ``@stage`` decorator declares what it needs and yields. Optional stages are imported
+only when their option is given, since they load NumPy and other heavy modules.
 """
 
 from collections.abc import Iterator
@@ -40,7 +40,7 @@ def stages_for(evidence: Evidence) -> Iterator[StageFunction]:
     yield from (files.note_lost, model.prepare_job, model.load, model.trace, model.find_misreads)
     yield from (memory.measure, text.tokenize, encoders.declare, encoders.encode, history.recall)
     yield vision.see
-    # Run the real weights, where they are at hand.
+    # Run the real weights, if they are available.
     yield from (weights.forward, own_twin.check_cached_steps, weights.scan, weights.compare_head)
     yield audio.speak
     if options.passage:
@@ -54,7 +54,7 @@ def stages_for(evidence: Evidence) -> Iterator[StageFunction]:
         yield from (reference.compare, reference_images.compare_processor)
     # A runtime that is not run here is predicted from those runs.
     yield from (prediction.predict, prediction.note_reading)
-    # Use the model as the user will.
+    # Exercise the model as the user will: with a draft model, a command or a server.
     yield drafts.examine_draft
     if evidence.get(Command):
         from validate_model.pipeline.stages.commands import generating, training, writing
@@ -71,7 +71,7 @@ def stages_for(evidence: Evidence) -> Iterator[StageFunction]:
         from validate_model.pipeline.stages import speed
 
         yield speed.predict
-    # Last comes what concerns the target as a whole.
+    # Last come the stages about the whole target, rather than one runtime.
     yield config.settle_suspects
     yield from _beside_other_models(evidence)
     if options.pre_publish:
@@ -82,6 +82,7 @@ def stages_for(evidence: Evidence) -> Iterator[StageFunction]:
 
 
 def _beside_other_models(evidence: Evidence) -> Iterator[StageFunction]:
+    """Yield the stages that involve a second model or release, such as an adapter or a source."""
     options = evidence[Options]
     if evidence[Target].is_adapter or options.adapter:
         from validate_model.pipeline.stages import adapters

@@ -1,1 +1,1 @@
-"""Results in, string out, one file per format."""
+"""Render results as text, with one module per report format."""

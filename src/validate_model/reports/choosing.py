@@ -1,4 +1,4 @@
-"""The one table in which several models are compared for a Mac."""
+"""The table that compares several models for one Mac."""
 
 import os
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _UNUSABLE = ("crashes", "wrong")
 
 
 class Choice(NamedTuple):
-    """The table, a line of cause for each model that does not work, and what the figures are."""
+    """The comparison table, its caption, and one line of explanation per failing model."""
 
     headings: list[str]
     rows: list[list[str]]

@@ -17,6 +17,7 @@ def render(results: Sequence[Result], *, verbose: bool = False) -> str:
 
 
 def _data(text: str) -> str:
+    """Escape text for use in a GitHub workflow command."""
     # The runner also obeys its older syntax, `##[command]`, anywhere in a line.
     return printable(text).replace("%", "%25").replace("##[", "## [")
 

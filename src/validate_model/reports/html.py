@@ -56,9 +56,9 @@ def _with_code(text: str) -> Markup:
 
 
 def _plot(values: Sequence[float | None], marks: Sequence[float | None]) -> dict[str, Any]:
-    """Lay out a plot of one value for each layer.
+    """Lay out a plot of one value per layer, on a logarithmic axis that also spans ``marks``.
 
-    Positions on a logarithmic axis that shows the ``marks`` too. None is not finite.
+    A value of None stands for NaN or infinity, and is drawn at the top.
     """
     known = [value for value in (*values, *marks) if value] or [1.0]
     low = max(math.floor(math.log10(min([*known, 1]))), -7)
@@ -80,7 +80,7 @@ def _plot(values: Sequence[float | None], marks: Sequence[float | None]) -> dict
 
 
 def _memory_plot(measured: Measurements) -> dict[str, Any]:
-    """Lay out the peak against the context, with a line for each Mac in the curve's range."""
+    """Lay out peak memory against context length, with a line for each Mac size in range."""
     points = measured.peak_by_context
     longest, peaks = points[-1].tokens, [point.peak_bytes for point in points]
     enough = min((size for size in WORKING_SETS.values() if size >= max(peaks)), default=0)
@@ -109,7 +109,7 @@ def _memory_plot(measured: Measurements) -> dict[str, Any]:
 
 
 def _speed_plot(measured: Measurements, name: str) -> dict[str, Any]:
-    """Lay out the speed of this name against the context, with its range as a band."""
+    """Lay out the speed called ``name`` against context length, with its error range as a band."""
     speeds = [(point.tokens, getattr(point, name)) for point in measured.speed_by_context]
     spread, longest = getattr(measured, f"{name}_spread"), speeds[-1][0]
     top: float = 1.08 * spread * max(speed for _, speed in speeds)

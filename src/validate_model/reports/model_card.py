@@ -1,4 +1,4 @@
-"""What a model card says of running a model on a Mac, apart from the table by Mac."""
+"""The lines about running on a Mac for a model card, other than the ``--fit`` table."""
 
 from validate_model.reports.predictions import speed_lines
 from validate_model.schema.results import Result
@@ -6,19 +6,19 @@ from validate_model.schema.sizes import size_in_words
 
 
 def suits_a_card(result: Result) -> bool:
-    """Whether a result has a table by Mac, and no failure that a card would hide."""
+    """Whether a result can be shown as a model card: it has a ``--fit`` table, and passed."""
     return bool(result.fit) and result.verdict in ("pass", "warn")
 
 
 def card_lines(result: Result) -> list[str]:
-    """The size and bits, the releases, the distance from the source, and the speed."""
+    """List the card's lines: size and bits, releases, distance from the source, speed, warnings."""
     found, lines = result.measurements, []
     if found.weight_bytes:
         bits = f", at {found.bits_per_weight:.3g} bits a weight" if found.bits_per_weight else ""
         lines.append(f"Weights: {size_in_words(found.weight_bytes)}{bits}")
     lines += _release_lines(result)
     if found.kl_divergence is not None:
-        # A path is of no use to a card's readers, and may name its author.
+        # A local path is useless to the card's readers, and may reveal the author's user name.
         name = (result.source or "").rstrip("/")
         name = name.rpartition("/")[2] if name.startswith(("/", ".", "~")) else name
         lines.append(

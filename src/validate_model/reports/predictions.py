@@ -5,7 +5,7 @@ from validate_model.schema.sizes import size_in_words
 
 
 def peak(result: Result) -> str:
-    """The predicted peak by its parts, with the headroom and the longest context."""
+    """Describe the predicted peak memory and its parts, the headroom and the longest context."""
     measured = result.measurements
     if (total := measured.peak_bytes) is None:
         return ""
@@ -28,7 +28,7 @@ def peak(result: Result) -> str:
 
 
 def fit_table(result: Result) -> tuple[list[str], list[list[str]]]:
-    """The headings and rows of ``--fit``, without the Macs that add nothing to their neighbours."""
+    """Build the ``--fit`` table, without Macs too small for any row or larger than needed."""
     macs = list(result.fit[0].longest_context) if result.fit else []
     columns = [[row.longest_context[mac] for row in result.fit] for mac in macs]
     first = next((n for n, column in enumerate(columns) if any(column)), len(macs) - 1)
@@ -53,18 +53,18 @@ def _speed_cells(row: FitRow) -> list[str]:
 
 
 def round_figure(value: float) -> str:
-    """Write a prediction to two digits, since it is no closer than that."""
+    """Format a prediction to two significant digits, since it is no more accurate than that."""
     return f"{float(f'{value:.2g}'):,g}"
 
 
 def span(value: float, spread: float | None) -> str:
-    """The range around a prediction in which four in five real runs lie."""
+    """Format the range around a prediction that holds 80% of real runs."""
     low, high = (round_figure(value * (spread or 1) ** power) for power in (-1, 1))
     return low if low == high else f"{low} to {high}"
 
 
 def speed_lines(measured: Measurements) -> list[str]:
-    """The predicted speeds as ranges, where the time goes, and an agent's wait."""
+    """Describe the predicted speeds as ranges, where the time goes, and an agent turn's latency."""
     if not (measured.generation_tps and measured.prompt_tps and measured.first_token_seconds):
         return []
     spread = measured.prompt_tps_spread

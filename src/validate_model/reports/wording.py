@@ -16,7 +16,7 @@ _BEYOND_ASCII = re.compile(r"[^ -~]")
 
 
 def printable(text: str) -> str:
-    """Spell out the control characters and direction overrides in text from a repo."""
+    """Escape the control characters and bidirectional overrides in untrusted text."""
 
     def spell(match: re.Match[str]) -> str:
         hidden = unicodedata.category(match.group()) in ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")
@@ -36,7 +36,7 @@ def place(finding: Finding) -> str:
 
 
 def blamed(finding: Finding) -> str:
-    """What is at fault, where that is not the repo, which a reader takes for granted."""
+    """Say what is at fault. Empty if it is the repo, which readers assume, or is unknown."""
     return "" if finding.blame in (None, "repo") else f"the {finding.blame} is at fault"
 
 
@@ -52,7 +52,7 @@ def shared_notes(results: Sequence[Result]) -> list[str]:
 
 
 def _notes(result: Result) -> list[str]:
-    """The remarks on stages that ran. One that several runtimes share names them all."""
+    """List the notes of the stages that ran. A note shared by several runtimes names them all."""
     owners: dict[str, list[str]] = {}
     for stage in result.stages:
         if stage.status == "ran" and stage.reason:
@@ -65,7 +65,7 @@ def _notes(result: Result) -> list[str]:
 
 
 def stage_lines(result: Result, *, verbose: bool = True) -> list[str]:
-    """What did not run, with each reason given once; and if ``verbose``, what did."""
+    """List the skipped stages, grouped by reason, and if ``verbose``, the stages that ran."""
     several = len(result.runtimes) > 1
     ran = [stage.name for stage in result.stages if stage.status == "ran"]
     lines = [f"checked: {_in_words(ran)}"] if ran and verbose else []
@@ -89,7 +89,7 @@ def _in_words(stages: list[str]) -> str:
 
 
 def closing_lines(result: Result, *, verbose: bool = True) -> list[str]:
-    """The lines below the findings. Those that are alike in every report need ``verbose``."""
+    """List the lines that follow the findings. Routine ones appear only if ``verbose``."""
     fixed = [f"fixed {repair.rule}: {repair.change}" for repair in result.repairs]
     stages, hint = stage_lines(result, verbose=verbose), untried(result) if verbose else ""
     data = data_lines(result) if verbose else []
@@ -98,7 +98,7 @@ def closing_lines(result: Result, *, verbose: bool = True) -> list[str]:
 
 
 def data_lines(result: Result) -> list[str]:
-    """Each file of training data in figures, and the first row as the trainer sees it."""
+    """Summarise each training data file, and show the first row as the trainer sees it."""
     lines = []
     for data in result.data:
         epochs = "" if data.epochs is None else f"; training makes {data.epochs:g} epochs of them"
@@ -165,7 +165,7 @@ def _loss(measured: Measurements) -> str:
 
 
 def comparison_table(results: Sequence[Result]) -> tuple[list[str], list[list[str]]]:
-    """The headings and rows for several models beside one source; no rows for fewer than two."""
+    """Build the table that compares models with one source. It has no rows for fewer than two."""
     compared = [r for r in results if r.measurements.kl_divergence is not None]
     rows = [
         [

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 __all__ = ["ConfigError", "ModelConfig", "Report", "parse_config"]
 
-# The command starts its worker before it imports Pydantic.
+# Names load on first use, so that the CLI can start its worker before it imports Pydantic.
 _MODULE_OF = {
     "ConfigError": "errors",
     "ModelConfig": "config",

@@ -20,39 +20,41 @@ JobName = Literal["convert", "fuse", "train", "generate", "chat", "serve"]
 
 
 class DeclaredCommand(BaseModel):
-    """An entry of ``commands.toml``. Settings go by the names that the command's parser gives."""
+    """An entry of ``commands.toml``. Settings are named as in the command's argument parser."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     job: JobName
-    # The runtime that it belongs to. An app has none: it picks the one that suits the model.
+    # The runtime that the command belongs to. None for an app, which picks a runtime per model.
     runtime: str | None = None
-    # The distribution of an app that is built on the runtimes.
+    # The package name of an app that is built on the runtimes.
     app: str | None = None
-    # The module that has its `main`, where that is not the command's name.
+    # The module that defines the command's `main`, if it differs from the command's name.
     module: str | None = None
-    # The settings that may name the model, and the folder to which the result is written.
+    # The settings that may name the model, and the setting that names the output folder.
     model: tuple[str, ...] = ("model",)
     destination: str = ""
     refuses_existing_destination: bool = False
-    # Further settings that name a file or a folder to write. They are moved to our own folder.
+    # Other settings that name an output file or folder. A dry run redirects them to a temporary
+    # folder.
     outputs: tuple[str, ...] = ()
-    # Settings that would start another process or listen elsewhere.
+    # Settings that a dry run disables, since they would start another process or listen elsewhere.
     switched_off: tuple[str, ...] = ()
-    # Environment variables that keep it off the network.
+    # Environment variables that keep the command off the network.
     variables: dict[str, str] = {}
-    # What is typed at its prompt.
+    # The input that is fed to an interactive command.
     typed: str = "Hello\n"
-    # What several machines share among them, if the command itself has a way.
+    # What a distributed run of the command splits among machines; None if it has no such mode.
     ranks_share: Literal["model", "batch", "nothing"] | None = None
 
-    # The rest is for servers. First, the `model` of a request, if that is not the model's name.
+    # The remaining fields are for servers. This one is the `model` field to send in requests, if
+    # that is not the model's name.
     model_in_requests: str | None = None
     # The flag that passes settings to the chat template, as JSON.
     template_settings_flag: str | None = None
-    # Flags, or variables as NAME=VALUE, that may stop it from reading each prompt again.
+    # Flags, or variables as NAME=VALUE, that may stop the server from prefilling prompts again.
     caching_cures: tuple[str, ...] = ()
-    # The settings that bound the requests in a batch, and the prompts whose caches are stored.
+    # The settings that limit the requests in a batch, and the number of cached prompts.
     concurrency: tuple[str, ...] = ()
     stored_prompts: str | None = None
     tools_advice: str = "Parse the calls in the client, or set `tool_parser_type` if a parser fits."
@@ -70,10 +72,10 @@ def declared_commands() -> dict[str, DeclaredCommand]:
 
 @dataclass(frozen=True)
 class Command:
-    """A command as it was typed, and once its own parser has read it, its ``settings``."""
+    """A command as the user typed it. ``settings`` is filled in once its own parser has run."""
 
     invocation: Invocation
-    # The interpreter that its path implies.
+    # The Python interpreter that the program's path implies.
     python: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     unread_keys: tuple[str, ...] = ()
@@ -82,28 +84,28 @@ class Command:
 
     @property
     def name(self) -> str:
-        """Such as ``mlx_lm.lora`` or ``rapid-mlx serve``."""
+        """The command's name, such as ``mlx_lm.lora`` or ``rapid-mlx serve``."""
         return self.invocation.name
 
     @property
     def declared(self) -> DeclaredCommand:
-        """Its entry in ``commands.toml``."""
+        """The command's entry in ``commands.toml``."""
         return declared_commands()[self.name]
 
     @property
     def job(self) -> JobName:
-        """The kind of work that it does."""
+        """The kind of work that the command does, such as ``train`` or ``serve``."""
         return self.declared.job
 
     @property
     def model_as_typed(self) -> str | None:
-        """The path or the id by which it names its model."""
+        """The model's path or Hub id, exactly as the command gives it."""
         name = next(filter(None, map(self.settings.get, self.declared.model)), None)
         return str(name) if name else None
 
     @property
     def model(self) -> str | None:
-        """The model that it names, with any revision."""
+        """The model's path or Hub id, with ``@revision`` if the command gives a revision."""
         name, revision = self.model_as_typed, self.settings.get("revision")
         if name and revision and not Path(self.invocation.folder, name).exists():
             return f"{name}@{revision}"
@@ -111,23 +113,23 @@ class Command:
 
     @property
     def generates(self) -> bool:
-        """Whether it runs the model to produce text."""
+        """Whether the command generates text."""
         return self.job in ("generate", "chat", "serve")
 
     @property
     def writes_a_model(self) -> bool:
-        """Whether its result is a whole model."""
+        """Whether the command writes a full model."""
         return self.job in ("convert", "fuse")
 
     @property
     def adapter(self) -> Path | None:
-        """The folder of an adapter that it loads; training writes one instead."""
+        """The adapter folder that the command loads; None when training, which writes one."""
         loads = self.settings.get("adapter_path") and not self.settings.get("train")
         return self.path("adapter_path") if loads else None
 
     @property
     def named_paths(self) -> list[str]:
-        """Every word and setting that may name a file or a folder, those of a YAML file too."""
+        """Every argument and setting that may be a path, including those from a YAML config."""
         words = (word.partition("=")[2] or word for word in self.invocation.arguments)
         return [*words, *_texts_in(self.settings)]
 
@@ -140,7 +142,7 @@ class Command:
         return Path(self.invocation.folder, str(self.settings[key]))
 
     def varied(self, *, without: tuple[str, ...] = (), **instead: Any) -> "Command":
-        """Return the command with some settings at their defaults, or with other values."""
+        """Return a copy with the settings in ``without`` unset, and those in ``instead`` set."""
         return replace(self, invocation=replace(self.invocation, without=without, instead=instead))
 
     def with_word(self, word: str) -> "Command":
@@ -195,7 +197,7 @@ def declared_name(words: list[str]) -> tuple[str | None, list[str]]:
 
 
 def recognise_command(given: str | Iterable[str | os.PathLike[str]]) -> Command:
-    """Split a command into its name and its arguments. Raises ``UsageError`` for any other."""
+    """Parse a command line into a ``Command``. Raises ``UsageError`` for an unknown command."""
     words = (
         [given]
         if isinstance(given, str)
@@ -223,7 +225,7 @@ def recognise_command(given: str | Iterable[str | os.PathLike[str]]) -> Command:
 
 
 def python_of_program(name: str) -> str | None:
-    """The interpreter of a program that the shell would find; None if there is none."""
+    """Return the Python interpreter of a program on the PATH; None if the program is not found."""
     found = shutil.which(name)
     return _python_beside(found) if found else None
 

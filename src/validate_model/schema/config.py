@@ -122,6 +122,7 @@ class ModelConfig(OpenModel):
             yield ("rope_parameters",), rope
 
     def _remember(self, sources: dict[KeyPath, KeyPath], location: KeyPath = ()) -> None:
+        """Record, here and in each sub-config, where each key stood in the original file."""
         self._sources, self._location = sources, location
         for name in SUB_CONFIGS:
             if (nested := getattr(self, name)) is not None:

@@ -1,4 +1,4 @@
-"""Rewrite any config layout into one, and note where each value came from."""
+"""Normalise every config layout to one form, and record the original key of each value."""
 
 from typing import Any
 

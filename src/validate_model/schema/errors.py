@@ -1,4 +1,4 @@
-"""The exceptions that this package raises, and how it quotes those of others."""
+"""The exceptions that this package raises."""
 
 from __future__ import annotations
 
@@ -26,10 +26,10 @@ class UsageError(ValueError):
     """An option or argument makes no sense."""
 
     def __init__(self, message: str = "") -> None:
-        super().__init__(redact(message))  # it quotes what was typed
+        super().__init__(redact(message))  # the message may quote user input
 
 
-# Why a step was missed, in a word that a program can rely on. docs/json.md explains each.
+# Stable, machine-readable codes for why a step was missed. docs/json.md explains each.
 MissCode = Literal[
     "not-found",
     "not-reproduced", "gated", "unauthorized", "offline", "rate-limited", "hub-error", "damaged",
@@ -39,7 +39,7 @@ MissCode = Literal[
 
 
 class CannotCheck(Exception):
-    """Something other than the model stands in the way. The message says what to do."""
+    """The check cannot go on, for a reason other than the model. The message says what to do."""
 
     _code: MissCode | None = None
 
@@ -49,7 +49,7 @@ class CannotCheck(Exception):
 
     @property
     def code(self) -> MissCode:
-        """Its own code, or else that of the obstacle which it restates."""
+        """This exception's code, or else that of the ``CannotCheck`` that it was raised from."""
         restated = self.__context__
         return self._code or (restated.code if isinstance(restated, CannotCheck) else "other")
 
@@ -65,14 +65,17 @@ class UnrunCode(CannotCheck):
 
 
 class Cancelled(BaseException):
-    """The caller's ``progress`` raised ``error``. No handler of the check's own catches this."""
+    """Wraps an ``error`` raised by the caller's ``progress`` callback.
+
+    It derives from ``BaseException``, so that the check's own handlers do not catch it.
+    """
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
 
 
 class PublishError(Exception):
-    """The model passed, but the upload failed or does not hold what was sent.
+    """The model passed, but the upload failed or the new commit differs from what was sent.
 
     ``result`` is that of the last check: of the new commit if there was one, else of the folder.
     """

@@ -1,4 +1,4 @@
-"""All that is known of one target: frozen facts, in the order that they were found."""
+"""The evidence about one target: immutable facts, in the order in which the stages found them."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
@@ -24,7 +24,7 @@ class Evidence:
     runtime: str | None = None
 
     def about(self, runtime: str | None) -> "Evidence":
-        """Return the same evidence, as seen for one runtime."""
+        """Return the same evidence, with lookups scoped to one runtime."""
         return replace(self, runtime=runtime)
 
     def plus(self, *facts: object) -> "Evidence":
@@ -42,7 +42,7 @@ class Evidence:
         return [fact for _, fact in self.entries if isinstance(fact, kind)]
 
     def get(self, kind: type[T]) -> T | None:
-        """Return the latest fact of a type, since a later stage knows better; None if none."""
+        """Return the latest fact of a type, which supersedes earlier ones, or else None."""
         return next(reversed(self.all(kind)), None)
 
     def __getitem__(self, kind: type[T]) -> T:

@@ -1,4 +1,4 @@
-"""Bounds on untrusted input, each above anything that real repos bring."""
+"""Size and time limits for untrusted input, each above what any real repo needs."""
 
 CONFIG_BYTES = 16 * 2**20
 SMALL_FILE_BYTES = 128 * 2**20

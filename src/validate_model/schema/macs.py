@@ -1,4 +1,4 @@
-"""Read what ``--mac`` says of a Mac: its chip, its GPU's cores and its memory."""
+"""Parse the value of ``--mac`` into a chip, a number of GPU cores and a memory size."""
 
 import re
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from validate_model.schema.errors import UsageError
 _CHIP = re.compile(r"(?<![a-z\d])(?:apple\s*)?m(\d+)(?:[\s_-]*(pro|max|ultra))?(?![a-z])")
 _CORES = re.compile(r"(\d+)[\s-]*(?:gpu[\s-]*)?(?:cores?|c)\b(?:\s*gpu)?")
 _MEMORY = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([gt])(?:i?b)?)?")
-# What people write around the parts, as in "MacBook Pro (M4 Max, 36 GB)".
+# Words and punctuation to ignore, as in "MacBook Pro (M4 Max, 36 GB)".
 _FILLER = re.compile(r"macbook\s*(pro|air)?|mac\s*(mini|studio|pro)|imac|with|ram|[,()/]")
 
 
@@ -26,7 +26,7 @@ class MacName(NamedTuple):
 
 
 def parse_mac(text: str) -> MacName:
-    """Read such as ``32GB``, ``M5`` or ``M4 Max 32-core 36GB``. Raises ``UsageError``."""
+    """Parse a name like ``32GB``, ``M5`` or ``M4 Max 32-core 36GB``, or raise ``UsageError``."""
     rest = _FILLER.sub(" ", text.lower())
     chip, rest = _CHIP.search(rest), _CHIP.sub(" ", rest, 1)
     cores, rest = _CORES.search(rest), _CORES.sub(" ", rest, 1).strip(" -_")

@@ -1,7 +1,7 @@
-"""What a caller may ask of a check. Each option is declared here once, in a group by its subject.
+"""The options of a check. Each is declared here once, in a group by subject.
 
-The command's flags, the pytest flags, the settings table and the sweep cache's key are made from
-these declarations, and the keywords of ``validate`` are tested against them.
+The CLI flags, the pytest flags, the `pyproject.toml` settings and the sweep cache's key are
+generated from these declarations, and the keywords of ``validate`` are tested against them.
 """
 
 from collections.abc import Callable
@@ -15,18 +15,22 @@ USES: tuple[UseName, ...] = get_args(UseName)
 WAYS_TO_SPLIT: tuple[UseName, ...] = ("shard", "pipeline")
 Progress = Callable[[str], None]
 
-# `names` is a list; `model` is a folder or a Hub id; a `file` is read as the options are made.
+# The type of an option's value. `names` is a list, `model` is a folder or a Hub id, and a `file` is
+# read when the options are parsed.
 ValueKind = Literal[
     "flag", "names", "word", "integer", "tokens", "seconds", "size", "model", "path", "file"
 ]
-# On any other target or runtime, the report says that the option did not act.
+# What an option applies to. On any other target or runtime, the report says it had no effect.
 Scope = Literal[
     "anything", "adapters", "unpinned runtimes", "executed runtimes", "real weights", "built models"
 ]
 
 
 class Declaration(NamedTuple):
-    """How an option is given. ``is_setting``: ``[tool.validate-model]`` and pytest take it too."""
+    """An option's type, help text and scope.
+
+    If ``is_setting`` is true, ``[tool.validate-model]`` and the pytest plugin accept it too.
+    """
 
     kind: ValueKind
     help: str
@@ -77,7 +81,7 @@ class Running:
 
 @dataclass(frozen=True)
 class Access:
-    """What the workers and the loaders may do. It holds for every run of one check."""
+    """Permission to run repo code, and the timeout. Both apply to every run within one check."""
 
     trust_remote_code: bool = _option("flag", "Run Python code from the repo.")
     timeout: float | None = _option("seconds", "The deadline for each step.", "SECONDS")
@@ -93,7 +97,7 @@ class Judging:
 
 @dataclass(frozen=True)
 class Memory:
-    """What the model has to fit in."""
+    """The memory limit, and the prompt that peak memory is predicted for."""
 
     max_memory: int | None = _option(
         "size", "Fail if its predicted peak is more, as in 12GB.", "SIZE", applies_to="built models"
@@ -206,7 +210,7 @@ class Options(
     """All the options of one run."""
 
     def only(self, *groups: type) -> "Options":
-        """The options of a related run, which inherits these groups and no others."""
+        """Return a copy that keeps the options of ``groups``, and resets all others to defaults."""
         names = (option.name for group in groups for option in fields(group))
         return Options(**{name: getattr(self, name) for name in names})
 
@@ -222,5 +226,5 @@ DECLARED: dict[str, Declaration] = {
 
 
 def flag_of(name: str) -> str:
-    """An option as the command spells it."""
+    """Return an option's command-line flag, such as ``--kv-bits`` for ``kv_bits``."""
     return "--runtime" if name == "runtimes" else f"--{name.replace('_', '-')}"

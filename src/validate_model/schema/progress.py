@@ -1,4 +1,4 @@
-"""What a check says while it works, and the stages in words that need no manual."""
+"""Progress messages shown during a check, and plain-language names for its stages."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +8,9 @@ from validate_model.schema.errors import Cancelled
 from validate_model.schema.options import Progress
 from validate_model.schema.secrets import redact
 
-# A message that starts so stays on the screen.
+# A progress message with this prefix stays on the screen instead of being overwritten.
 NOTE = "note: "
-# In the order in which a report lists them.
+# Each stage's plain-language name, in the order in which a report lists the stages.
 STAGE_WORDS = {
     "config": "config",
     "files": "files",
@@ -51,14 +51,15 @@ def stage_in_words(name: str) -> str:
 
 
 def ignore_progress(message: str) -> None:
-    """Take a progress message, and show it to no one."""
+    """A progress callback that discards the message."""
 
 
 @contextmanager
 def cancellable(progress: Progress | None) -> Iterator[Progress]:
-    """Wrap a caller's ``progress``, so that what it raises ends the block and reaches the caller.
+    """Wrap a caller's ``progress`` callback, so that its exceptions cancel the check.
 
-    On its way out it travels as ``Cancelled``, or it could be taken for a fault of the check.
+    The exception is wrapped in ``Cancelled`` until it leaves the block, so that it is not mistaken
+    for a failure of the check. It is then raised again unchanged.
     """
 
     def report(message: str) -> None:
@@ -74,7 +75,7 @@ def cancellable(progress: Progress | None) -> Iterator[Progress]:
 
 
 @dataclass(frozen=True)
-class _Named:
+class _ProgressWithModelName:
     tell: Progress
     model: str
 
@@ -85,4 +86,6 @@ class _Named:
 
 def with_model_name(progress: Progress, model: str) -> Progress:
     """Wrap a progress callback, so that each message starts with the name of ``model``."""
-    return _Named(progress.tell if isinstance(progress, _Named) else progress, model)
+    return _ProgressWithModelName(
+        progress.tell if isinstance(progress, _ProgressWithModelName) else progress, model
+    )

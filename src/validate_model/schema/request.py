@@ -1,4 +1,4 @@
-"""What starts a check: the caller's options, and the facts that are known before any stage runs."""
+"""The input of a check: the caller's options, and the facts known before any stage runs."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -30,29 +30,29 @@ class Request:
 
 @dataclass(frozen=True)
 class Offline:
-    """Hub repos are read from the cache alone."""
+    """Marks a check that reads Hub repos only from the local cache."""
 
 
 @dataclass(frozen=True)
 class PlotsMemory:
-    """The report plots the peak against the context, so the whole curve is needed."""
+    """Marks a check whose report plots peak memory against context length, so needs the curve."""
 
 
 @dataclass(frozen=True)
 class ForRepair:
-    """The check plans a repair, so it also runs the trials that show an edit to be the only fix."""
+    """Marks a check that plans a repair. It runs extra trials to prove an edit is the only fix."""
 
 
 @dataclass(frozen=True)
 class SourceScores:
-    """A ``folder`` in which the predictions of ``--against``'s source wait for the next target."""
+    """A ``folder`` that caches the outputs of the ``--against`` model, for reuse across targets."""
 
     folder: str
 
 
 @dataclass(frozen=True)
 class PublishedAs:
-    """The repo that the folder is about to become, by whose ``name`` it is judged."""
+    """The Hub repo that the folder is about to be uploaded to. The check uses this ``name``."""
 
     name: str
 
@@ -73,6 +73,6 @@ class AppliedAdapter:
 
 @dataclass(frozen=True)
 class Reproducing:
-    """The check is to bring back an error, of which the user pasted this ``text``."""
+    """Marks a check that tries to reproduce an error. ``text`` is what the user pasted."""
 
     text: str

@@ -68,7 +68,7 @@ class RuntimeVerdict(FrozenModel):
     basis: Literal["executed", "predicted"]
     verdict: Verdict
     reason: str | None = None
-    # The release of mlx under it.
+    # The version of mlx that the runtime ran on.
     mlx: str | None = None
 
 
@@ -174,14 +174,14 @@ class Measurements(FrozenModel):
     trainable_parameters: int | None = None
     reread_share: float | None = None
     requests_that_fit: int | None = None
-    # The oldest release of mlx in which no known fault of Metal hits this model.
+    # The oldest mlx release in which no known Metal kernel bug affects this model.
     oldest_mlx: str | None = None
     mac: str | None = None
     chip: str | None = None
     prompt_tps: float | None = None
     generation_tps: float | None = None
     first_token_seconds: float | None = None
-    # The factors by which four in five real runs lie within those predictions, either way.
+    # Error factors: 80% of real runs lie between the prediction divided and multiplied by these.
     prompt_tps_spread: float | None = None
     generation_tps_spread: float | None = None
     agent_turn_seconds: float | None = None

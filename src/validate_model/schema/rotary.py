@@ -82,6 +82,7 @@ def _yarn_rotation(
     rope: YarnRope, base: float, plain: list[float], factor: float, trained: float
 ) -> Rotation:
     def pair_turning(times: float) -> float:
+        """The index of the frequency pair that rotates ``times`` times over the trained context."""
         return len(plain) * math.log(trained / (times * math.tau), base)
 
     def gain(weight: float) -> float:

@@ -1,4 +1,4 @@
-"""Magnitudes, and byte counts as people write them."""
+"""The float16 maximum, and the formatting and parsing of byte sizes such as ``16GB``."""
 
 import re
 

@@ -154,7 +154,7 @@ def matches_any(name: str, patterns: Collection[str]) -> bool:
 
 
 def size_limit(name: str) -> int:
-    """The most bytes that are read of a small file."""
+    """The maximum number of bytes to read from a config, tokenizer or other small file."""
     is_config = name in (CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG)
     return limits.CONFIG_BYTES if is_config else limits.SMALL_FILE_BYTES
 

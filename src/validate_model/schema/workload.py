@@ -1,4 +1,4 @@
-"""How a model will be used, as our options say, and under ``--dry-run`` the command's own flags."""
+"""How a model will be used, according to the options and to a ``--dry-run`` command's flags."""
 
 from dataclasses import dataclass
 
@@ -9,24 +9,24 @@ from validate_model.worker.protocol.graphs import ImagePrompt
 
 @dataclass(frozen=True)
 class Workload:
-    """The prompt, the cache, the draft and the uses that memory and serving are checked for."""
+    """The prompt, KV cache, draft model and uses that the memory and serving checks assume."""
 
     context_length: int | None = None
     reply_tokens: int = 0
     prefill_step_size: int | None = None
     kv_bits: int | None = None
     kv_group_size: int | None = None
-    # The token from which the cache is quantized, where that is not the runtime's default.
+    # The token position at which KV cache quantization starts; None for the runtime's default.
     quantized_kv_start: int | None = None
     max_kv_size: int | None = None
     draft_model: str | None = None
     ranks: int | None = None
     need: tuple[str, ...] = ()
     tries_every_use: bool = False
-    # Uses that the command never makes.
+    # Uses that the command's flags leave disabled.
     switched_off: tuple[str, ...] = ()
-    # What a server's own flags say that it holds: requests at once, those of them that are read
-    # together, and stored prompts with a bound on their bytes.
+    # From a server's flags: the concurrent requests, how many of them are prefilled together, the
+    # number of cached prompts, and the maximum bytes of the prompt cache.
     requests: int = 1
     read_together: int = 1
     stored_prompts: int = 0

@@ -1,1 +1,1 @@
-"""Find what has to change, by running the check again with one thing changed."""
+"""Find the cause of a failure by rerunning the check with one thing changed at a time."""

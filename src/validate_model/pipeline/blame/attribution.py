@@ -1,4 +1,4 @@
-"""Settle what is to blame for each finding, and word the finding by what was seen."""
+"""Attribute each finding to the repo, release, command or data, and reword it to match."""
 
 import re
 import time
@@ -25,10 +25,11 @@ from validate_model.schema.results import Finding
 from validate_model.schema.secrets import safe_to_report
 from validate_model.worker.protocol import Failure
 
-# These rules say how the tensors are wrong, which is untrue of tensors that another release loads.
+# These rules blame the tensors. Their message is untrue if another release loads the same tensors.
 _ABOUT_TENSORS = re.compile(r"tensor-|quantization-mismatch|shape-mismatch|flag-mismatch")
 _OTHER_RUNTIME = re.compile(r"`--runtime ([\w-]+)`")
-# Their findings are as plain as they can be, or another release is not checked for them.
+# Rules that get no experiments: their findings already name the cause, or a rerun on another
+# release does not check for them.
 _NOT_EXPERIMENTED_ON = (
     *("memory-limit", "metal-fault", "output-unusable", "repo-code", "split-fails", "secret"),
     *("upload-omits", "conversion-diverges", "conversion-drift", "adapter-lost", "adapter-harms"),
@@ -37,7 +38,7 @@ _NOT_EXPERIMENTED_ON = (
 
 
 def attribute(session: Session, request: Request, evidence: Evidence) -> Iterator[About]:
-    """Yield what experiments show of each executed runtime's findings."""
+    """Run experiments on each executed runtime's findings, and yield the resulting facts."""
     for runtime in evidence[Selection].runtimes:
         if runtime.is_executed and not (runtime.obstacle or runtime.other_task):
             reruns = Reruns(session, request, evidence.about(runtime.label).plus(runtime))
@@ -53,7 +54,7 @@ class _Inquiry:
     _deadline: float = 0.0
 
     def facts(self) -> Iterator[object]:
-        """Yield a revision of each finding that an experiment bears on, and any silent fault."""
+        """Yield the revised findings, and any difference in output from the shipped release."""
         first = self.reruns.first
         findings = [f for f in harmful_findings(first) if f.rule not in _NOT_EXPERIMENTED_ON]
         self.shipped = self._on_the_shipped_release()
@@ -62,13 +63,13 @@ class _Inquiry:
         yield from revisions
         if self.shipped is None:
             return
-        yield from self._mended_uses(self.shipped)
-        # A finding that is known already says more than that two releases differ.
+        yield from self._uses_fixed_by_upgrade(self.shipped)
+        # A known wrong-output finding is more specific than a report that two releases differ.
         if not any(f.blame == "release" and f.effect == "wrong-output" for _, f in revisions):
             yield from silent_differences(self.reruns.session, first, self.shipped)
 
     def _on_the_shipped_release(self) -> Evidence | None:
-        """Run the same files and command on the release that we ship, unless that is the one."""
+        """Rerun the check on the release installed with validate-model, if another was tested."""
         tested, command = self.reruns.first[Runtime], self.reruns.first.get(Command)
         is_app = bool(command and command.declared.app)
         if tested.environment.kind == "ours" or is_app or not installed_version(tested.name):
@@ -83,25 +84,31 @@ class _Inquiry:
     def _revised(self, finding: Finding) -> Finding:
         failure = failure_behind(finding, self.reruns.first)
         is_open = finding.blame is None and finding.effect == "crash"
-        if self.shipped and (self._is_cured_by_release(finding) or self._loads_only_there(finding)):
-            # The key or the flag that brings it on is still worth knowing.
+        if self.shipped and (
+            self._is_cured_by_release(finding) or self._loads_only_on_shipped_release(finding)
+        ):
+            # The release is at fault, but the config key or flag that triggers the bug is still
+            # worth reporting.
             names_none = is_open or finding.blame == "data"
             trigger = self._first_cure(finding, failure)[0] if names_none else None
-            return self._of_the_release(finding, failure, trigger, self.shipped[Runtime])
+            return self._blamed_on_release(finding, failure, trigger, self.shipped[Runtime])
         if advised := _OTHER_RUNTIME.search(finding.fix):
             return self._with_tried_advice(finding, advised[1])
         if not is_open or (failure is None and self.reruns.first.get(Command) is None):
             return finding
         cure, tried = self._first_cure(finding, failure)
         if cure:
-            return _of_an_experiment(finding, cure)
-        return _unsettled(finding, failure, tried, self.shipped) if failure else finding
+            return _blamed_by_experiment(finding, cure)
+        return _with_unknown_cause(finding, failure, tried, self.shipped) if failure else finding
 
     def _is_cured_by_release(self, finding: Finding) -> bool:
         return self.reruns.is_cured(finding, self.shipped)
 
-    def _loads_only_there(self, finding: Finding) -> bool:
-        """Whether tensors that this release refuses load on ours, whatever may fail after that."""
+    def _loads_only_on_shipped_release(self, finding: Finding) -> bool:
+        """Whether tensors that the tested release rejects load on the shipped release.
+
+        Failures after the load do not count.
+        """
         here, there = (
             self.reruns.first.get(LoadResult),
             self.shipped and self.shipped.get(LoadResult),
@@ -113,7 +120,7 @@ class _Inquiry:
     def _first_cure(
         self, finding: Finding, failure: Failure | None
     ) -> tuple[Experiment | None, Counter[str]]:
-        """The first change with which a finding goes, and how many of each kind were tried."""
+        """Return the first experiment that clears the finding, and the failed tries by kind."""
         tried = Counter[str]()
         for experiment in experiments_on(self.reruns, finding, failure):
             if time.monotonic() > self._deadline:
@@ -124,14 +131,19 @@ class _Inquiry:
             tried[experiment.kind] += 1
         return None, tried
 
-    def _of_the_release(
+    def _blamed_on_release(
         self, finding: Finding, failure: Failure | None, trigger: Experiment | None, ours: Runtime
     ) -> Finding:
+        """Reword a finding to blame the tested release, and advise an upgrade."""
         tested, message = self.reruns.first[Runtime], finding.message
         if _ABOUT_TENSORS.match(finding.rule):
-            message = self._what_the_loader_did() or message
+            message = self._describe_load_failure() or message
         message += f". It is brought on by {trigger.cause}" if trigger else ""
-        message += f". {_whereabouts(failure)}" if failure and failure.place and not trigger else ""
+        message += (
+            f". {_describe_raise_site(failure)}"
+            if failure and failure.place and not trigger
+            else ""
+        )
         has_command = self.reruns.first.get(Command)
         same = "the same files and command work" if has_command else "the same files work"
         same = same if self._is_cured_by_release(finding) else "the same files load"
@@ -150,8 +162,8 @@ class _Inquiry:
             fix += f" To stay on {tested.version}: {cure[0].lower()}{cure[1:]}"
         return _updated(finding, message=message, fix=fix, blame="release", works_in=version)
 
-    def _what_the_loader_did(self) -> str | None:
-        """Describe the first tensor that this release's loader gets wrong, with no diagnosis."""
+    def _describe_load_failure(self) -> str | None:
+        """Describe the first tensor that the tested loader mishandles, without guessing why."""
         first = self.reruns.first
         if (load := first.get(LoadResult)) is None:
             return None
@@ -176,7 +188,7 @@ class _Inquiry:
         return f"{who} {did.get(wrong.kind, shapes)}{more}"
 
     def _with_tried_advice(self, finding: Finding, name: str) -> Finding:
-        """Keep the advice to use another runtime only if the repo was seen to work there."""
+        """Rerun on the runtime that a finding recommends, and withdraw the advice if it fails."""
         tested = self.reruns.first[Runtime]
         if self.reruns.first.get(Command) or name not in tested.task.runtimes:
             return finding
@@ -188,8 +200,8 @@ class _Inquiry:
             return _updated(finding, fix=fix)
         return finding
 
-    def _mended_uses(self, shipped: Evidence) -> Iterator[MendedUse]:
-        """Yield each failing use again, with the release on which it was seen to work."""
+    def _uses_fixed_by_upgrade(self, shipped: Evidence) -> Iterator[MendedUse]:
+        """Yield upgrade advice for each use that fails here but works on the shipped release."""
         ours, works = shipped[Runtime], {u.name: u.outcome.status for u in shipped.all(TriedUse)}
         advice = f"Upgrade to {ours.name} {ours.version}, on which it works."
         for use in self.reruns.first.all(TriedUse):
@@ -202,7 +214,8 @@ def _updated(finding: Finding, **changes: str | None) -> Finding:
     return finding.model_copy(update=safe)
 
 
-def _of_an_experiment(finding: Finding, cure: Experiment) -> Finding:
+def _blamed_by_experiment(finding: Finding, cure: Experiment) -> Finding:
+    """Reword a finding with the cause and the fix that an experiment confirmed."""
     tried = f"{cure.advice}: that was tried, and works."
     has_own_advice = finding.fix != RULES[finding.rule].fix
     is_about_repo = cure.blame == "repo"
@@ -216,17 +229,17 @@ def _of_an_experiment(finding: Finding, cure: Experiment) -> Finding:
     )
 
 
-def _whereabouts(failure: Failure) -> str:
+def _describe_raise_site(failure: Failure) -> str:
     module = f"in `{failure.module}`, " if failure.module else ""
     values = f", where {'; '.join(failure.values)}" if failure.values else ""
     return f"It is raised {module}at {failure.place}{values}"
 
 
-def _unsettled(
+def _with_unknown_cause(
     finding: Finding, failure: Failure, tried: Counter[str], shipped: Evidence | None
 ) -> Finding:
-    """Say that the cause is not known, and give all that is."""
-    said = [finding.message, *([_whereabouts(failure)] if failure.place else [])]
+    """Reword a finding whose cause was not found: say where it was raised and what was tried."""
+    said = [finding.message, *([_describe_raise_site(failure)] if failure.place else [])]
     if finding.fix != RULES[finding.rule].fix:  # the error's own text names a cause
         return _updated(finding, message=". ".join(said))
     count = tried.total() + bool(shipped)

@@ -19,21 +19,26 @@ from validate_model.schema.snapshot import CONFIG
 from validate_model.worker.protocol import Failure
 from validate_model.worker.protocol.commands import SPLITS
 
-# Without these the command does other work, or none, which proves nothing of the work in hand.
+# Settings that are never dropped. Without one, the command does a different job or nothing, so its
+# success would prove nothing.
 _ESSENTIAL = ("train", "test", "data", "config", "command", "hf_dataset", "trust_remote_code")
 _QUESTION, _ANSWER = "What colour is grass?", "It is green."
 _TURNS = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
-_OWN_ROWS = {
+_SAMPLE_ROWS = {
     "messages": {"messages": _TURNS},
     "prompt": {"prompt": _QUESTION, "completion": _ANSWER},
     "text": {"text": f"{_QUESTION} {_ANSWER}"},
 }
-_MOST_ROWS = 4096
+_MAX_ROWS = 4096
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """One change. If the finding goes with it, ``cause`` brings it on, and ``advice`` cures it."""
+    """A rerun of the check with one change.
+
+    If the change clears the finding, ``cause`` is reported as its trigger and ``advice`` as its
+    fix.
+    """
 
     blame: Blame
     # What is changed, such as "the flags".
@@ -50,18 +55,20 @@ def experiments_on(
 ) -> Iterator[Experiment]:
     """Yield the experiments that could explain a finding, the likeliest first."""
     command = reruns.first.get(Command)
-    # A model that does not even load has failed before any flag or row is looked at.
+    # If the model does not load, the flags and the training data cannot be the cause.
     is_of_the_command = command and (failure is None or failure.phase == "command")
     if command and is_of_the_command:
-        yield from _of_the_models_name(reruns, finding, command)
-        yield from _of_flags(reruns, finding, failure, command)
-    yield from _of_the_repo(reruns, finding, failure)
+        yield from _model_name_experiments(reruns, finding, command)
+        yield from _flag_experiments(reruns, finding, failure, command)
+    yield from _repo_experiments(reruns, finding, failure)
     if command and is_of_the_command and command.job == "train":
-        yield from _of_the_data(reruns, finding, command)
+        yield from _data_experiments(reruns, finding, command)
 
 
-def _of_the_models_name(reruns: Reruns, finding: Finding, command: Command) -> Iterator[Experiment]:
-    """Name the model plainly, where it is typed in a way that we take and a runtime may not."""
+def _model_name_experiments(
+    reruns: Reruns, finding: Finding, command: Command
+) -> Iterator[Experiment]:
+    """Try the model's plain path or Hub id, if the typed form is one that a runtime may reject."""
     location, typed = reruns.first[Target].location, str(command.model_as_typed)
     plain = str(location) if isinstance(location, Path) else location.id
     if typed != plain and not Path(command.invocation.folder, typed).exists():
@@ -75,10 +82,10 @@ def _of_the_models_name(reruns: Reruns, finding: Finding, command: Command) -> I
         yield Experiment("command", "the model's name", typed, cause, f"Name it `{plain}`", run)
 
 
-def _of_flags(
+def _flag_experiments(
     reruns: Reruns, finding: Finding, failure: Failure | None, command: Command
 ) -> Iterator[Experiment]:
-    """Drop each flag and YAML key that the user gave."""
+    """Yield one experiment for each flag or YAML key that the user gave, which omits it."""
     declared = command.declared
     fixed = (*_ESSENTIAL, *declared.model, "host", "port")
     if command.job != "train" or command.settings.get("train"):
@@ -88,6 +95,7 @@ def _of_flags(
     words = set(re.findall(r"[a-z]+|\d+", said.lower()))
 
     def unlikeliness(key: str) -> tuple[bool, float, bool]:
+        """Sort key that puts the settings mentioned in the error first."""
         parts = [*key.split("_"), str(command.settings[key]).lower()]
         is_switch = isinstance(command.settings[key], bool)
         return key not in said, -sum(part in words for part in parts) / len(parts), is_switch
@@ -100,8 +108,10 @@ def _of_flags(
         yield Experiment("command", "the flags", name, f"`{shown}`", f"Leave out `{name}`", run)
 
 
-def _of_the_repo(reruns: Reruns, finding: Finding, failure: Failure | None) -> Iterator[Experiment]:
-    """Change each key that the failing code read, and then the form of the weights."""
+def _repo_experiments(
+    reruns: Reruns, finding: Finding, failure: Failure | None
+) -> Iterator[Experiment]:
+    """Yield experiments that vary each config key the failing code read, then the weight format."""
     target = reruns.first[Target]
     if failure is None or target.is_adapter:
         return
@@ -115,20 +125,20 @@ def _of_the_repo(reruns: Reruns, finding: Finding, failure: Failure | None) -> I
     changes += [("the weights' form", one) for one in variations.of_the_weights(target.snapshot)]
     depth = "headers" if target.depth == "weights" else target.depth
     for kind, one in changes:
-        # The command must read the changed files, and so is given our own copy of them.
+        # With `folder=None`, the command gets our temporary copy, which has the changed files.
         changed = replace(target, snapshot=replace(one.snapshot, folder=None), depth=depth)
         run = partial(reruns.run, target=replace(changed, is_varied=True), about=finding)
         yield Experiment("repo", kind, one.subject, one.cause, one.advice, run, one.file)
 
 
-def _of_the_data(reruns: Reruns, finding: Finding, command: Command) -> Iterator[Experiment]:
-    """Put rows of our own in the place of the user's, of the same kind."""
+def _data_experiments(reruns: Reruns, finding: Finding, command: Command) -> Iterator[Experiment]:
+    """Yield an experiment that replaces the training data with simple rows of the same format."""
     folder, size = command.path("data"), command.settings["batch_size"]
     files = [file for split in SPLITS if (file := folder / f"{split}.jsonl").is_file()]
     if not files or not isinstance(size, int):
         return
-    row = json.dumps(_OWN_ROWS[_kind_of_rows(files[0])]).encode() + b"\n"
-    rows = {file.name: row * min(max(size, 1), _MOST_ROWS) for file in files}
+    row = json.dumps(_SAMPLE_ROWS[_kind_of_rows(files[0])]).encode() + b"\n"
+    rows = {file.name: row * min(max(size, 1), _MAX_ROWS) for file in files}
 
     def run() -> Evidence | None:
         with temporary_folder(rows) as own:
@@ -141,4 +151,4 @@ def _of_the_data(reruns: Reruns, finding: Finding, command: Command) -> Iterator
 def _kind_of_rows(file: Path) -> str:
     with file.open("rb") as lines:
         first = lines.readline(2**20)
-    return next((kind for kind in _OWN_ROWS if f'"{kind}"'.encode() in first), "text")
+    return next((kind for kind in _SAMPLE_ROWS if f'"{kind}"'.encode() in first), "text")

@@ -1,4 +1,4 @@
-"""Run one runtime's check again, with one thing changed, and see whether a finding goes."""
+"""Rerun one runtime's check with one thing changed, and see whether a finding disappears."""
 
 from dataclasses import dataclass, replace
 
@@ -16,7 +16,7 @@ from validate_model.schema.request import Request
 from validate_model.schema.results import Finding, Stage
 from validate_model.schema.workload import Workload
 
-# They take time, and no finding that is experimented on comes from them.
+# Stages that a rerun skips: they are slow, and none of their findings is experimented on.
 _LEFT_OUT = (
     "memory",
     "kernels",
@@ -36,7 +36,7 @@ def same_fault(one: Finding, other: Finding) -> bool:
 
 
 def harmful_findings(evidence: Evidence) -> list[Finding]:
-    """The findings of one runtime that say that it crashes, is wrong, or ignores a flag."""
+    """List one runtime's errors, and its warnings of a crash, wrong output or a command's flags."""
     findings = (finding for finding, _ in judge(evidence))
     own = (f for f in findings if f.runtime in (None, evidence.runtime) and f.severity != "info")
     return [
@@ -48,7 +48,7 @@ def harmful_findings(evidence: Evidence) -> list[Finding]:
 
 @dataclass(frozen=True)
 class Reruns:
-    """Repeats the check of one runtime, of which ``first`` is the evidence."""
+    """Reruns the check of one runtime. ``first`` is the evidence from the original run."""
 
     session: Session
     request: Request
@@ -62,9 +62,9 @@ class Reruns:
         command: Command | None = None,
         about: Finding | None = None,
     ) -> Evidence | None:
-        """Check again on another runtime, or with other files or flags; None if that cannot be.
+        """Rerun with another runtime, target or command. Returns None if the rerun is impossible.
 
-        ``about`` narrows the uses that are tried to that of one finding.
+        If ``about`` is given, only the required uses and that finding's own use are tried.
         """
         is_same_release, given = runtime is None, self.request
         runtime = replace(runtime or self.first[Runtime], one_of_several=False)
@@ -86,7 +86,7 @@ class Reruns:
         return found.about(runtime.label)
 
     def is_cured(self, finding: Finding, again: Evidence | None) -> bool:
-        """Whether a finding is gone, with no new error and no step left untried in its place."""
+        """Whether the rerun ``again`` clears a finding, with no new error or newly missed stage."""
         if again is None:
             return False
         before, after = harmful_findings(self.first), harmful_findings(again)
@@ -107,6 +107,7 @@ class Reruns:
 
 
 def _narrowed(request: Request, finding: Finding) -> Workload:
+    """Limit the workload to the required uses, plus the use that the finding is about."""
     workload = request.get(Workload) or Workload.of(request.options)
     use = (str(finding.subject),) if finding.subject in USES else ()
     return replace(workload, tries_every_use=False, need=(*workload.need, *use))

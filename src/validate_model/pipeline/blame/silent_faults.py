@@ -1,4 +1,4 @@
-"""Compare the release under test with the one that we ship, where neither raises an error."""
+"""Find silent differences in output between the tested release and the shipped release."""
 
 import contextlib
 import statistics
@@ -25,28 +25,33 @@ from validate_model.schema.evidence import Evidence
 from validate_model.schema.phrasing import quote_names
 from validate_model.schema.problems import KeyPath, value_at
 
-_MOST_KEYS = 6
-# Of the median relative distance between two releases' log-probabilities, on the real weights.
-# Rounding in 16 bits leaves about 0.02.
-_BEYOND_ROUNDING = {"float32": 0.02, "float16": 0.15, "bfloat16": 0.15}
+_MAX_KEYS_TRIED = 6
+# Tolerance for the median relative error between two releases' log-probabilities, on the real
+# weights. 16-bit rounding alone gives about 0.02.
+_ROUNDING_TOLERANCE = {"float32": 0.02, "float16": 0.15, "bfloat16": 0.15}
 
 
 def silent_differences(
     session: Session, tested: Evidence, shipped: Evidence
 ) -> Iterator[ReleaseDifference]:
-    """Yield the first difference in the maths, the processor, the tokenizer and the command."""
+    """Yield the first difference in each of: model outputs, processor, tokenizer and command."""
     version = str(shipped[Runtime].version)
     if not all(needs.model_loads(run) and run[LoadResult].works for run in (tested, shipped)):
         return
-    for compare in (_of_the_maths, _of_the_processor, _of_the_tokenizer, _of_the_command):
-        # What cannot be compared was not asked for, and the check itself stands without it.
+    for compare in (
+        _model_differences,
+        _processor_differences,
+        _tokenizer_differences,
+        _command_differences,
+    ):
+        # These comparisons are optional, so one that cannot run is dropped silently.
         with contextlib.suppress(CannotCheck, StopIteration):
             subject, what = next(compare(session, tested, shipped))
             yield ReleaseDifference(what, subject, version)
 
 
-def _of_the_command(_: Session, *runs: Evidence) -> Iterator[tuple[str, str]]:
-    """Compare what the command gave its model, with all of its flags at work."""
+def _command_differences(_: Session, *runs: Evidence) -> Iterator[tuple[str, str]]:
+    """Compare the prompt and image sizes that the command fed to the model in each release."""
     one, other = (run.get(Generated) for run in runs)
     if not (one and other):
         return
@@ -62,13 +67,13 @@ def _of_the_command(_: Session, *runs: Evidence) -> Iterator[tuple[str, str]]:
         yield command, f"with these flags, {command} renders its prompt as {given}"
 
 
-def _of_the_tokenizer(_: Session, *runs: Evidence) -> Iterator[tuple[str, str]]:
+def _tokenizer_differences(_: Session, *runs: Evidence) -> Iterator[tuple[str, str]]:
     one, other = (needs.usable_tokenizer(run) for run in runs)
     if one and other:
         yield from differences.texts_differ(one, other, tuple(r[Tokenizer].chat for r in runs))
 
 
-def _of_the_processor(session: Session, *runs: Evidence) -> Iterator[tuple[str, str]]:
+def _processor_differences(session: Session, *runs: Evidence) -> Iterator[tuple[str, str]]:
     if all(run[LoadResult].stated.with_images for run in runs):
         made = [
             session.workers(run).worker.processed_images(run[LoadResult].stated) for run in runs
@@ -77,7 +82,7 @@ def _of_the_processor(session: Session, *runs: Evidence) -> Iterator[tuple[str, 
             yield "preprocessor_config.json", what
 
 
-def _of_the_maths(session: Session, *runs: Evidence) -> Iterator[tuple[str, str]]:
+def _model_differences(session: Session, *runs: Evidence) -> Iterator[tuple[str, str]]:
     if not runs[0][Runtime].task.generates:
         return
     with contextlib.suppress(CannotCheck):
@@ -87,6 +92,7 @@ def _of_the_maths(session: Session, *runs: Evidence) -> Iterator[tuple[str, str]
 
 
 def _on_twins(session: Session, tested: Evidence, shipped: Evidence) -> Iterator[tuple[str, str]]:
+    """Compare a tiny copy of the model in both releases, and look for the config key at fault."""
     stated = shipped.plus(replace(shipped[LoadResult], job=shipped[LoadResult].stated))
     config = twin_config(session, stated, gently=False, keeps_ids=True)[0]
     with_images = all(run[LoadResult].stated.with_images for run in (tested, shipped))
@@ -101,7 +107,7 @@ def _on_twins(session: Session, tested: Evidence, shipped: Evidence) -> Iterator
 
     if not (what := difference(config)):
         return
-    for path in _keys_read_otherwise(config, tested, shipped)[:_MOST_KEYS]:
+    for path in _suspect_config_keys(config, tested, shipped)[:_MAX_KEYS_TRIED]:
         with contextlib.suppress(CannotCheck):
             if not difference(without_key(config, path)):
                 name = ".".join(map(str, path))
@@ -110,8 +116,11 @@ def _on_twins(session: Session, tested: Evidence, shipped: Evidence) -> Iterator
     yield "model_type", what
 
 
-def _keys_read_otherwise(config: dict[str, Any], *runs: Evidence) -> list[KeyPath]:
-    """The config's keys that the two releases take or use differently, and then its switches."""
+def _suspect_config_keys(config: dict[str, Any], *runs: Evidence) -> list[KeyPath]:
+    """List the config keys that may explain a difference between the two releases.
+
+    Keys that the releases parse or read differently come first, then bool, dict and float keys.
+    """
     old, new = (run[LoadResult].attempt for run in runs)
     section = text_section(config)
 
@@ -123,21 +132,22 @@ def _keys_read_otherwise(config: dict[str, Any], *runs: Evidence) -> list[KeyPat
 
     stated = value_at(config, section)
     keys = [key for key in stated if key in new.settings and key != "model_type"]
-    # A size that both take alike can only be left out where its default happens to fit.
+    # Skip a size that both releases parse alike: removing it works only if its default happens to
+    # fit.
     keys = [k for k in keys if not unlikeliness(k)[0] or type(stated[k]) in (bool, dict, float)]
     return [(*section, key) for key in sorted(keys, key=unlikeliness) if stated[key] is not None]
 
 
 def _on_real_weights(session: Session, *runs: Evidence) -> Iterator[tuple[str, str]]:
     """Compare the real weights' outputs, which also shows a fault in how they are converted."""
-    # These bring NumPy, which most checks do without.
+    # Imported here because these modules load NumPy, which most checks do not need.
     from validate_model.analysis.twin.output_distance import centred
     from validate_model.analysis.twin.traces import distance, errors_by_row
 
     ids = weights.prompt_ids(runs[1])[0]
     old, new = (passage.scored(session, run, run[LoadResult].stated, ids) for run in runs)
     error = statistics.median(errors_by_row(centred(old.logprobs), centred(new.logprobs)))
-    if error > (bound := _BEYOND_ROUNDING[build_of(runs[1][LoadResult]).dtype]):
+    if error > (bound := _ROUNDING_TOLERANCE[build_of(runs[1][LoadResult]).dtype]):
         apart = (n for n, a in old.states.items() if (distance(a, new.states.get(n)) or 0) > bound)
         place = f", from `{layer}` on" if (layer := next(apart, None)) else ""
         yield (

@@ -133,7 +133,7 @@ def on_the_target(session: Session, evidence: Evidence) -> Iterator[object]:
 def attach(
     session: Session, name: str, base: Evidence, *, on_weights: bool
 ) -> Generator[object, None, Path | None]:
-    """Open an adapter by its name, and try it on a base."""
+    """Open the named adapter, and check it against a base model. Returns what ``fit`` returns."""
     adapter = session.open_related(name, "the adapter", "headers")
     if ADAPTER_CONFIG not in adapter.snapshot.sizes:
         raise CannotCheck(f"{name} has no `{ADAPTER_CONFIG}`, so it is no adapter")
@@ -145,6 +145,7 @@ def attach(
 
 
 def _layout(adapter: Target, runtime: str | None) -> Iterator[About]:
+    """Yield ``PeftLayout`` if the adapter is in PEFT's format."""
     if is_peft(adapter.snapshot.json(ADAPTER_CONFIG), adapter.snapshot.sizes):
         yield About(runtime, PeftLayout())
 
@@ -152,9 +153,9 @@ def _layout(adapter: Target, runtime: str | None) -> Iterator[About]:
 def fit(
     session: Session, adapter: Target, base: Evidence, *, on_weights: bool
 ) -> Generator[About, None, Path | None]:
-    """Try an adapter's tensors on its base.
+    """Check that an adapter's tensors fit its base model.
 
-    Returns a folder with the adapter's real weights, if they are wanted and it fits.
+    Returns a folder with the adapter's real weights if ``on_weights`` is set and the adapter fits.
     """
     snapshot, runtime, load = adapter.snapshot, base[Runtime], base.get(LoadResult)
     settings, base_name = snapshot.json(ADAPTER_CONFIG), base[Target].snapshot.name
@@ -183,7 +184,7 @@ def fit(
 
 
 def _lacks_weights(base: Evidence) -> bool:
-    """A lone config is meant to have none."""
+    """Whether the base model's weights are missing. A config-only target needs none."""
     return base[LoadResult].job.tensors is None and base[Target].depth != "config"
 
 
@@ -208,6 +209,7 @@ def _base_name(adapter: Target, evidence: Evidence) -> str:
 def _run(
     session: Session, adapter: Target, base: Evidence, folder: Path, text: passage.Text
 ) -> Iterator[object]:
+    """Scan the adapter's weights, run a forward pass, and measure the loss on ``text``."""
     headers = {MLX_ADAPTER: adapter.snapshot.headers[MLX_ADAPTER]}
     scan = Scan(session.scans.faults(folder, headers), headers, of_adapter=True)
     yield from (scan, Stage(name="scan", status="ran"))

@@ -46,7 +46,7 @@ def _is_text_to_speech(evidence: Evidence) -> bool:
     yields=(FirstAudio, NoProcessor, UnexplainedFailure),
 )
 def speak(session: Session, evidence: Evidence) -> Iterator[object]:
-    """Synthesize the first audio of a short sentence, on the real weights."""
+    """Run text-to-speech on a short sentence with the real weights, up to the first audio chunk."""
     target, job = evidence[Target], evidence[LoadResult].stated
     names = temporary_folders.side_files(target.snapshot)
     temporary_folders.link_into(Path(job.folder), session.on_disk(target, names), names)

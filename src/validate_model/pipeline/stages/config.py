@@ -1,4 +1,4 @@
-"""Read the config, and in the end settle which of its odd values matter."""
+"""Stages that parse the config, and at the end decide which of its suspect values matter."""
 
 from collections.abc import Generator, Iterator
 from dataclasses import replace
@@ -89,7 +89,7 @@ def read(session: Session, evidence: Evidence) -> Iterator[object]:
         yield NoConfig()
     yield config
     if GENERATION_CONFIG in snapshot.contents and target.depth != "config":
-        # mlx-lm 0.32.2 passes over this file when its text is not JSON, and so loses the stop ids.
+        # mlx-lm 0.32.2 silently ignores this file if it is invalid JSON, and so loses the stop ids.
         data = snapshot.contents[GENERATION_CONFIG]
         decodes = data.decode(errors="replace").encode() == data
         runtimes = tuple(
@@ -105,6 +105,7 @@ def read(session: Session, evidence: Evidence) -> Iterator[object]:
 def _choose(
     session: Session, evidence: Evidence, meant: TargetTask
 ) -> Generator[object, None, tuple[Runtime, ...]]:
+    """Select and prepare the runtimes for the target's task, unless they are already selected."""
     if (selection := evidence.get(Selection)) is not None:
         return selection.runtimes
     is_gguf = gguf_files(evidence[Target].snapshot.sizes)
@@ -121,7 +122,7 @@ def _choose(
             return replace(runtime, version=version, obstacle=CannotCheck(reason))
         return prepare_runtime(session, runtime, evidence[Options].python, evidence[Options].mlx)
 
-    # A split is tried on mlx-lm, which runs a vision model's text alone.
+    # Distributed inference is tested on mlx-lm, which runs only a vision model's language model.
     with_images = meant.has_images and not evidence[Workload].machines
     named = select(evidence[Options].runtimes, meant.task, with_images=with_images)
     yield (selection := selection_of(map(made_ready, named)))
@@ -138,7 +139,7 @@ def runs_in(evidence: Evidence) -> list[Evidence]:
 
 @stage("config", scope="target", applies=needs.has_checked_task, reported=False, yields=(BadValue,))
 def settle_suspects(session: Session, evidence: Evidence) -> Iterator[BadValue]:
-    """Yield the config's odd values, each with whether a runtime was seen to cope with it."""
+    """Yield the config's suspect values, each with whether a runtime tolerated it."""
     runs = runs_in(evidence)
     coped = any(load.attempt.clean for run in runs if (load := run.get(LoadResult)))
     layers = (computed.first_non_finite for run in runs for computed in run.all(ForwardPass))

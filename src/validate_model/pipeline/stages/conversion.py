@@ -1,4 +1,4 @@
-"""``--against``: the same text through a model and its source, one after the other."""
+"""``--against``: run the same text through a model and its source, and compare the outputs."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -57,7 +57,7 @@ def compare(session: Session, evidence: Evidence) -> Iterator[object]:
     if not _loads_as_stated(theirs, depth):
         yield from _through_transformers(ours, name)
         return
-    yield from _drift(session, ours, theirs, base, name)
+    yield from _changed_settings(session, ours, theirs, base, name)
     adapter = None
     if adapter_name:
         adapter = yield from adapters.attach(
@@ -87,14 +87,14 @@ def _through_transformers(ours: Evidence, name: str) -> Iterator[object]:
         raise CannotCheck(f"the source {name} does not load in {runtime}; {advice}")
     yield Note(f"{name} does not load in {runtime}, so transformers ran it")
     yield Measurements(loss=through.loss, source_loss=through.source_loss, tokens=through.tokens)
-    yield from _figures(ours, Comparison(name, through.kl, through.agreement, None))
+    yield from _comparison_facts(ours, Comparison(name, through.kl, through.agreement, None))
 
 
-def _drift(
+def _changed_settings(
     session: Session, ours: Evidence, theirs: Evidence, base: Evidence, name: str
 ) -> Iterator[SettingDrift]:
     """Yield each setting in which the model differs from its source."""
-    here, there = _aspects(session, ours), _aspects(session, theirs)
+    here, there = _comparable_settings(session, ours), _comparable_settings(session, theirs)
     if "added_tokens" in here.keys() & there.keys():
         tokens = [aspects.pop("added_tokens") for aspects in (here, there)]
         if moved := [text for text, i in tokens[1].items() if tokens[0].get(text) != i][:3]:
@@ -107,7 +107,7 @@ def _drift(
 
 
 def _stops_as_tuned(*runs: Evidence) -> bool:
-    """Whether the stop ids include the fine-tune's, which may replace its base's."""
+    """Whether the model's stop ids include the fine-tune's, which may replace the base model's."""
     ours, tuned, base = (
         f.stop_ids if (f := needs.usable_tokenizer(run)) else frozenset[int]() for run in runs
     )
@@ -117,7 +117,10 @@ def _stops_as_tuned(*runs: Evidence) -> bool:
 def _expected_merge(
     session: Session, evidence: Evidence, base: Evidence, name: str
 ) -> Target | None:
-    """Merge a PEFT adapter into the source, since no runtime loads one; None if it is MLX's."""
+    """Merge a PEFT adapter into the source model, since no runtime loads PEFT adapters.
+
+    Returns None for an adapter in MLX's format.
+    """
     adapter, source = session.open_related(name, "the adapter", "headers"), base[Target]
     if not is_peft(adapter.snapshot.json(ADAPTER_CONFIG), adapter.snapshot.sizes):
         return None
@@ -149,7 +152,7 @@ def _compare_outputs(
     )
     if max(map(max, text.windows)) >= (ours[LoadResult].attempt.vocabulary or 0):
         raise CannotCheck(f"{name} has another vocabulary, so the outputs cannot be compared")
-    # The source is run as its config means it, with any misread fixed.
+    # Run the source with the corrected config, in which any setting the runtime misreads is fixed.
     stated, meant = (
         ours[LoadResult].stated,
         replace(theirs[LoadResult].job, adapter=str(adapter) if adapter else None),
@@ -175,7 +178,7 @@ def _compare_outputs(
         kept = session.workers(ours).worker.merge_retained(
             [run[LoadResult].stated for run in runs], files
         )
-    yield from _figures(ours, Comparison(name, kl, agreement, kept))
+    yield from _comparison_facts(ours, Comparison(name, kl, agreement, kept))
 
 
 def _layer_errors(
@@ -185,14 +188,15 @@ def _layer_errors(
     return tuple(LayerError(name=n, error=e) for n, e in errors.items() if e is not None)
 
 
-def _figures(run: Evidence, found: Comparison) -> Iterator[object]:
+def _comparison_facts(run: Evidence, found: Comparison) -> Iterator[object]:
     yield About(run.runtime, found)
     yield Measurements(
         kl_divergence=found.kl, top1_agreement=found.agreement, adapter_retained=found.retained
     )
 
 
-def _aspects(session: Session, run: Evidence) -> dict[str, Any]:
+def _comparable_settings(session: Session, run: Evidence) -> dict[str, Any]:
+    """Collect the RoPE, tokenizer and chat settings that a conversion should preserve."""
     stated = run[LoadResult].stated.config
     meaning = session.transformers.meaning(stated)
     config = parse_values(meaning.values if meaning else stated).text

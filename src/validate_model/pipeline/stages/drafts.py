@@ -1,4 +1,4 @@
-"""Examine the draft model that a model is served with."""
+"""Check the draft model that is used for speculative decoding."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from validate_model.schema.workload import Workload
 
 @dataclass(frozen=True)
 class ExaminedDraft:
-    """All that is known of the draft, or else the ``obstacle`` that kept it from being read."""
+    """The evidence about the draft model, or the ``obstacle`` that prevented reading it."""
 
     evidence: Evidence = field(default_factory=Evidence)
     obstacle: CannotCheck | None = None
@@ -31,7 +31,7 @@ def _has_draft(evidence: Evidence) -> bool:
     "serving", applies=_has_draft, needs=needs.model_loads, reported=False, yields=(ExaminedDraft,)
 )
 def examine_draft(session: Session, evidence: Evidence) -> Iterator[ExaminedDraft]:
-    """Take the draft through the stages of a check, on the model's own runtime."""
+    """Run the stages of a check on the draft model, with the main model's runtime."""
     try:
         yield ExaminedDraft(_examined(session, evidence, str(evidence[Workload].draft_model)))
     except CannotCheck as obstacle:

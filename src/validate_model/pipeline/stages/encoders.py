@@ -68,7 +68,9 @@ def encode(session: Session, evidence: Evidence) -> Iterator[object]:
         )
         facts = worker.encoder_twin(twin, ids, pads_left, dtype, longest, is_packed)
         later = None if facts.failure else worker.failure_after_a_batch(twin, ids, pads_left)
-        if later:  # what only the CPU's path raises is not the model's fault
+        # Retry on Metal's code path: an error that only the CPU path raises is not the model's
+        # fault.
+        if later:
             later = session.tracing_worker(evidence)[0].failure_after_a_batch(twin, ids, pads_left)
         return replace(facts, after_batch=later)
 

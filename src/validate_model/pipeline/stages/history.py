@@ -1,4 +1,4 @@
-"""Recall what the sweeps over a runtime's releases found for repos like this one."""
+"""Look up the faults that earlier sweeps of a runtime's releases found for similar models."""
 
 from collections.abc import Iterator
 
@@ -24,7 +24,7 @@ def _was_loaded(evidence: Evidence) -> bool:
 
 @stage("meaning", applies=needs.generates, needs=_was_loaded, reported=False, yields=(PastFault,))
 def recall(session: Session, evidence: Evidence) -> Iterator[PastFault]:
-    """Yield the faults that this release has with such a model."""
+    """Yield the known faults of the tested release that apply to this model."""
     load = evidence[LoadResult]
     if "model_file" in (config := load.job.config):
         return
@@ -40,6 +40,7 @@ def recall(session: Session, evidence: Evidence) -> Iterator[PastFault]:
 
 
 def _traits(evidence: Evidence) -> Iterator[str]:
+    """Yield the repo's traits that a known fault may depend on, such as being converted for MLX."""
     snapshot = evidence[Target].snapshot
     formats = {header.metadata.get("format") for header in snapshot.headers.values()}
     if "mlx" in formats or "quantization" in evidence[LoadResult].job.config:

@@ -1,4 +1,4 @@
-"""Say which options had nothing to act on, so that none is ignored in silence."""
+"""Report the options that had no effect, so that none is silently ignored."""
 
 from collections.abc import Iterator
 
@@ -25,7 +25,7 @@ def report_idle_options(session: Session, evidence: Evidence) -> Iterator[Stage]
         yield from _idle_on_target(flag_of(name), declared.applies_to, evidence)
         for runtime in evidence[Selection].runtimes:
             run = evidence.about(runtime.label)
-            # Else the report says already what stood in the way.
+            # After an obstacle or an error, the report already explains why the option did nothing.
             if declared.applies_to != "anything" and not (runtime.obstacle or errors_in(run)):
                 yield from _idle_on_runtime(flag_of(name), declared.applies_to, runtime, run)
 
@@ -40,13 +40,17 @@ def _idle_on_target(flag: str, scope: Scope, evidence: Evidence) -> Iterator[Sta
 
 
 def _idle_on_runtime(flag: str, scope: Scope, runtime: Runtime, run: Evidence) -> Iterator[Stage]:
-    """Yield a stage that says why an option did nothing, or less, on one runtime.
+    """Yield a skipped stage that says why an option had no or partial effect on one runtime.
 
-    It counts as missed if the option asks for a check, and that check was not made.
+    The stage counts as missed if the option asks for a check that was not made.
     """
     label = runtime.label
     stages = {stage.name for stage in run.of_any_runtime(Stage) if stage.runtime in (None, label)}
-    if scope == "real weights" and not _was_scored(run) and not _is_told(run, "loss", "against"):
+    if (
+        scope == "real weights"
+        and not _was_scored(run)
+        and not _is_reported_missed(run, "loss", "against")
+    ):
         is_run = runtime.profile.prediction is None
         need = "--depth weights" if is_run else "a runtime that is run here"
         yield skip("loss", f"{flag} needs {need}", label, code="depth" if is_run else "other")
@@ -65,7 +69,7 @@ def _was_scored(run: Evidence) -> bool:
     return any(found.tokens or found.kl_divergence is not None for found in run.all(Measurements))
 
 
-def _is_told(run: Evidence, *names: str) -> bool:
+def _is_reported_missed(run: Evidence, *names: str) -> bool:
     """Whether the report says already that one of these stages was missed."""
     return any(stage.missed and stage.name in names for stage in run.all(Stage))
 

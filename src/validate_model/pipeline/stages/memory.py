@@ -1,4 +1,4 @@
-"""Size the model, and where the options ask about memory, predict its peak on Metal."""
+"""Measure the model's size and, if an option asks about memory, predict its peak on Metal."""
 
 import json
 import math
@@ -59,7 +59,7 @@ from validate_model.worker.protocol import MLX_DTYPES
 from validate_model.worker.protocol.graphs import Build, RankShare
 
 # From `make accuracy`; docs/benchmarks.md has the method.
-_CLOSENESS = "it is usually within 2% of a Mac's own figure, and nearly always within 10%"
+_ACCURACY_NOTE = "it is usually within 2% of a Mac's own figure, and nearly always within 10%"
 
 
 @stage(
@@ -70,7 +70,7 @@ _CLOSENESS = "it is usually within 2% of a Mac's own figure, and nearly always w
     yields=(Footprint,),
 )
 def measure(session: Session, evidence: Evidence) -> Iterator[object]:
-    """Yield the bytes of the weights, and of the cache for each token."""
+    """Yield the size of the weights, and the size of the KV cache per token."""
     built = evidence[LoadResult].attempt
     if evidence[LoadResult].job.tensors is not None:
         yield Footprint(built)
@@ -91,7 +91,10 @@ def measure(session: Session, evidence: Evidence) -> Iterator[object]:
     yields=(MemoryLimit, PredictedPeak, fitting.FitTable, Footprint, ServedModel, TracedSteps),
 )
 def predict(session: Session, evidence: Evidence) -> Iterator[object]:
-    """Predict the peak, and hold it against the limit. Failing that, fall back on the floor."""
+    """Predict the peak memory, and compare it with the limit.
+
+    If the peak cannot be predicted, fall back on a lower bound: the weights plus the KV cache.
+    """
     options, workload = evidence[Options], evidence[Workload]
     limit = memory_limit(session, evidence)
     try:
@@ -107,7 +110,7 @@ def predict(session: Session, evidence: Evidence) -> Iterator[object]:
             "memory", reason, evidence.runtime, missed=options.asks_if_it_fits, code=obstacle.code
         )
         return
-    note = f"the peak is a prediction; {_CLOSENESS}"
+    note = f"the peak is a prediction; {_ACCURACY_NOTE}"
     yield from report_limit(limit, note, evidence)
 
 
@@ -117,7 +120,7 @@ def _limit_facts(limit: MemoryLimit | None) -> Iterator[object]:
 
 
 def report_limit(limit: MemoryLimit | None, note: str, evidence: Evidence) -> Iterator[object]:
-    """Yield the limit that a figure is held against, and the stage with its ``note``."""
+    """Yield the memory limit, and the report entry of the memory stage with its ``note``."""
     options = evidence[Options]
     yield from _limit_facts(limit)
     if (ram := _named_ram(options)) and ram not in WORKING_SETS:
@@ -145,7 +148,7 @@ def memory_limit(session: Session, evidence: Evidence) -> MemoryLimit | None:
 
 
 def served_model(session: Session, evidence: Evidence) -> ServedModel:
-    """Set the model up for replays, with the adapter, draft and cache that are asked for."""
+    """Set up the model for memory simulation, with the requested adapter, draft and KV cache."""
     runtime, workload, costs = evidence[Runtime], evidence[Workload], evidence.get(ServingCosts)
     if not runtime.task.generates:
         raise CannotCheck(f"this is {runtime.task.noun}")
@@ -157,7 +160,7 @@ def served_model(session: Session, evidence: Evidence) -> ServedModel:
         model = TracedModel(worker, load.job, build, metal)
         weights = model.sizes.weight_bytes
         if load.job.tensors and not build.share:
-            weights = load.attempt.weight_bytes  # which knows nothing of the adapter
+            weights = load.attempt.weight_bytes  # excludes the adapter
             weights += sum(tensor.end - tensor.start for tensor in build.adapter_tensors.values())
         return ServedModel(model, weights, workload.prefill_step_size or model.sizes.step)
 
@@ -166,7 +169,7 @@ def served_model(session: Session, evidence: Evidence) -> ServedModel:
     draft = setup(drafting, build_of(drafting)) if drafting else None
     build = replace(build_of(load), share=_share(evidence), max_kv_size=workload.max_kv_size)
     served = setup(load, _with_adapter(session, build, evidence))
-    # A reply ends of itself long before a `--max-tokens` that lies past the model's positions.
+    # Cap the reply at the model's remaining context: it stops long before a larger `--max-tokens`.
     room = (positions(evidence[ParsedConfig]) or 0) - (workload.context_length or DEFAULT_CONTEXT)
     reply = min(workload.reply_tokens, room) if room > 0 else workload.reply_tokens
     served = replace(served, draft=draft, reply=reply, crowd=_crowd(evidence, served.model))
@@ -181,6 +184,7 @@ def served_model(session: Session, evidence: Evidence) -> ServedModel:
 
 
 def _crowd(evidence: Evidence, model: TracedModel) -> Crowd:
+    """Describe the concurrent requests and the cached prompts that a server holds in memory."""
     workload = evidence[Workload]
     is_batched = model.sizes.batches and not any(
         getattr(workload, name) for name in evidence[Runtime].execution.unbatched_with
@@ -190,7 +194,7 @@ def _crowd(evidence: Evidence, model: TracedModel) -> Crowd:
 
 
 def _draft_from_its_config(session: Session, evidence: Evidence) -> LoadResult | None:
-    """Build a draft that has no weights to be checked on, since it takes memory all the same."""
+    """Build the draft model from its config alone: even without weights, its memory must count."""
     if not (name := evidence[Workload].draft_model):
         return None
     runtime, opened = evidence[Runtime], session.open_related(name, "the draft", "config")
@@ -201,7 +205,10 @@ def _draft_from_its_config(session: Session, evidence: Evidence) -> LoadResult |
 
 
 def _share(evidence: Evidence) -> RankShare | None:
-    """The heaviest machine's part, in the way of splitting that is needed or else the first."""
+    """Return the most loaded machine's part of a split model.
+
+    A splitting method that the user requires is preferred, and otherwise the first that works.
+    """
     workload = evidence[Workload]
     uses = sorted(evidence.all(TriedUse), key=lambda use: use.name not in workload.needed_uses)
     share = next((use.outcome.share for use in uses if use.outcome.share), None)
@@ -211,7 +218,10 @@ def _share(evidence: Evidence) -> RankShare | None:
 
 
 def build_of(load: LoadResult) -> Build:
-    """Describe a model as its checkpoint has it, or for a lone config, as its converter would."""
+    """Describe a model's dtypes and quantization, as stored in its checkpoint.
+
+    For a config without weights, describe what the converter would produce.
+    """
     if stored := load.job.tensors and usual_float(load.job.tensors):
         return Build(MLX_DTYPES[stored], load.attempt.float_types, load.attempt.quantized)
     config = parse_values(load.job.config)
@@ -240,6 +250,7 @@ def _with_adapter(session: Session, build: Build, evidence: Evidence) -> Build:
 
 
 def _predicted(setup: ServedModel, evidence: Evidence, limit: MemoryLimit | None) -> list[object]:
+    """List the facts of a memory prediction: the peak, the longest context, and ways to fit."""
     options, workload = evidence[Options], evidence[Workload]
     context = workload.context_length or DEFAULT_CONTEXT
     most = positions(evidence[ParsedConfig]) or max(fitting.UNBOUNDED_CONTEXT, context)
@@ -247,7 +258,7 @@ def _predicted(setup: ServedModel, evidence: Evidence, limit: MemoryLimit | None
     facts: list[object] = [setup, TracedSteps(steps, is_asked=bool(workload.context_length))]
     longest = fitting.longest_context(setup, limit, most, context) if limit else most
     points = fitting.curve(setup, most) if options.fit or evidence.all(PlotsMemory) else []
-    predicted = PredictedPeak(peak, _what_is_served(setup, context))
+    predicted = PredictedPeak(peak, _describe_workload(setup, context))
     if limit and not limit.allows(peak):
         cures = fitting.cures(setup, limit, context, longest, needs.quantized_kv_start(evidence))
         predicted = replace(
@@ -276,7 +287,7 @@ def _predicted(setup: ServedModel, evidence: Evidence, limit: MemoryLimit | None
     return [*facts, predicted, measured]
 
 
-def _what_is_served(setup: ServedModel, context: int) -> str:
+def _describe_workload(setup: ServedModel, context: int) -> str:
     crowd = setup.crowd
     doing = f"for {crowd.requests} requests of " if crowd.requests > 1 else "for "
     doing += f"{context:,} tokens"
@@ -290,7 +301,7 @@ def _what_is_served(setup: ServedModel, context: int) -> str:
 
 
 def _command_with(flags: tuple[str, ...], evidence: Evidence) -> str | None:
-    """The user's command with a cure's flags, or else one that runs the model with them."""
+    """Return the user's command with the memory-saving ``flags``, or else a suggested command."""
     command, workload, target = evidence.get(Command), evidence[Workload], evidence[Target]
     if not flags or (command and command.declared.app):
         return None

@@ -1,4 +1,4 @@
-"""Hold a model's graphs to the known faults of Metal kernels."""
+"""Check a model's compute graphs against the known bugs of Metal kernels."""
 
 import re
 from collections.abc import Iterator
@@ -27,17 +27,23 @@ from validate_model.schema.results import Measurements, Stage
 from validate_model.schema.workload import Workload
 from validate_model.worker.protocol.graphs import Prefill
 
-# The sizes of a recurrent state, which models' own kernels take in lanes of 32.
-_OF_A_STATE = re.compile(r"state_size|d_state|state_dim|key_head_dim|^head_(dim|size)$")
+# Config keys for the size of a recurrent state. Models' custom kernels process the state in groups
+# of 32 lanes.
+_STATE_SIZE_KEY = re.compile(r"state_size|d_state|state_dim|key_head_dim|^head_(dim|size)$")
 _LANES = 32
 _SHORT_PROMPT = 17
 _FEWEST_PROBED_TOKENS = 67
 
 
-def _may_strain_its_own_kernel(evidence: Evidence) -> bool:
-    """Whether the model has sizes for which a trace on Metal's paths is worth a second worker."""
+def _may_break_custom_kernel(evidence: Evidence) -> bool:
+    """Whether the model has sizes that its custom Metal kernel may mishandle.
+
+    Only such sizes justify starting a second worker to trace the Metal code paths.
+    """
     built, config = evidence[LoadResult].attempt, evidence[LoadResult].job.config
-    sizes = [v for key, v in built.settings.items() if _OF_A_STATE.search(key) and type(v) is int]
+    sizes = [
+        v for key, v in built.settings.items() if _STATE_SIZE_KEY.search(key) and type(v) is int
+    ]
     is_recurrent = any(cache.fixed for cache in built.caches)
     widths = (built.settings.get(key) or 0 for key in ("hidden_size", "intermediate_size"))
     is_ternary = "bitnet" in str([config.get("model_type"), config.get("quantization_config")])
@@ -46,39 +52,39 @@ def _may_strain_its_own_kernel(evidence: Evidence) -> bool:
     )
 
 
-def _asks_which_mlx(evidence: Evidence) -> bool:
+def _wants_oldest_mlx(evidence: Evidence) -> bool:
     return evidence[Options].oldest or evidence[Options].pre_publish
 
 
 def _has_kernels_to_check(evidence: Evidence) -> bool:
     if not (needs.generates(evidence) and needs.model_loads(evidence)):
         return False
-    is_wanted = evidence.all(TracedSteps) or _asks_which_mlx(evidence)
+    is_wanted = evidence.all(TracedSteps) or _wants_oldest_mlx(evidence)
     return needs.is_run_for_itself(evidence) and bool(
-        is_wanted or _may_strain_its_own_kernel(evidence)
+        is_wanted or _may_break_custom_kernel(evidence)
     )
 
 
 @stage("kernels", applies=_has_kernels_to_check, reported=False, yields=(MetFault,))
 def check_kernels(session: Session, evidence: Evidence) -> Iterator[object]:
-    """Yield each fault that the model meets, and the release of mlx from which it meets none."""
+    """Yield each kernel bug that the model hits, and the oldest mlx release that fixes them all."""
     mlx = Version(evidence[Runtime].mlx or "0").release
     own_kernels = [fault for fault in kernel_faults() if not fault.mended_in]
     of_mlx = [fault for fault in kernel_faults() if fault.mended_in]
     in_force = [fault for fault in of_mlx if fault.is_in(mlx) and evidence.all(TracedSteps)]
-    wanted = of_mlx if _asks_which_mlx(evidence) else in_force
-    wanted += own_kernels if _may_strain_its_own_kernel(evidence) else []
+    wanted = of_mlx if _wants_oldest_mlx(evidence) else in_force
+    wanted += own_kernels if _may_break_custom_kernel(evidence) else []
     if not wanted:
         return
     try:
-        met = list(_met(session, evidence, wanted))
+        met = list(_triggered_faults(session, evidence, wanted))
     except CannotCheck as obstacle:
         reason = f"Metal's kernels were not checked, as {obstacle}"
         yield skip("kernels", reason, evidence.runtime, missed=bool(evidence[Options].mlx))
         return
     yield from (one for one in met if one.fault in (*in_force, *own_kernels))
     mends = [one for one in met if one.fault.mended_in]
-    if _asks_which_mlx(evidence) and mends:
+    if _wants_oldest_mlx(evidence) and mends:
         last = max(mends, key=lambda one: Version(str(one.fault.mended_in)))
         where = "on an M5" if last.chips else "on Metal"
         note = f"it needs mlx {last.fault.mended_in} or later {where}, for {last.about}"
@@ -86,7 +92,10 @@ def check_kernels(session: Session, evidence: Evidence) -> Iterator[object]:
         yield Stage(name="kernels", status="ran", reason=note, runtime=evidence.runtime)
 
 
-def _met(session: Session, evidence: Evidence, faults: list[KernelFault]) -> Iterator[MetFault]:
+def _triggered_faults(
+    session: Session, evidence: Evidence, faults: list[KernelFault]
+) -> Iterator[MetFault]:
+    """Trace the model's steps, and return those of ``faults`` that the graphs trigger."""
     asked, chip = evidence.get(TracedSteps), chip_of(evidence[Options].mac)
     if asked and evidence.get(ServedModel) is None:  # a step of training, whose sizes are fixed
         return faults_met(faults, asked, [], chip)
@@ -103,7 +112,7 @@ def _met(session: Session, evidence: Evidence, faults: list[KernelFault]) -> Ite
 
 
 def _probes(setup: ServedModel, most: int | None) -> Iterator[Probe]:
-    """Trace a prefill step and a decoding step at odd sizes, before and after any quantizing."""
+    """Trace a prefill step and a decoding step at prime sizes, before and after KV quantization."""
     end = (most or 2**20) + 1
     start = setup.quantization[2] if setup.quantization else end
     spans = [(range(1, min(start, end)), ()), (range(start, end), setup.quantization)]

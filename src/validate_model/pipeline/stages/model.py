@@ -52,7 +52,7 @@ from validate_model.schema.snapshot import GENERATION_CONFIG, matches
 from validate_model.schema.workload import Workload
 from validate_model.worker.protocol import Job, LazyLoad
 
-_OF_A_LOAD = (
+_LOAD_FACTS = (
     Runtime,
     ModelFile,
     WrongType,
@@ -126,16 +126,19 @@ def prepare_job(session: Session, evidence: Evidence) -> Iterator[PreparedJob]:
     depth="headers",
     applies=needs.is_executed,
     needs=needs.has_tensors,
-    yields=_OF_A_LOAD,
+    yields=_LOAD_FACTS,
 )
 def load(session: Session, evidence: Evidence) -> Iterator[object]:
     """Run the runtime's loader lazily, and trace any failure to its causes."""
     target, job, config = evidence[Target], evidence[PreparedJob].job, evidence[ParsedConfig].config
     assert config is not None
     if evidence[Runtime].loader_behaviour.model_file != "ignored":
-        yield from _refuse_unrun_code(target, job)
+        yield from _refuse_untrusted_model_file(target, job)
     first = session.workers(evidence).worker.lazy_load(job)
-    if _may_be_the_cpus_fault(first) and (second := _on_metal(session, evidence, job)).clean:
+    if (
+        _may_fail_only_on_cpu(first)
+        and (second := _lazy_load_on_metal(session, evidence, job)).clean
+    ):
         runtime, first = evidence[Runtime], second
         traces = session.tracing_worker(evidence)[0].process.environment
         yield (runtime := replace(runtime, environment=traces))
@@ -157,7 +160,7 @@ def load(session: Session, evidence: Evidence) -> Iterator[object]:
             yield RefusedQuantization(settings, refusal)
 
 
-def _may_be_the_cpus_fault(attempt: LazyLoad) -> bool:
+def _may_fail_only_on_cpu(attempt: LazyLoad) -> bool:
     """Whether a trace failed in code that takes another path on Metal."""
     names = (
         attempt.failure.names_read if attempt.failure and attempt.failure.phase == "trace" else ()
@@ -165,11 +168,11 @@ def _may_be_the_cpus_fault(attempt: LazyLoad) -> bool:
     return any(re.search(r"(?i)metal|kernel$|^gpu$", name) for name in names)
 
 
-def _on_metal(session: Session, evidence: Evidence, job: Job) -> LazyLoad:
+def _lazy_load_on_metal(session: Session, evidence: Evidence, job: Job) -> LazyLoad:
     return session.tracing_worker(evidence)[0].lazy_load(job)
 
 
-def _refuse_unrun_code(target: Target, job: Job) -> Iterator[ModelFile]:
+def _refuse_untrusted_model_file(target: Target, job: Job) -> Iterator[ModelFile]:
     if (name := job.config.get("model_file")) is None:
         return
     if isinstance(name, str) and job.trust_remote_code:
@@ -187,10 +190,10 @@ def _refuse_unrun_code(target: Target, job: Job) -> Iterator[ModelFile]:
     "trace",
     applies=needs.is_executed,
     needs=_is_built_or_has_no_tensors,
-    yields=(*_OF_A_LOAD, DtypePromotion, SecondConversion, DiscardedBiases),
+    yields=(*_LOAD_FACTS, DtypePromotion, SecondConversion, DiscardedBiases),
 )
 def trace(session: Session, evidence: Evidence) -> Iterator[object]:
-    """Build the model from a lone config, or else look for faults by tracing it again."""
+    """Build the model if there is only a config; otherwise retrace it to look for faults."""
     if (loaded := evidence.get(LoadResult)) is None:
         yield from load(session, evidence)
     elif loaded.attempt.clean:
@@ -219,16 +222,16 @@ def find_misreads(session: Session, evidence: Evidence) -> Iterator[object]:
 
 
 def _is_one_plain_model(config: dict[str, Any]) -> bool:
-    """Whether transformers wrote the config, and it has no section for a second model.
+    """Whether transformers wrote the config, and the config has no section for a sub-model.
 
-    The trace of an audio model may end before that model, whose keys would all seem ignored.
+    An audio model's trace may end before a sub-model runs, whose keys would then all seem ignored.
     """
     has_sections = any(key.endswith("config") and value for key, value in config.items())
     return "transformers_version" in config and not has_sections and "encoder" not in config
 
 
 def _known_issues(evidence: Evidence, stated: dict[str, Any]) -> Iterator[MatchedIssue]:
-    """Yield the runtime's known faults that the language model's settings meet."""
+    """Yield the runtime's known issues that match the language model's settings."""
     text = value_at(stated, text_section(stated))
     config = replace(evidence[ParsedConfig], raw=evidence[LoadResult].attempt.settings | text)
     for kind in dict.fromkeys(part.get("model_type") for part in (stated, text)):

@@ -1,4 +1,4 @@
-"""``--oldest``: the oldest release of the runtime from which the repo works."""
+"""``--oldest``: find the oldest release of the runtime on which the repo works."""
 
 import functools
 import itertools
@@ -27,7 +27,7 @@ from validate_model.schema.workload import Workload
 
 @stage("oldest", scope="target")
 def search(session: Session, evidence: Evidence) -> Iterator[object]:
-    """Check the repo on ever older releases, and note the oldest from which it works."""
+    """Check the repo on successively older releases, and report the oldest on which it works."""
     runtimes = (runtime for runtime in evidence[Selection].runtimes if runtime.is_executed)
     if (runtime := next(runtimes, None)) is None:
         raise CannotCheck("--oldest needs a runtime that is run here, such as mlx-lm")
@@ -37,8 +37,8 @@ def search(session: Session, evidence: Evidence) -> Iterator[object]:
     versions = list(environments.releases_since(name, runtime.execution.oldest))
     faults = functools.cache(functools.partial(_faults, session, evidence, runtime))
 
-    def stopper(version: str) -> Finding | None:
-        """Find what stops a release: an error, or a warning that the newest does not have."""
+    def blocking_finding(version: str) -> Finding | None:
+        """Return why a release fails: an error, or a warning that the newest release lacks."""
         usual = {(f.rule, f.subject) for f in faults(versions[0]) if f.severity == "warning"}
         return next(
             (
@@ -49,9 +49,9 @@ def search(session: Session, evidence: Evidence) -> Iterator[object]:
             None,
         )
 
-    works, fails = _boundary(versions, lambda version: stopper(version) is None)
+    works, fails = _boundary(versions, lambda version: blocking_finding(version) is None)
     yield Measurements(oldest_release=works)
-    if fails and (finding := stopper(fails)):
+    if fails and (finding := blocking_finding(fails)):
         stop = f"{fails} is stopped by {finding.rule}: {finding.message}"
     else:
         stop = "no older release is tried"
@@ -71,7 +71,8 @@ def _boundary(
 ) -> tuple[str | None, str | None]:
     """Find the oldest release that works, and the one before it, in newest-first ``versions``.
 
-    A fault may come and go, so each series' last release is tried in turn before any halving.
+    A bug may be fixed and later return, so the last release of each minor series is tried in turn
+    before bisecting.
     """
     lasts = [
         next(group) for _, group in itertools.groupby(versions, lambda v: Version(v).release[:2])
@@ -93,6 +94,7 @@ def _boundary(
 
 
 def _faults(session: Session, evidence: Evidence, runtime: Runtime, version: str) -> list[Finding]:
+    """Check the repo on one release, and return its errors and harmful warnings."""
     session.progress(f"trying {runtime.name} {version}")
     target, asked = evidence[Target], evidence[Options]
     options = replace(

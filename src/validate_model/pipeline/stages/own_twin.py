@@ -1,4 +1,7 @@
-"""The twin in the runtime alone: a cached step against a whole pass, which needs no torch."""
+"""Build the twin (a tiny copy of the model), and compare cached decoding with a full pass.
+
+The comparison runs within the runtime, and so needs no torch.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -19,11 +22,11 @@ from validate_model.schema.problems import value_at
 from validate_model.worker.protocol import CacheMismatch, Job
 
 T = TypeVar("T")
-_BEYOND_ROUNDING = 0.25  # in bfloat16, which leaves about 0.02
+_ROUNDING_TOLERANCE = 0.25  # relative error; bfloat16 rounding alone gives about 0.02
 
 
 def with_twin(session: Session, evidence: Evidence, use: Callable[[Job, dict[int, int]], T]) -> T:
-    """Call ``use`` with a twin's job and special ids; if it cannot check, with a larger twin's."""
+    """Call ``use`` with a twin's job and special ids; on ``CannotCheck``, try a larger twin."""
 
     def attempt(*, gently: bool) -> T:
         config, ids = twin_config(session, evidence, gently=gently)
@@ -45,7 +48,7 @@ def twin_config(
     """Shrink the model's config to its twin's. The options are those of ``shrink_config``."""
     load = evidence[LoadResult]
     defaults = _defaults(load, session.transformers.with_defaults(load.job.config))
-    if not load.job.generates:  # some encoders refuse a key that they have no use for
+    if not load.job.generates:  # some encoders reject config keys that they do not use
         defaults = _without_token_ids(defaults)
     return shrink_config(load.job.config, defaults, gently=gently, keeps_ids=keeps_ids)
 
@@ -56,7 +59,7 @@ def _without_token_ids(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _defaults(load: LoadResult, usual: dict[str, Any]) -> dict[str, Any]:
-    """Merge transformers' defaults with the runtime's, which may name a size otherwise."""
+    """Merge transformers' config defaults with the runtime's, which may use other key names."""
     section = text_section(load.job.config)
     own = {k: v for k, v in load.attempt.settings.items() if type(v) is int or not usual}
     own = {key: value for key, value in own.items() if not isinstance(value, dict)}
@@ -84,7 +87,7 @@ def _forward_pass_is_clean(evidence: Evidence) -> bool:
     yields=(SelfDisagreement,),
 )
 def check_cached_steps(session: Session, evidence: Evidence) -> Iterator[SelfDisagreement]:
-    """Yield the place where the model's cached steps disagree with its whole pass, if any."""
+    """Yield where decoding with the KV cache disagrees with a full forward pass, if it does."""
     worker, job = session.workers(evidence).worker, evidence[LoadResult].job
 
     def on_twin(twin: Job, _: object) -> tuple[CacheMismatch | None, bool]:
@@ -109,7 +112,7 @@ def check_cached_steps(session: Session, evidence: Evidence) -> Iterator[SelfDis
 
 def _on_real_weights(session: Session, evidence: Evidence) -> CacheMismatch | None:
     """Compare a cached step with the same position in a prefill, on the real weights."""
-    # These bring NumPy, which most checks do without.
+    # Imported here because these modules load NumPy, which most checks do not need.
     from validate_model.analysis.twin.output_distance import centred
     from validate_model.analysis.twin.traces import errors_by_row
     from validate_model.pipeline.stages import passage
@@ -119,9 +122,11 @@ def _on_real_weights(session: Session, evidence: Evidence) -> CacheMismatch | No
         passage.scored(session, evidence, job, part).logprobs for part in (ids[:-1], ids)
     )
     errors = errors_by_row(centred(cached), centred(whole[:-1]))
-    if errors[:-1].mean() > _BEYOND_ROUNDING:
+    if errors[:-1].mean() > _ROUNDING_TOLERANCE:
         return CacheMismatch("future", "model", 0, float(errors[:-1].mean()))
     last = float(errors[-1])
     return (
-        CacheMismatch("cache", "model", len(errors) - 1, last) if last > _BEYOND_ROUNDING else None
+        CacheMismatch("cache", "model", len(errors) - 1, last)
+        if last > _ROUNDING_TOLERANCE
+        else None
     )

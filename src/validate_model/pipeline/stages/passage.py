@@ -51,11 +51,11 @@ class Passage:
     tokens: int
     is_cut: bool = False
     flag: str = "--text"
-    # For each window, the first token whose loss counts, where a prompt is masked.
+    # For each window, the index of the first token that counts in the loss, after a masked prompt.
     starts: tuple[int, ...] = ()
 
     def start_of(self, window: int) -> int:
-        """The first token of a window whose loss counts."""
+        """The index of the first token in a window that counts in the loss."""
         return self.starts[window] if self.starts else 1
 
     def mean(self, by_window: list[float]) -> float:
@@ -188,7 +188,7 @@ def measure_loss(session: Session, evidence: Evidence) -> Iterator[object]:
 def loss_on(
     text: Text, session: Session, evidence: Evidence, adapter: str | None = None
 ) -> Iterator[object]:
-    """Yield the loss of a run's model on a text; given an adapter, with it and without."""
+    """Yield the model's loss on a text. With an adapter, yield the loss with and without it."""
     if not needs.generates(evidence):
         raise CannotCheck("--text and --data are for models that generate text")
     training = json.loads(Path(adapter, ADAPTER_CONFIG).read_bytes()) if adapter else None

@@ -151,7 +151,7 @@ def _special_token_texts(snapshot: Snapshot) -> dict[str, str]:
 def _find_or_make_executed_run(
     session: Session, evidence: Evidence, raw: dict[str, Any], *, with_images: bool
 ) -> tuple[Evidence, bool]:
-    """Find or make a real run on the same files, and say whether the report has it already."""
+    """Find or make a real run on the same files. Also return whether the report has it."""
     config, files = evidence[ParsedConfig], evidence[WeightFiles]
     (reference,) = select((), text_generation(), with_images=with_images)
     # A prediction uses the runtime release installed with validate-model, whichever release the
@@ -180,6 +180,7 @@ def _reused_stages(run: Evidence) -> list[Stage]:
 
 
 def _unknowns_left_by_run(run: Evidence) -> Iterator[NotKnown]:
+    """Yield what cannot be predicted because the real run failed or missed a stage."""
     name, load = run[Runtime].name, run.get(LoadResult)
     for failed in (failed for failed in run.all(TokenizerFailure) if failed.own_setting):
         yield NotKnown(f"{name} fails on `{failed.key}`, so no tokenizer was tried")

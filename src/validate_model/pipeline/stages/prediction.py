@@ -1,4 +1,4 @@
-"""Predict a runtime that cannot run here, starting from what it makes of the config."""
+"""Predict the verdict of a runtime that cannot run here, starting with how it parses the config."""
 
 from collections.abc import Generator, Iterator
 from dataclasses import replace
@@ -257,7 +257,7 @@ def _predict_file_loading(
 
 
 def _sizes_left_to_defaults(config: DecodedConfig, run: Evidence) -> Iterator[OtherDefault]:
-    """Yield the sizes that the config omits, where the runtime's default misfits the tensors."""
+    """Yield the sizes that the config omits and whose runtime default does not fit the tensors."""
     for cause in run.all(Cause):
         if cause.candidate.kind != "size" or not cause.certain:
             continue

@@ -110,7 +110,7 @@ def _compare_real_weights(
 
 
 def _comparison_caveats(evidence: Evidence, outcome: TwinOutcome) -> Iterator[str]:
-    """Yield a note for each thing that the tiny copy's comparison left out."""
+    """Yield a note for each thing that the comparison on the tiny copy did not cover."""
     if outcome.unread:
         yield f"transformers ignores {quote_names(outcome.unread)}, so the test copy went without"
     sees = needs.generates(evidence) and evidence[Runtime].execution.sees_images

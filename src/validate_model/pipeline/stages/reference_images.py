@@ -18,12 +18,12 @@ def _sees_images(evidence: Evidence) -> bool:
 
 @stage("reference", applies=_sees_images, reported=False, yields=(ProcessorDiffers,))
 def compare_processor(session: Session, evidence: Evidence) -> Iterator[object]:
-    """Give both processors images that are large and small enough for their settings to act."""
+    """Compare both processors on images large and small enough to trigger their size limits."""
     job = evidence[LoadResult].stated
     try:
         ours = session.workers(evidence).worker.processed_images(job)
         theirs = session.reference(evidence[Target]).images(job)
-    except CannotCheck as obstacle:  # many of mlx-vlm's processors have no twin in transformers
+    except CannotCheck as obstacle:  # many mlx-vlm processors have no equivalent in transformers
         reason = f"the image processor was not compared: {obstacle}"
         yield skip("reference", reason, evidence.runtime, missed=False)
         return

@@ -1,4 +1,4 @@
-"""With a chip in ``--mac``: predict how fast the model reads a prompt, and generates."""
+"""Predict the prefill and generation speed, when ``--mac`` names a chip."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -30,9 +30,9 @@ from validate_model.schema.request import Request
 from validate_model.schema.results import FitRow, Measurements, SpeedAt
 from validate_model.schema.workload import Workload
 
-_SEVERAL_TIMES = 1.8
+_MIN_REPORTED_SLOWDOWN = 1.8
 _CASTING = "casting the weights to float32"
-_TO_BUILD_A_MODEL = ("config", "files", "staging", "mapping", "trace")
+_MODEL_BUILDING_STAGES = ("config", "files", "staging", "mapping", "trace")
 
 
 def _names_a_chip(evidence: Evidence) -> bool:
@@ -41,7 +41,7 @@ def _names_a_chip(evidence: Evidence) -> bool:
 
 @stage("speed", applies=_names_a_chip, reported=False, yields=(RunWork, Slowdown, fitting.FitTable))
 def predict(session: Session, evidence: Evidence) -> Iterator[object]:
-    """Yield the tokens a second, the wait for the first, and what slows them needlessly."""
+    """Yield the tokens per second, the time to first token, and any avoidable slowdown."""
     chip, setup = chip_of(evidence[Options].mac), evidence.get(ServedModel)
     if reason := _why_not_predicted(evidence, chip, setup):
         yield skip("speed", reason, evidence.runtime, missed=False)
@@ -94,7 +94,7 @@ def _speed(work: RunWork, chip: Chip) -> SpeedAt:
 
 
 def _turn_seconds(work: RunWork, chip: Chip, reread_share: float) -> float:
-    """The wait in a turn that reads a share of the prompt again, and then makes one token."""
+    """The time to first token of an agent's turn that prefills part of the prompt again."""
     whole, token = (
         f(chip, fitted_constants()) for f in (work.first_token_seconds, work.token_seconds)
     )
@@ -111,7 +111,7 @@ def _with_speed(row: FitRow, setup: ServedModel, context: int, chip: Chip) -> Fi
 def _slowdowns(
     session: Session, evidence: Evidence, work: RunWork, chip: Chip
 ) -> Iterator[Slowdown]:
-    """Compare with the release that we ship, and with the same weights in one dtype."""
+    """Yield a slowdown relative to the shipped release, or to the same weights in one dtype."""
     setup, constants = evidence[ServedModel], fitted_constants()
     seconds = work.token_seconds(chip, constants)
     is_casting = seconds_by_part(work.token, chip, constants)[_CASTING] > 0.1 * seconds
@@ -120,7 +120,7 @@ def _slowdowns(
         return seconds / run_work(other, work.tokens).token_seconds(chip, constants)
 
     shipped = _on_the_shipped_release(session, evidence)
-    if shipped and (factor := factor_against(shipped[0])) > _SEVERAL_TIMES:
+    if shipped and (factor := factor_against(shipped[0])) > _MIN_REPORTED_SLOWDOWN:
         why = "its activations turn float32, so that each weight is cast for every token"
         yield Slowdown(factor, why if is_casting else "", works_in=shipped[1])
         return
@@ -128,7 +128,7 @@ def _slowdowns(
     stray = [name for name, dtype in build.float_types.items() if dtype == "float32"]
     if is_casting and stray and build.dtype != "float32":
         factor = factor_against(fitting.rebuilt(setup, replace(build, float_types={})))
-        if factor > _SEVERAL_TIMES:
+        if factor > _MIN_REPORTED_SLOWDOWN:
             why = f"`{stray[0]}` is float32, so that every weight after it is cast for each token"
             yield Slowdown(factor, why, dtype=build.dtype)
 
@@ -142,7 +142,7 @@ def _on_the_shipped_release(session: Session, evidence: Evidence) -> tuple[Serve
         return None
     ours = prepare_runtime(session, Runtime(tested.profile, None, task=tested.task))
     request = Request(evidence[Options].only(Memory), (evidence[Workload],))
-    builder = session.keeping_to(_TO_BUILD_A_MODEL)
+    builder = session.keeping_to(_MODEL_BUILDING_STAGES)
     run = builder.examine_related(evidence[Target], [ours], request).about(ours.label)
     try:
         return (served_model(session, run), str(ours.version)) if needs.model_loads(run) else None

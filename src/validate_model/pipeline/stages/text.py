@@ -1,4 +1,4 @@
-"""The stages of text: the tokenizer, the chat template and the sampling settings."""
+"""Stages that check the tokenizer, the chat template and the sampling settings."""
 
 import json
 from collections.abc import Generator, Iterator
@@ -61,18 +61,18 @@ def tokenize(session: Session, evidence: Evidence) -> Iterator[object]:
     job = load.job if load else evidence[PreparedJob].job
     worker, early = session.workers(evidence).worker, session.early_tokenizers.pop(job.folder, None)
     if early and (first := early.usable_facts(job)):
-        session.early_tokenizers[job.folder] = early  # it serves the uses of the chat too
+        session.early_tokenizers[job.folder] = early  # later stages reuse this worker
         worker, job = early.worker, early.job
     else:
         first = worker.tokenizer(job)
-    facts = yield from _settled(session, evidence, job, first)
+    facts = yield from _working_tokenizer(session, evidence, job, first)
     if facts is None:
         return
     chat = None
-    if not job.generates:  # nothing starts, stops or is decoded there
+    if not job.generates:  # an encoder needs no BOS or stop tokens, and decodes nothing
         facts = replace(facts, special_ids={"bos": None})
     else:
-        chat = yield from _render(worker, job, facts, evidence[Target].snapshot)
+        chat = yield from _render_chat_template(worker, job, facts, evidence[Target].snapshot)
     rows = (load and load.attempt.vocabulary) or (config and config.text.vocab_size)
     rows = rows if isinstance(rows, int) and rows > 0 else None
     yield Tokenizer(facts, chat, rows)
@@ -80,10 +80,13 @@ def tokenize(session: Session, evidence: Evidence) -> Iterator[object]:
         yield chat
 
 
-def _settled(
+def _working_tokenizer(
     session: Session, evidence: Evidence, job: Job, facts: TokenizerFacts
 ) -> Generator[object, None, TokenizerFacts | None]:
-    """Return the facts of a tokenizer that works, at a second try if need be, or yield why not."""
+    """Return the facts of a working tokenizer, or else yield why it fails.
+
+    If its files are non-standard JSON, they are rewritten and the tokenizer is loaded again.
+    """
     worker, snapshot = session.workers(evidence).worker, evidence[Target].snapshot
     works = facts.failure is None and not is_empty(facts)
     unreadable = [
@@ -96,13 +99,13 @@ def _settled(
     readers = (evidence[Runtime], *evidence[Selection].runtimes)
     for name, document in flawed.items():
         yield from (JsonFlaw(name, problem, readers) for problem in document.problems)
-        if document.value is not None:  # in standard JSON, it gets another try
+        if document.value is not None:  # rewrite as standard JSON for a retry
             Path(job.folder, name).write_text(json.dumps(document.value))
     if any(document.value is not None for document in flawed.values()):
         facts = worker.tokenizer(job)
     explained = bool(unreadable or flawed)
     if facts.failure:
-        yield from _failure(session, evidence, job, facts.failure, explained=explained)
+        yield from _diagnose_failure(session, evidence, job, facts.failure, explained=explained)
     elif not is_empty(facts):
         return facts
     elif not explained:
@@ -110,7 +113,7 @@ def _settled(
     return None
 
 
-def _failure(
+def _diagnose_failure(
     session: Session, evidence: Evidence, job: Job, failure: Failure, *, explained: bool
 ) -> Iterator[object]:
     workers, snapshot, load = (
@@ -143,7 +146,7 @@ def _failure(
         yield TokenizerFailure(failure, "files", file, key, own)
 
 
-def _render(
+def _render_chat_template(
     worker: Worker, job: Job, facts: TokenizerFacts, snapshot: Snapshot
 ) -> Generator[UnusableTemplate, None, ChatFacts | None]:
     template = snapshot.contents.get(CHAT_TEMPLATE)

@@ -1,4 +1,4 @@
-"""An image through the processor and the traced model."""
+"""The stage that sends test images through the processor and the traced model."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -26,7 +26,7 @@ def _takes_images(evidence: Evidence) -> bool:
 
 
 def _model_loads_and_has_a_prompt(evidence: Evidence) -> bool:
-    """Whether the model loads, and its template can write an image's prompt."""
+    """Whether the model loads, and its chat template can render a prompt with an image."""
     load, template = evidence.get(LoadResult), evidence.get(UnusableTemplate)
     no_prompt = template is not None and template.kind in ("empty", "endless")
     return bool(load and load.attempt.clean and load.job.tensors is not None and not no_prompt)

@@ -165,7 +165,7 @@ def compare_head(session: Session, evidence: Evidence) -> Iterator[object]:
 def _untied_head(
     load: LoadResult, folder: Path, headers: dict[str, Header]
 ) -> Iterator[UntiedHead]:
-    """Yield a stored head that differs from the embedding, and that tying would discard."""
+    """Yield a stored `lm_head` that differs from the embedding, but that weight tying discards."""
     tied = load.attempt.settings.get("tie_word_embeddings") is True and not load.attempt.has_head
     if not tied or load.job.config != load.stated.config:
         return

@@ -1,4 +1,4 @@
-"""Declare a use of a server, such as tools or batches."""
+"""The ``@use`` decorator, which declares the test of a server feature such as tools or batching."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,15 +13,15 @@ from validate_model.schema.evidence import Evidence
 from validate_model.worker.protocol import UseName
 from validate_model.worker.protocol.conversation import Topic
 
-# It raises `CannotCheck` where the use cannot be tried.
+# A function that tests one use. It raises `CannotCheck` if the use cannot be tested.
 Trial = Callable[[Session, Evidence], UseOutcome]
 
 
 @dataclass(frozen=True)
 class use:
-    """Declare a function to be the trial of a use.
+    """Decorator that declares a function to be the test of a use.
 
-    ``topics`` are the parts of the conversation with the server that it is judged from.
+    ``topics`` are the parts of the test conversation with the server that the function judges.
     """
 
     name: UseName
@@ -37,7 +37,7 @@ DECLARED_USES: dict[UseName, tuple[use, Trial]] = {}
 
 
 def loaded_model(evidence: Evidence, *, in_an_app: bool = False) -> LoadResult:
-    """The model as it was loaded, without which no use can be tried."""
+    """Return the model's load result. Raises ``CannotCheck`` unless the model was loaded here."""
     runtime = evidence[Runtime]
     if not (runtime.is_executed or (in_an_app and runtime.profile.read_from)):
         raise CannotCheck(f"{runtime.name} is not run here")

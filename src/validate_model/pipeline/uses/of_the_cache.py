@@ -1,4 +1,7 @@
-"""The uses of the KV cache. Each compares numbers, and also fails where its requests did."""
+"""Tests of the uses that involve the KV cache.
+
+They compare the model's outputs, and some also fail if a related request to the server failed.
+"""
 
 from dataclasses import replace
 
@@ -27,9 +30,9 @@ from validate_model.worker.protocol import CacheTrial, Job, UseName
 from validate_model.worker.protocol.conversation import Topic
 
 _SAME_FAMILY = "Use a draft of the same family, which has the same tokenizer."
-_KEPT = "rejected tokens stay in the cache, and greedy output changes"
-# A server that reads this share of each prompt again makes no use of a cache.
-_NEARLY_ALL = 0.9
+_REJECTED_TOKENS_KEPT = "rejected tokens stay in the cache, and greedy output changes"
+# A server that prefills more than this share of a prompt again is not using its prompt cache.
+_CACHE_UNUSED_SHARE = 0.9
 
 
 def _on_twin(session: Session, evidence: Evidence, name: UseName) -> CacheTrial:
@@ -42,7 +45,7 @@ def _on_twin(session: Session, evidence: Evidence, name: UseName) -> CacheTrial:
 
 
 def _did_not_run(trial: CacheTrial) -> UseOutcome | None:
-    """The outcome of a trial that gave no numbers to compare."""
+    """Return the outcome of a trial that crashed or is unsupported; None if the trial ran."""
     if trial.obstacle:
         raise CannotCheck(trial.obstacle)
     if trial.not_offered:
@@ -65,7 +68,7 @@ def _past_the_window(evidence: Evidence) -> str:
     return f"past the sliding window of {window:,} tokens" if window else "later on"
 
 
-def _flag_that_ends_batching(evidence: Evidence) -> str | None:
+def _flag_that_disables_batching(evidence: Evidence) -> str | None:
     runtime, workload = evidence[Runtime], evidence[Workload]
     names = runtime.execution.unbatched_with if runtime.is_executed else ()
     return next((f"`{flag_of(name)}`" for name in names if getattr(workload, name)), None)
@@ -78,7 +81,7 @@ def _flag_that_ends_batching(evidence: Evidence) -> str | None:
 )
 def batch(session: Session, evidence: Evidence) -> UseOutcome:
     """Prompts give together what each gives alone, also where one joins a running batch."""
-    if flag := _flag_that_ends_batching(evidence):
+    if flag := _flag_that_disables_batching(evidence):
         reason = f"with {flag}, the server takes one request at a time"
         return UseOutcome("absent", reason, f"Serve it without {flag}.")
     trial = _on_twin(session, evidence, "batch")
@@ -128,16 +131,18 @@ def draft(session: Session, evidence: Evidence) -> UseOutcome:
         return outcome
     outcome = WORKS
     if trial.wrong and not trial.wrong.past_window:
-        return UseOutcome("wrong", f"from the first rejected token on, {_KEPT}")
+        return UseOutcome("wrong", f"from the first rejected token on, {_REJECTED_TOKENS_KEPT}")
     if trial.wrong:
         prompt, reply = workload.context_length, workload.reply_tokens
         if not (prompt and reply and prompt + reply < (_window(evidence) or 0)):
-            return UseOutcome("wrong", f"{_past_the_window(evidence)}, {_KEPT}")
+            return UseOutcome("wrong", f"{_past_the_window(evidence)}, {_REJECTED_TOKENS_KEPT}")
         outcome = UseOutcome("works", "the reply ends within the sliding window")
-    return (named and _misfit_of_draft(session, evidence, named.evidence)) or outcome
+    return (named and _draft_incompatibility(session, evidence, named.evidence)) or outcome
 
 
-def _misfit_of_draft(session: Session, evidence: Evidence, draft: Evidence) -> UseOutcome | None:
+def _draft_incompatibility(
+    session: Session, evidence: Evidence, draft: Evidence
+) -> UseOutcome | None:
     name = draft[Target].snapshot.name
     if crash := next((error for error in errors_in(draft) if error.effect == "crash"), None):
         return UseOutcome("crashes", f"in the draft {name}, {crash.message}", crash.fix)
@@ -179,14 +184,14 @@ def prompt_cache(session: Session, evidence: Evidence) -> UseOutcome:
         notes.append(
             f"the worst turn of an agent's loop reads {reread.share:.0%} of its prompt again"
         )
-    is_unused = reread and reread.share > _NEARLY_ALL
+    is_unused = reread and reread.share > _CACHE_UNUSED_SHARE
     return UseOutcome("absent" if is_unused else "works", "; ".join(notes) or None)
 
 
 @use("long-reply", "Limit the length of a reply with `max_tokens`.")
 def long_reply(session: Session, evidence: Evidence) -> UseOutcome:
     """The server does not run out of Metal's buffers before a reply is as long as it may be."""
-    if _flag_that_ends_batching(evidence):
+    if _flag_that_disables_batching(evidence):
         return UseOutcome("works", "the server does not batch, and so leaks nothing")
     trial = _on_twin(session, evidence, "long-reply")
     reach = evidence[Workload].context_length or positions(evidence[ParsedConfig])

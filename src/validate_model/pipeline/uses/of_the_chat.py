@@ -1,4 +1,4 @@
-"""The uses that are answered from the conversation with the real server."""
+"""Tests of the uses that are judged from a conversation with the runtime's real server."""
 
 from validate_model.analysis.commands import conversations
 from validate_model.analysis.commands.outcomes import HeldConversation, NoConversation
@@ -11,6 +11,7 @@ from validate_model.schema.evidence import Evidence
 
 
 def _held(evidence: Evidence) -> HeldConversation:
+    """Return the conversation with the server. Raises ``CannotCheck`` if there was none."""
     loaded_model(evidence)
     if evidence[Target].depth == "config":
         raise CannotCheck(evidence[Target].way_to("headers"))

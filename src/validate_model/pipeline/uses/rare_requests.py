@@ -1,4 +1,4 @@
-"""Look for the request that brings back a server's error, where the usual ones do not."""
+"""Reproduce a pasted server error with unusual requests, when the usual ones do not trigger it."""
 
 from collections.abc import Iterator
 
@@ -13,11 +13,12 @@ from validate_model.schema.request import Reproducing
 from validate_model.worker.protocol.conversation import Exchange
 from validate_model.worker.protocol.rare_requests import RARE_REQUESTS, RareRequest
 
-# A server that dies of another fault is started again, for the requests that are left.
-_MOST_STARTS = 4
+# If an unrelated error kills the server, it is restarted for the remaining requests, up to this
+# many starts in all.
+_MAX_SERVER_STARTS = 4
 
 
-def _first_showing(error: Reproducing, exchanges: list[Exchange]) -> Exchange | None:
+def _first_with_error(error: Reproducing, exchanges: list[Exchange]) -> Exchange | None:
     return next((one for one in exchanges if shows_error(error.text, one.reply.error or "")), None)
 
 
@@ -25,12 +26,12 @@ def _has_not_recurred(evidence: Evidence) -> bool:
     error, held = evidence.get(Reproducing), evidence.get(HeldConversation)
     if not (error and held) or why_server_is_down(held.conversation):
         return False
-    return not _first_showing(error, list(held.conversation.exchanges))
+    return not _first_with_error(error, list(held.conversation.exchanges))
 
 
 @stage("serving", applies=_has_not_recurred, reported=False, yields=(RareFailure,))
 def send_rare_requests(session: Session, evidence: Evidence) -> Iterator[RareFailure]:
-    """Send each rare request, the likeliest first, and yield the one that fails as the user's."""
+    """Send the rare requests, likeliest first, and yield the first that gives the pasted error."""
     error, command = evidence[Reproducing], evidence[HeldConversation].command
     pasted = words_of(error.text)
 
@@ -38,9 +39,9 @@ def send_rare_requests(session: Session, evidence: Evidence) -> Iterator[RareFai
         return -len(pasted & words_of(request.about))
 
     unsent = sorted(RARE_REQUESTS, key=unlikeliness)
-    for _ in range(_MOST_STARTS):
+    for _ in range(_MAX_SERVER_STARTS):
         exchanges = exchanges_about(converse(session, evidence, command, [], unsent), "rare")
-        if found := _first_showing(error, exchanges):
+        if found := _first_with_error(error, exchanges):
             yield RareFailure(found)
             return
         if not (unsent := [r for r in unsent if all(r.about != sent.about for sent in exchanges)]):

@@ -1,4 +1,4 @@
-"""``--serving`` and ``--need``: each way of using the model, on the runtime's own code."""
+"""``--serving`` and ``--need``: test each use (server feature) on the runtime's own code."""
 
 import contextlib
 import json
@@ -43,7 +43,7 @@ def _has_uses_to_try(evidence: Evidence) -> bool:
 
 
 def _topics(evidence: Evidence) -> list[Topic]:
-    """The parts of the conversation that the tried uses are judged from."""
+    """List the parts of the test conversation that the requested uses are judged from."""
     workload = evidence[Workload]
     names = (name for name in workload.tried_uses if name not in workload.switched_off)
     return list(dict.fromkeys(t for name in names for t in DECLARED_USES[name][0].topics))
@@ -65,7 +65,7 @@ def _starts_a_server(evidence: Evidence) -> bool:
     yields=(HeldConversation, NoConversation, RereadCure, CommandRaised, Generated),
 )
 def hold_conversation(session: Session, evidence: Evidence) -> Iterator[object]:
-    """Start the user's server, or else the runtime's own, on a twin, and speak to it."""
+    """Start the user's server, or else the runtime's own, on a twin, and send requests."""
     users = evidence.get(Command)
     users = users if users and users.job == "serve" else None
     try:
@@ -107,7 +107,7 @@ def converse(
     topics: list[Topic],
     rare: Sequence[RareRequest] = (),
 ) -> Conversation:
-    """Start a command's server on a twin, speak about ``topics``, and send ``rare`` requests."""
+    """Start a server on a twin, and send the requests of ``topics`` and the ``rare`` requests."""
     template = evidence.get(UnusableTemplate)
     is_broken = needs.usable_tokenizer(evidence) is None or (template and template.kind != "absent")
     if is_broken and evidence[Target].depth != "config":
@@ -125,7 +125,7 @@ def converse(
 def _reread_cures(
     session: Session, evidence: Evidence, command: Command, conversation: Conversation
 ) -> Iterator[RereadCure]:
-    """Yield a change to the command that was seen to stop most of the reading again."""
+    """Yield a tested change to the command that stops the server from prefilling prompts again."""
     kept, flag = conversation.reread_with_reasoning_kept, command.declared.template_settings_flag
     if kept and kept.share <= MUCH_REREAD:
         settings = json.dumps(conversation.template.keeps_reasoning_with)
@@ -163,7 +163,7 @@ def try_uses(session: Session, evidence: Evidence) -> Iterator[object]:
         outcomes["kv-quant"].quantized if quantizes else (),
         draft.evidence.get(LoadResult) if draft else None,
     )
-    yield from _account_for(outcomes, evidence)
+    yield from _report_entries(outcomes, evidence)
 
 
 def _outcome(session: Session, evidence: Evidence, name: UseName) -> UseOutcome:
@@ -177,8 +177,11 @@ def _outcome(session: Session, evidence: Evidence, name: UseName) -> UseOutcome:
     return outcome._replace(reason="the server does not work") if is_said_already else outcome
 
 
-def _account_for(outcomes: dict[UseName, UseOutcome], evidence: Evidence) -> Iterator[Stage]:
-    """Yield the stage's entries: it is missed if a needed use is unchecked, or if all are."""
+def _report_entries(outcomes: dict[UseName, UseOutcome], evidence: Evidence) -> Iterator[Stage]:
+    """Yield the serving stage's report entries.
+
+    The stage is missed if a required use could not be checked, or if no use could.
+    """
     workload = evidence[Workload]
     unchecked = {name: one for name, one in outcomes.items() if one.status == "unchecked"}
     for name, outcome in unchecked.items():

@@ -27,7 +27,7 @@ from validate_model.worker.protocol.commands import Generation, WholeRun
     yields=(CommandChecked, CommandRaised, Generated, Workload),
 )
 def dry_run_command(session: Session, evidence: Evidence) -> Iterator[object]:
-    """Run the command on a twin, and yield the workload that its prompt and flags stand for."""
+    """Run the command on a twin (a tiny copy of the model), and yield the workload it implies."""
     workload, command = evidence[Workload], evidence[Command]
     _require_text_generation(evidence)
     start = needs.quantized_kv_start(evidence)
@@ -40,9 +40,12 @@ def dry_run_command(session: Session, evidence: Evidence) -> Iterator[object]:
         reply = command.settings["max_tokens"]
         reply = reply if isinstance(reply, int) and reply >= 0 else UNBOUNDED_CONTEXT
         seen = _generation(session, evidence, reply)
-        # The prompt's length is known only now, and with it the real run may get further.
+        # The prompt's length is known only now. Counting it, the real run may fill the sliding
+        # window or start quantizing the KV cache, in which case the twin is run again.
         reach = seen.prompt_tokens + reply
-        if not seen.failure and _limits_passed(evidence, reach) != _limits_passed(evidence, reply):
+        if not seen.failure and _limits_crossed(evidence, reach) != _limits_crossed(
+            evidence, reply
+        ):
             seen = _generation(session, evidence, reach)
         is_known = command.settings.get("prompt") != "-" and not command.typed("prompt_cache_file")
         context = workload.context_length or (seen.prompt_tokens if is_known else None)
@@ -55,7 +58,7 @@ def dry_run_command(session: Session, evidence: Evidence) -> Iterator[object]:
     pixel_values = max(map(math.prod, shapes), default=0)
     should_quantize = reach is None or reach >= start
     yield Generated(command, seen.effects, should_quantize, seen.prompt_tokens, pixel_values)
-    yield from _with_its_cache(command, workload, start)
+    yield from _with_kv_cache_settings(command, workload, start)
 
 
 def _require_text_generation(evidence: Evidence) -> None:
@@ -68,8 +71,8 @@ def _smallest_window(evidence: Evidence) -> int | None:
     return min(behaviour.windows if behaviour else (), default=None)
 
 
-def _limits_passed(evidence: Evidence, reach: int | None) -> tuple[bool, bool]:
-    """Whether a run of so many tokens fills the sliding window, and gets its cache quantized."""
+def _limits_crossed(evidence: Evidence, reach: int | None) -> tuple[bool, bool]:
+    """Whether ``reach`` tokens fill the sliding window, and whether they start KV quantization."""
     window, start = _smallest_window(evidence), needs.quantized_kv_start(evidence)
     quantizes = bool(evidence[Command].settings.get("kv_bits"))
     return (
@@ -79,8 +82,8 @@ def _limits_passed(evidence: Evidence, reach: int | None) -> tuple[bool, bool]:
 
 
 def _generation(session: Session, evidence: Evidence, reach: int | None) -> Generation:
-    """Run the command so briefly that it meets just the limits which ``reach`` tokens would."""
-    fills_window, quantizes = _limits_passed(evidence, reach)
+    """Run the command briefly on a twin, crossing the same limits as a run of ``reach`` tokens."""
+    fills_window, quantizes = _limits_crossed(evidence, reach)
     worker, window = session.workers(evidence).worker, _smallest_window(evidence)
 
     def attempt(run: WholeRun) -> Generation:
@@ -97,13 +100,16 @@ def _generation(session: Session, evidence: Evidence, reach: int | None) -> Gene
     yields=(CommandChecked, Workload),
 )
 def read_server_flags(session: Session, evidence: Evidence) -> Iterator[object]:
-    """Yield the workload of a server's flags. The conversation with it comes in the next stage."""
+    """Yield the workload that a server's flags imply. A later stage sends the server requests."""
     _require_text_generation(evidence)
     yield CommandChecked(command := evidence[Command])
-    yield from _with_its_cache(command, evidence[Workload], needs.quantized_kv_start(evidence))
+    yield from _with_kv_cache_settings(
+        command, evidence[Workload], needs.quantized_kv_start(evidence)
+    )
 
 
-def _with_its_cache(command: Command, workload: Workload, start: int) -> Iterator[object]:
+def _with_kv_cache_settings(command: Command, workload: Workload, start: int) -> Iterator[object]:
+    """Yield the workload, updated with the command's KV cache quantization settings."""
     settings, bits = command.settings, command.settings.get("kv_bits")
     is_bounded = command.job == "generate" and workload.context_length
     is_reached = not is_bounded or (workload.context_length or 0) + workload.reply_tokens >= start

@@ -1,4 +1,4 @@
-"""Report the peak of a command that does something other than generate."""
+"""Report the peak memory of a command that trains, converts or fuses."""
 
 from collections.abc import Callable, Iterator
 
@@ -20,12 +20,12 @@ def reported_peak(
     predict: Callable[[MemoryLimit | None], PredictedPeak],
     note: str,
 ) -> Iterator[object]:
-    """Yield a command's peak with its limit, or else why there is none."""
+    """Yield a command's predicted peak memory and its limit, or why there is no prediction."""
     options, limit = evidence[Options], memory_limit(session, evidence)
     for name in ("fit", "context_length", "prefill_step_size"):
         if getattr(options, name):
             reason = f"{flag_of(name)} is for a command that generates"
-            yield skip("options", reason, missed=name == "fit")  # the others ask for no check
+            yield skip("options", reason, missed=name == "fit")  # only --fit requests a check
     if evidence[Workload].machines:
         note += "; the command itself is not split, so this is for the whole model"
     try:

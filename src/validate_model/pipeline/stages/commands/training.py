@@ -1,4 +1,4 @@
-"""Dry-run ``lora``: read its data, train a twin on it, and size a step of the real model."""
+"""Dry-run ``lora``: read the data, train a tiny copy, and predict the real model's memory."""
 
 import math
 from collections.abc import Generator, Iterator
@@ -40,7 +40,7 @@ from validate_model.schema.options import Options
 from validate_model.schema.results import Measurements, Stage
 from validate_model.worker.protocol.commands import SPLITS, DataFile, Step, TrainingSetup
 
-# mlx-lm pads a batch to one more than a multiple of this.
+# mlx-lm pads a batch's sequence length to a multiple of this number, plus one.
 _PADDED_TO = 32
 # From `make accuracy`; docs/benchmarks.md has the method.
 _NOTE = "the peak is a prediction; it is usually within 10% of a Mac's own figure"
@@ -64,7 +64,7 @@ _NOTE = "the peak is a prediction; it is usually within 10% of a Mac's own figur
     ),
 )
 def dry_run_command(session: Session, evidence: Evidence) -> Iterator[object]:
-    """Read all of the data, run the trainer whole on a twin, and set it up at full size."""
+    """Read the data, run the trainer end to end on a twin, and set up training at full size."""
     command, worker = evidence[Command], session.workers(evidence).worker
     files = yield from _read_data(session, evidence, command)
     scratch = str(session.cleanup.enter_context(temporary_folder({})))
@@ -94,7 +94,7 @@ def dry_run_command(session: Session, evidence: Evidence) -> Iterator[object]:
 def _sizes(
     session: Session, evidence: Evidence, setup: TrainingSetup, longest_row: int, scratch: str
 ) -> Iterator[object]:
-    """Yield what training takes on the disk, with every checkpoint, and in memory."""
+    """Yield the disk space that training needs, including checkpoints, and its peak memory."""
     command, ranks = evidence[Command], evidence[Options].ranks or 1
     settings, steps = command.settings, list[TracedStep]()
     yield Measurements(trainable_parameters=setup.trainable_parameters)
@@ -120,7 +120,7 @@ def _sizes(
 def _read_data(
     session: Session, evidence: Evidence, command: Command
 ) -> Generator[object, None, dict[str, DataFile] | None]:
-    """Yield what each file holds, and return it by its split; None if the data is not on disk."""
+    """Yield facts about the data files, and return the files by split; None if not on disk."""
     settings, folder = command.settings, command.path("data")
     if settings.get("hf_dataset") or not folder.exists():
         yield from _look_up(command, evidence.runtime)
@@ -146,7 +146,7 @@ def _read_data(
 
 
 def _look_up(command: Command, runtime: str | None) -> Iterator[object]:
-    """Find data that is not in a folder, and leave its rows unread."""
+    """Check that a dataset that is not in a local folder exists, without reading its rows."""
     try:
         absent = list(absent_elsewhere(command))
     except CannotCheck as obstacle:

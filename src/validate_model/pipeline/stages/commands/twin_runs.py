@@ -1,4 +1,7 @@
-"""Run a command whole on a twin, and make sure that a fault of the twin is not blamed on it."""
+"""Run a command end to end on a twin: a tiny copy of the model, with random weights.
+
+A failure that shrinking the model caused must not be blamed on the command.
+"""
 
 import contextlib
 from collections import Counter
@@ -38,7 +41,10 @@ def run_on_twin(
     attempt: Callable[[WholeRun], T],
     failure_in: Callable[[T], Failure | None],
 ) -> T:
-    """Call ``attempt`` with a narrow twin, and if that is in doubt, with one of the real widths."""
+    """Call ``attempt`` with a narrow twin of the model.
+
+    If it fails in a way that shrinking may have caused, retry with a twin of the real widths.
+    """
 
     def run(*, gently: bool) -> T:
         return attempt(_whole_run(session, evidence, command, gently=gently))
@@ -57,17 +63,18 @@ def run_on_twin(
 
 
 def _whole_run(session: Session, evidence: Evidence, command: Command, *, gently: bool) -> WholeRun:
-    # A lone config stands for a folder, and our own server is given our copy of the files.
+    # The twin does not take the typed model name if that names a bare config file, which stands in
+    # for a folder, or if an experiment has changed our copy of the files.
     called = command.model_as_typed
     if evidence[Target].is_varied or (called and Path(command.invocation.folder, called).is_file()):
         called = None
     twin, draft = _twin(session, evidence, called, gently=gently), None
     name, found = command.settings.get("draft_model"), evidence.get(ExaminedDraft)
-    # The command's own loader refuses a draft that is not there.
+    # A draft model that does not exist is left for the command's own loader to reject.
     if name and found and not (found.obstacle and found.obstacle.code == "not-found"):
         if found.obstacle or not needs.model_loads(found.evidence):
             raise found.obstacle or CannotCheck("the draft does not load", "blocked")
-        # A model that drafts for itself gets another path, so that the two loads are told apart.
+        # If the model is its own draft, the draft gets another path, to tell the two loads apart.
         is_own = found.evidence[Target].location == evidence[Target].location
         draft = _twin(session, found.evidence, None if is_own else name, gently=gently)
     scratch = session.cleanup.enter_context(temporary_folder({}))
@@ -85,28 +92,32 @@ def _twin(session: Session, evidence: Evidence, called: str | None, *, gently: b
         with_images=load.stated.with_images,
         has_processor=load.job.tensors is not None,
     )
-    packing = _usual([*build.quantized.values()]) or _of_a_block(build.converted)
+    packing = _most_common_quantization([*build.quantized.values()]) or _quantization_of_block(
+        build.converted
+    )
     vocabulary, reach = load.attempt.vocabulary or VOCABULARY, positions(evidence[ParsedConfig])
-    return Twin(job, called, _with_room(config), build.dtype, vocabulary, packing, reach)
+    return Twin(
+        job, called, _with_enough_positions(config), build.dtype, vocabulary, packing, reach
+    )
 
 
-def _with_room(config: dict[str, Any]) -> dict[str, Any]:
-    """Give a twin positions enough for our conversation, which a small test model lacks."""
+def _with_enough_positions(config: dict[str, Any]) -> dict[str, Any]:
+    """Raise a twin's `max_position_embeddings` to fit the test conversation, if it is too small."""
     path = (*text_section(config), "max_position_embeddings")
     stated = value_at(config, path)
     is_short = isinstance(stated, int) and stated < _CONVERSATION_TOKENS
     return with_changes(config, {path: _CONVERSATION_TOKENS}) if is_short else config
 
 
-def _usual(layers: list[dict[str, Any]]) -> dict[str, Any] | None:
+def _most_common_quantization(layers: list[dict[str, Any]]) -> dict[str, Any] | None:
     counts = Counter(tuple(layer.items()) for layer in layers)
     return dict(counts.most_common(1)[0][0]) if counts else None
 
 
-def _of_a_block(block: dict[str, Any] | None) -> dict[str, Any] | None:
+def _quantization_of_block(block: dict[str, Any] | None) -> dict[str, Any] | None:
     return block and {key: block[key] for key in ("group_size", "bits", "mode") if key in block}
 
 
 def within_its_window(run: WholeRun, window: int) -> WholeRun:
-    """Give a run's twin the real model's sliding window, which the real run would not fill."""
+    """Give the twin the real model's sliding window, for a run too short to fill it."""
     return replace(run, twin=replace(run.twin, config=with_window(run.twin.config, window)))

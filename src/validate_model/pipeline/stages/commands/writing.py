@@ -27,8 +27,9 @@ from validate_model.schema.evidence import Evidence
 from validate_model.schema.results import Measurements, Stage
 from validate_model.worker.protocol.commands import WriteOutcome
 
-# With no tokenizer to save, what a lone config gives can only be loaded.
+# The stages for the output of a config-only source. It has no tokenizer, so it is only loaded.
 _WITHOUT_TEXT = ("config", "files", "staging", "mapping", "trace", "meaning")
+# Settings that a dry run cannot honour: the value that is used instead, and the reason.
 _NOT_RUN = {
     "quant_method": ("rtn", "`--quant-method` needs real values, so plain rounding was run"),
     "mtp": (False, "the drafter of `--mtp` was not extracted"),
@@ -50,7 +51,7 @@ _NOT_RUN = {
     ),
 )
 def dry_run_command(session: Session, evidence: Evidence) -> Iterator[object]:
-    """Run the converter or the fuse on stand-ins, into a temporary folder."""
+    """Run ``convert`` or ``fuse`` on stand-in weights, writing into a temporary folder."""
     command, load = evidence[Command], evidence[LoadResult]
     for key, (usual, reason) in _NOT_RUN.items():
         if command.settings.get(key, usual) != usual:
@@ -65,7 +66,7 @@ def dry_run_command(session: Session, evidence: Evidence) -> Iterator[object]:
         return
     yield Written(command, seen, load.attempt)
     if not size:
-        return  # a rule says so
+        return  # a rule reports the empty output
     name = command.settings.get("upload_repo") or command.path(key).name
     yield from _checked_output(session, evidence, scratch / "model", name, seen)
 
@@ -73,7 +74,7 @@ def dry_run_command(session: Session, evidence: Evidence) -> Iterator[object]:
         if not seen.graphs:
             raise CannotCheck("this release's graph cannot be traced")
         held = 0
-        if command.job == "fuse":  # it loads every weight, where the converter streams them
+        if command.job == "fuse":  # fuse loads every weight, but convert streams them
             held = max(size, load.attempt.weight_bytes if load.job.tensors else 0)
         return PredictedPeak(outputs.writing_peak(seen, held), f"for {command.name}")
 
@@ -89,7 +90,7 @@ def _written(session: Session, evidence: Evidence, command: Command, scratch: Pa
     )
     if job.tensors is None and not runtime.task.generates:
         raise CannotCheck(f"converting {runtime.task.noun} {evidence[Target].way_to('headers')}")
-    if early := session.early_tokenizers.get(job.folder):  # it has the tokenizer loaded
+    if early := session.early_tokenizers.get(job.folder):  # that worker has loaded the tokenizer
         worker, job = early.worker, replace(job, folder=early.job.folder)
     environment_info = worker.process.environment_info()
     metal = metal_of(environment_info) if exports_shapes(environment_info) else None
@@ -100,6 +101,7 @@ def _written(session: Session, evidence: Evidence, command: Command, scratch: Pa
 def _checked_output(
     session: Session, evidence: Evidence, folder: Path, name: str, seen: WriteOutcome
 ) -> Iterator[object]:
+    """Check the model that the command wrote, and yield the evidence and the output's size."""
     source, runtime = evidence[Target], evidence[Runtime]
     trusted = session.access.trust_remote_code
     snapshot = outputs.written_snapshot("the output", folder, seen, with_code=trusted)
