@@ -1,1 +1,4 @@
-"""From a worker's raw facts to evidence: searches, comparisons and predictions. No findings."""
+"""Turn a worker's raw facts into evidence, by searching, comparing and predicting.
+
+Findings are not made here, but by the `rules` package.
+"""

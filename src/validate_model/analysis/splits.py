@@ -9,9 +9,9 @@ from validate_model.schema.results import UseStatus
 from validate_model.worker.protocol.commands import SplitTrial
 from validate_model.worker.protocol.graphs import RankShare
 
-# More Macs than this are seldom joined.
+# The machine counts to try. Clusters of more than 8 Macs are rare.
 _TRIED_RANKS = range(2, 9)
-# What an error of the runtime's means, by the first pattern that it matches.
+# Plain explanations of the runtime's errors. The first pattern that matches is used.
 _CAUSES = {
     r"index\.json": "the loader needs an index file, which `mlx_lm.convert` writes",
     "must be positive|list index out of range": "a stage is left with no layer",
@@ -23,7 +23,7 @@ _CAUSES = {
 
 @dataclass(frozen=True)
 class Splits:
-    """Both ways of splitting a model among the machines of ``--ranks``."""
+    """The outcomes of tensor-parallel (``shard``) and ``pipeline`` splits over ``--ranks``."""
 
     ranks: int
     shard: UseOutcome
@@ -31,14 +31,16 @@ class Splits:
 
 
 def split_outcome(share: RankShare, trial: Callable[[RankShare], SplitTrial]) -> UseOutcome:
-    """Try one way of splitting, and then the other numbers of machines."""
+    """Judge one way of splitting on the requested machine count, and list the counts that work."""
     seen = trial(share)
     if not seen.offered:
         return UseOutcome("absent", f"the runtime has no `{share.way}` for this architecture")
-    status, reason = _judged(seen)
+    status, reason = _status_and_reason(seen)
     trials = {n: trial(share._replace(ranks=n)) for n in _TRIED_RANKS if n != share.ranks}
     trials[share.ranks] = seen
-    working = [str(ranks) for ranks in sorted(trials) if _judged(trials[ranks])[0] == "works"]
+    working = [
+        str(ranks) for ranks in sorted(trials) if _status_and_reason(trials[ranks])[0] == "works"
+    ]
     counts = " or ".join(filter(None, [", ".join(working[:-1]), *working[-1:]]))
     if status == "works":
         own = share._replace(rank=seen.heaviest_rank)
@@ -47,7 +49,7 @@ def split_outcome(share: RankShare, trial: Callable[[RankShare], SplitTrial]) ->
     return UseOutcome(status, f"on {share.ranks} ranks, {reason}", workaround)
 
 
-def _judged(seen: SplitTrial) -> tuple[UseStatus, str]:
+def _status_and_reason(seen: SplitTrial) -> tuple[UseStatus, str]:
     if seen.error:
         cause = next((why for sign, why in _CAUSES.items() if re.search(sign, seen.error)), "")
         return "crashes", f"{cause} ({seen.error})" if cause else f"it raises {seen.error}"

@@ -1,4 +1,4 @@
-"""How a way of serving the model turned out."""
+"""The outcome of trying a "use": a serving feature such as tool calling or batching."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from validate_model.worker.protocol.graphs import RankShare
 
 
 class UseOutcome(NamedTuple):
-    """Whether a use works, why not, and how to work around that."""
+    """Whether a serving feature works and, if not, the reason and a workaround."""
 
     status: UseStatus
     reason: str | None = None
@@ -19,32 +19,32 @@ class UseOutcome(NamedTuple):
     quantized: tuple[bool, ...] = ()
     # For `tools`: the token that should be a stop id.
     lacking_stop: int | None = None
-    # For `shard` and `pipeline`: the machine that holds the most.
+    # For `shard` and `pipeline`: the share of the machine that holds the most.
     share: RankShare | None = None
-    # Why one that is unchecked was missed.
+    # For an "unchecked" status: why the use could not be checked.
     code: MissCode | None = None
-    # It fails only because the server does not work at all, which is a finding of its own.
+    # True if the use fails only because the whole server is down, which is reported separately.
     server_is_down: bool = False
 
 
 @dataclass(frozen=True)
 class TriedUse:
-    """A use of a server, such as tools or batches, with how it went."""
+    """A serving feature, such as tool calling or batching, and the outcome of trying it."""
 
     name: UseName
     outcome: UseOutcome
-    # What to do where it fails and the outcome has no advice of its own.
+    # The default workaround, for a failure whose outcome has none.
     usual_workaround: str = ""
 
     @property
     def workaround(self) -> str:
-        """What to do about it, if it fails."""
+        """The outcome's own workaround, or else the default one."""
         return self.outcome.workaround or self.usual_workaround
 
 
 @dataclass(frozen=True)
 class MendedUse:
-    """A use that fails on the release under test, with the ``advice`` to take one that works."""
+    """A use that fails on the tested release, with ``advice`` to upgrade to one where it works."""
 
     name: UseName
     advice: str

@@ -1,4 +1,4 @@
-"""The two workers that an analysis asks."""
+"""The pair of worker processes that an analysis queries."""
 
 from typing import NamedTuple
 

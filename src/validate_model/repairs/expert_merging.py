@@ -1,7 +1,7 @@
-"""Merge a LoRA on a stack of experts into a base that stores each expert by itself.
+"""Merge a LoRA on stacked MoE experts into a base model that stores each expert separately.
 
-PEFT 0.22 wraps a layer's `experts` once for each parameter, in the order below, so the first of
-two has `base_layer` in its name.
+PEFT 0.22 wraps a layer's `experts` module once per parameter, in the order below. So if both
+parameters are adapted, the first one's tensors have `base_layer` in their names.
 """
 
 import functools

@@ -88,7 +88,7 @@ def _changed_tensors(
     """
     find = counterparts(old)
 
-    def home(name: str) -> str:
+    def base_tensor_name(name: str) -> str:
         if (found := find(name)) is None or old[found].tensor.dtype not in FLOAT_DTYPES:
             raise CannotCheck(f"the base has no one tensor of floats for the adapter's `{name}`")
         return found
@@ -96,15 +96,20 @@ def _changed_tensors(
     new: dict[str, TensorSource] = {}
     apart = set()
     for name, key in peft.whole.items():
-        dtype, shape = old[home(name)].tensor.dtype, stored[key].tensor.shape
-        new[home(name)] = computed(dtype, shape, partial(values, stored[key]))
-        apart |= {home(name)} if peft.is_trained_apart(name.rpartition(".")[0]) else set()
+        dtype, shape = old[base_tensor_name(name)].tensor.dtype, stored[key].tensor.shape
+        new[base_tensor_name(name)] = computed(dtype, shape, partial(values, stored[key]))
+        apart |= (
+            {base_tensor_name(name)} if peft.is_trained_apart(name.rpartition(".")[0]) else set()
+        )
     before = old | new
     if tied_to in new and tied_to not in apart and _HEAD_WEIGHT not in apart:
         before[_HEAD_WEIGHT] = new[tied_to]
     new |= merged_experts(peft, stored, before, find)
     for module, roles in (pair for pair in peft.parts.items() if not is_stack(pair[0])):
-        name, parts = home(f"{module}.weight"), {role: stored[key] for role, key in roles.items()}
+        name, parts = (
+            base_tensor_name(f"{module}.weight"),
+            {role: stored[key] for role, key in roles.items()},
+        )
         weight = before[name]
         compute = partial(_merged_weight, peft, module, weight, parts)
         new[name] = computed(weight.tensor.dtype, weight.tensor.shape, compute)
@@ -112,7 +117,7 @@ def _changed_tensors(
             apart.add(name)
         scales_rows = "ia3_l" in parts and parts["ia3_l"].tensor.shape[1] == 1
         if "bias" in parts or (scales_rows and find(f"{module}.bias")):
-            bias = before[name := home(f"{module}.bias")]
+            bias = before[name := base_tensor_name(f"{module}.bias")]
             compute = partial(_merged_bias, peft.scale(module), bias, parts)
             new[name] = computed(*bias.tensor[:2], compute)
     if tied_to and apart.isdisjoint({tied_to, _HEAD_WEIGHT}):
@@ -138,7 +143,7 @@ def _merged_weight(
     )
     weight, scale = weight.T if turned else weight, np.float32(peft.scale(module))
 
-    def product(name: str) -> np.ndarray:
+    def full_matrix(name: str) -> np.ndarray:
         return part[name] if name in part else part[f"{name}_a"] @ part[f"{name}_b"]
 
     try:
@@ -150,9 +155,9 @@ def _merged_weight(
         elif "ia3_l" in part:
             weight = weight * part["ia3_l"]
         elif "hada_w1_a" in part:
-            weight = weight + scale * product("hada_w1") * product("hada_w2")
+            weight = weight + scale * full_matrix("hada_w1") * full_matrix("hada_w2")
         elif any(role.startswith("lokr") for role in part):
-            weight = weight + scale * np.kron(product("lokr_w1"), product("lokr_w2"))
+            weight = weight + scale * np.kron(full_matrix("lokr_w1"), full_matrix("lokr_w2"))
         else:
             stem = "lora_" if "lora_A" in part else "lora_embedding_"
             weight = weight + scale * (part[f"{stem}B"] @ part[f"{stem}A"])

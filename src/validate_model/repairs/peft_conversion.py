@@ -1,4 +1,4 @@
-"""Convert a PEFT adapter to mlx-lm's format, or merge it into its base if it does not fit that."""
+"""Convert a PEFT adapter to mlx-lm's format or, if that is impossible, merge it into its base."""
 
 import json
 import re

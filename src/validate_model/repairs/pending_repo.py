@@ -31,7 +31,7 @@ _OTHER_WEIGHT_SUFFIXES = (
 
 
 class SourceFile(NamedTuple):
-    """A file of a target, which for a Hub repo is at ``path`` only once it is downloaded."""
+    """A file of the checked repo. For a Hub repo, ``path`` exists only after the download."""
 
     target: Target
     name: str
@@ -50,9 +50,8 @@ class SourceFile(NamedTuple):
 class PendingRepo:
     """A repaired repo that has not been written yet.
 
-    Each file is in ``snapshot.contents``, is ``rewritten``, or else is ``copied`` as it is.
-
-    ``read`` are all the files that it is made from.
+    Each file is in ``snapshot.contents``, is ``rewritten``, or is ``copied`` unchanged. ``read``
+    lists all the source files that the repo is made from.
     """
 
     snapshot: Snapshot
@@ -86,14 +85,19 @@ class PendingRepo:
     def without(self, names: Collection[str]) -> "PendingRepo":
         """Return the repo without these files."""
 
-        def less(files: dict[str, Any]) -> dict[str, Any]:
+        def without_names(files: dict[str, Any]) -> dict[str, Any]:
             return {name: value for name, value in files.items() if name not in names}
 
         old = self.snapshot
         snapshot = replace(
-            old, sizes=less(old.sizes), contents=less(old.contents), headers=less(old.headers)
+            old,
+            sizes=without_names(old.sizes),
+            contents=without_names(old.contents),
+            headers=without_names(old.headers),
         )
-        return PendingRepo(snapshot, less(self.copied), self.read, less(self.rewritten))
+        return PendingRepo(
+            snapshot, without_names(self.copied), self.read, without_names(self.rewritten)
+        )
 
     def with_contents(self, files: dict[str, bytes]) -> "PendingRepo":
         """Return the repo with these small files added or replaced."""

@@ -1,4 +1,4 @@
-"""Every rule, by subject. Names are part of the public contract: add, and never rename."""
+"""Import every rule module. Rule names are public API: add new ones, but never rename one."""
 
 import importlib
 
@@ -6,7 +6,7 @@ from validate_model.rules.rule import RULES
 
 __all__ = ["RULES"]
 
-# The order is that of the reference page, and of the findings about one fact.
+# This order sets the order of the reference page, and of the findings about one fact.
 _SUBJECTS = """json_files config config_keys files architecture shapes tensors quantization misreads
     maths stored_values numerics tokenizer special_tokens chat serving memory metal
     adapters conversion vision

@@ -1,4 +1,4 @@
-"""Whether the runtime has a model for this repo at all."""
+"""Rules for whether the runtime supports the repo's architecture at all."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -258,7 +258,7 @@ KNOWN_ISSUE = Rule(
 def release_has_known_fault(
     met: MatchedIssue, runtime: Runtime, twin: TwinCompared | None
 ) -> Iterator[Claim]:
-    if twin is None or met.issue.shown_by is None:  # a twin of this very model knows better
+    if twin is None or met.issue.shown_by is None:  # a tiny copy's result overrides the issue
         yield from issue_claims(met, runtime, KNOWN_ISSUE)
 
 
@@ -274,7 +274,8 @@ def sweep_found_a_fault_of_this_release(
     past: PastFault, runtime: Runtime, twin: TwinCompared | None
 ) -> Iterator[Claim]:
     fault = past.fault
-    # A twin of this very model knows better, but is never converted.
+    # A comparison of this model's tiny copy overrides the recorded fault, except a "converted"
+    # fault, since the tiny copy is never converted.
     if fault.rule != KNOWN_ISSUE.name or (twin and fault.variation != "converted"):
         return
     does = _WITH_VARIATION.get(fault.variation, "computes a `{}` model otherwise than transformers")

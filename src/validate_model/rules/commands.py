@@ -1,4 +1,4 @@
-"""A command under ``--dry-run``: what stops it, and what it would do wrong in silence."""
+"""Rules for a command under ``--dry-run``: what stops it, and what it silently gets wrong."""
 
 import difflib
 import math
@@ -86,7 +86,7 @@ def quantization_flags_do_nothing(written: Written) -> Iterator[Claim]:
     if typed and not settings.get("quantize"):
         message = f"without `-q`, {quote_names(typed)} is ignored, and nothing is quantized"
         yield Claim(message, "Add `-q`.", subject=typed[0])
-    elif settings.get("quantize") and packed and not _is_mostly_plain(written):
+    elif settings.get("quantize") and packed and not _is_mostly_unquantized(written):
         bits = min(layer["bits"] for layer in packed)
         if bits != (settings.get("q_bits") or bits):
             message = f"the model is quantized already, and those layers stay at {bits} bits"
@@ -94,7 +94,7 @@ def quantization_flags_do_nothing(written: Written) -> Iterator[Claim]:
             yield Claim(message, fix, subject="--q-bits")
 
 
-def _is_mostly_plain(written: Written) -> bool:
+def _is_mostly_unquantized(written: Written) -> bool:
     return sum(written.source.unpacked.values()) > written.source.weight_count / 2
 
 
@@ -102,7 +102,7 @@ def _is_mostly_plain(written: Written) -> bool:
 def flag_has_no_effect(generated: Generated) -> Iterator[Claim]:
     command, effects = generated.command, generated.effects
     step = command.typed("prefill_step_size") or math.inf
-    # For each flag: whether the model showed no sign of it, and what happens instead.
+    # For each flag: whether the run showed no effect of the flag, and what happens instead.
     unseen = {
         "adapter_path": (not effects.adapter_applied, "the base model answers"),
         "draft_model": (not effects.draft_called, "no token is drafted"),
@@ -196,7 +196,7 @@ def with_severity_for_command(finding: Finding, evidence: Evidence) -> Finding:
     runs = evidence.of_any_runtime(CommandChecked)
     is_about_chat = RULES[finding.rule].in_chat or finding.rule == "generation-setting"
     was_passed_by = is_about_chat and runs and all(run.ran_through for run in runs)
-    # The command would run the code, which we were not allowed to.
+    # The command would run the repo's code, which this check was not allowed to run.
     is_trusted = finding.rule == "repo-code" and command.settings.get("trust_remote_code")
     if finding.effect == "wrong-output" or was_passed_by or is_trusted:
         return finding.model_copy(update={"severity": "warning"})

@@ -39,7 +39,7 @@ def defect_claims(file: WeightFile, kind: DefectKind) -> Iterator[Claim]:
 def cause_claim(cause: Cause, message: str, fix: str, subject: str | None = None) -> Claim:
     """Make the claim for a diagnosed cause of a load failure, with its edit if that is certain.
 
-    The claim's subject is ``subject`` if given, and else the first config key that the cause
+    The claim's subject is ``subject`` if given, or else the first config key that the cause
     changes.
     """
     changes, recipes = cause.candidate.changes, cause.candidate.recipes
@@ -85,7 +85,7 @@ def wrong_shape(mismatch: Mismatch) -> str:
 
 
 def likewise(group: MismatchGroup) -> str:
-    """Say how many further tensors of a group have the same fault."""
+    """Return a message suffix that names a group's tensors; empty if there is only one."""
     names = tensors_named(mismatch.name for mismatch in group.members)
     return f"; {len(group.members):,} tensors differ: {names}" if group.members[1:] else ""
 
@@ -118,7 +118,7 @@ def token_ids(stated: Any) -> list[int]:
 
 
 def own_bug_claim(failure: Failure, runtime: Runtime, config: dict[str, Any]) -> Claim:
-    """Make the claim for a wrong call in the runtime's own code, or into the repo's model_file."""
+    """Make the claim for a bug in the runtime's own code, or in its call to the `model_file`."""
     if code := config.get("model_file"):
         message = f"{runtime.name} calls the model in a way that `{code}` does not take: {failure}"
         fix = f"Make `{code}` take those arguments."

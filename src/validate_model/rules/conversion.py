@@ -1,4 +1,4 @@
-"""A model beside the one that it was made from."""
+"""Rules that compare a converted or fused model with its source model."""
 
 from collections.abc import Iterator
 
@@ -7,13 +7,13 @@ from validate_model.analysis.twin.divergences import Comparison, SettingDrift
 from validate_model.rules.rule import Claim, Rule
 from validate_model.schema.problems import show_value
 
-# From measurements, which docs/benchmarks.md gives.
+# These thresholds come from the measurements in docs/benchmarks.md.
 _KL_WARNING, _KL_ERROR = 1.0, 4.0
 _RETAINED_WARNING, _RETAINED_ERROR = 0.8, 0.5
 _FEW_BITS = 4
 
 
-def _figures(comparison: Comparison) -> str:
+def _metrics(comparison: Comparison) -> str:
     return (
         f"KL divergence {comparison.kl:.3g} nats a token, top-1 agreement "
         f"{comparison.agreement:.0%}"
@@ -34,7 +34,7 @@ def fuse_lost_the_adapter(comparison: Comparison) -> Iterator[Claim]:
     if (kept := comparison.retained) is not None and kept < _RETAINED_WARNING:
         message = (
             f"the model holds only {max(kept, 0):.0%} of the adapter's change to the weights of "
-            f"{comparison.source} ({_figures(comparison)})"
+            f"{comparison.source} ({_metrics(comparison)})"
         )
         yield Claim(
             message, subject="--adapter", severity="error" if kept < _RETAINED_ERROR else "warning"
@@ -65,7 +65,7 @@ CONVERSION_DIVERGES = Rule(
 def predictions_are_far_from_source(comparison: Comparison) -> Iterator[Claim]:
     if comparison.kl > _KL_WARNING:
         message = (
-            f"the predictions are far from those of {comparison.source}: {_figures(comparison)}"
+            f"the predictions are far from those of {comparison.source}: {_metrics(comparison)}"
         )
         yield Claim(
             message,

@@ -1,4 +1,4 @@
-"""The weight files and their index."""
+"""Rules for the weight files and their index."""
 
 import glob
 from collections.abc import Iterator, Sequence
@@ -280,7 +280,7 @@ def earlier_save_is_loaded_too(files: WeightFiles, runtime: Runtime) -> Iterator
         yield claim
 
 
-def _rebuilding(files: WeightFiles) -> tuple[Edit, ...]:
+def _index_rebuild_edits(files: WeightFiles) -> tuple[Edit, ...]:
     """Propose rebuilding the index, unless a shard is lost or left over."""
     return (
         () if files.lost or files.leftovers or not files.tensors else (RebuildIndex(files.names),)
@@ -326,7 +326,7 @@ def index_does_not_describe_files(
         message = f"omits or misplaces {quote_names(wrong, 2)}"
     else:
         message = f"lists {quote_names(phantom, 2)}, which no file holds"
-    claim = Claim(f"`{INDEX}` {message}", None, INDEX, INDEX, edits=_rebuilding(files))
+    claim = Claim(f"`{INDEX}` {message}", None, INDEX, INDEX, edits=_index_rebuild_edits(files))
     policy = runtime.profile.files.index
     fatal = (policy == "trusted" and absent) or (policy in ("trusted", "whole") and not index)
     yield (
@@ -365,13 +365,14 @@ def missing_tower_is_not_indexed(
 def _not_indexed(
     lacking: Sequence[str], files: WeightFiles, target: Target, runtime: Runtime
 ) -> Iterator[Claim]:
+    """Yield a claim if missing tensors are in a weight file that the index does not list."""
     if unopened := left_out_of_index(files, target.snapshot, lacking):
         message = (
             f"the model lacks {quote_names(lacking, 2)}, which lies in {quote_names(unopened)}: "
             f"`{INDEX}` "
             f"does not list that file, so {runtime.name} does not open it"
         )
-        edits = _rebuilding(replace(files, names=(*files.names, *unopened)))
+        edits = _index_rebuild_edits(replace(files, names=(*files.names, *unopened)))
         yield Claim(message, None, INDEX, INDEX, severity="error", effect="crash", edits=edits)
 
 
@@ -391,4 +392,6 @@ def index_points_outside_repo(files: WeightFiles) -> Iterator[Claim]:
     ]
     if outside and files.tensors is not None:
         message = f"the index names {quote_names(outside)}, outside the repo"
-        yield Claim(message, None, INDEX, outside[0], edits=_rebuilding(files), general=True)
+        yield Claim(
+            message, None, INDEX, outside[0], edits=_index_rebuild_edits(files), general=True
+        )

@@ -1,4 +1,4 @@
-"""From evidence to findings: run every check, and leave out what is superseded."""
+"""Turn evidence into findings: run every check, and drop the superseded claims."""
 
 import functools
 import re
@@ -23,8 +23,9 @@ from validate_model.schema.snapshot import CONFIG
 from validate_model.worker.protocol import Failure
 
 _BROKEN_OUTPUT_FIX = "The command itself does this: try it with other flags, or on another release."
-# These crash the real command, and not our run of it, so they explain no failure of that run.
-_NEVER_MET_BY_A_TWIN = ("memory-limit", "output-unusable", "split-fails", "metal-fault")
+# These rules predict a crash of the real command that the dry run cannot hit, so they never explain
+# a failure of the dry run.
+_NEVER_HIT_IN_DRY_RUN = ("memory-limit", "output-unusable", "split-fails", "metal-fault")
 _SEVERITY_RANK = {"info": 0, "warning": 1, "error": 2}
 
 
@@ -47,7 +48,7 @@ class _MadeClaim(NamedTuple):
 
 
 def judge(evidence: Evidence) -> list[JudgedFinding]:
-    """The findings, with their repairs. An ignored rule neither appears nor hides another."""
+    """Return the findings and their repairs. An ignored rule neither appears nor hides another."""
     ignored = options.ignore if (options := evidence.get(Options)) else ()
     return [
         JudgedFinding(_finding(made, evidence), made.claim.edits)
@@ -56,7 +57,7 @@ def judge(evidence: Evidence) -> list[JudgedFinding]:
 
 
 def failure_behind(finding: Finding, evidence: Evidence) -> Failure | None:
-    """What the runtime raised, if a finding is about an exception."""
+    """Return the exception that the runtime raised, if the finding is about one."""
     claims = _not_superseded(evidence, ())
     return next((m.claim.failure for m in claims if _finding(m, evidence) == finding), None)
 
@@ -100,18 +101,18 @@ def _not_superseded(evidence: Evidence, ignored: Collection[str]) -> list[_MadeC
 
 
 def _without_explained_symptoms(claims: list[_MadeClaim]) -> list[_MadeClaim]:
-    """Drop each symptom whose runtime has another error that says why it crashes."""
+    """Drop each symptom claim if another error for the same runtime explains the crash."""
     crashing = {
         made.runtime
         for made in claims
         if (made.severity, made.claim.effect or made.check.rule.effect) == ("error", "crash")
-        if not made.claim.is_symptom and made.check.rule.name not in _NEVER_MET_BY_A_TWIN
+        if not made.claim.is_symptom and made.check.rule.name not in _NEVER_HIT_IN_DRY_RUN
     }
     return [m for m in claims if not (m.claim.is_symptom and {None, m.runtime} & crashing)]
 
 
 def _claims(evidence: Evidence, ignored: Collection[str]) -> Iterator[_MadeClaim]:
-    # There may be a thousand facts, each of whose checks looks up others.
+    # Cache the lookups: there may be a thousand facts, and each one's checks look up other facts.
     find: Callable[..., Any] = functools.cache(
         lambda runtime, kind: evidence.about(runtime).get(kind)
     )
@@ -139,18 +140,18 @@ def _claims(evidence: Evidence, ignored: Collection[str]) -> Iterator[_MadeClaim
 
 
 def _new_in_the_output(written: WrittenModel, ignored: Collection[str]) -> Iterator[_MadeClaim]:
-    """The claims about what a command would write, but for those that its source has too."""
+    """Yield the claims about a command's output model, except those true of its source too."""
     for made in _not_superseded(written.evidence, ignored):
         if (made.check.rule.name, made.claim.subject) not in written.known:
             message = f"in the model that it would write: {made.claim.message}"
-            # The usual cures are for a model that exists.
+            # A rule's usual fix assumes that the model exists, but this one is not written yet.
             fix = _BROKEN_OUTPUT_FIX if made.severity == "error" else made.claim.fix
             claim = replace(made.claim, message=message, fix=fix, file=None, edits=())
             yield made._replace(claim=replace(claim, independent=True))
 
 
 def _with_fixing_release(claim: Claim, rule: Rule, evidence: Evidence) -> Claim:
-    """Add the release that fixes a fault, where a sweep met the same one."""
+    """Add to a claim's fix the release that fixes it, if the same fault is on record."""
     for fault in (past.fault for past in evidence.all(PastFault)):
         is_same = re.search(fault.error, claim.message) if fault.error else fault.rule == rule.name
         if is_same and fault.mended_in and fault.rule != "known-issue":
@@ -161,6 +162,7 @@ def _with_fixing_release(claim: Claim, rule: Rule, evidence: Evidence) -> Claim:
 
 
 def _for_lenient_loader(claim: Claim, runtime: Runtime | None) -> Claim:
+    """Downgrade a mismatch from a crash to wrong output, if the loader does not check for it."""
     support = runtime and runtime.task.runtimes.get(runtime.name)
     if support and support.lenient and claim.misfit and "shape" not in claim.misfit:
         message = f"{claim.message}; the loader does not complain"
@@ -171,10 +173,10 @@ def _for_lenient_loader(claim: Claim, runtime: Runtime | None) -> Claim:
 def _borrowed(
     borrowed: ReusedRun, predicted: Runtime, ignored: Collection[str]
 ) -> Iterator[_MadeClaim]:
-    """Judge an executed run's evidence as if the predicted runtime had given it."""
+    """Yield the claims from an executed runtime's evidence that apply to a predicted runtime."""
     run, facts = borrowed.run, borrowed.config.facts
-    # Which files it opens, and what is wrong with them, the predicted runtime has said itself.
-    # Its peak is not the executed runtime's, though its floor is.
+    # Leave out the weight file facts, since the predicted runtime has its own. Leave out the peak
+    # memory too: it differs between runtimes, though its lower bound does not.
     entries = tuple(
         entry
         for entry in run.entries
@@ -197,20 +199,21 @@ def _borrowed(
 
 
 def _with_predicted_effect(claim: Claim, borrowed: ReusedRun) -> Iterator[Claim]:
-    """Restate a mismatch by its effect in the predicted runtime, if it has any."""
+    """Restate a mismatch claim with its effect in the predicted runtime; drop it if harmless."""
     policy, kinds = borrowed.config.facts.tensors, claim.misfit
     key = (claim.subject or "").removeprefix("text_config.")
     optional = claim.file == CONFIG and (key == "head_dim" or key.endswith("_bias"))
     if optional and key not in borrowed.config.fields and "unexpected" not in kinds:
         return
     config = borrowed.config
-    # Such a model builds no head when it is tied, even if the executed runtime's always does.
+    # The predicted runtime builds no `lm_head` for a tied model of this architecture, even if the
+    # executed runtime always does.
     ties = config.architecture in policy.keeps_head and config.stated("tie_word_embeddings") is True
     if ties and key == "lm_head.weight" and kinds == {"missing"}:
         return
     by_kind = {"missing": policy.missing, "unexpected": policy.unexpected, "dtype": policy.dtype}
     effects = {by_kind.get(kind) or policy.sizes.get(key, "crash") for kind in kinds}
-    # Tensors that a right config would use are not harmless to pass over.
+    # Ignoring extra tensors is not harmless if a correct config would use them.
     if kinds == {"unexpected"} and effects == {"none"} and claim.file == CONFIG:
         effects = {"wrong-output"}
     if effects - {"none"}:

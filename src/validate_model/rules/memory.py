@@ -1,4 +1,4 @@
-"""Whether the model fits: its context in its positions, and its peak in the memory allowed."""
+"""Rules for a context beyond the model's maximum, and a peak beyond the memory limit."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""What goes wrong only on Metal: a faulty kernel, or a model that is needlessly slow."""
+"""Rules for problems that occur only on Metal: kernel bugs, and needlessly slow generation."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Quantization blocks, packed tensors, and other libraries' formats."""
+"""Rules for quantization blocks, packed tensors, and other libraries' formats."""
 
 import re
 from collections.abc import Iterator
@@ -172,7 +172,7 @@ def block_does_not_describe_weights(built: LoadedModel, parsed: ParsedConfig) ->
         unknown = [
             p for p, value in overrides.items() if isinstance(value, dict) and p not in actual
         ]
-        # Entries name no layer, while some layer goes without the entry that it needs.
+        # Some per-layer entries match no layer, while some layer lacks the entry that it needs.
         if unknown and any(settings != stated for settings in rest):
             message = (
                 f"`quantization` has settings for {quote_names(unknown)}, but no layer has that "
@@ -231,12 +231,14 @@ QUANTIZATION_MISNAMED = Rule(
     shared=True,
 )
 _BITS_IN_A_NAME = re.compile(r"(?<![\d.a-z])(\d{1,2})[-_ ]?bits?(?![a-z])")
-# A name may also give its source's bits, or a mix; any of these that fits makes it right.
-_ALSO_BITS = re.compile(
+# Other bit widths in a name, such as the source model's or a mixed recipe's. The name counts as
+# right if any of them matches the weights.
+_OTHER_BITS_IN_A_NAME = re.compile(
     r"(?:(?<![a-z])(?:o?q|int|[a-z]{0,2}fp|b?f|w)|mixed[-_](?:\d[-_])?)(\d{1,2})(?!\d)"
 )
-# Routers and heads are often kept at more bits than the model is named for.
-_LEAST_SHARE = 0.1
+# A bit width counts only if this share of the weights has it, since routers and heads are often
+# kept at more bits than the model's name says.
+_MIN_WEIGHT_SHARE = 0.1
 
 
 @QUANTIZATION_MISNAMED.check
@@ -250,15 +252,15 @@ def name_gives_other_bits(built: LoadedModel, target: Target) -> Iterator[Claim]
         spans, held = [range(16, 33)], "are not quantized"
     else:
         return
-    mentioned = [*named, *map(int, _ALSO_BITS.findall(name.lower()))]
+    mentioned = [*named, *map(int, _OTHER_BITS_IN_A_NAME.findall(name.lower()))]
     if not any(bits in span for bits in mentioned for span in spans):
         message = f"`{name}` is named for {named[-1]} bits, but its weights {held}"
         yield Claim(message, subject=f"{named[-1]}bit")
 
 
 def _span_of_bits(weights_by_bits: dict[int, int]) -> range:
-    """The bits from the fewest to the most that a good share of the weights have."""
-    least = _LEAST_SHARE * sum(weights_by_bits.values())
+    """The range from the lowest to the highest bit width that enough of the weights have."""
+    least = _MIN_WEIGHT_SHARE * sum(weights_by_bits.values())
     common = [bits for bits, count in weights_by_bits.items() if count >= least]
     return range(min(common), max(common) + 1)
 

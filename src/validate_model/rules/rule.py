@@ -1,4 +1,4 @@
-"""A rule: its name, its text, and the checks that find it, each with any repair."""
+"""Define rules, the checks that are registered for them, and the claims that checks yield."""
 
 import inspect
 from collections import defaultdict
@@ -11,15 +11,15 @@ from validate_model.schema.results import Blame, Effect, Severity
 from validate_model.worker.protocol import Failure
 
 Test = TypeVar("Test", bound=Callable[..., Iterable["Claim"]])
-# Among the names that a check supersedes: whatever says that tensors do not fit the config.
+# A pseudo rule name for `superseding`, matching every claim that tensors do not fit the config.
 MISFITS = "misfits"
 
 
 @dataclass(frozen=True)
 class Claim:
-    """A finding before it is known whether another supersedes it.
+    """What a check reports: a finding that another claim may still supersede.
 
-    What a check says. Where it gives no fix, severity or effect, the rule's own stand.
+    If ``fix``, ``severity`` or ``effect`` is None, the rule's default applies.
     """
 
     message: str
@@ -30,31 +30,33 @@ class Claim:
     severity: Severity | None = None
     effect: Effect | None = None
     edits: tuple[Edit, ...] = ()
-    # The folder that `file` counts from, where that is not the target.
+    # The folder that `file` is relative to, if that is not the checked repo.
     folder: str | None = None
-    # A claim is about the runtime whose evidence it rests on, unless one of these says otherwise.
+    # By default a claim is about the runtime whose evidence it uses. `general` makes it about the
+    # repo whatever the runtime, and `runtime` names another runtime.
     general: bool = False
     runtime: str | None = None
-    # For a predicted runtime that opens the same files: whether it holds there too, and the kinds
-    # of mismatch behind it, which each runtime takes in its own way.
+    # For a predicted runtime that opens the same files: `shared` says whether the claim holds there
+    # too, and `misfit` lists the kinds of tensor mismatch, which each runtime handles differently.
     shared: bool | None = None
     misfit: frozenset[str] = frozenset()
-    # It has a cause of its own, so nothing supersedes it.
+    # True if the claim has its own cause, so that no other claim supersedes it.
     independent: bool = False
-    # What the runtime raised, where the claim is about an exception.
+    # The exception that the runtime raised, if the claim is about one.
     failure: Failure | None = None
-    # What has to change, where that is not what the rule says.
+    # What is at fault, if that differs from the rule's `blame`.
     blame: Blame | None = None
     works_in: str | None = None
-    # It only says that something stops, so any other claim of a crash stands in its place.
+    # True if the claim only reports a crash, so that any other claim of a crash replaces it.
     is_symptom: bool = False
 
 
 @dataclass(frozen=True)
 class Rule:
-    """One kind of fault, with its usual severity, effect and fix.
+    """One kind of fault, with its default severity, effect and fix.
 
-    ``shared`` findings hold for any runtime; ``in_chat`` ones for any that renders a chat.
+    A ``shared`` rule's findings hold for any runtime, and an ``in_chat`` rule's for any runtime
+    that renders the chat template.
     """
 
     name: str
@@ -64,16 +66,16 @@ class Rule:
     fix: str
     shared: bool = False
     in_chat: bool = False
-    # A symptom, which any error found before it explains.
+    # True if the rule reports only a symptom, so that any error found earlier hides it.
     vague: bool = False
-    # The options with which it is repaired, where its cure is certain.
+    # The command-line options that repair this fault, when the repair is certain.
     repaired_by: Literal["--fix", "--fix --into DIR"] | None = None
-    # What has to change. With None, the rule alone does not say, and experiments look for it.
+    # What is at fault. None means that it depends on the case, and experiments decide.
     blame: Blame | None = "repo"
 
     @property
     def advice(self) -> str:
-        """The fix, for someone who has no finding yet."""
+        """The rule's general fix, for use without a specific finding, with any ``--fix`` hint."""
         if self.repaired_by is None or "`--fix" in self.fix:
             return self.fix
         return f"{self.fix} Where a cure is certain, `{self.repaired_by}` applies it."
@@ -82,15 +84,15 @@ class Rule:
         RULES[self.name] = self
 
     def check(self, test: Test) -> Test:
-        """Register a function that finds this fault; it runs on each fact of its first type.
+        """Register a function as a check for this rule.
 
-        Its other parameters are looked up in the evidence by their types. If one is absent, and
-        not optional, it does not run.
+        The function runs on each fact that has its first parameter's type. Its other parameters are
+        looked up in the evidence by type; if a non-optional one is absent, the check is skipped.
         """
         return self.superseding()(test)
 
     def superseding(self, *rules: str) -> Callable[[Test], Test]:
-        """Register a check whose claims hide those of ``rules``, as mere consequences."""
+        """Register a check whose claims hide those of ``rules``, which are mere consequences."""
 
         def register(test: Test) -> Test:
             fact, *others = (p.annotation for p in inspect.signature(test).parameters.values())
@@ -101,7 +103,7 @@ class Rule:
 
 
 class Check(NamedTuple):
-    """A registered check: its rule, its function, the facts it needs, and what it hides."""
+    """A registered check: its rule, its function, the facts it needs, and the rules it hides."""
 
     rule: Rule
     test: Callable[..., Iterable[Claim]]
@@ -114,10 +116,10 @@ CHECKS: defaultdict[type, list[Check]] = defaultdict(list)
 
 
 def with_fix_hint(fix: str, *, certain: bool) -> str:
-    """Add to a fix that ``--fix`` applies it, if the edit is ``certain``."""
+    """Append "`--fix` does so" to a fix's text, if the edit is ``certain``."""
     return fix.removesuffix(".") + "; `--fix` does so." if certain else fix
 
 
 def with_copy_hint(fix: str) -> str:
-    """Add to a fix that ``--fix --into DIR`` applies it."""
+    """Append "`--fix --into DIR` does so" to a fix's text."""
     return fix.removesuffix(".") + "; `--fix --into DIR` does so."

@@ -1,4 +1,4 @@
-"""How the model is served: the uses that are needed, the context, and the memory."""
+"""Rules for serving: features that fail, prompt reprocessing, and splitting among machines."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -139,7 +139,7 @@ def _zero_run_claims(scan: Scan) -> Iterator[Claim]:
 
 
 def _suspicious_zero_run_bytes(tensor: Tensor) -> float:
-    """The length from which a run of zero bytes is an error: a quarter matrix, or one expert."""
+    """The minimum length of a zero run that is an error: a quarter of a matrix, or one expert."""
     stacked = len(tensor.shape) == 3 and min(tensor.shape[1:]) > 16
     share = 0.9 / tensor.shape[0] if stacked else 0.25
     return max((tensor.end - tensor.start) * min(share, 0.25), 4 * _MIN_ZERO_TAIL_BYTES)
@@ -185,6 +185,6 @@ def _zeros_look_like_damage(
         return True
     if fault.amount < _MIN_ZERO_TAIL_BYTES:
         return False
-    # Pruning and padding leave a few whole rows of zeros; a lost write starts anywhere.
+    # Pruning and padding leave a few whole rows of zeros, but a failed write can start mid-row.
     whole_rows = fault.amount % _row_bytes(tensor) < 4
     return ends_file or not whole_rows or fault.amount >= _suspicious_zero_run_bytes(tensor)

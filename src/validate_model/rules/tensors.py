@@ -1,4 +1,4 @@
-"""Tensors that are misnamed, misplaced, absent or dropped."""
+"""Rules for tensors that are misnamed, misplaced, absent or dropped."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -100,7 +100,7 @@ TENSOR_UNEXPECTED = Rule(
 def tensors_have_no_parameter(
     group: MismatchGroup, unused: UnusedTensors | None
 ) -> Iterator[Claim]:
-    if group.is_side_file:  # it may be a head that the repo's own code needs, so it is not dropped
+    if group.is_side_file:  # not dropped: it may be a head that the repo's own code needs
         message = (
             f"the runtime loads `{group.file}` as part of the model, which has no place for "
             f"{members(group)}"

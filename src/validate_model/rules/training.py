@@ -1,4 +1,4 @@
-"""The settings of ``mlx_lm.lora``, under ``--dry-run``."""
+"""Rules for the settings of ``mlx_lm.lora``, under ``--dry-run``."""
 
 from collections.abc import Iterator
 

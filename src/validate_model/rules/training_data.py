@@ -1,4 +1,4 @@
-"""The data of ``mlx_lm.lora``, under ``--dry-run``."""
+"""Rules for the training data of ``mlx_lm.lora``, under ``--dry-run``."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +17,7 @@ _FROM_SHAREGPT = (
     "roles `user` and `assistant` for `human` and `gpt`."
 )
 
-# Each as what is wrong with the rows, and its cure. `detail` is about the first of them.
+# Each problem's (description, fix). `{detail}` describes the first row that has the problem.
 _STOPS_THE_TRAINER: dict[RowProblem, tuple[str, str]] = {
     "not-utf8": ("the text is not UTF-8", "Save the file in UTF-8."),
     "lfs-pointer": ("it is a Git LFS pointer, and not the data", "Run `git lfs pull`."),
@@ -148,7 +148,7 @@ def _claims(data: TrainingData, texts: dict[RowProblem, tuple[str, str]]) -> Ite
     """Make one claim for each problem, however many of the files have it."""
     found: dict[RowProblem, list[tuple[TrainingFile, RowFault]]] = {}
     for file in data.files:
-        # In another encoding, every other complaint follows from that one.
+        # If a file is not UTF-8, report only that, since its other faults follow from it.
         faults = [fault for fault in file.read.faults if fault.problem == "not-utf8"]
         for fault in faults or file.read.faults:
             if fault.problem in texts:
@@ -161,13 +161,13 @@ def _claims(data: TrainingData, texts: dict[RowProblem, tuple[str, str]]) -> Ite
             "longest": max(file.read.longest for file in data.files),
         }
         complaint, fix = (text.format_map(values).strip() for text in texts[problem])
-        message = f"{', and '.join(_place(*place) for place in places)}: {complaint}"
+        message = f"{', and '.join(_describe_location(*place) for place in places)}: {complaint}"
         claim = Claim(message, fix, file.name, problem, fault.first_lines[0], folder=".")
         yield replace(claim, blame="repo") if problem in ("no-end-token", "no-template") else claim
 
 
-def _place(file: TrainingFile, fault: RowFault) -> str:
-    if not fault.count:  # it is about the file as a whole
+def _describe_location(file: TrainingFile, fault: RowFault) -> str:
+    if not fault.count:  # the fault is about the whole file
         return f"in `{file.name}`"
     lines = f"line{'s' if fault.count > 1 else ''} {', '.join(map(str, fault.first_lines))}"
     more = " and more" if fault.count > len(fault.first_lines) else ""

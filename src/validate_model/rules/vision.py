@@ -126,7 +126,7 @@ def predicted_runtime_refuses_processor(
         keys = [dotted(path) for path in (*decoded.missing, *decoded.mistyped)]
         subject, complaint = keys[0], f"lacks {quote_names(keys, 8)}, or has another type there"
     message = f"{runtime.name} takes the image processor from `{file}`, which {complaint}"
-    # An architecture with a second struct falls back to a loader for its text model.
+    # An architecture with a second config struct falls back to loading only its text model.
     falls_back = len(tables.architectures[config.architecture]) > 1
     if falls_back:
         message += "; it then loads for text only"

@@ -1,1 +1,1 @@
-"""What experiments showed of a failure's cause, and where two releases differ."""
+"""Helpers for finding what is to blame for a failure, and where two releases differ."""

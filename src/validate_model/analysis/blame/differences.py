@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from validate_model.worker.protocol import ChatFacts, TokenizerFacts
 from validate_model.worker.protocol.fingerprints import ArraySummary, TwinFingerprint
 
-# Of the relative distance in float32. Rounding leaves about 1e-6, and another approximation of
-# GELU 2e-4.
+# The maximum relative error between two float32 outputs that count as equal. Rounding gives about
+# 1e-6, and a different GELU approximation 2e-4.
 _TWIN_TOLERANCE = 2e-3
-# Of a pixel's mean and deviation, as a share of the deviation. Ways of resizing differ by less.
+# The maximum difference in the pixels' mean or standard deviation, as a fraction of the standard
+# deviation. Different resizing methods differ by less than this.
 _PIXEL_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
 class ReleaseDifference:
-    """``what`` the release under test gives, where the release ``works_in`` gives another."""
+    """A difference (``what``) between the tested release's output and release ``works_in``'s."""
 
     what: str
     subject: str
@@ -25,21 +26,24 @@ class ReleaseDifference:
 
 @dataclass(frozen=True)
 class ProcessorDiffers:
-    """The runtime's processor makes other pixels of an image than transformers' does."""
+    """The runtime's image processor gives different pixel values from transformers'."""
 
     what: str
 
 
-def _distance(one: list[float], other: list[float]) -> float:
+def _relative_distance(one: list[float], other: list[float]) -> float:
     return math.dist(one, other) / (math.hypot(*other) or 1) if len(one) == len(other) else 0.0
 
 
 def twins_differ(tested: TwinFingerprint, shipped: TwinFingerprint) -> str | None:
-    """Say how far two twins' logits are apart, and from which module on; None if they agree."""
+    """Describe how two tiny model copies' logits differ, and the first module that differs.
+
+    Returns None if the logits agree, or if the copies have different parameters.
+    """
     if tested.parameters != shipped.parameters:
         return None
     distances = {
-        name: _distance(values, shipped.outputs[name])
+        name: _relative_distance(values, shipped.outputs[name])
         for name, values in tested.outputs.items()
         if name in shipped.outputs
     }
@@ -55,7 +59,7 @@ def twins_differ(tested: TwinFingerprint, shipped: TwinFingerprint) -> str | Non
 
 
 def pixels_differ(ours: dict[str, ArraySummary], theirs: dict[str, ArraySummary]) -> str | None:
-    """Say what two processors make of the first image on which they disagree."""
+    """Describe the first image that two image processors process differently, if any."""
     for image in (image for image in ours if image in theirs):
         one, other = ours[image], theirs[image]
         if one.size != other.size:

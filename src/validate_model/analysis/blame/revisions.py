@@ -1,4 +1,4 @@
-"""A finding as experiments have revised it."""
+"""A finding before and after the experiments that look for its cause."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from validate_model.schema.results import Finding
 
 
 class Revision(NamedTuple):
-    """A finding as its rule gave it, and as it is reported."""
+    """A finding as its rule produced it (``judged``), and as it is reported (``revised``)."""
 
     judged: Finding
     revised: Finding

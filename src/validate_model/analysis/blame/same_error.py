@@ -1,4 +1,4 @@
-"""Tell whether a text shows a given error, which a user met with other files and sizes."""
+"""Check whether a text contains a user's error message, despite different paths and sizes."""
 
 import re
 
@@ -7,12 +7,12 @@ _QUOTED_OR_PATH = re.compile(r"'[^']*'|\S*/\S*")
 
 
 def words_of(text: str) -> set[str]:
-    """The words of three letters or more, in lower case."""
+    """Return the text's words of three or more letters, in lower case."""
     return set(re.findall(r"[a-z]{3,}", text.lower()))
 
 
 def shows_error(text: str, error: str) -> bool:
-    """Whether ``text`` has every word of an error's message, its quoted values and paths aside."""
+    """Whether ``text`` has every word of an error message, ignoring quoted values and paths."""
     message = _TYPE.split(error)[-1]
     # A KeyError's message is nothing but a quoted value.
     words = words_of(_QUOTED_OR_PATH.sub("", message)) or words_of(message)

@@ -1,4 +1,4 @@
-"""A repo with one thing changed: a key of its config, or the form of its weights."""
+"""Make variations of a repo that each change one thing: a config key or the weight format."""
 
 import json
 from collections.abc import Iterator
@@ -10,14 +10,15 @@ from validate_model.schema.problems import KeyPath, show_value, value_at
 from validate_model.schema.snapshot import CONFIG, INDEX, Snapshot
 from validate_model.worker.protocol import Failure, Tensor
 
-_MOST_KEYS = 10
-# Without these there is another model, or none, and that proves nothing of this one.
-_IDENTITY = ("model_type", "architectures", "model_file", "text_config")
+_MAX_SUSPECT_KEYS = 10
+# These keys are never varied: without one, the config describes a different model or none, which
+# proves nothing about the model being checked.
+_IDENTITY_KEYS = ("model_type", "architectures", "model_file", "text_config")
 _AFFINE_GROUP_SIZE = 32
 
 
 class Variation(NamedTuple):
-    """A changed repo, with the thing that was changed and the advice that follows if it works."""
+    """A repo with one change, and the cause and advice to report if the changed repo works."""
 
     snapshot: Snapshot
     subject: str
@@ -28,15 +29,16 @@ class Variation(NamedTuple):
 
 
 def _paths(config: dict[str, Any], within: KeyPath = ()) -> Iterator[KeyPath]:
+    """Yield the path of every config key that may be varied, at any depth."""
     for key, value in config.items():
-        if key not in _IDENTITY and "quantization" not in key:
+        if key not in _IDENTITY_KEYS and "quantization" not in key:
             yield (*within, key)
         if isinstance(value, dict) and "quantization" not in key:
             yield from _paths(value, (*within, key))
 
 
 def without_key(config: dict[str, Any], path: KeyPath) -> dict[str, Any]:
-    """A copy of a config that lacks one key."""
+    """Return a copy of a config with the key at ``path`` removed."""
     first, *rest = path
     if rest:
         return config | {str(first): without_key(config[str(first)], tuple(rest))}
@@ -53,7 +55,10 @@ def _with_config(snapshot: Snapshot, config: dict[str, Any]) -> Snapshot:
 
 
 def suspect_keys(config: dict[str, Any], failure: Failure) -> list[KeyPath]:
-    """The keys that the failing code read, those that its last lines name first."""
+    """List the config keys that may have caused a failure, likeliest first.
+
+    These are keys that the failing code read. Keys named in its last lines come first.
+    """
 
     def rank(path: KeyPath) -> tuple[int, int] | None:
         key, value = str(path[-1]), value_at(config, path)
@@ -64,13 +69,13 @@ def suspect_keys(config: dict[str, Any], failure: Failure) -> list[KeyPath]:
         return (2 - is_named, len(failure.names_read)) if is_named or is_blamed_null else None
 
     ranks = {path: found for path in _paths(config) if (found := rank(path))}
-    return sorted(ranks, key=ranks.__getitem__)[:_MOST_KEYS]
+    return sorted(ranks, key=ranks.__getitem__)[:_MAX_SUSPECT_KEYS]
 
 
 def of_the_config(
     snapshot: Snapshot, paths: list[KeyPath], defaults: dict[str, Any]
 ) -> Iterator[Variation]:
-    """Yield the repo with each of these keys absent, and at transformers' default."""
+    """For each key, yield the repo with the key removed, then set to transformers' default."""
     config = snapshot.json(CONFIG)
     for path in paths:
         name, value = ".".join(map(str, path)), value_at(config, path)
@@ -83,7 +88,7 @@ def of_the_config(
 
 
 def of_the_weights(snapshot: Snapshot) -> Iterator[Variation]:
-    """Yield the repo without its index, in affine mode, and unquantized."""
+    """Yield three variations, where they apply: no index, affine quantization, unquantized."""
     if INDEX in snapshot.sizes:
         rest = {name: size for name, size in snapshot.sizes.items() if name != INDEX}
         files = {name: data for name, data in snapshot.contents.items() if name != INDEX}
@@ -103,7 +108,10 @@ def of_the_weights(snapshot: Snapshot) -> Iterator[Variation]:
 
 
 def _repacked(snapshot: Snapshot, block: dict[str, Any], affine: dict[str, Any] | None) -> Snapshot:
-    """Give the headers the tensors that the quantized layers have in affine mode, or unpacked."""
+    """Rewrite the quantized layers in the safetensors headers to match ``affine``.
+
+    If ``affine`` is None, the layers get the shapes and dtype of unquantized weights.
+    """
     stored = {name for header in snapshot.headers.values() for name in header.tensors}
 
     def repacked(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:

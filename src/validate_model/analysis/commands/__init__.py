@@ -1,1 +1,1 @@
-"""What a dry run of a runtime's command shows."""
+"""Analyse the results of a dry run of a runtime's command."""

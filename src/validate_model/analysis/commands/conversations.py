@@ -1,4 +1,4 @@
-"""Judge a conversation with a server: what goes in must come out."""
+"""Judge a test conversation with a server, which must not lose or garble any message."""
 
 from collections.abc import Iterator
 
@@ -16,46 +16,52 @@ from validate_model.worker.protocol.conversation import (
 WORKS = UseOutcome("works")
 NO_TEMPLATE = UseOutcome("absent", "there is no chat template", "Add `chat_template.jinja`.")
 _OTHER_RELEASE = "Try another release of the server, or make no such request."
-_RUNS_ON = "the turn that calls a tool ends in no stop id, so the model invents the tool's answer"
+_NO_STOP_AFTER_TOOL_CALL = (
+    "the turn that calls a tool ends in no stop id, so the model invents the tool's answer"
+)
 
 
 def exchanges_about(conversation: Conversation, *topics: Topic) -> list[Exchange]:
-    """The exchanges of some topics, in the order in which they were made."""
+    """Return the request-reply exchanges on the given topics, in the order they were made."""
     return [exchange for exchange in conversation.exchanges if exchange.topic in topics]
 
 
 def why_server_is_down(conversation: Conversation) -> tuple[Failure, str] | None:
-    """What keeps a server from working at all, and how it shows; None if it answers a greeting."""
+    """Return the failure that breaks the whole server, and a phrase for its symptom.
+
+    Returns None if the server answers at least one greeting request.
+    """
     greetings = exchanges_about(conversation, "greeting")
     if not all(exchange.reply.error for exchange in greetings):
         return None
     if conversation.failure:
         return conversation.failure, "would stop"
-    complaint = Failure("command", "", _complaint(greetings[0]))
+    complaint = Failure("command", "", _error_text(greetings[0]))
     return conversation.logged or complaint, "would start, and then fail every request"
 
 
-def _complaint(exchange: Exchange) -> str:
+def _error_text(exchange: Exchange) -> str:
     reply = exchange.reply
     is_refused = reply.status and reply.status >= 400
     return f"HTTP {reply.status}: {reply.error}" if is_refused else str(reply.error)
 
 
 def first_failed(conversation: Conversation, *topics: Topic) -> UseOutcome | None:
-    """The outcome of the first request about these topics that got no proper reply, if any."""
+    """Return a "crashes" outcome for the first failed request on these topics, if any."""
     if down := why_server_is_down(conversation):
         return UseOutcome("crashes", f"the server {down[1]}: {down[0]}", server_is_down=True)
     exchanges = exchanges_about(conversation, *topics)
     if failed := next((exchange for exchange in exchanges if exchange.reply.error), None):
-        reason = f"the server fails on {failed.about} ({_complaint(failed)})"
-        # The use's own workaround is for its template, which a plain request does not strain.
+        reason = f"the server fails on {failed.about} ({_error_text(failed)})"
+        # The use's default workaround is about the chat template, so it suits only a failure on a
+        # system message. For a plain request, advise another release.
         is_plain = failed.topic != "system" or "system" not in failed.about
         return UseOutcome("crashes", reason, _OTHER_RELEASE if is_plain else None)
     return None
 
 
 def was_cut_short(conversation: Conversation, topic: Topic) -> UseOutcome | None:
-    """An outcome for a topic of which no request was made."""
+    """Return an "unchecked" outcome if no request was made on this topic, and otherwise None."""
     if exchanges_about(conversation, topic):
         return None
     if (last := conversation.exchanges[-1]).reply.error:
@@ -63,12 +69,12 @@ def was_cut_short(conversation: Conversation, topic: Topic) -> UseOutcome | None
     return UseOutcome("unchecked", "the model has too few positions for our requests")
 
 
-def _shown(text: object) -> str:
+def _excerpt(text: object) -> str:
     return one_line(str(text), 160)
 
 
 def judge_roles(held: HeldConversation) -> UseOutcome:
-    """Judge plain chat: a system message, several turns, content in parts, and images."""
+    """Judge plain chat: a system message, several turns, multi-part content, and images."""
     conversation = held.conversation
     if not conversation.template.exists and not why_server_is_down(conversation):
         return NO_TEMPLATE
@@ -84,19 +90,19 @@ def judge_roles(held: HeldConversation) -> UseOutcome:
 
 
 def lost_answer(exchange: Exchange) -> UseOutcome | None:
-    """An outcome for an exchange whose answer does not come back as its content."""
+    """Return an outcome if the scripted answer is missing from the reply's content, else None."""
     reply = exchange.reply
     if ANSWER in reply.content or ANSWER not in exchange.written:
         return None
     if not exchange.was_written and reply.finish_reason != "stop":
         return UseOutcome("unchecked", "the server did not let the model follow its script")
-    where = "as reasoning" if ANSWER in reply.reasoning else f"as {_shown(reply.content)!r}"
-    written = _shown(exchange.written)
+    where = "as reasoning" if ANSWER in reply.reasoning else f"as {_excerpt(reply.content)!r}"
+    written = _excerpt(exchange.written)
     return UseOutcome("wrong", f"given {exchange.about}, the answer `{written}` comes back {where}")
 
 
 def judge_tools(held: HeldConversation) -> UseOutcome:
-    """Judge an agent's loop: the tools, each call, and each result."""
+    """Judge tool calling: the tool definitions, each tool call, and each tool result."""
     conversation = held.conversation
     if why_server_is_down(conversation):
         return first_failed(conversation) or WORKS
@@ -108,10 +114,13 @@ def judge_tools(held: HeldConversation) -> UseOutcome:
 
 
 def _faults_of_tools(exchange: Exchange, held: HeldConversation) -> Iterator[UseOutcome]:
+    """Yield the faults in one tool-calling exchange: a server error, or dropped content."""
     reply, written = exchange.reply, exchange.written
     if reply.error:
-        sample = f", written `{_shown(written)}`" if exchange.calls and exchange.was_written else ""
-        reason = f"the server fails on {exchange.about}{sample} ({_complaint(exchange)})"
+        sample = (
+            f", written `{_excerpt(written)}`" if exchange.calls and exchange.was_written else ""
+        )
+        reason = f"the server fails on {exchange.about}{sample} ({_error_text(exchange)})"
         yield UseOutcome("crashes", reason)
     elif "the tools" in exchange.dropped:
         yield UseOutcome("absent", "the chat template leaves the tools out of the prompt")
@@ -120,15 +129,16 @@ def _faults_of_tools(exchange: Exchange, held: HeldConversation) -> Iterator[Use
     elif not exchange.calls:
         yield from filter(None, [lost_answer(exchange)])
     elif exchange.calls[0].name not in written:
-        if len(exchange.calls) == 1:  # a template that refuses two calls is for one at a time
+        if len(exchange.calls) == 1:  # a template may allow only one call per turn
             yield UseOutcome("wrong", "the chat template drops the assistant's tool call")
     else:
         yield from _faults_of_calls(exchange, held)
 
 
 def _faults_of_calls(exchange: Exchange, held: HeldConversation) -> Iterator[UseOutcome]:
-    reply, sample = exchange.reply, _shown(exchange.written)
-    # Where the template ends the turn after one call, the model never writes a second.
+    """Yield a fault if the server misparses a tool call, or the model does not stop after it."""
+    reply, sample = exchange.reply, _excerpt(exchange.written)
+    # If the chat template ends the turn after one tool call, the model never writes a second.
     count = exchange.written.count(exchange.calls[0].name) if exchange.was_written else 1
     expected, advice = exchange.calls[:count], held.command.declared.tools_advice
     is_first = exchange is exchanges_about(held.conversation, "tools")[0]
@@ -138,18 +148,20 @@ def _faults_of_calls(exchange: Exchange, held: HeldConversation) -> Iterator[Use
         elif not reply.calls:
             outcome = "the server's parser loses it"
         else:
-            outcome = f"the server's parser reads {_shown([tuple(c) for c in reply.calls])}"
+            outcome = f"the server's parser reads {_excerpt([tuple(c) for c in reply.calls])}"
         advice = advice if is_first else "Try a newer release, or parse the calls in the client."
         reason = f"the model writes {exchange.about} as `{sample}`, and {outcome}"
         yield UseOutcome("wrong", reason, advice)
     elif exchange.ran_on:
         stop = exchange.end_token
         advice = f"Add {stop} (`{exchange.end_text}`) to `eos_token_id`."
-        yield UseOutcome("wrong", _RUNS_ON, None if stop is None else advice, lacking_stop=stop)
+        yield UseOutcome(
+            "wrong", _NO_STOP_AFTER_TOOL_CALL, None if stop is None else advice, lacking_stop=stop
+        )
 
 
 def judge_thinking(held: HeldConversation) -> UseOutcome:
-    """Judge whether reasoning comes back apart from the answer, and whether it has a switch."""
+    """Judge whether reasoning is returned separately from the answer, and can be turned off."""
     conversation, traits = held.conversation, held.conversation.template
     if failed := first_failed(conversation, "thinking"):
         return failed
@@ -166,7 +178,7 @@ def judge_thinking(held: HeldConversation) -> UseOutcome:
             reason = (
                 f"the template marks thinking with `{traits.thinking_mark}`, which the server does "
                 "not recognise, so the reasoning comes back as the answer: "
-                f"`{_shown(exchange.reply.content)}`"
+                f"`{_excerpt(exchange.reply.content)}`"
             )
             return UseOutcome("wrong", reason, advice)
         if lost := lost_answer(exchange):

@@ -1,4 +1,4 @@
-"""How a command's run ended."""
+"""Facts that record how a command's dry run ended."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from validate_model.worker.protocol.conversation import Conversation, Exchange, 
 
 @dataclass(frozen=True)
 class CommandRaised:
-    """The command's own code ended in this ``failure``, as the real run would."""
+    """The command's own code raised ``failure``, as it would in a real run."""
 
     command: Command
     failure: Failure
@@ -21,7 +21,11 @@ class CommandRaised:
 
 @dataclass(frozen=True)
 class CommandChecked:
-    """A command that was run. ``ran_through``: it used the chat as it will, and raised nothing."""
+    """A command that was dry-run.
+
+    ``ran_through`` is true if it used the chat template as a real run would, and raised no
+    exception.
+    """
 
     command: Command
     ran_through: bool = False
@@ -33,16 +37,16 @@ class Generated:
 
     command: Command
     effects: Effects
-    # The run went past the token from which its cache should be quantized.
+    # True if the run passed the token position at which KV cache quantization should start.
     should_quantize: bool = False
     prompt_tokens: int = 0
-    # The values in the largest array that its processor made of its images.
+    # The number of elements in the largest array that the processor made from the images.
     pixel_values: int = 0
 
 
 @dataclass(frozen=True)
 class Trained:
-    """What a run of the trainer showed."""
+    """The result of a dry run of a training command."""
 
     command: Command
     setup: TrainingSetup
@@ -59,7 +63,7 @@ class HeldConversation:
 
 @dataclass(frozen=True)
 class RereadCure:
-    """A ``change`` to a server's command, after which only so much was read again."""
+    """A ``change`` to a server's command that reduces prompt reprocessing to ``reread``."""
 
     change: str
     reread: Reread
@@ -67,13 +71,13 @@ class RereadCure:
 
 @dataclass(frozen=True)
 class NoConversation:
-    """What kept us from speaking to the server."""
+    """The reason why no conversation could be held with the server."""
 
     obstacle: CannotCheck
 
 
 @dataclass(frozen=True)
 class RareFailure:
-    """The ``exchange`` in which a request that is not usually made brought back a user's error."""
+    """An unusual request (``exchange``) that reproduced the error which the user reported."""
 
     exchange: Exchange

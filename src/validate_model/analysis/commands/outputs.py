@@ -1,4 +1,4 @@
-"""The model that a command would write: its snapshot, its place on the disk, and its peak."""
+"""Describe the model that a command would write: its files, destination and peak memory."""
 
 import os
 import shutil
@@ -21,7 +21,7 @@ from validate_model.worker.protocol.commands import WriteOutcome
 
 @dataclass(frozen=True)
 class Written:
-    """A command that wrote its model, with the ``source`` as it was loaded."""
+    """A dry-run command that wrote its output model. ``source`` is its loaded input model."""
 
     command: Command
     seen: WriteOutcome
@@ -30,7 +30,10 @@ class Written:
 
 @dataclass(frozen=True)
 class WrittenModel:
-    """The check of what a command would write. ``known`` are the source's rules and subjects."""
+    """The evidence from checking the model that a command would write.
+
+    ``known`` holds the (rule, subject) pairs of the findings that the source model has already.
+    """
 
     evidence: Evidence
     known: frozenset[tuple[str, str | None]]
@@ -38,16 +41,16 @@ class WrittenModel:
 
 @dataclass(frozen=True)
 class Destination:
-    """The folder that a command would write to, as it stands on this machine."""
+    """The current state of the folder that a command would write to."""
 
     command: Command
-    # The setting that names it.
+    # The name of the command's setting that holds the folder's path.
     key: str
     exists: bool
-    # What is in its way: a file, or a folder that cannot be written.
+    # The path that prevents writing: a file, or a folder without write permission.
     blocked_by: Path | None
     is_source: bool
-    # Weight files that lie there, and that the command would not replace.
+    # Weight files already in the folder that the command would not overwrite.
     stale: tuple[str, ...]
     needed_bytes: int
     download_bytes: int
@@ -62,7 +65,7 @@ def output_bytes(seen: WriteOutcome) -> int:
 
 
 def written_snapshot(name: str, folder: Path, seen: WriteOutcome, *, with_code: bool) -> Snapshot:
-    """The small files in ``folder``, with the headers that the weight files would have."""
+    """Build a snapshot from the small files in ``folder`` and the predicted weight headers."""
     snapshot = read_folder(name, folder, with_code=with_code, with_headers=False)
     headers = {file: Header(tensors, {"format": "mlx"}) for file, tensors in seen.files.items()}
     sizes = {
@@ -75,7 +78,7 @@ def written_snapshot(name: str, folder: Path, seen: WriteOutcome, *, with_code: 
 def destination(
     command: Command, source: Target, size: int, files: tuple[str, ...] = ()
 ) -> Destination:
-    """Look at the folder that a command writes to, for weight ``files`` of so many bytes in all."""
+    """Inspect the folder to which a command would write weight ``files`` of ``size`` bytes."""
     path = command.path(key := command.declared.destination)
     home = nearest_existing(path)
     is_open = home.is_dir() and os.access(home, os.W_OK | os.X_OK)
@@ -96,7 +99,7 @@ def destination(
 
 
 def _downloads(source: Target, beside: Path) -> Iterator[int]:
-    """The sizes of the weights that would first be downloaded to the same disk."""
+    """Yield the sizes of the weight files that must be downloaded to the disk of ``beside``."""
     if not isinstance(source.location, HubRepo) or source.snapshot.folder:
         return
     from validate_model.loaders.hub_http import cache_folder
@@ -107,11 +110,14 @@ def _downloads(source: Target, beside: Path) -> Iterator[int]:
 
 
 def writing_peak(seen: WriteOutcome, held: int) -> Peak:
-    """The peak of writing one file at a time, for a command that keeps ``held`` bytes loaded."""
+    """Predict the peak memory of writing the weights one file at a time.
+
+    ``held`` is the number of bytes that the command keeps loaded throughout.
+    """
     peaks = []
     for graph in seen.graphs:
         peak, largest, allocated = replay(graph)
-        # What is held includes the file that is being written.
+        # `held` already includes the tensors of the file being written, so subtract them.
         working = peak - (graph.state_bytes if held else 0) + in_flight(allocated)
         peaks.append(Peak(held, 0, working, largest))
     return max(peaks, key=lambda peak: peak.total)

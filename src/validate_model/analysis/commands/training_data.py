@@ -1,4 +1,4 @@
-"""The data of a training command: where it is, and what its files hold."""
+"""Locate a training command's data, and summarise its files."""
 
 import difflib
 import re
@@ -13,7 +13,7 @@ from validate_model.schema.results import DataSummary
 from validate_model.schema.secrets import safe_to_report
 from validate_model.worker.protocol.commands import SPLITS, DataFile
 
-# The names by which the `datasets` library reads local files, which are no repos.
+# Names of the `datasets` library's built-in loaders for local files. They are not Hub repos.
 _FILE_READERS = ("json", "csv", "parquet", "arrow", "text")
 _DATA_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".ndjson")
 
@@ -23,7 +23,7 @@ class TrainingFile:
     """One file of training data. The trainer parses each, but tokenizes only those ``in_use``."""
 
     split: str
-    # Its path, as the command spells it.
+    # The file's path, as written in the command.
     name: str
     read: DataFile
     in_use: bool
@@ -39,7 +39,7 @@ class TrainingData:
 
 @dataclass(frozen=True)
 class UnreadSplit:
-    """A file in the ``folder`` of data that seems meant as ``valid.jsonl``, which is not there."""
+    """A file in the data ``folder`` that looks like a misnamed ``valid.jsonl``."""
 
     name: str
     folder: str
@@ -50,7 +50,7 @@ class AbsentData:
     """Data that the trainer would not find. ``others`` are what the user may have meant."""
 
     kind: Literal["no-folder", "no-dataset", "a-file", "no-split", "no-file"]
-    # The flag or the key that names it, and what that says.
+    # The flag or config key that names the data (``setting``), and its value (``name``).
     setting: str
     name: str
     others: tuple[str, ...] = ()
@@ -58,7 +58,7 @@ class AbsentData:
 
 
 def absent_from_folder(command: Command) -> Iterator[AbsentData | UnreadSplit]:
-    """Yield what the trainer would miss in the path that ``--data`` names, which exists."""
+    """Yield the data files that the trainer would not find under an existing ``--data`` path."""
     name, folder = str(command.settings["data"]), command.path("data")
     if not folder.is_dir():
         yield AbsentData("a-file", "--data", name)
@@ -85,13 +85,13 @@ def absent_elsewhere(command: Command) -> Iterator[AbsentData]:
         elif (home / name).exists():
             continue
         elif not names_repo(name):
-            yield AbsentData("no-folder", setting, name, _folders_like(home, name))
+            yield AbsentData("no-folder", setting, name, _similar_folders(home, name))
         elif not is_on_the_hub(name):
-            yield AbsentData("no-dataset", setting, name, _folders_like(home, name))
+            yield AbsentData("no-dataset", setting, name, _similar_folders(home, name))
 
 
 def _named_datasets(command: Command) -> Iterator[tuple[str, str, list[str]]]:
-    """Yield each dataset's setting, its name, and any files that it is to be read from."""
+    """Yield (setting, dataset name, data files) for each dataset that the command names."""
     if not (stated := command.settings.get("hf_dataset")):
         if "data" not in command.default_keys:
             yield "--data", str(command.settings["data"]), []
@@ -107,11 +107,11 @@ def _named_datasets(command: Command) -> Iterator[tuple[str, str, list[str]]]:
 
 
 def _is_found(home: Path, file: str) -> bool:
-    """Whether a file is on disk. An address and a pattern are left to the `datasets` library."""
+    """Whether a file exists. URLs and glob patterns pass, and are left to `datasets`."""
     return "://" in file or bool(set("*?[") & set(file)) or (home / file).exists()
 
 
-def _folders_like(home: Path, name: str) -> tuple[str, ...]:
+def _similar_folders(home: Path, name: str) -> tuple[str, ...]:
     if name.startswith("~") and (expanded := Path(name).expanduser()).exists():
         return (str(expanded),)
     parent = Path(name).parent

@@ -1,1 +1,1 @@
-"""From a failed load to its cause, and whether an edit may be written."""
+"""Find the cause of a failed load, and decide whether the fixing edit is safe to write."""

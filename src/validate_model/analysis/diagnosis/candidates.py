@@ -1,4 +1,4 @@
-"""Guess at the edits that would explain a failed load, likeliest first."""
+"""Generate candidate edits that might fix a failed load, likeliest first."""
 
 import re
 from collections import Counter, defaultdict
@@ -19,18 +19,18 @@ from validate_model.schema.problems import REMOVE, KeyPath, value_at
 from validate_model.worker.protocol import Failure, Job, LazyLoad, Meaning, Mismatch
 
 _NOT_A_SIZE = re.compile(r"token_i|theta|pretraining|window|^bits$|group_size|context|seq_len")
-_USUAL_SUSPECTS = (
+_LIKELIEST_SIZE_KEYS = (
     "num_key_value_heads",
     "intermediate_size",
     "vocab_size",
     "hidden_size",
     "head_dim",
 )
-_WIDTHS = {n for key in _USUAL_SUSPECTS[1:4] for n in (key, *ALIASES[key].exact)}
+_WIDTHS = {n for key in _LIKELIEST_SIZE_KEYS[1:4] for n in (key, *ALIASES[key].exact)}
 # transformers 5 renames these layer types on saving; older model classes know the first names.
 _OLDER_LAYER_TYPES = {"linear_attention": "mamba", "full_attention": "attention"}
 _SIZE = re.compile(r"(intermediate|state)_size$|head_dim$|key_value_heads$|^num_(local_)?experts$")
-_IDENTITY = ("model_type", "architectures", "transformers_version", "auto_map")
+_IDENTITY_KEYS = ("model_type", "architectures", "transformers_version", "auto_map")
 
 
 def candidates(job: Job, attempt: LazyLoad, meaning: Meaning | None) -> Iterator[Candidate]:
@@ -58,7 +58,7 @@ def _settings(job: Job, attempt: LazyLoad) -> dict[KeyPath, Any]:
     section = text_section(job.config)
     stated = {path: value for path, value in config_entries(job.config) if value is not None}
     defaults = {(*section, key): value for key, value in attempt.settings.items()}
-    # A key that the runtime has no field for cannot be the cause.
+    # Drop the keys that the runtime has no field for, since they cannot be the cause.
     return {
         path: value
         for path, value in (defaults | stated).items()
@@ -67,16 +67,18 @@ def _settings(job: Job, attempt: LazyLoad) -> dict[KeyPath, Any]:
 
 
 def _integers(job: Job, attempt: LazyLoad) -> dict[KeyPath, int]:
+    """Return the integer settings that may be tensor sizes, likeliest culprits first."""
     found = {
         path: value
         for path, value in _settings(job, attempt).items()
         if type(value) is int and not _NOT_A_SIZE.search(path[-1]) and "quantization" not in path[0]
     }
-    ranks = {key: rank for rank, key in enumerate(_USUAL_SUSPECTS)}
+    ranks = {key: rank for rank, key in enumerate(_LIKELIEST_SIZE_KEYS)}
     return dict(sorted(found.items(), key=lambda item: ranks.get(item[0][-1], len(ranks))))
 
 
 def _resized(job: Job, path: KeyPath, old: int, new: int, *, directed: bool = False) -> Candidate:
+    """Make the edit that changes a size; a new layer count also resizes per-layer lists."""
     changes: dict[KeyPath, Any] = {path: new}
     if "layer" in path[-1]:
         for key, value in value_at(job.config, path[:-1], {}).items():
@@ -86,6 +88,7 @@ def _resized(job: Job, path: KeyPath, old: int, new: int, *, directed: bool = Fa
 
 
 def _sizes(job: Job, attempt: LazyLoad) -> Iterator[Candidate]:
+    """Yield edits to config sizes that would turn the expected shapes into the stored ones."""
     pairs = Counter(
         (wanted, found)
         for m in attempt.mismatches
@@ -104,7 +107,7 @@ def _sizes(job: Job, attempt: LazyLoad) -> Iterator[Candidate]:
     ]
     for _, path, old, new in sorted(scaled, key=lambda guess: guess[0]):
         yield _resized(job, path, old, new)
-    # A fused projection, such as Q, K and V in one, grows by a multiple of the change.
+    # A fused projection (such as QKV) changes by a multiple of the change in the config value.
     section = text_section(job.config)
     heads, hidden = (
         integers.get((*section, key)) for key in ("num_attention_heads", "hidden_size")
@@ -123,7 +126,11 @@ def _sizes(job: Job, attempt: LazyLoad) -> Iterator[Candidate]:
 
 
 def _impossible_sizes(job: Job) -> Iterator[Candidate]:
-    """Yield the tensors' own sizes, for a size that is zero, mistyped or divides nothing."""
+    """Yield replacements, such as the tensors' dimensions, for each invalid config size.
+
+    A size is invalid if it is not a positive integer, or is a head count that does not divide the
+    hidden size.
+    """
     section = text_section(job.config)
     stated = value_at(job.config, section)
     widths = Counter(size for tensor in (job.tensors or {}).values() for size in tensor.shape)
@@ -131,7 +138,7 @@ def _impossible_sizes(job: Job) -> Iterator[Candidate]:
     if job.tensors:
         for key, value in stated.items():
             possible = type(value) is int and value > 0
-            # Without the number of groups, many head counts fit the same shapes.
+            # Require `num_key_value_heads`, since without it many head counts fit the same shapes.
             if key == "num_attention_heads" and type(hidden) is int and type(groups) is int:
                 if not possible or hidden % value:
                     counts = (n for n in range(1, 257) if hidden % n == 0)
@@ -163,7 +170,7 @@ def _blind_sizes(job: Job, attempt: LazyLoad) -> Iterator[Candidate]:
 
 
 def _optional_sizes(job: Job, attempt: LazyLoad) -> Iterator[Candidate]:
-    """Yield edits that switch a low rank on or off, which adds or removes tensors."""
+    """Yield edits that set or unset a `*_rank` key, which adds or removes low-rank tensors."""
     section = text_section(job.config)
     widths = Counter(size for m in attempt.mismatches if m.kind == "unexpected" for size in m.found)
     for key in (key for key in attempt.settings if key.endswith("_rank")):
@@ -195,7 +202,8 @@ def _counts(job: Job, attempt: LazyLoad, about: str = "") -> Iterator[Candidate]
                     and path == keys[0]
                     and not re.search("per_tok|shared", path[-1]),
                 )
-    # Where dense layers give way to experts, or a layer count is left out of a tensor's name.
+    # Shift the counts that tensor names do not show, such as the number of dense layers before the
+    # MoE layers, by the number of mismatched layers.
     layers = [int(n) for m in attempt.mismatches for n in re.findall(r"\.(\d{1,5})\.", m.name)[:1]]
     for path in (path for path in integers if re.search("dense|shared|start", path[-1])):
         if layers:
@@ -205,6 +213,7 @@ def _counts(job: Job, attempt: LazyLoad, about: str = "") -> Iterator[Candidate]
 
 
 def _flags(job: Job, attempt: LazyLoad) -> Iterator[Candidate]:
+    """Return edits that each flip one boolean, those named like a mismatched tensor first."""
     names = " ".join(
         {m.name.translate(str.maketrans("", "", "0123456789")) for m in attempt.mismatches}
     )
@@ -217,6 +226,7 @@ def _flags(job: Job, attempt: LazyLoad) -> Iterator[Candidate]:
 
 
 def _quantization(job: Job, mismatches: tuple[Mismatch, ...]) -> Iterator[Candidate]:
+    """Yield edits that remove wrong per-layer quantization entries, or add a missing block."""
     block = job.config.get("quantization")
     if isinstance(block, dict):
         layers = dict.fromkeys(m.name.rpartition(".")[0] for m in mismatches)
@@ -235,12 +245,14 @@ def _whole_block(job: Job) -> Iterator[Candidate]:
 
 
 def _fresh_block(job: Job) -> Iterator[Candidate]:
+    """Yield default 4-bit and 8-bit quantization blocks, if any tensor is quantized."""
     if any(name.endswith(".scales") for name in job.tensors or ()):
         for bits in (4, 8):
             yield Candidate("quantization", {("quantization",): {"group_size": 64, "bits": bits}})
 
 
 def _retyped(config: dict[str, Any]) -> Iterator[Candidate]:
+    """Yield edits that rewrite a value in the type or spelling that a runtime may expect."""
     for path, value in config_entries(config):
         is_whole = isinstance(value, float) and not re.search(
             "theta|factor|scal|drop|mult|eps", path[-1]
@@ -250,13 +262,14 @@ def _retyped(config: dict[str, Any]) -> Iterator[Candidate]:
             plain = value[0] if isinstance(value[0], int | float) else None
         if path[-1] == "layer_types" and isinstance(value, list) and "linear_attention" in value:
             yield Candidate("retyped", {path: [_OLDER_LAYER_TYPES.get(str(v), v) for v in value]})
-        if plain is not None and path[-1] not in _IDENTITY:
+        if plain is not None and path[-1] not in _IDENTITY_KEYS:
             yield Candidate("retyped", {path: plain}, directed=not isinstance(value, list))
 
 
 def _for_failure(
     job: Job, attempt: LazyLoad, failure: Failure, meaning: Meaning | None
 ) -> Iterator[Candidate]:
+    """Yield edits for a load that raised an exception without any tensor mismatch."""
     if failure.phase == "convert" or "quant" in " ".join((*failure.words, failure.message)):
         yield from _whole_block(job)
     yield from supplied_keys(job, failure, meaning)
@@ -273,7 +286,7 @@ def _for_failure(
     entries = [
         (p, v)
         for p, v in config_entries(job.config)
-        if p[-1] not in _IDENTITY and p != text_section(job.config)
+        if p[-1] not in _IDENTITY_KEYS and p != text_section(job.config)
     ]
     entries.sort(key=lambda entry: min(order.get(key, len(order)) for key in entry[0]))
     defaults = meaning.defaults if meaning else {}

@@ -1,4 +1,4 @@
-"""Name the cause: try candidate edits in the lazy model, and keep those that fix something."""
+"""Find why a load fails, by trying candidate edits in a lazy load and keeping those that help."""
 
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -13,7 +13,7 @@ from validate_model.schema.recipes import tensors_after
 from validate_model.worker.protocol import Job, LazyLoad, Meaning
 
 Trial = Callable[[Job], LazyLoad]
-_MOST_CAUSES = 12
+_MAX_CAUSES = 12
 
 
 def diagnose(
@@ -22,7 +22,7 @@ def diagnose(
     """Find the causes of a failed load, by trying edits until it loads or none helps."""
     causes: list[Cause] = []
     deadline = time.monotonic() + limits.SEARCH_SECONDS
-    while not attempt.clean and len(causes) < _MOST_CAUSES:
+    while not attempt.clean and len(causes) < _MAX_CAUSES:
         guesses = (c for c in candidates(job, attempt, meaning) if c.kind in kinds or not kinds)
         cause = _best_cause(trial, job, attempt, guesses, deadline)
         if cause is None:
@@ -75,7 +75,7 @@ def _best_cause(
 
 
 def _faults(attempt: LazyLoad) -> set[tuple[str, int]]:
-    """List the wrong tensors, each wrong axis apart, since two keys can spoil one tensor."""
+    """List the mismatches as (tensor, axis) pairs, since two wrong keys can affect one tensor."""
     faults = set()
     for m in attempt.mismatches:
         axes = [i for i, (a, b) in enumerate(zip(m.expected, m.found, strict=False)) if a != b]
@@ -84,6 +84,7 @@ def _faults(attempt: LazyLoad) -> set[tuple[str, int]]:
 
 
 def _failure_rank(attempt: LazyLoad) -> tuple[int, int]:
+    """Score how badly a load failed, by phase and then by mismatches; lower is better."""
     phase = attempt.failure.phase if attempt.failure else None
     stopped = {None: 0, "trace": 0, "convert": 1}.get(phase, 2)
     return stopped, 2 * len(_faults(attempt)) + (phase == "trace")
@@ -95,7 +96,8 @@ def _improves(candidate: Candidate, before: LazyLoad, after: LazyLoad) -> bool:
     if before.mismatches:
         if _failure_rank(after) >= _failure_rank(before):
             return False
-        # Right names may uncover other faults, but a right value never adds one.
+        # A correct renaming may uncover other mismatches, but a correct config value never adds
+        # one.
         if candidate.recipes:
             return 4 * len(after.mismatches) < len(before.mismatches)
         if candidate.kind == "quantization":
@@ -109,7 +111,7 @@ def _improves(candidate: Candidate, before: LazyLoad, after: LazyLoad) -> bool:
 
 
 def _only_reshaped(before: LazyLoad, after: LazyLoad) -> bool:
-    """Whether the mismatches that an edit adds only repeat shapes that were wrong already."""
+    """Whether every mismatch after an edit is a shape mismatch that was already seen before it."""
     known = {(m.expected, m.found) for m in before.mismatches if m.kind == "shape"}
     return (
         bool(known)
@@ -125,9 +127,11 @@ def _merged(causes: list[Cause]) -> tuple[Cause, ...]:
         last = merged[-1] if merged else None
         if last and last.candidate.kind == "missing-key":
             changes = last.candidate.changes | cause.candidate.changes
-            # transformers' default for an absent size may not be the one that the weights fit.
+            # A later size fix is merged too, since transformers' default for an absent size may not
+            # fit the weights.
             if cause.candidate.kind == "missing-key" or len(changes) == len(last.candidate.changes):
-                # A value that the weights supplied in place of transformers' counts as a guess.
+                # A value inferred from the weights, replacing transformers' default, counts as a
+                # guess.
                 corrected = () if cause.candidate.kind == "missing-key" else cause.candidate.changes
                 guessed = (*last.candidate.guessed, *cause.candidate.guessed, *corrected)
                 candidate = replace(last.candidate, changes=changes, guessed=guessed)

@@ -1,4 +1,4 @@
-"""Guesses at why a model does not load, and those that a trial bore out."""
+"""Candidate edits for a failed load, and the causes that a trial load confirmed."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -22,30 +22,33 @@ CandidateKind = Literal[
 
 @dataclass(frozen=True)
 class Candidate:
-    """An edit to try. A ``directed`` one answers the error itself, so any progress confirms it."""
+    """An edit to try on a model that fails to load.
+
+    A ``directed`` edit is derived from the error itself, so any progress in loading confirms it.
+    """
 
     kind: CandidateKind
     changes: dict[KeyPath, Any] = field(default_factory=dict)
     rename: tuple[str, str] = ("", "")
     recipes: dict[str, Recipe] = field(default_factory=dict)
     directed: bool = False
-    # A name before and after the edit, where the prefixes in `rename` do not say it all.
+    # An example tensor name before and after the edit, if `rename` does not fully describe it.
     names: tuple[str, ...] = ()
-    # Keys whose value is a placeholder, since the config says nothing of them.
+    # Keys whose value is a placeholder, since the config gives no value for them.
     guessed: tuple[KeyPath, ...] = ()
 
 
 @dataclass(frozen=True)
 class Cause:
-    """A candidate, with the config that it was tried on and the attempts on either side."""
+    """A confirmed candidate, the config it was tried on, and the loads before and after it."""
 
     candidate: Candidate
     config: dict[str, Any]
     before: LazyLoad
     after: LazyLoad
-    # The edit writes out what the config means, so `--fix` may make it.
+    # True if the edit only makes explicit what the config means, so that `--fix` may apply it.
     certain: bool = False
-    # Another edit that the tensors fit as well.
+    # A different edit that fits the tensors equally well.
     rival: Candidate | None = None
 
     @property
@@ -67,7 +70,7 @@ class Cause:
 class Diagnosis:
     """The causes that were found for a failed load.
 
-    ``job`` has every cause fixed; ``attempt`` is what it then does.
+    ``job`` has every cause fixed, and ``attempt`` is the result of loading that job.
     """
 
     causes: tuple[Cause, ...]
@@ -77,17 +80,19 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class LoadResult:
-    """What one executed runtime made of the target.
+    """The result of loading the target in a runtime that can run on this machine.
 
-    ``job`` has every cause fixed, so that later stages see past it; ``stated`` has none.
+    ``stated`` is the repo unchanged. ``job`` has every cause of failure fixed, so that later stages
+    can continue.
     """
 
     stated: Job
     job: Job
     attempt: LazyLoad
-    # The model loads as it is stated, on its weights.
+    # True if the unmodified repo loads with its weights.
     works: bool = False
-    # A refused value was taken out to get further, so `job` no longer means what the repo does.
+    # True if a value that the runtime rejects was removed to get further, so that `job` no longer
+    # describes the same model as the repo.
     altered: bool = False
 
     @property
@@ -98,6 +103,6 @@ class LoadResult:
 
 @dataclass(frozen=True)
 class PreparedJob:
-    """The job that loads the repo as it is stated, from a temporary folder."""
+    """The job that loads the unmodified repo from a temporary folder."""
 
     job: Job

@@ -1,4 +1,4 @@
-"""Guess at the other layouts in which experts are stored: apart, stacked, fused or transposed."""
+"""Candidate edits for MoE experts in another layout: separate, stacked, fused or transposed."""
 
 import re
 from collections import defaultdict
@@ -15,7 +15,7 @@ _FUSED = re.compile(r"(.*experts)\.(gate_up_proj|down_proj)(?:\.weight)?")
 
 
 def transposed(job: Job) -> Iterator[Candidate]:
-    """Yield edits that transpose stacked experts, whose shapes look like wrong sizes."""
+    """Yield edits that transpose stacked experts, which otherwise look like wrong config sizes."""
     stacks = [n for n, t in (job.tensors or {}).items() if len(t.shape) == 3 and "expert" in n]
     endings = sorted({pattern_of(name) for name in stacks})
     groups = [stacks, *([n for n in stacks if pattern_of(n) == ending] for ending in endings)]
@@ -32,7 +32,7 @@ def rearranged(job: Job, mismatches: tuple[Mismatch, ...]) -> Iterator[Candidate
     if not wanted or not job.tensors:
         return
     fused = [match for name in job.tensors if (match := _FUSED.fullmatch(name))]
-    # gpt-oss's `sanitize` splits gate and up itself, since there they alternate.
+    # gpt-oss's `sanitize` splits gate and up itself, since that model interleaves them.
     bare = [m[0] for m in fused if not m[0].endswith(".weight")]
     options = [
         {f"{n}.weight": Recipe((n,), transposed=turn) for n in bare} for turn in (True, False)
@@ -49,13 +49,14 @@ def _holds_experts(name: str) -> bool:
 
 
 def _layer(name: str) -> str:
-    """The layer number in a tensor's name; empty for a draft head, which has its own numbers."""
+    """The layer number in a tensor's name; empty for an MTP head, which is numbered separately."""
     return "" if "mtp" in name else "".join(re.findall(r"\.(\d+)\.", name)[:1])
 
 
 def _split(
     fused: list[re.Match[str]], wanted: dict[tuple[str, ...], str], turn: bool
 ) -> dict[str, Recipe]:
+    """Build recipes that split fused gate and up experts, transposed if ``turn`` is set."""
     recipes = {}
     for match in fused:
         roles = {"gate_proj": 0, "up_proj": 1} if match[2] == "gate_up_proj" else {match[2]: None}
@@ -66,6 +67,7 @@ def _split(
 
 
 def _stacked(tensors: dict[str, Tensor], wanted: dict[tuple[str, ...], str]) -> dict[str, Recipe]:
+    """Build recipes that stack separately stored experts into the runtime's parameters."""
     experts: dict[str, dict[int, str]] = defaultdict(dict)
     for match in filter(None, map(_ONE_EXPERT.fullmatch, tensors)):
         if name := wanted.get((_layer(match[0]), _ROLES.get(match[3], match[3]), match[4])):

@@ -1,4 +1,4 @@
-"""What happens when an image goes through a model's processor and tower."""
+"""Facts about passing an image through a model's processor and vision tower."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -26,7 +26,7 @@ class ImageTrace:
 
 @dataclass(frozen=True)
 class OtherImagesFail:
-    """A square image works, but an oblong one does not, or a pair of the two in one prompt."""
+    """One square image works, but a non-square image fails, or a prompt with both fails."""
 
     case: Literal["oblong", "pair"]
     failure: Failure

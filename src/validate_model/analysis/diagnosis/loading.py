@@ -1,4 +1,4 @@
-"""Load a model on stand-in weights, and trace a failure to its causes."""
+"""Load a model lazily, without reading its weights, and find the causes of any failure."""
 
 import re
 from collections.abc import Generator, Iterator
@@ -36,7 +36,8 @@ _LORA = re.compile(r"\.lora_(A|B|a|b|embedding_[AB]|magnitude_vector)\b")
 class WrongType:
     """The config names the wrong architecture.
 
-    ``model_type`` should be ``right``: by its spelling, or else by ``class_name``.
+    ``model_type`` is ``stated`` but should be ``right``. Either it is misspelt, or it contradicts
+    ``class_name``, the class in `architectures`.
     """
 
     stated: str
@@ -55,7 +56,7 @@ class UnsupportedModel:
     job: Job
     failure: Failure
     elsewhere: str | None
-    # The type of the whole model, under which the runtime builds this text-only one.
+    # For a `*_text` type: the full model's type, under which the runtime does load this model.
     whole_type: str | None = None
 
 
@@ -83,7 +84,7 @@ class UnexplainedFailure:
 
 @dataclass(frozen=True)
 class LostShardsUnneeded:
-    """A shard is lost, but the model loads whole without it."""
+    """A shard is missing, but the model loads completely without it."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class LoadSearch:
     def load(
         self, stated: Job, *, lost_shards: bool, first: LazyLoad | None = None
     ) -> Generator[object, None, LoadResult]:
-        """Load a job lazily, and yield each cause of failure. Returns the load with all fixed."""
+        """Load a job lazily, yield each cause of failure, and return the load with them fixed."""
         first = first or self.workers.worker.lazy_load(stated)
         works = first.clean and (stated.tensors is not None or self.target.depth == "config")
         load = yield from self._with_right_type(LoadResult(stated, stated, first, works))
@@ -111,12 +112,13 @@ class LoadSearch:
                 yield LostShardsUnneeded()
             return load
         if lost_shards and not load.unsupported:
-            # Whatever else is wrong with the config needs no weights to show.
+            # Load again without tensors, since any remaining config problem shows without them.
             rest = yield from self.load(replace(load.job, tensors=None), lost_shards=False)
             return replace(rest, stated=stated)
         return (yield from self._diagnosed(load))
 
     def _with_right_type(self, load: LoadResult) -> Generator[WrongType, None, LoadResult]:
+        """Yield ``WrongType`` if another `model_type` fits better; return the load to use."""
         built, config = load.attempt, load.job.config
         stated, classes = config.get("model_type"), config.get("architectures")
         if not isinstance(stated, str) or not load.job.generates:
@@ -124,7 +126,8 @@ class LoadSearch:
         name = next(iter(classes), None) if isinstance(classes, list) else None
         unsupported = built.failure is not None and built.failure.phase == "unsupported"
         others = [stated.strip().lower()] if unsupported else []
-        # A type that the runtime lacks may simply be newer than the class named beside it.
+        # Trust an unsupported `model_type` over `architectures`, since the type may simply be newer
+        # than the class named there.
         usual_name = f"{stated.replace('_', '')}forcausallm"
         if isinstance(name, str) and not unsupported and name.lower() not in ("", usual_name):
             implied = self.workers.transformers.types_of(name)
@@ -145,12 +148,12 @@ class LoadSearch:
         return one.clean and one.behaviour == other.behaviour
 
     def _single_cause(self, load: LoadResult, lost_shards: bool) -> object | None:
-        """Find a cause that spoils the whole load, such as a foreign format, if there is one."""
+        """Find one cause that explains the whole failed load, such as a foreign weight format."""
         job, attempt, failure = load.job, load.attempt, load.attempt.failure
         if failure and load.unsupported:
             kind = self.config.model_type
             if kind is None and job.config.get("model_type") is not None:
-                return None  # it is no string, which the config's own check says
+                return None  # not a string; the config check reports that
             elsewhere = kind and runtime_with(kind, besides=self.runtime.name)
             return UnsupportedModel(job, failure, elsewhere, self._whole_type(job, kind or ""))
         no_vocabulary = job.task == "transcribe" and not vocabulary_file(self.target.snapshot)
@@ -165,7 +168,7 @@ class LoadSearch:
             return foreign
         if attempt.clean or lost_shards or (failure and failure.phase == "build" and not foreign):
             return None
-        # The runtime has read the format if nothing is amiss but some ordinary tensors to spare.
+        # The runtime has understood the format if the only mismatches are extra weights or biases.
         is_read = not failure and all(
             m.kind == "unexpected" and m.name.endswith((".weight", ".bias"))
             for m in attempt.mismatches
@@ -179,6 +182,7 @@ class LoadSearch:
         return UnmergedLora(lora) if lora else None
 
     def _whole_type(self, job: Job, kind: str) -> str | None:
+        """For a `*_text` model type, return the type without the suffix if that one loads."""
         if (whole := kind.removesuffix("_text")) == kind or job.tensors is None:
             return None
         job = replace(job, config=job.config | {"model_type": whole})
@@ -194,9 +198,10 @@ class LoadSearch:
         return reordered or (method == "fp8" and self.workers.worker.drops_no_fp8_scales(job))
 
     def _diagnosed(self, load: LoadResult) -> Generator[object, None, LoadResult]:
+        """Yield the causes of a failed load, and return the load with those causes fixed."""
         transformers, config = self.workers.transformers, load.job.config
         meaning = usual = transformers.meaning(config)
-        if meaning is None:  # transformers refuses this config, but knows its type's usual values
+        if meaning is None:  # transformers rejects the config, so use its type's defaults
             usual = transformers.meaning({"model_type": config.get("model_type")})
             usual = usual and replace(usual, values={})
         found = diagnose(self.workers.worker.lazy_load, load.job, load.attempt, usual)
@@ -206,13 +211,13 @@ class LoadSearch:
         if self.for_repair and rest:
             yield (unused := unused_tensors(transformers, found.job, found.attempt))
             rest -= unused.names
-        # A repair that leaves the model broken may be part of the wrong explanation.
+        # An edit that still leaves the model broken may rest on a wrong diagnosis.
         is_whole = not (rest or found.attempt.failure or altered)
         for cause, later in zip(found.causes, later_configs, strict=False):
             remaining = suspects_in(later)
             fixed = tuple(p for p in suspects_in(cause.config) if p not in remaining)
             if fixed and cause.candidate.kind in ("refused", "retyped"):
-                yield ConfirmedProblems(fixed)  # the config's own finding says it best
+                yield ConfirmedProblems(fixed)  # the config's own finding explains it best
                 altered |= any(problem.kind == "value" for problem in fixed)
             else:
                 yield ExplainedProblems(fixed)
@@ -228,7 +233,7 @@ class LoadSearch:
                 yield replace(cause, certain=certain, rival=rival)
             job = apply_candidate(job, cause.candidate)
         yield from self._unexplained_faults(load.stated, found.job, found.attempt)
-        # Only dtypes differ, which the loader does not check.
+        # The model still runs if only dtypes differ, since the loader does not check them.
         runs = bool(found.attempt.mismatches and found.attempt.behaviour and not found.causes)
         works = runs and found.attempt.failure is None
         return LoadResult(load.stated, found.job, found.attempt, works, altered)
@@ -255,7 +260,7 @@ class ModelFile:
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """A model that loads as it is stated."""
+    """A model that loads without any edit."""
 
     attempt: LazyLoad
     tensors: dict[str, Tensor]

@@ -14,9 +14,8 @@ from validate_model.worker.protocol.towers import is_of_a_vision_tower
 class MismatchGroup:
     """Mismatched tensors that share a cause.
 
-    ``kind`` is a mismatch's own, or quantization, transposed, tower or rearranged.
-
-    A rearranged group holds tensors in place of those that are ``lacking``.
+    ``kind`` is a ``Mismatch.kind``, or "quantization", "transposed", "tower" or "rearranged". In a
+    rearranged group, ``members`` are stored in place of the expected tensors in ``lacking``.
     """
 
     kind: str
@@ -24,7 +23,7 @@ class MismatchGroup:
     file: str | None = None
     crashes: bool = True
     lacking: tuple[Mismatch, ...] = ()
-    # The members are all that `file` holds, and it is not named as one of the model's shards.
+    # True if `file` holds only these tensors, and is not named like a model shard.
     is_side_file: bool = False
 
     @property
@@ -40,7 +39,7 @@ def mismatch_groups(attempt: LazyLoad, headers: dict[str, Header]) -> Iterator[M
     for mismatch in attempt.mismatches:
         groups.setdefault(_kind(mismatch, packed), []).append(mismatch)
     lacking, extra = groups.get("missing"), groups.get("unexpected")
-    if lacking and extra and _blocks(lacking) == _blocks(extra):
+    if lacking and extra and _layer_numbers(lacking) == _layer_numbers(extra):
         del groups["missing"], groups["unexpected"]
         yield MismatchGroup("rearranged", tuple(extra), lacking=tuple(lacking))
     if side := _side_file(groups.get("unexpected", []), headers):
@@ -51,7 +50,7 @@ def mismatch_groups(attempt: LazyLoad, headers: dict[str, Header]) -> Iterator[M
 
 
 def _side_file(extra: list[Mismatch], headers: dict[str, Header]) -> str | None:
-    """The file that holds just these tensors, to which a loader may have given a prefix."""
+    """Find a non-shard file that holds exactly these tensors, ignoring any added name prefix."""
     for name, header in headers.items():
         endings = tuple(f".{tensor}" for tensor in header.tensors)
         is_apart = len(headers) > 1 and not matches(name, "model*.safetensors")
@@ -61,11 +60,12 @@ def _side_file(extra: list[Mismatch], headers: dict[str, Header]) -> str | None:
     return None
 
 
-def _blocks(mismatches: list[Mismatch]) -> set[tuple[str, ...]]:
+def _layer_numbers(mismatches: list[Mismatch]) -> set[tuple[str, ...]]:
     return {tuple(re.findall(r"\.(\d+)\.", m.name)[:1]) for m in mismatches}
 
 
 def _kind(mismatch: Mismatch, packed: set[str]) -> str:
+    """Return the kind of group that a mismatch belongs to."""
     module, _, leaf = mismatch.name.rpartition(".")
     if (
         mismatch.kind == "packing"

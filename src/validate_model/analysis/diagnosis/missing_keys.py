@@ -1,4 +1,4 @@
-"""Guess at the keys that a runtime requires and the config lacks."""
+"""Candidate edits that add the keys which a runtime requires and the config lacks."""
 
 import re
 from collections.abc import Iterator
@@ -16,9 +16,9 @@ from validate_model.worker.protocol import Failure, Job, Meaning
 
 
 def supplied_keys(job: Job, failure: Failure, meaning: Meaning | None) -> Iterator[Candidate]:
-    """Yield edits that write out the keys which the runtime requires, as the config means them."""
+    """Yield edits that add the runtime's required keys, with the values that the config implies."""
     if section_of(failure):
-        return  # the text model's values are no guess at a tower's
+        return  # a tower lacks the keys, and the text model's values do not apply to it
     section = text_section(job.config)
     stated = {
         path[-1]: value for path, value in config_entries(job.config) if path[:-1] in ((), section)
@@ -26,7 +26,8 @@ def supplied_keys(job: Job, failure: Failure, meaning: Meaning | None) -> Iterat
     values = stated | (meaning.values if meaning else {})
     wanted = list(failure.required_keys)
     if not wanted:
-        # A default of None, or a null in the file, only fails once it is used.
+        # The error names no key, since a None default or a null fails only when it is used. So look
+        # for unset keys among the words of the failure.
         wanted = [word for word in failure.words if stated.get(word) is None and values.get(word)]
     if failure.kind == "KeyError" or "rope" in failure.message.lower():
         yield from _inside_rope_blocks(job, wanted, values)
@@ -46,13 +47,13 @@ def supplied_keys(job: Job, failure: Failure, meaning: Meaning | None) -> Iterat
 
 
 def section_of(failure: Failure) -> str | None:
-    """The tower's section of the config that lacks keys, going by the class that wanted them."""
+    """Return "vision_config" or "audio_config" if that section's class raised the failure."""
     found = re.match(r"(Vision|Audio)Config\.__init__", failure.message)
     return f"{found[1].lower()}_config" if found else None
 
 
 def _inside_rope_blocks(job: Job, wanted: list[str], values: dict[str, Any]) -> Iterator[Candidate]:
-    """Yield edits that add the wanted keys, or the kind's other spelling, to each rope block."""
+    """Yield edits that add the wanted keys (or `type` and `rope_type`) to each rope block."""
     for path, block in config_entries(job.config):
         if path[-1] in ("rope_scaling", "rope_parameters") and isinstance(block, dict):
             kind = block.get("rope_type") or block.get("type")
@@ -68,7 +69,8 @@ def _scaling_block(
 ) -> Iterator[Candidate]:
     """Yield edits that add ``rope_scaling``, for a runtime that cannot do without one."""
     meant = rope_spellings(values)
-    # transformers takes `rope_scaling` in place of `rope_parameters`, and the base from outside.
+    # transformers lets `rope_scaling` replace `rope_parameters`, and then reads `rope_theta` from
+    # outside the block, so write the base there too.
     base = {(*section, key): meant[key] for key in meant.keys() & {"rope_theta"} - stated.keys()}
     scaling = meant.get("rope_scaling")
     neutral = {"type": "yarn", "rope_type": "yarn", "factor": 1.0}
@@ -95,7 +97,7 @@ def _values_for(
 
 
 def _placeholder(key: str, values: dict[str, Any]) -> Any:
-    """Make up a value for a required key, which the tensors then correct."""
+    """Make up a value for a required key. Later trials correct it from the tensor shapes."""
     if re.search(r"(size|dim)$", key):
         return values.get("hidden_size")
     if re.search(r"bias$|norm$|^use_", key):

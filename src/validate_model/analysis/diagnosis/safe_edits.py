@@ -19,20 +19,21 @@ Changes = dict[KeyPath, Any]
 
 
 def is_certain(workers: Workers, cause: Cause, found: Diagnosis, meaning: Meaning | None) -> bool:
-    """Whether an edit only writes out what the config means, and overrules no stated value."""
+    """Whether an edit only makes explicit what the config means, and overrides no stated value."""
     candidate = cause.candidate
     if candidate.kind == "quantization":
-        # A block that a dequantized repo has left over describes nothing, so nothing is lost.
+        # Removing a quantization block left over in a dequantized repo loses no information.
         is_removal = all(len(p) == 1 and v is REMOVE for p, v in candidate.changes.items())
         return is_removal and found.attempt.clean and holds_only_floats(found.job.tensors or {})
     fills_gap = all(value_at(cause.config, path) is None for path in candidate.changes)
     respells = candidate.kind in ("missing-key", "retyped")
     if not (respells or (candidate.kind in ("size", "flag") and fills_gap)):
         return False
-    # A repair that leaves the model broken may be part of the wrong explanation.
+    # An edit that still leaves the model broken may rest on a wrong diagnosis.
     if not found.attempt.clean:
         return False
-    # transformers has a default even for a lost head count, and it fits more shapes than it should.
+    # Treat an added head count as a guess: transformers has a default for it, and a wrong head
+    # count often fits the tensor shapes anyway.
     heads = (path for path in candidate.changes if re.search("heads?$", path[-1]) and fills_gap)
     unattested = (
         path
@@ -62,9 +63,10 @@ def is_attested(
     meaning: Meaning | None,
     fields: Collection[str],
 ) -> bool:
-    """Whether a value is the author's, or the default of a key that transformers has and reads.
+    """Whether a value is stated in the config, or is transformers' default for a key it reads.
 
-    ``fields`` are the runtime's own settings. A value that no maths depends on needs no witness.
+    ``fields`` are the runtime's own settings. A value that does not affect the output is accepted
+    without such support.
     """
     key = path[-1]
     names = [key, *other_names(key, fields)]
@@ -73,7 +75,7 @@ def is_attested(
     if meaning is None:
         return False
     if any(map(is_rope_key, path)) and "rope_parameters" in meaning.used:
-        return True  # `keeps_meaning` compares the rotations themselves
+        return True  # `keeps_meaning` compares the resulting rope frequencies
     if value is None or (is_inert(key) and not is_rope_key(key)):
         return True
     read = meaning.used & meaning.defaults.keys()
@@ -105,7 +107,7 @@ def keeps_meaning(
     workers: Workers, meaning: Meaning | None, config: dict[str, Any], changes: Changes
 ) -> bool:
     """Whether transformers reads the config after these changes as it did before."""
-    if any(_loses(config, path, value) for path, value in changes.items()):
+    if any(_loses_stated_value(config, path, value) for path, value in changes.items()):
         return False
     after = workers.transformers.meaning(with_changes(config, changes))
     if meaning is None or after is None:
@@ -126,15 +128,15 @@ def stated_values(document: dict[str, Any], key: str) -> list[Any]:
     return found
 
 
-def _loses(config: dict[str, Any], path: KeyPath, new: Any) -> bool:
-    """Whether a value of the author's would give way to one that the file nowhere gives."""
+def _loses_stated_value(config: dict[str, Any], path: KeyPath, new: Any) -> bool:
+    """Whether an edit would replace a stated value with one that appears nowhere in the config."""
     old = value_at(config, path)
     if isinstance(old, dict) and isinstance(new, dict):
-        return any(_loses(config, (*path, key), new.get(key)) for key in old)
+        return any(_loses_stated_value(config, (*path, key), new.get(key)) for key in old)
     if isinstance(old, int | float) and not isinstance(old, bool):
         return old != new and new not in stated_values(config, path[-1])
     if isinstance(new, dict) and "rope_theta" in new and old is None:
-        return _loses(config, (*path, "rope_theta"), new["rope_theta"])
+        return _loses_stated_value(config, (*path, "rope_theta"), new["rope_theta"])
     if old is None and path[-1] == "rope_theta":
         bases = stated_values(config, "rope_theta")
         return bool(bases) and new not in bases
@@ -142,13 +144,14 @@ def _loses(config: dict[str, Any], path: KeyPath, new: Any) -> bool:
 
 
 def _ropes(meaning: Meaning) -> list[object]:
-    """Describe each rope by the rotation that it makes, so that equal ones compare equal."""
+    """Describe each rope config by its frequencies, so that equivalent configs compare equal."""
     found: list[object] = []
     config = parse_values(meaning.values)
     context = stated if isinstance(stated := config.max_position_embeddings, int) else 1
     for _, rope in config._ropes():
         rotations = [
-            intended_rotation(rope, 2 * _pairs(rope), length, context) for length in (1, 2**25)
+            intended_rotation(rope, 2 * _frequency_count(rope), length, context)
+            for length in (1, 2**25)
         ]
         values = [f"{n:.9g}" for r in rotations if r for n in (*r.frequencies, r.amplitude)]
         found.append(
@@ -157,5 +160,5 @@ def _ropes(meaning: Meaning) -> list[object]:
     return found
 
 
-def _pairs(rope: BaseRope) -> int:
+def _frequency_count(rope: BaseRope) -> int:
     return len(factors) if isinstance(factors := getattr(rope, "long_factor", None), list) else 32

@@ -1,4 +1,4 @@
-"""Faults that show only beside a second trace, made with other tensors."""
+"""Find faults by repeating the lazy load with changed tensors, and comparing the two traces."""
 
 import re
 from collections.abc import Iterator
@@ -15,9 +15,9 @@ _ROUTING_BIAS = re.compile(r"(?!.*mtp).*layers\.(\d+)\..*(correction|expert)_bia
 
 @dataclass(frozen=True)
 class DtypePromotion:
-    """A few tensors of another float type make the model compute in float32.
+    """A few tensors of a different float dtype make the model compute in float32.
 
-    ``odd`` maps the tensors of another float type than ``usual`` to that type.
+    ``odd`` maps each tensor whose dtype is not ``usual`` to its dtype.
     """
 
     layer: str
@@ -40,7 +40,7 @@ class DiscardedBiases:
     names: tuple[str, ...]
 
 
-def _without(worker: Worker, load: LoadResult, names: tuple[str, ...]) -> LazyLoad:
+def _load_without_tensors(worker: Worker, load: LoadResult, names: tuple[str, ...]) -> LazyLoad:
     dropped = set(names)
     kept = {name: t for name, t in (load.job.tensors or {}).items() if name not in dropped}
     return worker.lazy_load(replace(load.job, tensors=kept))
@@ -67,18 +67,18 @@ def second_conversion(
     """Yield the unused tensors that make ``sanitize`` convert MLX's own weights again."""
     built = load.attempt
     if built.converted and built.unused and (written_by_mlx or built.quantized):
-        after = _without(worker, load, built.unused)
+        after = _load_without_tensors(worker, load, built.unused)
         again = tuple(name for name in built.converted if name not in after.converted)
         if after.clean and again:
             yield SecondConversion(built.unused, again)
 
 
 def discarded_biases(worker: Worker, load: LoadResult) -> Iterator[DiscardedBiases]:
-    """Yield the stored routing biases without which the model loads all the same."""
+    """Yield the stored MoE router biases that the runtime ignores: it loads without them too."""
     unused = (name for name in load.attempt.unused if name.endswith("_bias"))
     matched = filter(None, map(_ROUTING_BIAS.fullmatch, unused))
-    # Layers past the last are those of a draft head.
+    # Skip layers numbered past the model's last, which belong to a draft (MTP) head.
     layers = {name.rpartition(".")[2] for name in load.attempt.layer_dtypes}
     biases = tuple(match[0] for match in matched if match[1] in layers)
-    if biases and _without(worker, load, biases).clean:
+    if biases and _load_without_tensors(worker, load, biases).clean:
         yield DiscardedBiases(biases)

@@ -1,4 +1,4 @@
-"""Edits that overrule the repo, and so are made only where the tensors allow nothing else."""
+"""Check edits that override the repo, which are made only if the tensors allow no alternative."""
 
 import contextlib
 import re
@@ -15,7 +15,7 @@ from validate_model.schema.problems import value_at
 from validate_model.worker.protocol import Job, LazyLoad, Meaning
 
 _COUNTS_LAYERS = re.compile("layer|depth|block")
-# Worked out from the config, by every library that once stored them.
+# Buffers that are safe to drop: every library that once stored them computes them from the config.
 _DERIVED = re.compile(
     r"\.(inv_freq|position_ids|masked_bias|(cos|sin)_cached|_extra_state|attn\.bias|causal_mask)$"
 )
@@ -31,7 +31,7 @@ class UnusedTensors:
 def may_overrule_config(cause: Cause) -> bool:
     """Whether the tensors alone can justify this edit.
 
-    A missing tensor or layer cannot: a lost shard looks the same.
+    A missing tensor or layer cannot justify one, since a missing shard looks the same.
     """
     candidate, kinds = cause.candidate, {mismatch.kind for mismatch in cause.cured}
     if candidate.kind == "size":
@@ -41,7 +41,7 @@ def may_overrule_config(cause: Cause) -> bool:
 
 
 def rival_head_count(worker: Worker, job: Job, cause: Cause) -> Candidate | None:
-    """Find another head count that fits the tensors as well as this cause's groups do."""
+    """Find a `num_attention_heads` edit that fits as well as a `num_key_value_heads` edit."""
     path, groups = next(iter(cause.candidate.changes.items()), (("",), None))
     if cause.candidate.kind != "size" or path[-1] != "num_key_value_heads" or not groups:
         return None
@@ -77,9 +77,10 @@ def is_only_cure(worker: Worker, job: Job, cause: Cause, meaning: Meaning | None
 
 
 def unused_tensors(transformers: Transformers, job: Job, attempt: LazyLoad) -> UnusedTensors:
-    """Pick the stray tensors for which neither the runtime nor transformers has a module.
+    """Find the unexpected tensors that have no module in either the runtime or transformers.
 
-    One that is in several layers was trained with them, and tells of another architecture.
+    A tensor that occurs in several layers is not included: it was trained with those layers, and
+    suggests a different architecture.
     """
     strays = [m.name for m in attempt.mismatches if m.kind == "unexpected"]
     strays = [name for name in strays if name in (job.tensors or ()) and not name[0].isdigit()]

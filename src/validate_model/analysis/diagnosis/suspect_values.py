@@ -1,4 +1,4 @@
-"""Config values that look wrong, and what the runtimes were seen to make of them."""
+"""Suspicious config values, and whether a runtime failed on them."""
 
 import json
 from collections.abc import Iterable
@@ -12,23 +12,23 @@ from validate_model.schema.problems import SUSPECT, Problem
 
 @dataclass(frozen=True)
 class ConfirmedProblems:
-    """Odd config values on which a runtime was seen to fail."""
+    """Suspicious config values on which a runtime failed."""
 
     problems: tuple[Problem, ...]
 
 
 @dataclass(frozen=True)
 class ExplainedProblems:
-    """Odd config values that need no finding, since a cause that was found covers them."""
+    """Suspicious config values that need no finding, since a diagnosed cause covers them."""
 
     problems: tuple[Problem, ...]
 
 
 @dataclass(frozen=True)
 class BadValue:
-    """An odd config value that no other finding covers.
+    """A suspicious config value that no other finding covers.
 
-    ``tolerated`` says that a runtime loaded and traced the model all the same.
+    ``tolerated`` is true if a runtime loaded and traced the model despite the value.
     """
 
     problem: Problem
@@ -42,7 +42,7 @@ def suspects_in(config: dict[str, Any]) -> tuple[Problem, ...]:
 
 
 def open_suspects(runs: Iterable[Evidence], config: ParsedConfig) -> dict[Problem, bool]:
-    """Map each odd value that nothing has explained to whether a runtime failed on it."""
+    """Map each unexplained suspicious config value to whether a runtime failed on it."""
     suspects = {problem: False for problem in config.problems if problem.kind in SUSPECT}
     for fact in (fact for run in runs for fact in run.all(object)):
         if isinstance(fact, ConfirmedProblems):

@@ -1,4 +1,4 @@
-"""Guess at the prefix that tensor names carry or lack."""
+"""Candidate edits that rename tensors, mostly by adding or removing a prefix."""
 
 import os
 import re
@@ -12,9 +12,9 @@ from validate_model.worker.protocol import Job, Meaning, Mismatch
 
 _SAMPLE = 12
 _DOUBLED = re.compile(r"(?:^|\.)((?:[a-z_]+\.)+)\1")
-# `torch.compile` and `DistributedDataParallel` add these.
-_OF_WRAPPERS = ("_orig_mod.", "module.")
-# transformers' names, each with that of the original code, which mlx-lm 0.32.2 keeps.
+# Prefixes that `torch.compile` and `DistributedDataParallel` add to tensor names.
+_WRAPPER_PREFIXES = ("_orig_mod.", "module.")
+# By model type: pairs of transformers' name and the original code's name, which mlx-lm 0.32.2 uses.
 _ORIGINAL_NAMES = {
     "llama4_text": (("lm_head.", "output."),),
     "nanochat": (
@@ -29,7 +29,7 @@ _ORIGINAL_NAMES = {
 
 
 def by_known_names(job: Job, meaning: Meaning | None) -> Iterator[Candidate]:
-    """Yield the renamings that are on record, where tensors of one shape could be mixed up."""
+    """Yield the known renamings, for models where matching by shape could mix tensors up."""
     original = _ORIGINAL_NAMES.get(str(job.config.get("model_type")), ())
     for pairs in filter(None, (meaning.renamings if meaning else (), original)):
 
@@ -45,7 +45,7 @@ def by_known_names(job: Job, meaning: Meaning | None) -> Iterator[Candidate]:
 
 
 def from_mismatches(job: Job, mismatches: tuple[Mismatch, ...]) -> Iterator[Candidate]:
-    """Pair unexpected names with the missing ones most like them, and see what differs."""
+    """Yield renamings inferred by pairing unexpected tensors with the closest missing names."""
     missing = defaultdict(list)
     for mismatch in mismatches:
         if mismatch.kind == "missing":
@@ -59,7 +59,7 @@ def from_mismatches(job: Job, mismatches: tuple[Mismatch, ...]) -> Iterator[Cand
             options = (_difference(name, other) for other in missing.get(mismatch.found, anything))
             differences[min(options, key=lambda pair: len(pair[0] + pair[1]))] += 1
     unexpected = {m.name for m in extra}
-    # `sanitize` may rename a doubled prefix into something else, so the stored names are read.
+    # Search the stored names for a doubled prefix, since `sanitize` may have renamed it.
     doubled = (_DOUBLED.search(name) for name in job.tensors or ())
     for prefix, _ in Counter(match[1] for match in doubled if match).most_common(1):
         recipes = _recipes(job, lambda name: name.replace(prefix * 2, prefix, 1))  # noqa: B023
@@ -68,20 +68,20 @@ def from_mismatches(job: Job, mismatches: tuple[Mismatch, ...]) -> Iterator[Cand
         if old or new:
             yield _renamed(job, old, new, unexpected)
     if any(name.endswith("LayerNorm.gamma") for name in unexpected):
-        recipes = _recipes(job, _as_norms_are_named_now)
+        recipes = _recipes(job, _modernize_norm_name)
         yield Candidate("renamed", rename=("LayerNorm.gamma", "LayerNorm.weight"), recipes=recipes)
     yield from _with_level(job, unexpected, anything)
     if extra or missing:
         yield from leading(job)
 
 
-def _as_norms_are_named_now(name: str) -> str:
+def _modernize_norm_name(name: str) -> str:
     """Rename ``gamma`` and ``beta``, TensorFlow's names in the first BERT checkpoints."""
     return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
 def _with_level(job: Job, unexpected: set[str], missing: list[list[str]]) -> Iterator[Candidate]:
-    """Yield an edit that restores a level lost inside the names, as ``mlp.`` in experts."""
+    """Yield an edit that restores a missing inner path component, such as ``mlp.`` in experts."""
     stored = job.tensors or {}
     if not (strays := [name for name in stored if name in unexpected]) or not missing:
         return
@@ -105,12 +105,14 @@ def leading(job: Job) -> Iterator[Candidate]:
     for length in (1, 2):
         starts = Counter(".".join(name.split(".")[:length]) + "." for name in job.tensors or ())
         for start, count in starts.items():
-            # A codec beside the model may hold more tensors than the model does.
-            if 2 * count > len(job.tensors or ()) or start in _OF_WRAPPERS:
+            # Strip a wrapper's prefix even from a minority of the tensors, since a codec stored
+            # beside the model may have more tensors than the model.
+            if 2 * count > len(job.tensors or ()) or start in _WRAPPER_PREFIXES:
                 yield _renamed(job, start, "", set())
 
 
 def _difference(name: list[str], other: list[str]) -> tuple[str, str]:
+    """Return the differing parts of two split names, without their common start and end."""
     end = len(os.path.commonprefix([name[::-1], other[::-1]]))  # noqa: RUF071
     name, other = name[: len(name) - end], other[: len(other) - end]
     start = len(os.path.commonprefix([name, other]))  # noqa: RUF071
@@ -129,7 +131,7 @@ def _renamed(job: Job, old: str, new: str, unexpected: set[str]) -> Candidate:
 
 
 def _recipes(job: Job, rename: Callable[[str], str]) -> dict[str, Recipe]:
-    """Make the recipes of a renaming; none at all if two tensors would get one name."""
+    """Build the recipes for a renaming; empty if two tensors would get the same name."""
     names = {rename(name): name for name in job.tensors or ()}
     recipes = {new: Recipe((old,)) for new, old in names.items() if new != old}
     return recipes if len(names) == len(job.tensors or ()) else {}

@@ -1,1 +1,1 @@
-"""Readers of a model's graph on Metal: its kernels' faults, and its speed."""
+"""Analyse a model's Metal compute graph for known kernel bugs and for speed."""

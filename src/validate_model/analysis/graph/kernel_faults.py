@@ -1,4 +1,4 @@
-"""Find the known faults of Metal kernels that a model's graphs meet, and at which lengths."""
+"""Find the known Metal kernel bugs that a model's graphs trigger, and at which lengths."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -11,26 +11,31 @@ from validate_model.runtimes.chips import Chip, chip_named, every_chip
 from validate_model.runtimes.metal_faults import KernelFault
 from validate_model.worker.protocol.graphs import Graph
 
-# With no chip named, a fault's condition is worked out for this one, if it has the fault.
+# The chip for which a fault's condition is evaluated first, if the user names no chip.
 _USUAL_CHIP = "M4"
-# Contexts on either side of each bound that a condition has.
+# Context lengths on both sides of each threshold in the faults' conditions.
 _CONTEXTS = (1000, 1025, 4099, 8191, 8195, 16_383, 16_389, 32_767, 32_771, 65_539, 131_075, 262_147)
 
 
 class Probe(NamedTuple):
-    """A step whose ``tokens`` and ``keys`` are primes, so that each size shows which it follows."""
+    """A traced step from which the graph at other lengths can be derived.
+
+    ``tokens`` and ``keys`` (the KV length) are primes, so divisibility shows which of the two each
+    array dimension depends on.
+    """
 
     graph: Graph
     tokens: int
     keys: int
-    # The contexts that it stands for, and whether it is a step of decoding.
+    # The context lengths that the probe represents, and its maximum tokens per step (1 for a
+    # decoding step).
     contexts: range
     most_tokens: int
 
 
 @dataclass(frozen=True)
 class MetFault:
-    """A fault that the model meets in ``module``, on ``chips``, at the ``lengths`` described."""
+    """A kernel fault that the model triggers in ``module``, on ``chips``, at ``lengths``."""
 
     fault: KernelFault
     about: str
@@ -43,7 +48,7 @@ class MetFault:
 
 @dataclass(frozen=True)
 class NeedsMlx:
-    """The oldest release of mlx from which no known fault hits the model, and the last fault."""
+    """The first mlx ``version`` with no known fault for this model, and the last fault fixed."""
 
     version: str
     about: str
@@ -59,7 +64,7 @@ class _Hit(NamedTuple):
 def faults_met(
     faults: Iterable[KernelFault], asked: TracedSteps, probes: list[Probe], chip: Chip | None
 ) -> Iterator[MetFault]:
-    """Yield each fault that the asked steps meet, or that another length or chip would."""
+    """Yield each fault that the requested steps trigger, or that another length or chip would."""
     steps = [(step.about, distinct_operations(step.graph)) for step in asked.steps]
     probed = [(probe, distinct_operations(probe.graph)) for probe in probes]
     for fault in faults:
@@ -67,7 +72,8 @@ def faults_met(
         find = functools.cache(functools.partial(_first_hit, fault, steps, probed, asked.is_asked))
         own = chip or chip_named(_USUAL_CHIP)
         for one in filter(fault.is_on, (own, *every_chip())):
-            # A condition depends on no more of a chip than this.
+            # A condition depends only on the tier and on whether the chip is newer than M2, so
+            # similar chips share one cached result.
             alike = Chip(f"M{2 if one.generation <= 2 else 4} {one.tier}".removesuffix(" base"))
             if hit := find(alike):
                 hits.setdefault(one.name, hit)
@@ -88,6 +94,8 @@ def _first_hit(
     is_asked: bool,
     chip: Chip,
 ) -> _Hit | None:
+    """Find where a fault occurs on a chip: in the requested steps, or else at other lengths."""
+
     def met_in(operations: dict[Operation, str]) -> Iterator[tuple[str, str]]:
         for operation, module in operations.items():
             is_its_kind = operation.name == fault.operation
@@ -109,7 +117,10 @@ def _first_hit(
 def _at_other_lengths(
     fault: KernelFault, probe: Probe, operations: dict[Operation, str], chip: Chip
 ) -> _Hit | None:
-    """Try every length of a step and some contexts. The hit ``is_asked`` if nearly all are hit."""
+    """Test a fault at every step length and at several context lengths.
+
+    The result's ``is_asked`` is true if every context and most step lengths trigger the fault.
+    """
     own = {one: module for one, module in operations.items() if one.name == fault.operation}
     contexts = [keys for keys in _CONTEXTS if keys in probe.contexts] or [probe.keys]
     lengths = range(1, probe.most_tokens + 1)
@@ -124,7 +135,8 @@ def _at_other_lengths(
         resized = ((one.resized(size_for), module) for one, module in own.items())
         return next((m for one, m in resized if fault.is_met_by(properties(one, chip))), None)
 
-    # A few lengths, of every kind that a condition tells apart, rule most faults out.
+    # Try a sample of lengths first. It covers every case that a condition distinguishes, and rules
+    # out most faults.
     few = [n for n in lengths if n < 70 or n > lengths[-1] - 3 or n % 127 == 0]
     hit_contexts = [k for k in contexts if any(first_module(n, k) is not None for n in few)]
     if not hit_contexts:

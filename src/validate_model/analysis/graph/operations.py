@@ -9,13 +9,13 @@ from validate_model.worker.protocol.graphs import Graph, Node
 from validate_model.worker.protocol.routing import AttentionCall
 
 _MODES = ("affine", "mxfp4", "mxfp8", "nvfp4")
-_TILE, _MOST_PARTS = 32, 512
+_TILE, _MAX_SPLIT_PARTS = 32, 512
 Shape = tuple[int, ...]
 Properties = dict[str, Any]
 
 
 class Operation(NamedTuple):
-    """A node that may meet a fault, with all that its properties are worked out from."""
+    """A graph node that may trigger a kernel fault, with the data its properties derive from."""
 
     name: str
     shapes: tuple[Shape, ...]
@@ -23,16 +23,16 @@ class Operation(NamedTuple):
     arguments: tuple[Any, ...]
 
     def resized(self, size_for: Callable[[int], int]) -> "Operation":
-        """The same operation in a step of another length."""
+        """Return the same operation at another step length, mapping each size by ``size_for``."""
         shapes = tuple(tuple(map(size_for, shape)) for shape in self.shapes)
         return self._replace(shapes=shapes)
 
 
 def distinct_operations(graph: Graph) -> dict[Operation, str]:
-    """Each kind of operation that has properties, with the first module that runs it."""
+    """Map each distinct operation that faults can apply to, to the first module that runs it."""
     found: dict[Operation, str] = {}
     for node in graph.nodes:
-        if node.name in _READERS:
+        if node.name in _PROPERTY_READERS:
             found.setdefault(_operation(graph, node), node.module)
     return found
 
@@ -47,11 +47,11 @@ def _frozen(value: Any) -> Any:
 
 
 def properties(operation: Operation, chip: Chip) -> Properties:
-    """The named sizes and options that the conditions in ``faults.toml`` speak of."""
-    return {"dtype": operation.dtype} | _READERS[operation.name](operation, chip)
+    """Compute the named sizes and options that the conditions in ``faults.toml`` refer to."""
+    return {"dtype": operation.dtype} | _PROPERTY_READERS[operation.name](operation, chip)
 
 
-def _quantized_product(operation: Operation, chip: Chip) -> Properties:
+def _quantized_matmul(operation: Operation, chip: Chip) -> Properties:
     (x, weight, *_, output), (group, _bits, mode, transposed) = (
         operation.shapes,
         operation.arguments[:4],
@@ -64,13 +64,13 @@ def _quantized_product(operation: Operation, chip: Chip) -> Properties:
         "outputs": outputs,
         "mode": _MODES[mode],
         "transposed": bool(transposed),
-        "is_matrix_product": rows >= _fewest_matrix_rows(max(inner, outputs), chip),
+        "is_matrix_product": rows >= _min_rows_for_matrix_kernel(max(inner, outputs), chip),
         "part": _part_of_inner_size(rows, inner, outputs, group),
     }
 
 
-def _fewest_matrix_rows(size: int, chip: Chip) -> int:
-    """Below so many rows, MLX multiplies vector by vector (``get_qmv_batch_limit``)."""
+def _min_rows_for_matrix_kernel(size: int, chip: Chip) -> int:
+    """The row count below which MLX uses its matrix-vector kernel (``get_qmv_batch_limit``)."""
     limits = (
         (32, 18, 12)
         if chip.tier == "Ultra"
@@ -82,15 +82,15 @@ def _fewest_matrix_rows(size: int, chip: Chip) -> int:
 
 
 def _part_of_inner_size(rows: int, inner: int, outputs: int, group: int) -> int:
-    """The length of each part into which a small product splits its inner size; 0 if unsplit."""
+    """The size of each part when a small matmul splits its inner dimension; 0 if it does not."""
     groups, tiles = inner // group, math.ceil(rows / _TILE) * math.ceil(outputs / _TILE)
-    parts = min(_MOST_PARTS // max(tiles, 1), groups)
+    parts = min(_MAX_SPLIT_PARTS // max(tiles, 1), groups)
     while parts > 1 and groups % parts:
         parts -= 1
     return inner // parts if parts > 1 else 0
 
 
-def _experts(operation: Operation, _: Chip) -> Properties:
+def _gather_matmul(operation: Operation, _: Chip) -> Properties:
     x, weight, *_others, output = operation.shapes
     rows, is_quantized = math.prod(output[:-1]), operation.name == "GatherQMM"
     is_sorted = operation.arguments[-1] and x[-2] == 1
@@ -103,7 +103,7 @@ def _experts(operation: Operation, _: Chip) -> Properties:
     }
 
 
-def _plain_product(operation: Operation, _: Chip) -> Properties:
+def _matmul(operation: Operation, _: Chip) -> Properties:
     left, right, *_others, output = operation.shapes
     rows, columns = (1, *output)[-2:]
     return {
@@ -145,18 +145,18 @@ def _rope(operation: Operation, _: Chip) -> Properties:
     return {"batch": shape[0], "tokens": shape[-2], "has_one_offset": operation.arguments[0]}
 
 
-def _own_kernel(operation: Operation, _: Chip) -> Properties:
+def _custom_kernel(operation: Operation, _: Chip) -> Properties:
     name, template = operation.arguments
     return {"kernel": name, **dict(template)}
 
 
-_READERS: dict[str, Callable[[Operation, Chip], Properties]] = {
-    "QuantizedMatmul": _quantized_product,
-    "GatherQMM": _experts,
-    "GatherMM": _experts,
-    "Matmul": _plain_product,
+_PROPERTY_READERS: dict[str, Callable[[Operation, Chip], Properties]] = {
+    "QuantizedMatmul": _quantized_matmul,
+    "GatherQMM": _gather_matmul,
+    "GatherMM": _gather_matmul,
+    "Matmul": _matmul,
     "ScaledDotProductAttention": _attention,
     "Reduce": _reduction,
     "RoPE": _rope,
-    "CustomKernel": _own_kernel,
+    "CustomKernel": _custom_kernel,
 }

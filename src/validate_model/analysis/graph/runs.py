@@ -1,4 +1,4 @@
-"""The work of a whole prompt and of a generated token, from the graphs of a few steps."""
+"""Estimate the work of a whole prefill and of one generated token, from a few steps' graphs."""
 
 from dataclasses import replace
 
@@ -7,19 +7,23 @@ from validate_model.analysis.graph.work import Work, added, work_of
 from validate_model.analysis.memory.peaks import LOOPED_TOKENS, ServedModel
 from validate_model.worker.protocol.graphs import Prefill
 
-# A token well into a reply stands for them all. At this one no cache has to grow.
+# Decoding is costed at one representative token, this far into the reply. The position avoids a
+# cache block boundary, where the KV cache would have to grow.
 _INTO_THE_REPLY, _CACHE_BLOCK = 64, 256
 
 
 def decoding_step(setup: ServedModel, context: int) -> Prefill:
-    """A step of decoding some way into the reply."""
+    """Return a representative decoding step, part-way into the reply."""
     held = context + _INTO_THE_REPLY
     held += 3 * (held % _CACHE_BLOCK in (0, _CACHE_BLOCK - 1))
     return Prefill(held, 1, setup.step, setup.quantization, is_steady=True)
 
 
 def run_work(setup: ServedModel, context: int) -> RunWork:
-    """Add up a prompt's steps. Their work grows in a line, so the middle one stands for all."""
+    """Estimate the work of prefilling ``context`` tokens, and of each generated token.
+
+    Work grows linearly from one prefill step to the next, so the middle step gives the average.
+    """
     step, token = setup.step, _step_work(setup, decoding_step(setup, context))
     full_steps, rest = divmod(context - 1, step)
     parts = [(1.0, token)]

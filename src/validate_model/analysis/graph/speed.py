@@ -14,10 +14,10 @@ CONSTANTS_FILE = DATA / "metal" / "speed.toml"
 
 
 class Constants(NamedTuple):
-    """How much of its bandwidth and its arithmetic a chip reaches, and what a launch costs."""
+    """Fitted constants: the fractions of peak bandwidth and FLOPS reached, and fixed overheads."""
 
     bandwidth_share: float
-    # M1 and M2 reach this part of what later chips do, in all three.
+    # The efficiency of M1 and M2 relative to later chips, in bandwidth, FLOPS and kernel launches.
     early_chip_share: float
     cache_bandwidth_share: float
     other_bandwidth_share: float
@@ -31,19 +31,19 @@ class Constants(NamedTuple):
     launch_microseconds: float
     ultra_launch_microseconds: float
     prompt_start_milliseconds: float
-    # Four in five published runs lie within these factors of the prediction.
+    # 80% of published benchmark runs are within these factors of the prediction.
     prompt_spread: float
     generation_spread: float
 
 
 @functools.cache
 def fitted_constants() -> Constants:
-    """The constants that were fitted to published runs."""
+    """Load the constants that were fitted to published benchmark runs."""
     return Constants(**tomllib.loads(CONSTANTS_FILE.read_text("utf-8")))
 
 
 def seconds_by_part(work: Work, chip: Chip, constants: Constants) -> dict[str, float]:
-    """The seconds that each kind of work takes, under the words by which a report names it."""
+    """Predict the seconds for each kind of work, keyed by its name in the report."""
     assert chip.bytes_per_second is not None
     assert chip.flops is not None
     is_ultra, age = chip.tier == "Ultra", constants.early_chip_share if chip.generation <= 2 else 1
@@ -67,19 +67,19 @@ def seconds_by_part(work: Work, chip: Chip, constants: Constants) -> dict[str, f
 
 @dataclass(frozen=True)
 class RunWork:
-    """The work of reading a prompt of ``tokens`` up to the first token, and of each later one."""
+    """The work of prefilling a prompt of ``tokens`` tokens, and of generating each later token."""
 
     tokens: int
     prompt: Work
     token: Work
 
     def first_token_seconds(self, chip: Chip, constants: Constants) -> float:
-        """The wait for the first token."""
+        """The predicted time to the first token."""
         seconds = sum(seconds_by_part(self.prompt, chip, constants).values())
         return seconds + constants.prompt_start_milliseconds / 1000
 
     def token_seconds(self, chip: Chip, constants: Constants) -> float:
-        """The time for each later token."""
+        """The predicted time for each generated token after the first."""
         return sum(seconds_by_part(self.token, chip, constants).values())
 
 
@@ -103,7 +103,7 @@ _WHAT_HELPS = {
 
 
 def where_time_goes(work: RunWork, chip: Chip) -> str:
-    """Say in one line what takes most of a token's time, and of the prompt's."""
+    """Say in one line what takes the most time in decoding, and what does in prefill."""
 
     def largest(part: Work) -> tuple[str, float]:
         seconds = seconds_by_part(part, chip, fitted_constants())

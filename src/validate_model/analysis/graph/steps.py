@@ -9,7 +9,7 @@ from validate_model.worker.protocol.routing import scratch_if_fused
 
 
 class TracedStep(NamedTuple):
-    """One step, as in "a prefill step of 2,048 tokens"."""
+    """One step's graph, and a description such as "a prefill step of 2,048 tokens"."""
 
     about: str
     graph: Graph
@@ -17,18 +17,18 @@ class TracedStep(NamedTuple):
 
 @dataclass(frozen=True)
 class TracedSteps:
-    """The steps of the run that was asked for. ``is_asked``: the user gave their lengths."""
+    """The traced steps of the requested run. ``is_asked`` is true if the user set the lengths."""
 
     steps: tuple[TracedStep, ...]
     is_asked: bool = True
 
 
 def prefill_steps(setup: ServedModel, context: int) -> tuple[TracedStep, ...]:
-    """The last full step of a prompt, and what remains of it."""
+    """Trace a prompt's last full prefill step, and the shorter final step if there is one."""
     full_steps, rest = divmod(context - 1, setup.step)
     lengths = [((full_steps - 1) * setup.step, setup.step)] if full_steps else []
     lengths += [(full_steps * setup.step, rest)] if rest else []
-    if setup.model.sizes.loops:  # its real step has too many nodes, all like those of a short one
+    if setup.model.sizes.loops:  # per-token loop: a short step has the same ops and far fewer nodes
         lengths = [(held, min(tokens, LOOPED_TOKENS[1])) for held, tokens in lengths[-1:]]
     rows = setup.crowd.read_together
     return tuple(
@@ -41,7 +41,7 @@ def prefill_steps(setup: ServedModel, context: int) -> tuple[TracedStep, ...]:
 
 
 def peak_on_an_m5(setup: ServedModel, context: int, steps: tuple[TracedStep, ...]) -> int | None:
-    """The peak on an M5, if that computes any attention of these steps in another way."""
+    """Predict the peak memory on an M5; None if an M5 runs these steps' attention the same way."""
     model, calls = setup.model, [call for step in steps for call in step.graph.attention]
     if model.metal is None:
         return None

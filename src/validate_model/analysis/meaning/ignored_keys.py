@@ -1,4 +1,4 @@
-"""Which config keys change the maths, and whether a built model already does as each one says."""
+"""Find the config keys that affect the output, and check that the traced model applies them."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Match a repo against the published bugs of a runtime's version."""
+"""Match a repo against the published bugs of the runtime's version."""
 
 import json
 import re

@@ -31,8 +31,8 @@ from validate_model.worker.protocol import LazyLoad, Meaning
 class RopeMisread:
     """A difference between the RoPE that the runtime applies and the RoPE in the config.
 
-    ``cure`` is a config edit that lessens the difference, and ``remains`` is the difference that is
-    left after that edit.
+    ``cure`` is a config edit that reduces the difference, and ``remains`` is the difference left
+    after that edit.
     """
 
     subject: str
@@ -56,7 +56,7 @@ class MisreadSearch:
         self._section = text_section(load.job.config)
 
     def misreads(self) -> Iterator[OtherDefault | RopeMisread | IgnoredKey]:
-        """Yield each setting that the runtime applies otherwise than transformers."""
+        """Yield each setting that the runtime applies differently from transformers."""
         meaning = self._workers.transformers.meaning(self.job.config)
         if meaning:
             yield from self._differing_defaults(meaning)
@@ -195,7 +195,8 @@ class MisreadSearch:
                 continue
             if isinstance(unseen.meant, int | float) and unseen.key in built.folded:
                 continue
-            # The runtime may know the setting by another name, or from the other level.
+            # The runtime may read the setting under another name, or from the other config level
+            # (top level or text section).
             fields = [k for k in built.settings if k == unseen.key or is_synonym(k, unseen.key)]
             changes = {(*place, key): unseen.other for key in fields for place in (section, ())}
             if changes and self._builds_another_model(self._lazy_load_with(changes)):
@@ -208,7 +209,7 @@ class MisreadSearch:
 
 
 def _differing_settings(built: LazyLoad, values: dict[str, Any]) -> dict[str, Any]:
-    """Map each of the runtime's settings that differs from transformers' to the value meant."""
+    """Map each setting on which the runtime and transformers differ to transformers' value."""
     found = {}
     for key, used in built.settings.items():
         try:
@@ -256,7 +257,7 @@ def _candidate_rope_edits(
 
 
 def _merge_into_block(stated: Any, meant: Any) -> Any:
-    """Merge the values that are meant into a stated block, which keeps its other keys."""
+    """Merge the intended values into a block of the config, keeping the block's other keys."""
     if not (isinstance(stated, dict) and isinstance(meant, dict)):
         return meant
     return stated | {key: _merge_into_block(stated.get(key), value) for key, value in meant.items()}

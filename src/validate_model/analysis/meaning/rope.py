@@ -19,9 +19,9 @@ _AMPLITUDE_KEYS = ("short_mscale", "attention_factor", "mscale_all_dim", "mscale
 
 @dataclass(frozen=True)
 class RopeDifference:
-    """How a measured rotation differs from the one that is meant.
+    """How the measured RoPE rotation differs from the one that the config specifies.
 
-    ``limited`` differences hold only for some lengths, or are slight.
+    ``limited`` is true if the difference is slight, or occurs only at some lengths.
     """
 
     key: str

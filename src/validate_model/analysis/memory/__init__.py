@@ -1,1 +1,1 @@
-"""How much memory a model takes, and what each Mac allows."""
+"""Predict a model's memory use, and compare it with each Mac's limit."""

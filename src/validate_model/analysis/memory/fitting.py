@@ -1,4 +1,4 @@
-"""Find the longest context within a limit, the table for each Mac, and the cures for a misfit."""
+"""Find the longest context that fits in memory, and changes that would make a model fit."""
 
 import bisect
 import contextlib
@@ -15,22 +15,25 @@ from validate_model.schema.sizes import size_in_words
 from validate_model.worker.protocol.graphs import Build
 
 BITS = (16, 8, 6, 5, 4, 3)
-# The converter's default.
+# The default quantization group size of the converter.
 _GROUP_SIZE = 64
-# For a model whose config sets no bound on its positions.
+# The context length used when a model's config sets no maximum.
 UNBOUNDED_CONTEXT = 2**20
 _SMALLEST_STEP = 64
 
 
 @dataclass(frozen=True)
 class FitTable:
-    """The rows of ``--fit``."""
+    """The table that ``--fit`` prints."""
 
     rows: tuple[FitRow, ...]
 
 
 def longest_context(setup: ServedModel, limit: MemoryLimit, most: int, start: int) -> int:
-    """The most tokens up to ``most`` that fit, to a hundredth. The search begins at ``start``."""
+    """Find, to within 1%, the longest context of at most ``most`` tokens that fits ``limit``.
+
+    The search begins at ``start`` tokens.
+    """
     if setup.all_weights >= limit.size:
         return 0
 
@@ -49,16 +52,20 @@ def longest_context(setup: ServedModel, limit: MemoryLimit, most: int, start: in
             break
         if fails and fails[0] - fits[0] <= max(fits[0] // 100, 1):
             break
-        tokens = most if fails is None else _between(fits, fails, setup.step, halve=tries % 4 == 3)
+        tokens = (
+            most if fails is None else _next_length(fits, fails, setup.step, halve=tries % 4 == 3)
+        )
     return fits[0]
 
 
-def _between(fits: tuple[int, float], fails: tuple[int, float], step: int, *, halve: bool) -> int:
-    """Choose the next length to try. The peak grows nearly in a line, which gives the guess."""
+def _next_length(
+    fits: tuple[int, float], fails: tuple[int, float], step: int, *, halve: bool
+) -> int:
+    """Choose the next context length to try, by interpolation: the peak is nearly linear in it."""
     low, high = fits[0], fails[0]
     guess = low + int((high - low) * (0.5 if halve else fits[1] / (fits[1] - fails[1])))
     margin = max(low // 100, 1)
-    # A whole number of steps takes one trace, where any other length takes two.
+    # Prefer a whole number of prefill steps, which needs one trace; other lengths need two.
     whole = (guess - 1) // step * step + 1
     for tokens in (whole, whole + step):
         if low + margin // 2 < tokens < high and not halve:
@@ -67,14 +74,14 @@ def _between(fits: tuple[int, float], fails: tuple[int, float], step: int, *, ha
 
 
 def curve(setup: ServedModel, most: int) -> list[tuple[int, Peak]]:
-    """The peak at lengths up to ``most``, close enough together that a line joins each pair."""
+    """Sample the peak memory at lengths up to ``most``, densely enough for linear interpolation."""
     steps = (setup.step * 4**power + 1 for power in range(16))
     lengths = {2, setup.step // 4, 2 * setup.step + 1, *steps}
     return [(n, setup.peak(n)) for n in sorted({*(n for n in lengths if 1 < n < most * 0.7), most})]
 
 
 def _longest_on(points: list[tuple[int, Peak]], weights: int, limit: MemoryLimit) -> int:
-    """Read the longest context off a curve, for a model with other weights."""
+    """Interpolate the longest context that fits, given ``weights`` bytes of weights instead."""
     longest, before = 0, (weights - limit.size, -limit.largest_buffer)
     for tokens, peak in points:
         over = (
@@ -90,7 +97,7 @@ def _longest_on(points: list[tuple[int, Peak]], weights: int, limit: MemoryLimit
 
 
 def converted_to(build: Build, bits: int) -> Build:
-    """The build that the converter would make at so many bits."""
+    """Return the build that the converter would produce at this bit width."""
     dtype = "bfloat16" if bits == 16 and build.dtype == "float32" else build.dtype
     block = None if bits == 16 else {"bits": bits, "group_size": _GROUP_SIZE}
     return replace(build, dtype=dtype, float_types={}, quantized={}, converted=block, foreign=None)
@@ -99,9 +106,9 @@ def converted_to(build: Build, bits: int) -> Build:
 def fit_table(
     setup: ServedModel, points: list[tuple[int, Peak]], searched: dict[int, int]
 ) -> FitTable:
-    """For the model as it is, and at each number of bits: the longest context on each Mac.
+    """Tabulate the longest context on each Mac, for the model as it is and at each bit width.
 
-    ``searched`` has the longest context that was found exactly, by the size of its limit.
+    ``searched`` maps a memory limit in bytes to the longest context that an exact search found.
     """
     model, others = setup.model, setup.all_weights - setup.weights
 
@@ -119,25 +126,26 @@ def fit_table(
     rows = [row(None, setup.weights, points)]
     for bits in BITS:
         build = converted_to(model.build, bits)
-        # The bits of the weights change nothing else, unless the dtype changes with them.
+        # Reuse the curve: the bit width affects only the weights' size, unless the dtype changes
+        # too.
         own = (
             points
             if build.dtype == model.build.dtype
             else curve(rebuilt(setup, build), points[-1][0])
         )
-        with contextlib.suppress(CannotCheck):  # as where a split would cut the groups
+        with contextlib.suppress(CannotCheck):  # e.g. sharding would split a quantization group
             rows.append(row(bits, model.weights_as(build), own))
     return FitTable(tuple(rows))
 
 
 def rebuilt(setup: ServedModel, build: Build) -> ServedModel:
-    """The same model, served alike, with another dtype or quantization."""
+    """Return the same serving setup with the model in another dtype or quantization."""
     model = TracedModel(setup.model.worker, setup.model.job, build, setup.model.metal)
     return replace(setup, model=model, weights=model.sizes.weight_bytes)
 
 
 class Cure(NamedTuple):
-    """A change after which a replay fits, with the ``flags`` of mlx-lm that make it, if any."""
+    """A change that makes the predicted peak fit, with the mlx-lm ``flags`` for it, if any."""
 
     words: str
     flags: tuple[str, ...] = ()
@@ -146,17 +154,20 @@ class Cure(NamedTuple):
 def cures(
     setup: ServedModel, limit: MemoryLimit, context: int, longest: int, kv_start: int
 ) -> list[Cure]:
-    """Changes after which a replay fits, the cheapest first. Where none does alone, two may."""
+    """List the changes that make the predicted peak fit, cheapest first.
+
+    If no single change is enough, two may be combined.
+    """
 
     def first_fitting(changes: Iterable[tuple[Cure, ServedModel]]) -> list[Cure]:
-        with contextlib.suppress(CannotCheck):  # as where the cache cannot be quantized
+        with contextlib.suppress(CannotCheck):  # e.g. the KV cache cannot be quantized
             for cure, changed in changes:
                 if changed.all_weights < limit.size and limit.allows(peak := changed.peak(context)):
                     return [cure._replace(words=f"{cure.words} ({size_in_words(peak.total)})")]
         return []
 
     def with_smaller_steps(changed: ServedModel, *flags: str) -> list[Cure]:
-        """The largest step that fits. The smallest is tried first, since often none does."""
+        """Find the largest prefill step that fits. Try the smallest first, as often none fits."""
         steps = list(_smaller_steps(changed, context, flags))
         return first_fitting(steps[-1:]) and first_fitting(steps)
 
@@ -168,14 +179,14 @@ def cures(
         for bits in (8, 4)
         if context > kv_start and bits < (setup.quantization or (0, 16))[1]
     ]
-    alone = first_fitting((_passing(*flags), changed) for flags, changed in quantized)
+    alone = first_fitting((_cure_from_flags(*flags), changed) for flags, changed in quantized)
     for flags, changed in quantized:
         found = found or ([] if alone else with_smaller_steps(changed, *flags))
     shorter = [Cure(f"keep the context to {longest:,} tokens")] if longest else []
     return found + shorter + first_fitting(_fewer_bits(setup, limit)) + alone
 
 
-def _passing(*flags: str) -> Cure:
+def _cure_from_flags(*flags: str) -> Cure:
     return Cure(f"pass `{' '.join(flags)}`", flags)
 
 
@@ -201,14 +212,17 @@ def _smaller_steps(
     step = setup.step
     while (step := step // 2) >= _SMALLEST_STEP:
         if step < context:
-            yield _passing("--prefill-step-size", str(step), *flags), replace(setup, step=step)
+            yield (
+                _cure_from_flags("--prefill-step-size", str(step), *flags),
+                replace(setup, step=step),
+            )
 
 
 def _fewer_bits(setup: ServedModel, limit: MemoryLimit) -> Iterator[tuple[Cure, ServedModel]]:
     def size(bits: int) -> int:
         return setup.model.weights_as(converted_to(setup.model.build, bits))
 
-    # Each size takes a build of the model, so those that are too large are passed by bisection.
+    # Computing a size means building the model, so skip the too-large bit widths by bisection.
     most = min(limit.size, 0.97 * setup.weights)
     for bits in BITS[bisect.bisect_left(BITS, True, key=lambda bits: size(bits) < most) :]:
         yield Cure(f"use it in {bits} bits"), replace(setup, weights=size(bits))

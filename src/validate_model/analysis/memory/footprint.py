@@ -1,4 +1,4 @@
-"""The bytes that a model's weights and caches take, which are a floor under its peak."""
+"""Count the bytes of a model's weights and KV caches, a lower bound on its peak memory."""
 
 import itertools
 import math
@@ -25,14 +25,17 @@ class Footprint:
 
 @dataclass(frozen=True)
 class ServingCosts:
-    """What serving adds: ``quantized`` marks the caches that ``--kv-bits`` shrinks."""
+    """The memory costs of serving options: a ``draft`` model, and KV cache quantization.
+
+    ``quantized`` says, for each of the model's caches, whether ``--kv-bits`` shrinks it.
+    """
 
     quantized: tuple[bool, ...]
     draft: LoadResult | None
 
 
 def bits_per_weight(built: LazyLoad) -> float:
-    """A model's bits for each weight, scales and biases included, as mlx-lm prints it."""
+    """The model's bits per weight, including scales and biases, as mlx-lm prints it."""
     return round(built.weight_bytes * 8 / built.weight_count, 3)
 
 
@@ -49,7 +52,10 @@ def weight_and_cache_bytes(
     quantization: tuple[int, int],
     start: int,
 ) -> tuple[int, int]:
-    """Count the weights and the cache. ``quantization`` applies from the token ``start``."""
+    """Return the bytes of the weights, and of the KV cache for ``tokens`` tokens.
+
+    The cache's ``quantization`` (group size, bits) applies from token ``start`` on.
+    """
     built = footprint.attempt
     weights, cache = built.weight_bytes, 0
     for cost, quantized in itertools.zip_longest(built.caches, costs.quantized if costs else ()):
@@ -72,13 +78,13 @@ def _cache_bytes(
 
 
 def positions(parsed: ParsedConfig) -> int | None:
-    """The most tokens that a model was trained or scaled for; None if its config sets no bound."""
+    """The maximum context that a model was trained or rope-scaled for; None if not configured."""
     text = parsed.config and parsed.config.text
     if not text or not isinstance(stated := text.max_position_embeddings, int | float):
         return None
     reach = [stated]
     for _, rope in text._ropes():
-        # The other kinds come with a `max_position_embeddings` that is scaled already.
+        # For the other rope types, `max_position_embeddings` already includes the scaling.
         if isinstance(rope, YarnRope | DynamicRope) and rope.factor:
             trained = getattr(rope, "original_max_position_embeddings", None) or stated
             reach.append(trained * rope.factor)

@@ -1,4 +1,4 @@
-"""Which primitives only view their input's buffer, and which may write over it, as in MLX 0.32."""
+"""Which MLX 0.32 primitives return a view of their input, and which may overwrite it."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 Strides = tuple[int, ...]
 
-# These keep their first input's layout, and may write over it.
+# Norms keep their first input's layout, and may overwrite its buffer.
 NORMS = frozenset({"RMSNorm", "LayerNorm"})
 ELEMENTWISE = NORMS | frozenset(
     """Abs Add ArcCos ArcCosh ArcSin ArcSinh ArcTan ArcTan2 ArcTanh BitwiseBinary BitwiseInvert Ceil
@@ -15,16 +15,16 @@ ELEMENTWISE = NORMS | frozenset(
     Power Remainder Round Select Sigmoid Sign Sin Sinh Sqrt Square Subtract Tan Tanh
     AsType""".split()
 )
-# These copy their first input and then change the copy, so they take its buffer if they can.
+# These primitives modify a copy of their first input, and reuse its buffer if they can.
 IN_PLACE = frozenset(
     "SliceUpdate DynamicSliceUpdate Scatter ScatterAxis MaskedScatter Softmax Full RoPE".split()
 )
-# These first copy any input whose rows do not lie in order.
+# These primitives first copy any input that is not row-contiguous.
 NEEDS_ROWS = frozenset("QuantizedMatmul GatherQMM Softmax LogSumExp Scan Convolution".split())
 MATRIX_PRODUCTS = frozenset("Matmul AddMM GatherMM".split())
 _RESHAPING = frozenset("Reshape Flatten Unflatten Squeeze ExpandDims".split())
 _UNCHANGED = frozenset("Split Depends StopGradient Copy Alias".split())
-# These cost no time, or a copy at the most.
+# These primitives take no time, or at most that of a copy.
 VIEWS = (
     _RESHAPING
     | _UNCHANGED
@@ -33,32 +33,32 @@ VIEWS = (
 
 
 class Layout(NamedTuple):
-    """How an array's items lie in its buffer."""
+    """An array's memory layout: its shape and strides."""
 
     shape: Sequence[int]
     strides: Strides
 
     @property
     def stored(self) -> int:
-        """The items that it has apart from those that broadcasting repeats."""
+        """The number of elements actually stored, not counting those repeated by broadcasting."""
         return math.prod(size for size, stride in zip(*self, strict=True) if stride)
 
     @property
     def is_row_contiguous(self) -> bool:
-        """Whether it is row-contiguous."""
+        """Whether the array is row-contiguous (C order)."""
         pairs = zip(self.shape, self.strides, row_strides(self.shape), strict=True)
         return all(size == 1 or stride == usual for size, stride, usual in pairs)
 
     @property
     def is_contiguous(self) -> bool:
-        """Whether its items leave no gaps, in whatever order they lie."""
+        """Whether the elements fill the buffer without gaps, in any axis order."""
         return (
             1 + sum((size - 1) * stride for size, stride in zip(*self, strict=True)) == self.stored
         )
 
     @property
     def needs_no_copy_for_matmul(self) -> bool:
-        """Whether a matrix product can read it as it lies, by rows or by columns."""
+        """Whether matmul can read the array in place, as row-major or column-major."""
         return 1 in self.strides[-2:] or 1 in self.shape[-2:]
 
 
@@ -72,7 +72,7 @@ def row_strides(shape: Sequence[int]) -> Strides:
 
 
 def view_strides(name: str, source: Layout, shape: Sequence[int], arguments: Any) -> Strides | None:
-    """The strides of a primitive's output if it is a view of its input; None if it is new."""
+    """The strides of a primitive's output if it is a view; None if it needs a new buffer."""
     if name in _UNCHANGED:
         return source.strides
     if name in _RESHAPING:
@@ -90,7 +90,10 @@ def view_strides(name: str, source: Layout, shape: Sequence[int], arguments: Any
 
 
 def _reshaped(source: Layout, shape: Sequence[int]) -> Strides | None:
-    """A reshape is a view if each new axis lies within one run of evenly spaced items."""
+    """The strides after a reshape; None if the reshape needs a copy.
+
+    A reshape is a view if each new axis lies within one run of evenly spaced elements.
+    """
     runs: list[list[int]] = []
     for size, stride in zip(*source, strict=True):
         if size == 1:

@@ -6,8 +6,8 @@ from validate_model.analysis.memory.peaks import Peak
 from validate_model.schema.sizes import size_in_words
 
 _GIB = 2**30
-# `max_recommended_working_set_size` on macOS 26, by the RAM that Apple sells, from device dumps
-# that people published. Those for 18 and 192 GB were published as shares.
+# `max_recommended_working_set_size` on macOS 26 for each RAM size (GB) that Apple sells, from
+# published device dumps. The values for 18 and 192 GB were published as fractions of the RAM.
 WORKING_SETS = {
     8: 5_726_633_984,
     16: 12_713_115_648,
@@ -28,11 +28,11 @@ _LARGEST_BUFFER_SHARE = 0.75
 
 @dataclass(frozen=True)
 class MemoryLimit:
-    """The bytes that a model may use, and the option that says so."""
+    """The bytes that a model may use, and the command-line option that sets this limit."""
 
     size: int
     option: str
-    # Such as "a 32 GB Mac", where that sets the size.
+    # The machine that the limit comes from, if any, such as "a 32 GB Mac".
     machine: str = ""
     largest_buffer: float = float("inf")
 
@@ -45,21 +45,21 @@ class MemoryLimit:
         )
 
     def allows(self, peak: Peak) -> bool:
-        """Whether a peak fits, in all and in its largest buffer."""
+        """Whether both the total peak and its largest single buffer are within the limit."""
         return peak.total <= self.size and peak.largest_buffer <= self.largest_buffer
 
 
 def limit_of_device(working_set: int, machine: str) -> MemoryLimit:
-    """The limit of a GPU that may use so many bytes."""
+    """Return the memory limit of a GPU whose working set is ``working_set`` bytes."""
     return MemoryLimit(working_set, "--mac", machine, working_set * _LARGEST_BUFFER_SHARE)
 
 
 def limit_of_mac(ram: float) -> MemoryLimit:
-    """The limit of a Mac with so many GB. A size that is not sold gets the share of the nearest."""
+    """Return the memory limit of a Mac with ``ram`` GB, scaled from the nearest size sold."""
     nearest = nearest_size(ram)
     return limit_of_device(round(WORKING_SETS[nearest] * ram / nearest), f"a {ram:g} GB Mac")
 
 
 def nearest_size(ram: float) -> int:
-    """The size that Apple sells which is closest to this one, or the smaller of two."""
+    """The RAM size sold by Apple that is closest to ``ram``; the smaller one in a tie."""
     return min(WORKING_SETS, key=lambda size: abs(size - ram))

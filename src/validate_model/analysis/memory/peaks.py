@@ -1,4 +1,4 @@
-"""Predict a prefill's peak memory, by replaying the graphs of the steps in which it can lie."""
+"""Predict a prefill's peak memory, by simulating the steps in which the peak can occur."""
 
 import functools
 import math
@@ -16,13 +16,13 @@ from validate_model.worker.protocol.routing import Metal
 # MLX queues ten command buffers of about 50 MB, whose inputs stay until the GPU is done with them.
 _IN_FLIGHT_BYTES = 550_000_000
 _TOKENS_THAT_FILL_THE_QUEUE = 1000
-# A model that loops over its tokens is traced on these few, and its peak extended in a line.
+# A model with a per-token loop is traced at these two lengths, and its peak extrapolated linearly.
 LOOPED_TOKENS = (16, 32)
 _KEPT_GRAPHS = 4
 
 
 class Peak(NamedTuple):
-    """The most bytes that are in use at once, by what they hold."""
+    """Peak memory in bytes, split into weights, KV cache and working memory."""
 
     weights: int
     cache: int
@@ -40,49 +40,55 @@ class Peak(NamedTuple):
 
 @dataclass(frozen=True)
 class PredictedPeak:
-    """The peak for what was asked. ``cures`` are changes that a further replay showed to fit."""
+    """The predicted peak memory of the requested run.
+
+    ``cures`` are changes that a further simulation showed would make the run fit.
+    """
 
     peak: Peak
     doing: str
     cures: tuple[str, ...] = ()
-    # With no chip named: the peak on an M5, where that is another.
+    # The peak on an M5, if it differs and the user named no chip.
     on_an_m5: int | None = None
-    # A command with which it fits.
+    # A changed command line with which the run fits.
     command: str | None = None
 
 
 def in_flight(allocated: int, tokens: int = _TOKENS_THAT_FILL_THE_QUEUE) -> int:
-    """The bytes that Metal still holds for work that is queued, which the graph does not show."""
+    """Estimate the bytes that Metal holds for queued work, which the graph does not show."""
     return round(min(_IN_FLIGHT_BYTES, allocated) * min(tokens / _TOKENS_THAT_FILL_THE_QUEUE, 1))
 
 
 def image_peak(graph: Graph) -> Peak:
-    """What the towers take for a prompt's images. The pixels and embeddings count as its cache."""
+    """Predict the vision towers' peak for a prompt's images.
+
+    The pixels and the image embeddings are counted as its ``cache``.
+    """
     peak, largest, allocated = replay(graph)
     kept = min(sum(graph.arrays[number].bytes for number in set(graph.outputs)), peak)
     return Peak(0, kept, peak - kept + in_flight(allocated), largest)
 
 
 def extrapolate(first: Sequence[int], second: Sequence[int], times: float) -> list[int]:
-    """Let each figure grow ``times`` again as much as it did from the first to the second."""
+    """Extrapolate each value past ``second``, by ``times`` its growth since ``first``."""
     return [b + round(max(b - a, 0) * times) for a, b in zip(first, second, strict=True)]
 
 
 class TracedModel:
-    """One lazy model in a worker. With no ``metal``, it is traced and replayed as on a CPU."""
+    """A lazily built model in a worker. If ``metal`` is None, it is simulated as on a CPU."""
 
     def __init__(self, worker: Worker, job: Job, build: Build, metal: Metal | None) -> None:
         self.worker, self.job, self.build, self.metal = worker, job, build, metal
         self.sizes = worker.sizes(job, build, metal)
         self._replayed = functools.cache(self._replay)
         self._weights: dict[str, int] = {}
-        # The graphs of the steps that were asked about are read again, for faults and for speed.
+        # Cache the steps' graphs, since the kernel fault and speed checks read them again.
         self.graph = functools.lru_cache(_KEPT_GRAPHS)(
             functools.partial(worker.prefill_graph, job, build, metal)
         )
 
     def weights_as(self, build: Build) -> int:
-        """The bytes of the same model's weights, built another way."""
+        """The size in bytes of this model's weights with another dtype or quantization."""
         if (key := repr(build)) not in self._weights:
             self._weights[key] = self.worker.weight_bytes(self.job, build)
         return self._weights[key]
@@ -97,7 +103,7 @@ class TracedModel:
         if full_steps:
             steps.append(((full_steps - 1) * step, step + 1))
         if quantization and (last := -(-quantization[2] // step) - 1) in range(full_steps - 1):
-            steps.append((last * step, step + 1))  # the cache is at its largest in full precision
+            steps.append((last * step, step + 1))  # the last step before the cache is quantized
         if reply:
             steps.append((context + reply - 1, 1))
         peaks = [
@@ -111,7 +117,7 @@ class TracedModel:
         few, more = LOOPED_TOKENS
         tokens = prefill.left - 1
         if self.sizes.loops and tokens > more:
-            # Each ends where the real step does, so that the cache has its real size.
+            # Both short steps end where the real step does, so the KV cache has its real size.
             shorter = (
                 replace(prefill, held=prefill.held + tokens - n, left=n + 1) for n in (few, more)
             )
@@ -129,19 +135,19 @@ class TracedModel:
 
 
 class Crowd(NamedTuple):
-    """What a server holds besides one request: others at the same time, and stored prompts."""
+    """A server's load: its concurrent requests, and the prompts in its prompt cache."""
 
     requests: int = 1
-    # Of those requests, the ones whose prompts are read in one batch.
+    # How many of the requests are prefilled together in one batch.
     read_together: int = 1
     stored_prompts: int = 0
-    # A bound on the caches of the stored prompts and the requests together.
+    # The maximum total KV cache size of the stored prompts and the active requests.
     most_cache_bytes: float = math.inf
 
 
 @dataclass(frozen=True)
 class ServedModel:
-    """A model as it is served: with its step, its quantized cache and its draft."""
+    """A model with its serving settings: prefill step size, KV cache quantization, draft model."""
 
     model: TracedModel
     weights: int
@@ -150,11 +156,11 @@ class ServedModel:
     draft: "ServedModel | None" = None
     reply: int = 0
     crowd: Crowd = field(default_factory=Crowd)
-    # The most bytes that the towers take for the prompt's images, and those that stay.
+    # The vision towers' peak for the prompt's images; its `cache` part stays allocated.
     image_peak: Peak = field(default_factory=lambda: Peak(0, 0, 0))
 
     def peak(self, context: int) -> Peak:
-        """Predict the peak for prompts of so many tokens, with all that a server holds."""
+        """Predict the peak for prompts of ``context`` tokens, including the server's other load."""
         crowd, images = self.crowd, self.image_peak
         own = self._of_one_batch(context)
         waiting = crowd.requests - crowd.read_together
@@ -166,23 +172,24 @@ class ServedModel:
         return Peak(own.weights, held + int(stored), working, largest)
 
     def requests_that_fit(self, context: int, size: int) -> int:
-        """How many requests of so many tokens fit at once, beside the stored prompts."""
+        """How many requests of ``context`` tokens fit in ``size`` bytes, with stored prompts."""
         alone = replace(self, crowd=self.crowd._replace(requests=1, read_together=1))
         each, room = self._cache_of_one(context), size - alone.peak(context).total
         return 0 if room < 0 else 1 + room // max(each, 1)
 
     def _cache_of_one(self, context: int) -> int:
-        """The cache of a request whose prompt has been read, which is more than at its peak."""
+        """One request's final KV cache size in bytes, which is larger than at the prefill peak."""
         models = (served.model for served in (self, self.draft) if served)
         last = Prefill(context + max(self.reply, 1) - 1, 1, self.step, self.quantization)
         return sum(model.peak_of_step(last).cache for model in models)
 
     def _of_one_batch(self, context: int) -> Peak:
+        """Predict the peak of one prefill batch, including any draft model."""
         rows = self.crowd.read_together
         own = self.model.beyond_weights(context, self.step, self.quantization, self.reply, rows)
         if self.draft is None:
             return own._replace(weights=self.weights)
-        # The draft reads the whole prompt first, and keeps its cache while the model does.
+        # The draft model prefills first, and keeps its KV cache during the main model's prefill.
         served = replace(self, model=self.draft.model, weights=self.draft.weights, draft=None)
         draft = served._of_one_batch(context)
         return Peak(

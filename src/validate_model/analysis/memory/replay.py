@@ -9,14 +9,14 @@ from validate_model.analysis.memory import layouts
 from validate_model.analysis.memory.layouts import Layout, row_strides
 from validate_model.worker.protocol.graphs import Graph, Node
 
-# MLX_BFS_MAX_WIDTH's default.
+# The default of the MLX_BFS_MAX_WIDTH environment variable.
 _SEARCH_WIDTH = 20
 # A buffer is reused only for an array that is nearly as large.
-_MOST_WASTED_BYTES = 16_384
+_MAX_WASTED_BYTES = 16_384
 
 
 class Replayed(NamedTuple):
-    """What a graph needs beyond the inputs that it keeps, such as the weights."""
+    """The bytes that evaluating a graph needs, excluding persistent inputs such as the weights."""
 
     peak: int
     largest_buffer: int
@@ -30,10 +30,11 @@ class _Buffer:
 
 
 def replay(graph: Graph) -> Replayed:
-    """Evaluate a graph with sizes in the place of numbers."""
+    """Simulate evaluating a graph, tracking only buffer sizes, and return its memory use."""
     order = _evaluation_order(graph)
     memory = _run(graph, order, {})
-    # A state that is a slice keeps its whole buffer alive, and so did the state of the step before.
+    # A cache state that is a slice keeps its whole buffer alive. The previous step's state did so
+    # too, so simulate again with the input states at that larger size.
     if pinned := memory.pinned_by_slices(graph):
         memory = _run(graph, order, pinned)
     return Replayed(memory.peak, memory.largest, memory.allocated)
@@ -75,7 +76,7 @@ def _evaluation_order(graph: Graph) -> list[Node]:
 
 
 class _Memory:
-    """The buffers that are alive, each until the last array that views it has been read."""
+    """Simulates MLX's buffers: each is freed once the last array that views it has been read."""
 
     def __init__(self, graph: Graph, order: list[Node], pinned: dict[int, int]) -> None:
         self._arrays = graph.arrays
@@ -91,7 +92,10 @@ class _Memory:
         self.allocated = 0
 
     def pinned_by_slices(self, graph: Graph) -> dict[int, int]:
-        """For each old state, the size of the larger buffer that a new one of its shape views."""
+        """Map each input state to the size of the larger buffer that its new state is a slice of.
+
+        Input and output states are paired by shape and dtype.
+        """
         viewed = defaultdict(list)
         for array in graph.outputs:
             if array in self._held and (size := self._held[array][0].size) > self._bytes(array):
@@ -103,10 +107,10 @@ class _Memory:
         }
 
     def run(self, node: Node) -> None:
-        """Give a node's outputs their buffers, and free those that nothing needs any more."""
+        """Allocate a node's outputs, and free the buffers that are no longer needed."""
         name, inputs, outputs, arguments, _ = node
         copies = sum(self._bytes(array) for array in inputs if self._is_copied(name, array))
-        if name == "ScaledDotProductAttention":  # its last argument is the kernel's scratch
+        if name == "ScaledDotProductAttention":  # the last argument is the scratch size
             copies += arguments[-1]
         self.active += copies
         for place, output in enumerate(outputs):
@@ -132,11 +136,12 @@ class _Memory:
     def _is_copied(self, name: str, array: int) -> bool:
         if name in layouts.MATRIX_PRODUCTS:
             return not self._layout(array).needs_no_copy_for_matmul
-        # Softmax's copy becomes its output.
+        # Skip Softmax, whose copy becomes its output and is counted as that.
         needs_rows = name in layouts.NEEDS_ROWS and name != "Softmax"
         return needs_rows and not self._layout(array).is_row_contiguous
 
     def _make(self, array: int, like: Layout | None = None) -> None:
+        """Allocate a new buffer for an array."""
         shape, _, item = self._arrays[array]
         layout = like or Layout(shape, row_strides(shape))
         size = layout.stored * item if math.prod(shape) else 0
@@ -151,12 +156,17 @@ class _Memory:
     def _share(
         self, name: str, source: int, inputs: list[int], output: int, arguments: Any
     ) -> bool:
-        """Place an output by its inputs' layouts, if the primitive can; else return false."""
+        """Allocate the output of a view, element-wise or in-place primitive.
+
+        An input's buffer is reused where possible. For any other primitive, allocate nothing and
+        return False.
+        """
         shape = self._arrays[output].shape
         if (
             strides := layouts.view_strides(name, self._layout(source), shape, arguments)
         ) is not None:
-            # A weight's buffer is held by the model too, and is counted apart.
+            # A weight's buffer gets size 0 here, since the model holds it and it is counted
+            # separately.
             buffer = self._held[source][0] if source in self._held else _Buffer(0, 1)
             self._hold(output, buffer, Layout(shape, strides))
             return True
@@ -173,7 +183,7 @@ class _Memory:
         return True
 
     def _common_layout(self, inputs: list[int]) -> Layout | None:
-        """The layout that an element-wise result keeps, where all but scalar inputs share one."""
+        """The layout of an element-wise result, if all non-scalar inputs share a contiguous one."""
         given = [self._layout(array) for array in inputs]
         first, *others = [layout for layout in given if layout.stored > 1] or given[:1]
         return (
@@ -187,5 +197,5 @@ class _Memory:
             return False
         (buffer, layout), item = self._held[array], self._arrays[output].item_bytes
         fits = layout == wanted or (layout.is_row_contiguous and wanted.is_row_contiguous)
-        is_small = 0 < buffer.size <= wanted.stored * item + _MOST_WASTED_BYTES
+        is_small = 0 < buffer.size <= wanted.stored * item + _MAX_WASTED_BYTES
         return buffer.arrays == 1 and self._arrays[array].item_bytes == item and fits and is_small

@@ -11,14 +11,14 @@ from validate_model.schema.sizes import size_in_words
 from validate_model.worker.protocol.commands import Step
 from validate_model.worker.protocol.graphs import Graph
 
-# A model that loops over its tokens is traced on these few, and its peak extended in a line.
+# A model with a per-token loop is traced at these two lengths, and its peak extrapolated linearly.
 _LOOPED_TOKENS = (33, 65)
-_SHORTEST_ROW = 128
+_MIN_SEQUENCE_LENGTH = 128
 _FLAGS = {"batch_size": "--batch-size", "layers": "--num-layers", "tokens": "--max-seq-length"}
 
 
 class TracedTraining:
-    """One model's steps of training. ``gradient_bytes`` are kept from step to step."""
+    """Predicts a model's training memory. ``gradient_bytes`` stay allocated between steps."""
 
     def __init__(self, trace: Callable[[Step], Graph], *, loops: bool, gradient_bytes: int) -> None:
         self._trace = functools.lru_cache(2)(trace)
@@ -26,7 +26,7 @@ class TracedTraining:
         self._replayed = functools.cache(self._replay)
 
     def peak(self, step: Step) -> Peak:
-        """The optimizer's state and the trained weights count as working memory."""
+        """Predict a step's peak. Optimizer state and trainable weights count as working memory."""
         few, more = _LOOPED_TOKENS
         if self._loops and step.tokens > more:
             first, second = (self._replayed(step._replace(tokens=n)) for n in (few, more))
@@ -38,7 +38,7 @@ class TracedTraining:
         return Peak(weights, 0, peak + queued + self._gradient_bytes, largest)
 
     def graph(self, step: Step) -> Graph:
-        """A step's graph; for a model that loops over its tokens, that of a short one."""
+        """Trace a step's graph; for a model with a per-token loop, trace a shortened step."""
         few = step._replace(tokens=min(step.tokens, _LOOPED_TOKENS[1]))
         return self._trace(few if self._loops else step)
 
@@ -47,17 +47,17 @@ class TracedTraining:
         return graph.kept_bytes, *replay(graph)
 
     def cures(self, step: Step, limit: MemoryLimit, ranks: int = 1) -> list[str]:
-        """Settings at which a replay fits: each alone, and those that cost least together."""
+        """List flag changes that make training fit: the mildest combination, and each alone."""
         if self.peak(step).weights >= limit.size:
             return []
-        series = [_together(step), *(list(_halved(step, name)) for name in _FLAGS)]
+        series = [_combined_reductions(step), *(list(_halved(step, name)) for name in _FLAGS)]
         found = (self._first_fitting(step, steps, limit, ranks) for steps in series)
         return list(dict.fromkeys(filter(None, found)))
 
     def _first_fitting(
         self, given: Step, steps: list[Step], limit: MemoryLimit, ranks: int
     ) -> str | None:
-        # Each is smaller than the one before, so a bisection spares most of the replays.
+        # Each step needs less memory than the previous one, so bisection saves most simulations.
         place = bisect.bisect_left(steps, True, key=lambda step: limit.allows(self.peak(step)))
         if place == len(steps):
             return None
@@ -65,7 +65,7 @@ class TracedTraining:
         flags = ["--grad-checkpoint"] if step.checkpointed != given.checkpointed else []
         for name, flag in _FLAGS.items():
             if getattr(step, name) != getattr(given, name):
-                # The flag gives the rows of all the machines together.
+                # `--batch-size` is the total over all machines, so multiply by the ranks.
                 flags.append(
                     f"{flag} {getattr(step, name) * (ranks if name == 'batch_size' else 1)}"
                 )
@@ -73,13 +73,13 @@ class TracedTraining:
 
 
 def _halved(step: Step, name: str) -> Iterator[Step]:
-    value, least = getattr(step, name), _SHORTEST_ROW if name == "tokens" else 1
+    value, least = getattr(step, name), _MIN_SEQUENCE_LENGTH if name == "tokens" else 1
     while (value := value // 2) >= least:
         yield step._replace(**{name: value})
 
 
-def _together(step: Step) -> list[Step]:
-    """Ever smaller steps, giving up first what changes the result least."""
+def _combined_reductions(step: Step) -> list[Step]:
+    """List ever smaller training steps, changing first the settings that affect results least."""
     steps = [step._replace(checkpointed=True)]
     for name in _FLAGS:
         steps += _halved(steps[-1], name)

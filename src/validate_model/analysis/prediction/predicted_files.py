@@ -1,4 +1,4 @@
-"""The facts that the prediction stage yields for the rules to judge."""
+"""Facts that the prediction stage yields for the rules to judge."""
 
 import re
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ class PredictedPacking:
 
 @dataclass(frozen=True)
 class PredictedLayout:
-    """The tensor names, to be checked against those that a predicted runtime takes."""
+    """The tensor names, to be checked against those that a predicted runtime accepts."""
 
     config: DecodedConfig
     tensors: dict[str, Tensor]
@@ -60,7 +60,7 @@ class PredictedLayout:
 
     @property
     def ties(self) -> tuple[Any, Any]:
-        """``tie_word_embeddings`` as the config states it, and as the runtime takes it."""
+        """``tie_word_embeddings`` as the config states it, and as the runtime applies it."""
         if (field := self.config.fields.get("tie_word_embeddings")) is None:
             return None, None
         stated = self.config.stated("tie_word_embeddings")
@@ -90,9 +90,10 @@ class HalfPrecisionPass:
 
 @dataclass(frozen=True)
 class ReusedRun:
-    """The results of running another runtime on the same files that a predicted runtime opens.
+    """Another runtime's results, reused for a predicted runtime that opens the same files.
 
-    ``part`` says which findings carry over: of tensors that do not fit, or of the repo itself.
+    ``part`` says which findings carry over: tensor mismatches ("misfits"), those that hold for any
+    runtime ("shared"), or those about the repo itself ("general").
     """
 
     run: Evidence

@@ -18,9 +18,9 @@ _TYPE_DESCRIPTIONS = {
 
 @dataclass
 class Decoded:
-    """The outcome of decoding a config as a typed runtime would.
+    """The outcome of decoding a config as a statically typed runtime would.
 
-    ``fields`` are the keys that the runtime reads, by the object that it reads them from.
+    ``fields`` maps the path of each JSON object to the keys that the runtime reads from it.
     """
 
     missing: list[KeyPath] = field(default_factory=list)

@@ -71,7 +71,8 @@ def is_peft(settings: dict[str, Any], files: Collection[str]) -> bool:
 def is_for_vlm(settings: dict[str, Any]) -> bool:
     """Whether an adapter's config is in mlx-vlm's layout.
 
-    mlx-vlm writes the rank at the top level, or else adapts "-1" layers by their full paths.
+    mlx-vlm writes the rank at the top level, or else sets `num_layers` to -1 and lists full module
+    paths in `keys`.
     """
     keys = str(value_at(settings, ("lora_parameters", "keys")))
     older = "rank" in settings and "lora_parameters" not in settings

@@ -1,4 +1,4 @@
-"""Find what is wrong with a repo's settings files as JSON."""
+"""Find the JSON problems in a repo's settings files."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -33,7 +33,7 @@ _PROCESSOR_FILES = (
 
 
 def replaced_files(older: set[str], names: list[str], readers: list[Files]) -> list[str]:
-    """Pick the repo's ``older`` files that a runtime would load beside the new ones."""
+    """List the repo's ``older`` files to delete, since they would load with the uploaded ones."""
     if holds_adapter(names):
         if CONFIG in older and not holds_adapter(older):
             raise CannotCheck(

@@ -46,9 +46,9 @@ class Scan:
 
 @dataclass(frozen=True)
 class UntiedHead:
-    """A trained head that the runtime discards, because the config ties it.
+    """A trained `lm_head` that the runtime discards, because the config ties the embeddings.
 
-    ``places`` are the sections of the config that say whether to tie.
+    ``places`` are the config sections in which to set `tie_word_embeddings`.
     """
 
     head: str

@@ -20,7 +20,8 @@ _TEXT_REGISTRIES = ("mlx_lm/models", "mlx_vlm/models")
 class TargetTask:
     """A repo's task, such as text generation or embedding.
 
-    ``also_generates`` is true if the task is another, but the model class can generate text too.
+    ``also_generates`` is true if the task is not text generation, but the model class can generate
+    text too.
     """
 
     task: Task

@@ -1,4 +1,4 @@
-"""Find the file, or the key in it, that keeps a tokenizer from loading."""
+"""Find the file, or the key in a file, that stops a tokenizer from loading."""
 
 import itertools
 import json
@@ -40,7 +40,7 @@ _SETTINGS_FILES = (
 class TokenizerFailure:
     """The tokenizer does not load.
 
-    ``file``, and ``key`` in it, are those without which the tokenizer loads.
+    If set, ``file`` and its ``key`` are the culprit: the tokenizer loads once that is removed.
     """
 
     failure: Failure
@@ -107,7 +107,7 @@ def flawed_files(snapshot: Snapshot) -> Iterator[tuple[str, Document]]:
 
 
 def culprit(worker: Worker, job: Job, snapshot: Snapshot) -> tuple[str | None, str | None]:
-    """Find the file, and the key in it, without which the tokenizer loads."""
+    """Find the file, and the key in that file, whose removal lets the tokenizer load."""
 
     def loads_with(name: str, content: dict[str, Any] | None) -> bool:
         path = Path(job.folder) / name

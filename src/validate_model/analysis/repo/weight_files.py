@@ -1,4 +1,4 @@
-"""Which weight files a runtime opens, and which of them are lost or left over."""
+"""Find which weight files a runtime opens, and which are missing or left from an older save."""
 
 import re
 from collections import Counter, defaultdict
@@ -18,7 +18,7 @@ _SHARD = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)")
 class WeightFiles:
     """The weight files that one runtime opens, and their tensors.
 
-    ``tensors`` is None when the files are too broken to map. ``lost`` are absent shards.
+    ``tensors`` is None if the files are too broken to read. ``lost`` are the missing shards.
     """
 
     names: tuple[str, ...] = ()
@@ -26,20 +26,20 @@ class WeightFiles:
     index: dict[str, str] | None = None
     lost: tuple[str, ...] = ()
     leftovers: tuple[str, ...] = ()
-    # Those of ``names`` that are in an encoder's module folders.
+    # The files in ``names`` that are in an encoder's module subfolders.
     modules: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class LostShards:
-    """Shards that the index or the other files' names call for, and that are absent."""
+    """Missing shards, which the index or the other shards' numbering says should exist."""
 
     names: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class WeightFile:
-    """One file, whether or not any runtime opens it."""
+    """One weight file and its header, whether or not any runtime opens it."""
 
     name: str
     header: Header
@@ -48,7 +48,7 @@ class WeightFile:
 
 @dataclass(frozen=True)
 class Unreadable:
-    """A file that is no regular file, or is far too large. The runtime may pass over it."""
+    """A file that is not a regular file, or is far too large. The runtime may skip it."""
 
     name: str
     reason: str
@@ -79,7 +79,7 @@ def opens(profile: Profile, snapshot: Snapshot, name: str) -> bool:
 
 
 def describe_file(snapshot: Snapshot, name: str) -> Unreadable | WeightFile:
-    """The fact about one weight file: its header, or why it cannot be read."""
+    """Return a weight file's header, or the reason why the file cannot be read."""
     if name in snapshot.unreadable:
         return Unreadable(name, snapshot.unreadable[name])
     return WeightFile(name, snapshot.headers.get(name, Header()))
@@ -98,9 +98,9 @@ def find(profile: Profile, snapshot: Snapshot, index: dict[str, str] | None) -> 
     names = [name for name in names if name not in leftovers]
     tensors = {key: t for name in names for key, t in headers[name].tensors.items()}
     lost = [name for name in _gaps(names) if name not in snapshot.sizes]
-    if index and index.keys() <= tensors.keys():  # whatever the files are called, none is missing
+    if index and index.keys() <= tensors.keys():  # every indexed tensor is present
         lost = []
-    # An index that names none of the files is that of another save, and tells of no loss.
+    # An index that names none of these files is from another save, and proves no shard missing.
     if index and not set(names).isdisjoint(index.values()):
         absent = (file for key, file in index.items() if key not in tensors)
         lost += [file for file in absent if file not in snapshot.sizes and stays_inside(file)]
@@ -108,7 +108,7 @@ def find(profile: Profile, snapshot: Snapshot, index: dict[str, str] | None) -> 
 
 
 def left_out_of_index(files: WeightFiles, snapshot: Snapshot, wanted: Iterable[str]) -> list[str]:
-    """The files beside the index, and not in it, that hold a tensor or module that is wanted."""
+    """List the top-level weight files that the index omits but that hold a ``wanted`` name."""
     if not files.index or set(files.names).isdisjoint(files.index.values()):
         return []
     parts = [f".{name}." for name in wanted]
@@ -123,7 +123,7 @@ def left_out_of_index(files: WeightFiles, snapshot: Snapshot, wanted: Iterable[s
 
 
 def with_modules(files: WeightFiles, runtime: Runtime, snapshot: Snapshot) -> WeightFiles:
-    """Add the weights one folder down, which an encoder's loader names after that folder."""
+    """Add an encoder's weights in module subfolders, prefixed by folder as its loader does."""
     patterns = runtime.execution.module_weights if "encoding" in runtime.task.stages else ()
     modules = tuple(name for name in sorted(snapshot.headers) if matches_any(name, patterns))
     if not modules or files.tensors is None:
@@ -139,7 +139,11 @@ def with_modules(files: WeightFiles, runtime: Runtime, snapshot: Snapshot) -> We
 
 
 def usual_float(tensors: dict[str, Tensor]) -> str | None:
-    """The float type of the embedding and the norms, or of most bytes in an unquantized model."""
+    """The model's main float dtype, by bytes stored.
+
+    Scales and biases hardly count, so in a quantized model the unquantized tensors (such as the
+    norms) decide.
+    """
     sizes: Counter[str] = Counter()
     for name, tensor in tensors.items():
         if tensor.dtype in FLOAT_DTYPES:
@@ -149,6 +153,7 @@ def usual_float(tensors: dict[str, Tensor]) -> str | None:
 
 
 def _series(name: str) -> str:
+    """Return a shard's file name without its shard number, which identifies its series."""
     shard = _SHARD.fullmatch(name)
     return shard[1] + shard[3] if shard else name
 
@@ -167,24 +172,24 @@ def _gaps(names: list[str]) -> list[str]:
 
 
 def _leftovers(headers: dict[str, Header], index: dict[str, str] | None) -> list[str]:
-    """Files of an earlier save: those outside the best series that repeat its tensors."""
+    """Find files left from an earlier save, which repeat tensors of the best series of shards."""
     groups: dict[str, list[str]] = defaultdict(list)
     for name in headers:
         groups[_series(name)].append(name)
     indexed = set((index or {}).values())
 
-    def merit(names: list[str]) -> tuple[bool, bool, int, int, int]:
+    def series_rank(names: list[str]) -> tuple[bool, bool, int, int, int]:
         count = sum(len(headers[name].tensors) for name in names)
         return not _gaps(names), indexed >= set(names), count, len(names), -len(names[0])
 
-    best = max(groups.values(), key=merit)
+    best = max(groups.values(), key=series_rank)
     held = {key for name in best for key in headers[name].tensors}
     others = [name for names in groups.values() if names is not best for name in names]
     return [name for name in others if not held.isdisjoint(headers[name].tensors)]
 
 
 def complete_checkpoint_files(snapshot: Snapshot) -> tuple[str, ...]:
-    """List the weight files, if they lie in one folder, have no gap and repeat no tensor."""
+    """List the weight files if they are in one folder, lack no shard and repeat no tensor."""
     headers = {n: h for n, h in snapshot.headers.items() if "adapter" not in n.rpartition("/")[2]}
     names = sorted(name for name in headers if "/" not in name) or sorted(headers)
     keys = [key for name in names for key in headers[name].tensors]
@@ -205,7 +210,7 @@ def are_surely_stale(files: WeightFiles) -> bool:
 
 
 def complete_other_set(files: WeightFiles, snapshot: Snapshot) -> list[str]:
-    """A whole series of shards that the index does not name, and that has what the index's lack."""
+    """Find a complete series of unindexed shards that holds most of the missing shards' tensors."""
     others: dict[str, list[str]] = defaultdict(list)
     for name in sorted(snapshot.headers.keys() - set((files.index or {}).values())):
         others[_series(name)].append(name)

@@ -43,7 +43,7 @@ class TwinOutcome:
 class DivergenceSearch:
     """Finds a difference from transformers that no finding explains, and the key behind it.
 
-    ``flagged`` are the config keys that findings name already, and whether each is an error.
+    ``flagged`` maps each config key that a finding already names to whether that is an error.
     """
 
     twins: Twins
@@ -53,7 +53,7 @@ class DivergenceSearch:
     flagged: Mapping[KeyPath, bool]
 
     def outcome(self, config: dict[str, Any]) -> TwinOutcome:
-        """Compare a twin with transformers, leaving out the differences that findings name."""
+        """Compare a tiny copy with transformers, excluding differences already reported."""
         run = self.twins.run(config, resizing=True)
         run, excused = self._without_unread_keys(run)
         unread, explained = tuple(path[-1] for path in excused), False

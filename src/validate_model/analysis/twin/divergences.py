@@ -43,7 +43,7 @@ class OtherEpsilon:
 
 @dataclass(frozen=True)
 class TwinCompared:
-    """The tiny copy ran in both the runtime and transformers, which overrules published bugs."""
+    """The tiny copy ran in both the runtime and transformers; its result overrides known bugs."""
 
     agrees: bool
 
@@ -83,9 +83,9 @@ class SettingDrift:
 
 @dataclass(frozen=True)
 class Comparison:
-    """How far a model's predictions are from those of its source.
+    """How far a model's predictions are from those of its source model.
 
-    ``retained`` is the share of an adapter's change that a fused model holds.
+    ``retained`` is the fraction of an adapter's weight update that a fused model keeps.
     """
 
     source: str

@@ -33,9 +33,10 @@ def rounding_of(attempt: LazyLoad, stored: str | None) -> Rounding:
 
 @dataclass(frozen=True)
 class RealTraces:
-    """Three passes on the real weights: the runtime's, and two of transformers'.
+    """Three forward passes on the real weights: one in the runtime, and two in transformers.
 
-    ``rounded`` is transformers again, with the rounding of the runtime's copy.
+    ``exact`` is transformers' reference pass. ``rounded`` repeats it with the runtime's dtype and
+    quantization.
     """
 
     ours: RecordedTrace

@@ -1,6 +1,6 @@
-"""Shrink a config to that of its twin: a miniature that does the same maths.
+"""Shrink a config to that of its twin: a tiny copy of the model with the same architecture.
 
-Head widths, rope, each kind of layer, grouping and routing stay.
+Head dimensions, rope, each layer type, attention head grouping and MoE routing are preserved.
 """
 
 import math
@@ -19,7 +19,8 @@ _HEADS = names_in_any_section("num_attention_heads")
 _GROUPS = re.compile(
     r"key_value_heads$|kv_heads$|n_head_kv|query_groups|key_heads$|^multi_query_group"
 )
-# The first pattern that matches a key gives its size. Sizes differ so that a swap of two shows.
+# The twin's size for each key, by the first matching pattern. The sizes differ from each other so
+# that a runtime which confuses two keys is caught.
 _SIZES = (
     (r"vocab_size|^num_classes$", VOCABULARY),
     (r"per_tok|moe_k$|top_?k_experts|moe_top_?k$|^top_k$", 2),
@@ -34,7 +35,7 @@ _SIZES = (
     (r"index_topk$", 16),
 )
 WINDOWS = re.compile(r"^(sliding_window(_size)?|attention_window_size|attention_chunk_size)$")
-# NeMo's configs have sections under these names.
+# Matches the keys of nested config sections. The names not ending in "config" are NeMo's.
 _SECTION = re.compile(r"(?<!per_layer_)config$|^(encoder|transf_decoder|config_dict|head)$")
 _COUNTS = re.compile(r"vocab_size|^num_classes$|expert|top_?k|moe_k$|^n_group$|moe_intermediate")
 _DROPPED = re.compile(rf"quantiz|^_name_or_path$|dtype$|^_attn_impl|{OUTPUT_SWITCHES}")
@@ -55,9 +56,9 @@ def shrink_config(
 ) -> tuple[dict[str, Any], dict[int, int]]:
     """Shrink a config to its twin's, and map the special token ids into the small vocabulary.
 
-    ``defaults`` fill in absent sizes.
-    ``gently`` keeps every width and head count, for a model whose sizes are tied in unknown ways.
-    ``keeps_ids`` leaves the token ids as they are, for a twin that is given the real tokenizer.
+    ``defaults`` fill in absent sizes. ``gently`` keeps every width and head count, for a model
+    whose sizes depend on each other in unknown ways. ``keeps_ids`` leaves the token ids unchanged,
+    for a twin that uses the real tokenizer.
     """
     ids = _UnchangedIds() if keeps_ids else dict[int, int]()
     text = value_at(config, text_section(config))
@@ -65,13 +66,13 @@ def shrink_config(
     width = next((stated[key] for key in _HIDDEN if type(stated.get(key)) is int), 0)
     widths = {} if gently else _widths_of_towers(config) | {width: _hidden(stated, width)}
     small = _section(config, defaults, widths, ids)
-    if text is not config:  # some runtimes overrule the text model's size by a default up here
+    if text is not config:  # some runtimes override the text size with a top-level default
         small["vocab_size"] = value_at(small, text_section(small)).get("vocab_size", VOCABULARY)
     return small, ids
 
 
 def _widths_of_towers(config: dict[str, Any]) -> dict[int, int]:
-    """Each section's width with its twin's, since another section may state it too."""
+    """Map each section's hidden size to the twin's, since another section may repeat that size."""
     sections = (v for k, v in config.items() if isinstance(v, dict) and _SECTION.search(k))
     return {
         section["hidden_size"]: _hidden(section, section["hidden_size"])
@@ -85,7 +86,7 @@ def _section(
 ) -> dict[str, Any]:
     """Shrink one section of a config, such as the text model's or a tower's.
 
-    ``widths`` maps the hidden size of the language model to its twin's; none keeps all.
+    ``widths`` maps real hidden sizes to the twin's. If it is empty, all widths are kept.
     """
     known = {key: value for key, value in (defaults | stated).items() if not _DROPPED.search(key)}
     small = with_few_layers(known)
@@ -102,7 +103,8 @@ def _section(
                 stated.get(key) or {}, default if isinstance(default, dict) else {}, widths, ids
             )
             if key == "vision_config" and widths and (heads := _heads(small[key])):
-                # A runtime may read another name, whose default only fits the real tower.
+                # Set both names, since a runtime may read the absent one, whose default fits only
+                # the full-size tower.
                 small[key] = dict.fromkeys(("num_attention_heads", "num_heads"), heads) | small[key]
         elif key.endswith("configs") and isinstance(value, list) and widths:
             small[key] = [_grouped_by_two(block) for block in value]
@@ -116,7 +118,7 @@ def _section(
     _keep_routing(known, small)
     if (
         "index_n_heads" in small
-    ):  # with fewer, many keys score 0, and each library breaks ties its way
+    ):  # with fewer heads many keys score 0, and libraries break ties differently
         small["index_n_heads"] = 16
     if widths:
         _keep_formulas(known, small)
@@ -125,12 +127,14 @@ def _section(
 
 
 def _grouped_by_two(block: Any) -> Any:
+    """Cap every `*in_group*` value in a per-block config at 2."""
     if not isinstance(block, dict):
         return block
     return {k: v and min(v, 2) if "in_group" in k else _grouped_by_two(v) for k, v in block.items()}
 
 
 def _each(value: Any, change: Any) -> Any:
+    """Apply ``change`` to a positive integer, or to each one in a nested list."""
     if isinstance(value, list):
         return [_each(item, change) for item in value]
     if isinstance(value, float) and value > 3e38:  # a bound that float32 cannot hold
@@ -144,7 +148,10 @@ def _heads(config: dict[str, Any]) -> int | None:
 
 
 def _hidden(config: dict[str, Any], width: int) -> int:
-    """Choose the twin's hidden size: four heads of the real width, unless that is stated apart."""
+    """Choose the twin's hidden size: up to four heads of the real head dimension.
+
+    If the head dimension is independent of the hidden size, the size is just capped at 256.
+    """
     heads, head = _heads(config), config.get("head_dim")
     if (
         not heads
@@ -157,6 +164,7 @@ def _hidden(config: dict[str, Any], width: int) -> int:
 
 
 def _size(key: str, size: int, config: dict[str, Any], widths: dict[int, int]) -> int:
+    """Return the twin's value for one integer config key."""
     if WINDOWS.search(key):
         return WINDOW if size < config.get("max_position_embeddings", math.inf) else size
     for pattern, small in _SIZES:
@@ -186,9 +194,9 @@ def _keep_formulas(old: dict[str, Any], new: dict[str, Any]) -> None:
     hidden, expand = first(*_HIDDEN), first("mamba_expand", "expand")
     heads = first("mamba_n_heads", "mamba_num_heads", "num_heads")
     head = first("mamba_d_head", "mamba_head_dim", "head_dim")
-    if hidden and old.get("intermediate_size") == 4 * old[hidden]:  # some runtimes assume it
+    if hidden and old.get("intermediate_size") == 4 * old[hidden]:  # some runtimes assume 4x
         new["intermediate_size"] = 4 * new[hidden]
-    if hidden and "vision_output_dim" in old:  # the last layer's output, and those of some others
+    if hidden and "vision_output_dim" in old:  # last plus intermediate layers' outputs
         new["vision_output_dim"] = new[hidden] * (
             1 + len(new.get("intermediate_layers_indices", ()))
         )
@@ -207,13 +215,14 @@ def _keep_formulas(old: dict[str, Any], new: dict[str, Any]) -> None:
 
 
 def _keep_routing(old: dict[str, Any], new: dict[str, Any]) -> None:
+    """Set the twin's `topk_group`: all expert groups if the real model uses all, else one."""
     key = next((key for key in ("n_group", "num_expert_group") if type(old.get(key)) is int), None)
     if key and type(old.get("topk_group")) is int:
         new["topk_group"] = new[key] if old["topk_group"] >= old[key] else 1
 
 
 def with_window(config: dict[str, Any], size: int) -> dict[str, Any]:
-    """A twin's config with each shrunken window widened to ``size``."""
+    """Return a twin's config with each shrunken attention window widened to ``size``."""
 
     def widened(key: str, value: Any) -> Any:
         if isinstance(value, dict):
@@ -228,7 +237,7 @@ def ordinary_ids(config: dict[str, Any], count: int) -> list[int]:
     text = value_at(config, text_section(config))
     roles = [v for part in (config, text) for key, v in part.items() if _TOKEN.search(key)]
     special = {i for role in roles for i in (role if isinstance(role, list) else [role])}
-    # MLX does not check an index, so an id past the embedding would read stray memory.
+    # MLX does not bounds-check indices, so an id past the embedding would read arbitrary memory.
     size = min(VOCABULARY - 64, *(text.get(key) or VOCABULARY for key in _VOCABULARIES))
     plain = [i for i in range(size) if i not in special]
     return [plain[(37 * position + 11) % len(plain)] for position in range(count)]

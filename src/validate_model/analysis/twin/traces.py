@@ -69,7 +69,7 @@ class RecordedTrace:
         return sorted(number for number in found - {parent} if number is not None)
 
     def layers(self) -> list[int]:
-        """The numbers of the calls that run one of the model's numbered layers."""
+        """The indices of the calls that run one of the model's numbered layers."""
         return [
             n
             for n, call in enumerate(self.calls)
@@ -116,7 +116,7 @@ class SideBySide:
     summary: Callable[[np.ndarray], float] = np.mean
 
     def paired_layers(self) -> list[tuple[int, int]]:
-        """Pair the two traces' layers by index, last first, since a vision tower's run first."""
+        """Pair the two traces' layers by index, last first, since a vision tower runs first."""
         left, pairs = self.theirs.layers(), []
         for own in reversed(self.ours.layers()):
             index, size = (

@@ -1,4 +1,4 @@
-"""Cut a config down to its first few layers, keeping one of each kind."""
+"""Cut a config down to its first few layers, keeping one layer of each type."""
 
 import re
 from typing import Any

@@ -60,9 +60,9 @@ class TwinRun:
 
 @dataclass(frozen=True)
 class Twins:
-    """Runs twins of one model in the runtime and in transformers.
+    """Runs tiny copies (twins) of one model in the runtime and in transformers.
 
-    ``job`` has a folder of its own, with the repo's small files; ``media`` is a file there.
+    ``job`` has its own folder, which holds the repo's small files and the ``media`` input file.
     """
 
     worker: Worker
