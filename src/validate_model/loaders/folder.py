@@ -55,7 +55,7 @@ def is_cached(folder: Path) -> bool:
 
 
 def read_lone_config(name: str, path: Path, *, with_code: bool) -> Snapshot:
-    """Read a config, and ``with_code``, the ``model_file`` that it names beside it."""
+    """Read a single config file and, if ``with_code``, the ``model_file`` that it names."""
     snapshot = Snapshot(name, {})
     try:
         _add(snapshot, CONFIG, path, with_code=False, with_headers=False)
@@ -68,12 +68,14 @@ def read_lone_config(name: str, path: Path, *, with_code: bool) -> Snapshot:
 
 
 def list_files(folder: Path) -> Iterator[str]:
-    """Every file's relative path, through links too. A folder that cannot be read ends in ``/``."""
+    """Yield each file's relative path, following symlinks. An unreadable folder ends in ``/``."""
     count, closed = 0, list[Path]()
     for parent, folders, files in os.walk(
         folder, onerror=_noting_closed(folder, closed), followlinks=True
     ):
-        folders[:] = [n for n in folders if n != ".git" and not _loops(Path(parent, n), folder)]
+        folders[:] = [
+            n for n in folders if n != ".git" and not _is_symlink_loop(Path(parent, n), folder)
+        ]
         count += len(files) + len(folders)
         if count > limits.FILES:
             raise CannotCheck(f"{folder} holds over {limits.FILES:,} files; name a model's folder")
@@ -85,8 +87,8 @@ def list_files(folder: Path) -> Iterator[str]:
     yield from (f"{path.relative_to(folder)}/" for path in closed if path.name != "lost+found")
 
 
-def _loops(path: Path, top: Path) -> bool:
-    """Whether this is a link to a folder that holds it, and so holds nothing of its own."""
+def _is_symlink_loop(path: Path, top: Path) -> bool:
+    """Whether ``path`` is a symlink to one of its own ancestors."""
     if not path.is_symlink():
         return False
     above = (parent for parent in path.parents if parent.is_relative_to(top))
@@ -103,6 +105,8 @@ def read_header(path: Path, size: int) -> Header:
 
 
 def _noting_closed(top: Path, closed: list[Path]) -> Callable[[OSError], None]:
+    """Return an ``os.walk`` error callback that adds unreadable subfolders to ``closed``."""
+
     def handle(error: OSError) -> None:
         if Path(error.filename) == top:
             raise error
@@ -112,6 +116,7 @@ def _noting_closed(top: Path, closed: list[Path]) -> Callable[[OSError], None]:
 
 
 def _add(snapshot: Snapshot, name: str, path: Path, with_code: bool, with_headers: bool) -> None:
+    """Add a file to the snapshot: its size, and its header, contents or why it is unreadable."""
     snapshot.sizes[name] = None
     if name.endswith("/"):
         snapshot.unreadable[name] = "is a folder that cannot be read"

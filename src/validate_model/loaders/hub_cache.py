@@ -73,7 +73,7 @@ def damaged_copy(repo: HubRepo) -> CannotCheck:
 
 
 def is_damaged(path: Path) -> bool:
-    """Whether a cached file's content no longer has the hash that its blob is named by."""
+    """Whether a cached file's hash differs from the hash in its blob's file name."""
     blob = path.resolve()
     if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", blob.name) or not blob.is_file():
         return False

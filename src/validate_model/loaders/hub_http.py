@@ -29,7 +29,7 @@ _SLOWEST_BYTES_PER_SECOND = 20_000
 
 
 class Unreachable(CannotCheck):
-    """No answer came from the Hub, so a cached copy may stand in."""
+    """The Hub did not respond, so a cached copy may be used instead."""
 
     _code = "offline"
 
@@ -157,7 +157,7 @@ class HubClient:
         self, url: str, limit: int, start: int | None, params: dict[str, Any]
     ) -> Reply:
         headers = dict(self._headers)
-        # httpx drops the token on a redirect to another origin; a page link needs the same care.
+        # httpx drops the token on a cross-origin redirect; do the same for a pagination link.
         if not url.startswith(f"{endpoint()}/"):
             headers.pop("authorization", None)
         if start is not None:

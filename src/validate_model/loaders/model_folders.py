@@ -6,7 +6,7 @@ from pathlib import Path
 from validate_model.loaders.targets import HubName
 from validate_model.schema.snapshot import ADAPTER_CONFIG, CONFIG
 
-# A folder with one of these is a model or a part of one, however broken.
+# A folder that has any of these files counts as a model, even if it is broken or incomplete.
 _OF_A_MODEL = (
     CONFIG,
     ADAPTER_CONFIG,
@@ -16,12 +16,12 @@ _OF_A_MODEL = (
     "*.safetensors",
     "*.gguf",
 )
-# LM Studio keeps models/publisher/model, and people name the folder above that too.
+# The search depth. LM Studio uses models/publisher/model, and users may name the folder above.
 _DEEPEST = 3
 
 
 def models_in(target: str) -> list[str]:
-    """List the models below a folder that is none itself. Any other target stands for itself."""
+    """Expand a folder of models into their paths. Return any other target as a one-item list."""
     folder = Path(os.path.expanduser(target))  # noqa: PTH111  (which leaves an unknown user as typed)
     is_local = target and not isinstance(target, HubName)
     if not (is_local and os.path.isdir(folder)) or _is_a_model(folder):  # noqa: PTH112

@@ -1,4 +1,4 @@
-"""Read a target's snapshot, and settle how deep to go."""
+"""Read a target's snapshot, and choose the depth of the check."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -30,7 +30,7 @@ _DATA_SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet")
 def open_target(
     target: str, request: Request, progress: Progress, pinned: HubRepo | None = None
 ) -> Target:
-    """Read a target's snapshot. ``pinned`` is its Hub repo, if a sweep has resolved that."""
+    """Read a target's snapshot. ``pinned`` is its Hub repo, if already resolved by a sweep."""
     location, options = pinned or locate(target), request.options
     if isinstance(location, HubRepo) and request.get(Offline) is not None:
         location = replace(location, unreachable="--cached asks nothing of the Hub")
@@ -85,6 +85,7 @@ def _refuse_other_files(target: str, file: Path) -> None:
 
 
 def _refuse_a_cache(target: str, folder: Path) -> None:
+    """Raise ``CannotCheck`` if the folder is a Hub cache, or a repo's top folder in one."""
     repo = folder.parent if folder.name == "snapshots" else folder
     if repo.name.startswith("models--") and (repo / "snapshots").is_dir():
         name = repo.name.removeprefix("models--").replace("--", "/")
@@ -106,6 +107,7 @@ def model_name(location: Path | HubRepo) -> str:
 
 
 def _selector(folder: Path, options: Options) -> Callable[[list[str]], list[str]]:
+    """Return the file filter: all files, or before publishing only those that an upload sends."""
     if not options.pre_publish:
         return list
     from validate_model.loaders.upload import sent_files

@@ -1,4 +1,4 @@
-"""Tell what a target names."""
+"""Parse a target as a local path, a Hub id or a Hub URL."""
 
 import os
 import re
@@ -24,7 +24,7 @@ class HubRepo:
 
     id: str
     revision: str = "main"
-    # What a sweep has learnt already: the revision's commit, or why the Hub did not answer.
+    # Set if a multi-repo sweep has already resolved the commit, or found the Hub unreachable.
     commit: str | None = None
     unreachable: str | None = None
 
@@ -41,13 +41,13 @@ class Target:
     depth: Depth
     model_name: str = ""
     is_adapter: bool = False
-    # For a repaired copy: the name of its source, which says more than that of its folder.
+    # For a repaired copy: the original model's name, which is more informative than the folder's.
     source_name: str = ""
-    # An experiment has changed its snapshot, which so differs from the files at its location.
+    # The snapshot was edited for an experiment, and so differs from the files at ``location``.
     is_varied: bool = False
 
     def way_to(self, depth: Depth) -> str:
-        """Say what a stage needs that lies deeper than this check."""
+        """Tell the user how to enable a stage that needs a greater ``depth`` than this check's."""
         is_lone = isinstance(self.location, Path) and not self.location.is_dir()
         return (
             "needs the whole repo; name its folder or its Hub id"

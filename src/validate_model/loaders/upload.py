@@ -65,7 +65,8 @@ def upload(
 ) -> tuple[str, str]:
     """Upload files in one commit, so that an interruption leaves the repo as it was.
 
-    ``replaced`` says which of the repo's files must go. Returns the repo's full id, and the commit.
+    ``replaced`` takes the repo's current files, and returns those to delete. Returns the repo's
+    full id, and the commit.
     """
     api = HfApi(endpoint=endpoint())
     with _request_timeout():

@@ -1,4 +1,4 @@
-"""Apple's chips, and the one that this Mac has."""
+"""Specifications of Apple silicon chips, and detection of this Mac's chip."""
 
 import functools
 import re
@@ -16,7 +16,7 @@ _FIRST_WITH_MATRIX_UNITS = 5
 
 @dataclass(frozen=True)
 class Chip:
-    """A chip with so many GPU cores. Its speeds are None if it is newer than our table."""
+    """A chip and its GPU core count. The speeds are None for a chip that is not in our table."""
 
     name: str
     cores: int | None = None
@@ -35,7 +35,7 @@ class Chip:
 
     @property
     def is_m5(self) -> bool:
-        """Whether it is an M5 or later, for which MLX has kernels of their own."""
+        """Whether the chip is an M5 or later, for which MLX has dedicated kernels."""
         return self.generation >= _FIRST_WITH_MATRIX_UNITS
 
 
@@ -50,7 +50,7 @@ def every_chip() -> list[Chip]:
 
 
 def chip_named(name: str, cores: int | None = None) -> Chip:
-    """Look a chip up. Its arithmetic scales with its ``cores``. Raises ``UsageError``."""
+    """Look up a chip, scaling its FLOPS by ``cores``. Raises ``UsageError`` if it is unknown."""
     if (entry := _table().get(name)) is None:
         raise UsageError(f"--mac: there is no {name}; the chips are {', '.join(_table())}")
     bandwidths = {int(count): speed for count, speed in entry["bandwidth"].items()}

@@ -1,4 +1,4 @@
-"""The parent's end of the worker's calls, each as a typed method."""
+"""The parent's client for the worker, with a typed method for each remote call."""
 
 import functools
 from collections.abc import Callable
@@ -28,7 +28,7 @@ _SECONDS = {
 
 @dataclass(frozen=True)
 class Client:
-    """A worker's process, with the deadline and the progress of one check."""
+    """A worker process, with the timeout and the progress callback of one check."""
 
     process: Process
     progress: Progress
@@ -37,7 +37,7 @@ class Client:
     fetch: Fetch | None = None
 
     def ask(self, procedure: Procedure[P, R], *arguments: P.args, **_: P.kwargs) -> R:
-        """Make a call, within the time and the memory that its kind of work is allowed."""
+        """Call the worker, with the time and memory limits for the procedure's kind of work."""
         sent = tuple(self._prepared(value, procedure.with_tensors) for value in arguments)
         tensors = sum(len(value.tensors or ()) for value in sent if isinstance(value, Job))
         seconds = self.timeout or _SECONDS.get(procedure.work, 0) + tensors / 1000
@@ -63,7 +63,7 @@ def _answer_decoder(signature: Callable[..., Any]) -> Callable[[Any], Any]:
 
 
 class Method(Generic[P, R]):
-    """A declared call, as a method of a client."""
+    """A descriptor that exposes a ``Procedure`` as a method of a client."""
 
     def __init__(self, procedure: Procedure[P, R]) -> None:
         self._procedure = procedure
@@ -74,7 +74,7 @@ class Method(Generic[P, R]):
 
 
 class _TransformersClient(Client):
-    """Sends configs with plain numbers, since transformers untags them only as it reads a file."""
+    """Decodes tagged floats in configs before sending, as transformers does that only for files."""
 
     def _prepared(self, value: Any, with_tensors: bool) -> Any:
         if isinstance(value, Job):
@@ -83,7 +83,7 @@ class _TransformersClient(Client):
 
 
 class Transformers(_TransformersClient):
-    """Says what a config means. It always runs in our own environment."""
+    """Parses configs with transformers. Always runs in validate-model's own environment."""
 
     meaning = Method(calls.meaning)
     refusal = Method(calls.refusal)
@@ -105,7 +105,7 @@ class Reference(_TransformersClient):
 
 
 class Downloader(Client):
-    """The one worker that is given the network."""
+    """The only worker that has network access."""
 
     def download(
         self, repo: str, names: list[str], settings: dict[str, Any], seconds: float
@@ -176,7 +176,7 @@ class Worker(Client):
     def converse(
         self, run: WholeRun, model_name: str | None, topics: list[Topic], rare: list[RareRequest]
     ) -> Conversation:
-        """Speak to a server. Its threads and its port go only with the worker, which is ended."""
+        """Send test chats to a server, then stop the worker to free its threads and port."""
         try:
             return self.ask(calls.converse, run.twin.job, run, model_name, topics, rare)
         finally:

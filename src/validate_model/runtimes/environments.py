@@ -1,4 +1,4 @@
-"""Interpreters other than ours: the user's own, and those that uv builds for a release."""
+"""Find or build other Python environments: the user's own, or one that uv builds for a release."""
 
 import fcntl
 import os
@@ -19,14 +19,14 @@ from validate_model.schema.errors import CannotCheck
 from validate_model.schema.options import Progress
 from validate_model.worker.protocol import one_line
 
-# A release and the libraries that it was made for may be published in either order.
+# Allow libraries published this long after a release, since the two may appear in either order.
 _SAME_DATE = timedelta(days=2)
 _ASK_VERSION = "import sys; sys.exit(42 if sys.version_info >= (3, 10) else 43)"
-# Last year's MLX has no wheels for newer ones.
+# Older MLX releases have no wheels for Python 3.14 or later.
 _PYTHON = sys.executable if sys.version_info < (3, 14) else "3.12"
 
 
-# The user's settings say where the index is. They must not choose the versions.
+# The user's uv settings may choose the package index, but must not affect which versions are used.
 _NEWEST = ("--resolution", "highest", "--only-binary", ":all:")
 _PINNING_VARIABLES = ("UV_CONSTRAINT", "UV_OVERRIDE", "UV_EXCLUDE_NEWER", "UV_PRERELEASE")
 _MLX_PACKAGES = ("mlx", "mlx-cpu", "mlx-metal")
@@ -76,7 +76,8 @@ class UnsupportedRelease(CannotCheck):
 def _uv(*arguments: str | Path, given: str = "") -> str:
     from uv import find_uv_bin
 
-    # Run elsewhere, uv would take its settings from the working folder, which may be a repo's.
+    # Run uv in our cache folder, since it reads settings from the working folder, which may be a
+    # repo.
     done = subprocess.run(
         [find_uv_bin(), "--quiet", "--color", "never", *arguments],
         input=given,
@@ -113,7 +114,7 @@ def newest_release(distribution: str, bound: str = "") -> Release | None:
 
 
 def newest_that_takes(distribution: str, most: str, mlx: str) -> str:
-    """Find the newest release up to ``most`` that a Mac installs with this release of mlx."""
+    """Find the newest release up to ``most`` whose requirements on a Mac allow this mlx version."""
     note = _home() / f".{distribution}-{most}-takes-{mlx}"
     if not note.exists():
         # mlx-lm asks for mlx on a Mac alone, which a resolution for every platform includes.
@@ -163,7 +164,7 @@ def built_python(
 ) -> str:
     """Return the interpreter of a release's environment, building it if need be.
 
-    Built under another name, so that the environment appears whole or not at all.
+    The environment is built in a temporary folder and renamed, so that it is never seen half-built.
     """
     folder = _home() / (f"{distribution}-{version}" + (f"-mlx-{mlx}" if mlx else ""))
     python, unfinished = folder / "bin" / "python", folder.with_name(f".{folder.name}.partial")
@@ -202,7 +203,7 @@ def _build(
         "jinja2",
         ("mlx[cpu]" if sys.platform == "linux" else "mlx") + (f"=={mlx}" if mlx else ""),
     ]
-    if mlx:  # it may be newer than the runtime, whose other libraries stay those of its day
+    if mlx:  # mlx is exempt from the date cutoff that applies to the other libraries
         packages += [f"--exclude-newer-package={name}=2999-01-01" for name in _MLX_PACKAGES]
     date = (release.published + _SAME_DATE).isoformat()
     try:

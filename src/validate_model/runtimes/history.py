@@ -1,4 +1,4 @@
-"""What went wrong on each release of a runtime, as ``make history`` found by running it."""
+"""The known faults of each runtime release, which ``make history`` found by running each one."""
 
 import functools
 import json

@@ -25,15 +25,15 @@ class KnownError(ProfileData):
     cause: str
     rules: tuple[str, ...] = ()
     use: UseName | None = None
-    # For one that is no fault of a model.
+    # The fix, for an error that is not the model's fault.
     fix: str | None = None
-    # What the command that confirms it needs.
+    # The runtime and the option to put in the command that confirms the cause.
     runtime: str | None = None
     option: str = ""
 
 
 class Activity(ProfileData):
-    """What a runtime was doing in a frame. ``data/errors/frames.toml`` describes the fields."""
+    """What a runtime was doing in a traceback frame, as ``data/errors/frames.toml`` describes."""
 
     frame: str
     doing: str
@@ -51,13 +51,13 @@ class PossibleCause(ProfileData):
 
 
 class Symptom(ProfileData):
-    """Something that people see where no error is raised."""
+    """A problem that users notice although no exception is raised."""
 
     name: str
     words: tuple[str, ...]
     causes: tuple[PossibleCause, ...]
     otherwise: str = ""
-    # Any finding of wrong output may explain it, and not only those of its causes.
+    # Any finding of wrong output may explain the symptom, not only those listed in ``causes``.
     any_wrong_output: bool = False
 
 
@@ -68,7 +68,7 @@ def _entries(name: str) -> list[dict[str, Any]]:
 
 
 def activities() -> list[Activity]:
-    """What each kind of frame says of the work in hand."""
+    """Load the table that maps traceback frames to what the runtime was doing."""
     return [Activity(**entry) for entry in _entries("frames")]
 
 

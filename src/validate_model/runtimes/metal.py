@@ -1,4 +1,4 @@
-"""The release of MLX that a model is traced for, and the worker that traces it for Metal."""
+"""Choose the MLX release and the worker environment with which a model is traced for Metal."""
 
 import sys
 
@@ -14,7 +14,7 @@ _EXPORTS_SHAPES = Version("0.30")
 
 
 def metal_of(environment_info: EnvironmentInfo, chip: Chip | None = None) -> Metal:
-    """An environment's release of MLX, on a chip; with none, on one before the M5."""
+    """Describe an environment's MLX release on a chip. Without a chip, assume one before the M5."""
     release = Version(environment_info.versions.get("mlx", "0")).release
     return Metal(release, bool(chip and chip.is_m5))
 
@@ -25,7 +25,10 @@ def exports_shapes(environment_info: EnvironmentInfo) -> bool:
 
 
 def tracing_environment(environment: Environment, environment_info: EnvironmentInfo) -> Environment:
-    """The environment that traces for Metal. An old one lends its runtime's code to our MLX."""
+    """Return the environment that traces for Metal.
+
+    If its MLX is too old to export shapes, its runtime is imported into our own environment.
+    """
     if exports_shapes(environment_info):
         return environment._replace(as_metal=True)
     return environment._replace(

@@ -21,7 +21,7 @@ _TESTS: dict[str, Callable[[int, int], bool]] = {
 
 
 class KernelFault(ProfileData):
-    """One fault. The data file describes the fields."""
+    """A known fault of a Metal kernel. ``data/metal/faults.toml`` describes the fields."""
 
     source: str
     operation: str
@@ -31,22 +31,22 @@ class KernelFault(ProfileData):
     mended_in: str | None = None
     chips: str = ".*"
     crashes: bool = False
-    # For a model's own kernel, which no release of mlx mends.
+    # Advice for a fault in a model's custom kernel, which no mlx release fixes.
     advice: str | None = None
 
     def is_in(self, mlx: tuple[int, ...]) -> bool:
-        """Whether a release of mlx has it."""
+        """Whether an mlx release has this fault."""
         release = Version(".".join(map(str, mlx)))
         return Version(self.since) <= release and not (
             self.mended_in and release >= Version(self.mended_in)
         )
 
     def is_on(self, chip: Chip) -> bool:
-        """Whether a chip has it."""
+        """Whether the fault occurs on a chip."""
         return bool(re.fullmatch(self.chips, chip.name))
 
     def is_met_by(self, found: dict[str, Any]) -> bool:
-        """Whether an operation with these properties meets it."""
+        """Whether an operation with the properties in ``found`` triggers this fault."""
         return any(
             all(name in found and _meets(found[name], wanted) for name, wanted in one.items())
             for one in self.when

@@ -1,4 +1,4 @@
-"""Where environments and their proofs are kept."""
+"""validate-model's cache folder, which holds built environments and their self-test results."""
 
 import functools
 import hashlib

@@ -1,4 +1,4 @@
-"""The workers that are kept between checks, since importing a runtime takes a second or more."""
+"""A pool of workers reused between checks, since importing a runtime takes a second or more."""
 
 import atexit
 import contextlib
@@ -17,7 +17,7 @@ _TARGETS_PER_PROCESS = 250  # libraries keep caches that only a new process empt
 _MOST_IDLE = 10  # each holds some 200 MB
 
 _lock = threading.RLock()
-# Each with the timer that ends it, the one that has been idle longest first.
+# Each idle worker with the timer that will stop it, longest idle first.
 _idle: dict[Process, threading.Timer] = {}
 _all: set[Process] = set()
 

@@ -1,4 +1,4 @@
-"""A worker's process. Model code may print, exit, abort or never return."""
+"""Manage a worker subprocess, which isolates model code that may print, exit, abort or hang."""
 
 import contextlib
 import json
@@ -44,13 +44,13 @@ class Environment(NamedTuple):
     kind: Literal["ours", "users", "built"] = "ours"
     # Model code is made to take the paths that it takes on Metal, so nothing can be computed.
     as_metal: bool = False
-    # The runtime is imported from this folder, of another environment.
+    # If set, the runtime is imported from this package folder of another environment.
     package: str = ""
 
     def variables(self) -> dict[str, str]:
         """The environment variables with which a worker is started."""
         inherited = dict(os.environ)
-        if self.kind == "built":  # it holds that release alone, and is ours to write bytecode to
+        if self.kind == "built":  # keep the user's PYTHON* variables out of our own build
             inherited = {k: v for k, v in inherited.items() if not k.startswith("PYTHON")}
         return (
             inherited
@@ -72,13 +72,13 @@ class CannotStart(CannotCheck):
 
 
 class NoAnswer(CannotCheck):
-    """A call passed its deadline, and the process was ended."""
+    """A call timed out, and the worker process was stopped."""
 
     _code = "timeout"
 
 
 class LimitExceeded(NoAnswer):
-    """A call kept computing past its deadline, or passed its bound on memory."""
+    """A call was still computing at its timeout, or exceeded its memory limit."""
 
 
 class _ObstacleReported(Exception):
@@ -135,7 +135,7 @@ class Process:
         progress: Progress,
         fetch: Fetch | None = None,
     ) -> Any:
-        """Run a function of the worker. ``seconds`` bounds each silence."""
+        """Call a function in the worker. ``seconds`` is the maximum wait between its messages."""
         if self._ready and self._process.poll() is not None:
             self.stop()
         self.environment_info()
@@ -148,6 +148,7 @@ class Process:
 
     @contextlib.contextmanager
     def _exchanging_messages(self) -> Iterator[None]:
+        """Restart the worker if needed, and turn its errors or death into ``CannotCheck``."""
         if self.retired:
             raise CannotCheck("the check was interrupted")
         if self._connection.closed:
@@ -177,6 +178,7 @@ class Process:
         progress: Progress | None = None,
         fetch: Fetch | None = None,
     ) -> Any:
+        """Wait for a result within the limits, handling progress and download requests."""
         clock = Deadline(self._pid, seconds)
         while True:
             if self._connection.poll(POLL_SECONDS):
@@ -186,7 +188,7 @@ class Process:
                 if kind == "error":
                     raise _ObstacleReported(*value)
                 if kind == "fetch":
-                    self._supply(decoder(FileRequest)(value), fetch)
+                    self._serve_fetch_request(decoder(FileRequest)(value), fetch)
                 elif progress:
                     progress(value)
                 clock = Deadline(self._pid, seconds)
@@ -198,13 +200,13 @@ class Process:
                     f"it took more than {memory / 2**30:.0f} GiB with no weights loaded", "machine"
                 )
 
-    def _supply(self, wanted: FileRequest, fetch: Fetch | None) -> None:
+    def _serve_fetch_request(self, wanted: FileRequest, fetch: Fetch | None) -> None:
         if fetch is None:
             raise CannotCheck(f"the runtime asks for {wanted.repo}, which is not fetched for this")
         self._connection.send_bytes(encode(str(fetch(wanted))))
 
     def stop(self) -> None:
-        """The next call starts a new process."""
+        """Kill the process. The next call starts a new one."""
         self._kill()
         self._connection.close()
 
@@ -224,7 +226,7 @@ class Process:
 
     @property
     def is_ready(self) -> bool:
-        """Whether it has imported its runtime, and is still there."""
+        """Whether the worker has imported its runtime, and is still alive."""
         return self._ready and not self.has_died
 
     @property

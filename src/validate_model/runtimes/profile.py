@@ -151,7 +151,7 @@ class RopeSupport(Versioned):
 
 
 class Quantization(ProfileData):
-    """Which quantizations a predicted runtime loads.
+    """The quantizations that a predicted runtime (one that is modelled, not run) can load.
 
     ``block`` is the config key from which MLX's own formats are read, if they are at all.
     """
@@ -190,7 +190,9 @@ class Tensors(ProfileData):
 class Tokenizer(ProfileData):
     """What a predicted runtime needs of a tokenizer.
 
-    ``files`` are groups, of each of which one must exist.
+    ``files`` lists groups of file names; one file from each group must exist. ``components`` lists
+    the types allowed in each part of ``tokenizer.json``. The tokenizer's decoder must include one
+    of ``decoders``.
 
     ``components`` are the only types allowed in each part of ``tokenizer.json``, and ``decoders``
     those of which its decoder needs one.
@@ -213,8 +215,8 @@ class Tokenizer(ProfileData):
 class Processor(ProfileData):
     """Where a predicted runtime finds its image processor.
 
-    The first of ``files`` that exists is read. ``classes`` overrule it, by architecture.
-    Only a model whose config struct lies in ``library`` sees images.
+    The first of ``files`` that exists is read. ``classes`` overrides the processor class, by
+    architecture. A model takes images only if its config struct is in ``library``.
     """
 
     files: tuple[str, ...]

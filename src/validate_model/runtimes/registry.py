@@ -23,7 +23,7 @@ DATA = Path(__file__).parent / "data"
 class Runtime:
     """One runtime to check for, with its version and its environment.
 
-    An executed runtime's ``version`` is the one asked for, if any, until it is prepared.
+    Until an executed runtime is prepared, ``version`` is the requested version, if any.
     """
 
     profile: Profile
@@ -33,9 +33,9 @@ class Runtime:
     environment: Environment = OURS
     loader_behaviour: LoaderBehaviour = LoaderBehaviour()  # noqa: RUF009  (it is frozen)
     task: Task = field(default_factory=text_generation)
-    # It does not do what the target is for.
+    # True if the runtime does not support the target's task.
     other_task: bool = False
-    # The release of mlx under it, once it is prepared.
+    # The mlx version in the runtime's environment, set once the runtime is prepared.
     mlx: str | None = None
 
     @property
@@ -129,14 +129,14 @@ def expand_all(specs: Iterable[str], task: Task | None = None) -> list[str]:
 
 
 def select(specs: Iterable[str], task: Task, *, with_images: bool = False) -> list[Runtime]:
-    """The runtimes that are named, or else the task's usual one, each with the task it would do."""
+    """Resolve the named runtimes, or else the task's default, and assign each its task."""
     usual = (with_images and task.default_with_images) or task.default
     runtimes = map(resolve, expand_all(specs, task) or [usual])
     return [replace(runtime, task=_task_of(runtime, task)) for runtime in runtimes]
 
 
 def _task_of(runtime: Runtime, wanted: Task) -> Task:
-    """The wanted task if the runtime has it, or may have it; else the runtime's main one."""
+    """Return ``wanted`` if the runtime supports it or might; else the runtime's main task."""
     may_have = not wanted.is_checked and (runtime.name == wanted.default or not runtime.is_executed)
     if may_have or runtime.name in wanted.runtimes:
         return wanted
@@ -170,7 +170,8 @@ def _is_before(version: Version, other: Version) -> bool:
 def nearest_tables(runtime: Runtime) -> tuple[str, Tables]:
     """Load the key tables of the nearest version that is no newer, or else the oldest.
 
-    Commits have no order, so a commit's tables serve no other commit after the same tag.
+    Commits cannot be ordered, so tables for ``TAG+COMMIT`` are not used for another commit of that
+    tag.
     """
     files, wanted = _table_files(runtime.name), Version(str(runtime.version))
     earlier = [v for v in files if Version(v) == wanted or _is_before(Version(v), wanted)]

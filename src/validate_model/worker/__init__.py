@@ -1,4 +1,5 @@
-"""A program of its own, which any Python from 3.10 on can run beside its one runtime.
+"""The worker: a separate program that runs one runtime, on any Python from 3.10 on.
 
-It imports nothing of the package around it, which in turn imports ``protocol`` alone.
+The worker imports nothing else from validate_model. The parent process imports only the worker's
+``protocol`` package.
 """

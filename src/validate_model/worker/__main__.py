@@ -1,4 +1,4 @@
-"""Run by its path: loads this folder as a package, and adds nothing to the import path."""
+"""The worker's entry script: imports this folder as a package, without adding to ``sys.path``."""
 
 import importlib
 import importlib.util

@@ -1,4 +1,4 @@
-"""The line to the parent. Each progress message also renews the call's deadline."""
+"""The connection to the parent process. Each progress message also resets the call's timeout."""
 
 import json
 import os
@@ -14,7 +14,7 @@ _lock = threading.Lock()
 
 
 def connect() -> None:
-    """Take over standard input, the one descriptor that any wrapper script passes on."""
+    """Use standard input as the connection, since any wrapper script passes that descriptor on."""
     global _connection
     _connection = Connection(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -34,7 +34,7 @@ def send(kind: str, value: Any) -> None:
 
 
 def progress(message: str) -> None:
-    """Tell the parent what is being done, which also renews the call's deadline."""
+    """Send the parent a progress message, which also resets the call's timeout."""
     send("progress", message)
 
 

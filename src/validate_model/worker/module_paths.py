@@ -1,4 +1,4 @@
-"""Tell from its path how deep in a layer a module lies, in MLX and in torch alike."""
+"""Classify MLX and torch modules by their paths and class names."""
 
 import re
 
@@ -9,10 +9,10 @@ def is_recorded(path: str, deepest: int | None) -> bool:
     return deepest is None or not inside or inside[0].count(".") <= deepest
 
 
-# What a transcriber's encoder is called, in mlx-audio and in transformers.
+# The attribute names of a speech-to-text model's encoder, in mlx-audio and in transformers.
 AUDIO_TOWERS = ("audio_tower", "audio_encoder", "wav2vec2", "encoder")
 
-# Each norm of a twin is also given its input at this size, beside which its epsilon is large.
+# Each norm of a twin is also run on its input scaled to this RMS, where the epsilon matters.
 SMALL_INPUT_RMS = 1e-3
 
 

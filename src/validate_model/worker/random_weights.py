@@ -7,7 +7,7 @@ from typing import Any
 def random_weight(name: str, noise: Any, initial: Any) -> Any:
     """Turn standard normal ``noise`` of a parameter's shape into that parameter.
 
-    A matrix is scaled by its inputs, which keeps activations near 1. A vector varies around its
+    A matrix is scaled by 1/sqrt(fan-in), which keeps activations near 1. A vector varies around its
     ``initial`` value, since norms of ones and biases of zeros would hide faults.
     """
     shape = tuple(noise.shape)

@@ -1,10 +1,10 @@
-"""Images on which a processor's settings act, and a summary of what it makes of them."""
+"""Test images that exercise a processor's resizing, and statistics of the processor's output."""
 
 from typing import Any
 
 from .protocol.fingerprints import ArraySummary
 
-# Large enough to be scaled down or cut into tiles, and small enough to be scaled up.
+# One is large enough to be scaled down or tiled, and the other small enough to be scaled up.
 _SIZES = {"a 1500 by 1000 image": (1500, 1000), "a 90 by 150 image": (90, 150)}
 
 
@@ -18,7 +18,7 @@ def comparison_images() -> dict[str, Any]:
 
 
 def summary_of(array: Any) -> ArraySummary:
-    """Sum up an array of any library, or a list of them."""
+    """Compute the size, mean and standard deviation of any library's array, or a list of them."""
     import numpy as np
 
     parts = array if isinstance(array, list | tuple) else [array]

@@ -1,4 +1,4 @@
-"""Answer the parent's calls, one at a time, until it goes away."""
+"""The worker's main loop: handle the parent's calls one at a time, until the parent exits."""
 
 import contextlib
 import functools
@@ -25,11 +25,11 @@ _OPEN_FILES = 10_240  # the most that macOS grants
 
 
 def main(parent: str, distribution: str, backend: str, mode: str, package: str) -> None:
-    """Import a runtime's backend, and serve calls. The arguments are those of its environment."""
+    """Import a runtime's backend, and serve calls. The arguments come from ``Environment``."""
     threading.Thread(target=_exit_with_parent, args=(int(parent),), daemon=True).start()
     _allow_many_open_files()
     channel.connect()
-    channel.send("ok", os.getpid())  # under a wrapper script, that is not the parent's child
+    channel.send("ok", os.getpid())  # under a wrapper script, the parent has the script's pid
     channel.send("ok", installation.environment_info(distribution))
     # Collecting garbage while importing costs a quarter of the time, and finds next to nothing.
     gc.disable()
@@ -69,7 +69,7 @@ def _exit_with_parent(parent: int) -> None:
     starter = os.getppid()
     with contextlib.suppress(ProcessLookupError):
         while os.getppid() == starter:
-            os.kill(parent, 0)  # a wrapper script outlives it
+            os.kill(parent, 0)  # check directly, as a wrapper script may outlive the parent
             time.sleep(0.5)
     os._exit(1)
 

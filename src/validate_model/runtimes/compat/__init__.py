@@ -1,1 +1,1 @@
-"""What the parent reads of the installed runtimes' source, since it never imports them."""
+"""Read the installed runtimes' source as text, since the parent process never imports them."""

@@ -1,7 +1,7 @@
-"""Ask the installed runtimes' own registries which architectures they have, without an import.
+"""Find which architectures the installed runtimes support, without importing them.
 
-Each runtime imports a module that is named after ``model_type`` from a folder of them, once the
-nearest ``utils.py`` has translated the name by its ``MODEL_REMAPPING``.
+Each runtime maps ``model_type`` through ``MODEL_REMAPPING`` in the nearest ``utils.py``, and
+imports the module of that name from a folder of architectures, called a registry here.
 """
 
 import ast

@@ -1,4 +1,4 @@
-"""The one interface behind which the executed runtimes differ. Each module has a ``Backend``."""
+"""The interface that the worker uses for every runtime. Each runtime's module has a ``Backend``."""
 
 import importlib
 import json
@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 from ..protocol import Job, LoaderBehaviour, Obstacle
 from ..protocol.graphs import Prefill
 
-# The shape of the image that every vision model is shown first.
+# The size in pixels of the first test image that every vision model is given.
 SQUARE = (112, 112)
 
 
 class ProcessorFailed(Exception):
-    """The image or audio processor raised; that error is this one's cause."""
+    """The image or audio processor raised an exception, which is in ``__cause__``."""
 
 
 class NotForTask(Exception):
@@ -26,16 +26,16 @@ class NotForTask(Exception):
 
 @dataclass(frozen=True)
 class LoadedTokenizer:
-    """A tokenizer from transformers, with what the runtime puts around it."""
+    """A transformers tokenizer, with the runtime's stop ids, detokenizer and chat template."""
 
     tokenizer: Any
     stop_ids: Any = ()
     new_detokenizer: Callable[[], Any] | None = None
-    # Takes messages and ``add_generation_prompt``. None where there is no chat template.
+    # Renders a chat from messages and ``add_generation_prompt``. None if there is no chat template.
     render: Callable[..., Any] | None = None
-    # The runtime's own object, which its server works with.
+    # The runtime's own tokenizer wrapper or processor, as its server uses it.
     wrapper: Any = None
-    # The template is one that the runtime brings, which says nothing of how the model ends a turn.
+    # The chat template is the runtime's default, so it does not show how this model ends a turn.
     has_runtimes_template: bool = False
 
 
@@ -51,7 +51,7 @@ class NotOffered(Exception):
 
 
 class Server(ABC):
-    """What a runtime's server does beyond one plain generation."""
+    """A runtime's serving features: batching, KV cache quantization and reuse, and drafting."""
 
     @abstractmethod
     def batch(
@@ -62,9 +62,10 @@ class Server(ABC):
         after_step: Callable[[Any], None] = lambda _: None,
         step_size: int | None = None,
     ) -> list[list[Step]]:
-        """Generate ``count`` tokens for each prompt. ``after_step`` is shown the generator.
+        """Generate ``count`` tokens per prompt, calling ``after_step(generator)`` after each step.
 
-        ``arrivals`` has the prompts that come in at each step. They are read in ``step_size``s.
+        ``arrivals`` lists the prompts that join the batch at each step. ``step_size`` is the
+        prefill chunk size.
         """
 
     @abstractmethod
@@ -77,18 +78,18 @@ class Server(ABC):
 
     @abstractmethod
     def stored(self, cache: list[Any], file: str) -> list[Any]:
-        """Store a prompt's cache as the runtime does, and return what it loads again."""
+        """Save a prompt cache as the runtime does, and return the reloaded cache."""
 
     @abstractmethod
     def trim(self, cache: list[Any], length: int, count: int) -> bool:
-        """Takes the last ``count`` of ``length`` tokens out, if the runtime can."""
+        """Trim the last ``count`` of a cache's ``length`` tokens; False if the runtime cannot."""
 
 
 class BaseBackend(ABC):
     """Loads and runs one job's model, with one runtime's own code."""
 
     disabled_modules: tuple[str, ...] = ()
-    # Unless it is strict, the loader passes over whatever tensors it has no place for.
+    # True if the runtime's loader ignores unexpected tensors unless it is given ``strict``.
     lenient = False
     prompt_ids: tuple[int, ...] = ()
 
@@ -107,7 +108,7 @@ class BaseBackend(ABC):
         return hooks.loading_from(weights)
 
     def is_loading_a_part(self) -> bool:
-        """Whether the weights that are being loaded are those of a codec or the like."""
+        """Whether the loader is now loading a component, such as a codec, and not the model."""
         return False
 
     def has_front_end(self, model: Any) -> bool:
@@ -132,18 +133,18 @@ class BaseBackend(ABC):
 
     @abstractmethod
     def logits(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
-        """A row for each position; for a model that predicts no token, its last states."""
+        """Return each position's logits, or the last hidden states if the model has no LM head."""
 
     @abstractmethod
     def short_pass(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
-        """Lazily, the rows of output that show whether the model works."""
+        """Build a short lazy forward pass, whose output shows whether the model works."""
 
     def first_steps(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
-        """Lazily, the same pass as the runtime's own generation makes it."""
+        """Like ``short_pass``, but through the runtime's own generation code where possible."""
         return self.short_pass(model, ids, cache)
 
     def apply_adapter(self, model: Any, folder: str) -> Any:
-        """Put the adapter in a folder on the model, with the runtime's own loader."""
+        """Apply the adapter in ``folder`` to the model, with the runtime's own loader."""
         raise Obstacle("adapters are checked for text generators only")
 
     def image_logits(self, model: Any, count: int) -> list[Any]:
@@ -155,11 +156,11 @@ class BaseBackend(ABC):
         return
 
     def image_inputs(self, config: Any, count: int) -> list[dict[str, Any]]:
-        """What the processor makes of one prompt, with each of ``count`` images."""
+        """Run the processor on one prompt with each of ``count`` test images; return the inputs."""
         raise Obstacle("this runtime takes no images")
 
     def logits_with(self, model: Any, ids: list[int], media: dict[str, Any]) -> Any:
-        """The logits of a prompt that comes with an image's or a clip's arrays."""
+        """Compute the logits for a prompt with the image or audio arrays in ``media``."""
         raise Obstacle("this runtime takes no images")
 
 
@@ -167,11 +168,11 @@ class Generator(BaseBackend):
     """A backend whose model generates text."""
 
     samplers: Any
-    # The tokens that a new cache may keep, for a model that lets them be bounded.
+    # The maximum number of tokens in a new KV cache, if the model supports a limit.
     max_kv_size: int | None = None
 
     def short_pass(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
-        """Lazily, the logits of a prefill and of one cached step."""
+        """Build the lazy logits of a prefill and of one decode step that uses the KV cache."""
         import mlx.core as mx
 
         # With one key, attention returns V whatever Q, K and rope are; so a prefill comes first.
@@ -182,11 +183,11 @@ class Generator(BaseBackend):
         """Cast a model, and quantize it by a ``quantization`` block, as the converter does."""
 
     def default_step(self) -> int:
-        """The tokens in one step of a prefill, unless the user says otherwise."""
+        """The runtime's default prefill chunk size, in tokens."""
         return 2048
 
     def prefill(self, model: Any, ids: Any, cache: list[Any], prefill: Prefill) -> list[Any]:
-        """Take the next step of a prefill, lazily, and return the arrays that it evaluates."""
+        """Build the next prefill step lazily, and return the arrays that the runtime evaluates."""
         logits = self.logits(model, [1] * min(max(prefill.left - 1, 1), prefill.step), cache)
         if prefill.quantization and prefill.held + prefill.step >= prefill.quantization[2]:
             self.server().quantize(cache, *prefill.quantization[:2])
@@ -195,7 +196,7 @@ class Generator(BaseBackend):
     def batched_prefill(
         self, model: Any, ids: Any, cache: list[Any], prefill: Prefill
     ) -> list[Any]:
-        """The same step for several prompts at once, as a server takes it."""
+        """Like ``prefill``, but for a batch of prompts, as a server runs it."""
         import mlx.core as mx
 
         tokens = ids[: min(max(prefill.left - 1, 1), prefill.step)]
@@ -204,15 +205,15 @@ class Generator(BaseBackend):
         return [entry.state for entry in cache]
 
     def server(self) -> Server:
-        """The runtime's batching, cache and draft code."""
+        """Return the runtime's batching, prompt cache and speculative decoding code."""
         server: Server = importlib.import_module(f"{type(self).__module__}_server").Serving()
         return server
 
 
 class Encoder(BaseBackend):
-    """A backend whose model gives a vector for a text, or a score for a pair of them."""
+    """A backend for an embedding model (a vector per text) or a reranker (a score per pair)."""
 
-    # Its texts are always padded to one length, so it takes no mask.
+    # True if the model pads every text to a fixed length, and so takes no attention mask.
     pads_always = False
 
     @abstractmethod
@@ -231,18 +232,19 @@ class Encoder(BaseBackend):
         """Set up pooling as the runtime's front end does after loading."""
 
     def _alone(self, model: Any, ids: list[int]) -> Any:
+        """Run the model on a single, unpadded text."""
         import mlx.core as mx
 
         return self.call(model, mx.array([ids]), mx.ones((1, len(ids)), mx.int32))
 
     def logits(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
-        """The last hidden states of one text, or else its score."""
+        """Return one text's last hidden states if available, or else its score or embedding."""
         output = self._alone(model, ids)
         states = getattr(output, "last_hidden_state", None) if self.job.task == "embed" else None
         return self.result(output).reshape(1, 1, -1) if states is None else states
 
     def short_pass(self, model: Any, ids: list[int], cache: list[Any]) -> Any:
-        """Lazily, the results for two texts."""
+        """Build the lazy embeddings or scores for a batch of two texts."""
         import mlx.core as mx
 
         batch = mx.array([ids, [ids[0], *ids[-2:0:-1], ids[-1]]])
@@ -250,7 +252,7 @@ class Encoder(BaseBackend):
 
 
 def is_silent(audio: Any) -> bool:
-    """Whether audio has no sample that differs from the others."""
+    """Whether the audio is empty, or all its samples have the same value."""
     return not audio.size or bool((audio == audio.reshape(-1)[0]).all())
 
 
@@ -271,7 +273,7 @@ def import_runtime(name: str, *, as_metal: bool = False) -> None:
         from ..compat import metal_stand_ins
 
         metal_stand_ins.pretend_to_be_metal()
-    # Only some image and audio processors have a use for torch.
+    # torch is needed only by some image and audio processors.
     with quick_import.importing_quickly(without_torch=name in ("mlx_lm", "mlx_audio")):
         confinement.guard_repo_code()
         importlib.import_module(f"{__name__}.{name}")
@@ -286,7 +288,7 @@ def generator_for(job: Job) -> Generator:
 
 def backend_for(job: Job) -> BaseBackend:
     """Make a job's backend, and write the job's config where the runtime will read it."""
-    # Some releases run `model_file` unasked.
+    # Some releases execute `model_file` even without `trust_remote_code`.
     config = {k: v for k, v in job.config.items() if k != "model_file" or job.trust_remote_code}
     Path(job.folder, "config.json").write_text(json.dumps(config))
     backend: BaseBackend = importlib.import_module(f"{__name__}.{job.backend}").Backend(job)

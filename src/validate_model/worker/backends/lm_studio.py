@@ -6,7 +6,7 @@ from mlx_vlm import utils
 from ..compat import releases
 from . import LoadedTokenizer, mlx_vlm
 
-# The engine also stops at each of these that is one token.
+# The engine also uses each of these strings as a stop token, if it encodes to a single token.
 _USUAL_STOPS = """<|eot_id|> <|im_end|> <|end|> <end_of_turn> <|endoftext|> <EOT> _<EOT>
     <\uff5cend\u2581of\u2581sentence\uff5c>"""
 _OWN_STOPS = {"gpt_oss": "<|return|> <|call|>", "muse_glimmer": "<|eot|>"}

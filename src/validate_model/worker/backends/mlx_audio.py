@@ -60,6 +60,7 @@ class Backend(BaseBackend):
 
     @contextmanager
     def _classifying_component_errors(self) -> Iterator[None]:
+        """Raise ``Obstacle`` for a missing package, or ``ProcessorFailed`` for a bad component."""
         try:
             yield
         except ImportError as error:
@@ -120,6 +121,7 @@ class Backend(BaseBackend):
             return mx.array(self._generate(model).audio)
 
     def _generate(self, model: Any) -> Any:
+        """Transcribe a test tone, or run text-to-speech up to the first audio chunk."""
         takes = inspect.signature(model.generate).parameters
         if self.job.task != "speak":
             # A forced aligner needs the transcript as well as the audio.
@@ -134,7 +136,7 @@ class Backend(BaseBackend):
 
 
 def _required_voice_arguments(model: Any, complaint: str) -> dict[str, Any]:
-    """The arguments for a model that must be given a voice: a sample, a name or a description."""
+    """Return the voice arguments (sample, name or description) that an error message asks for."""
     if _NEEDS_REFERENCE_AUDIO_MESSAGE.search(complaint):
         return {
             "ref_audio": _rising_tone(getattr(model, "sample_rate", _SAMPLE_RATE)),

@@ -1,4 +1,4 @@
-"""mlx-lm."""
+"""The worker's backend for mlx-lm."""
 
 import functools
 from typing import Any
@@ -29,7 +29,7 @@ class Backend(Generator):
         return utils.load_model(self.folder, lazy=True, **trust)[0]
 
     def load_text(self) -> LoadedTokenizer:
-        # Left unset, transformers would prompt about a repo's code.
+        # Without this option, transformers would ask the user whether to run the repo's code.
         extra = {"trust_remote_code": self.job.trust_remote_code}
         wrapper = releases.lm_tokenizer(utils, self.folder, extra)
         render = functools.partial(wrapper.apply_chat_template, tokenize=False)

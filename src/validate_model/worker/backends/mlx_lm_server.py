@@ -1,4 +1,4 @@
-"""The parts of mlx-lm that ``mlx_lm.server`` is made of."""
+"""Call the batching, cache and speculative decoding code that ``mlx_lm.server`` uses."""
 
 import importlib
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from mlx_lm.models import cache as caches
 from ..compat import server_releases
 from . import NotOffered, Server, Step
 
-# The package has a function of the same name.
+# Imported by name, since the function `mlx_lm.generate` shadows the module.
 generation: Any = importlib.import_module("mlx_lm.generate")
 
 
@@ -40,7 +40,7 @@ class Serving(Server):
         generator = generation.BatchGenerator(model, max_tokens=count, **sizes)
         steps: dict[int, list[Step]] = {}
         prompts = [prompt for group in arrivals for prompt in group]
-        # The bound is for a generator that loses a request, and so never finishes it.
+        # The loop is bounded in case the generator loses a request and never finishes it.
         for number in range(sum(len(prompt) + count for prompt in prompts)):
             if number < len(arrivals):
                 steps |= {uid: [] for uid in generator.insert(arrivals[number])}

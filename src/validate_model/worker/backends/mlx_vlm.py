@@ -1,4 +1,4 @@
-"""mlx-vlm: its own loader and processor, with generated images in the pass."""
+"""The worker's backend for mlx-vlm, which uses its loader and processor with synthetic images."""
 
 import contextlib
 import importlib
@@ -18,9 +18,10 @@ from ..protocol import LoaderBehaviour, Obstacle
 from . import SQUARE, Generator, LoadedTokenizer, ProcessorFailed
 
 _NEEDS_AN_IMAGE = re.compile(r"(requires|specify|provide).{0,40}(pixel_values|an image)")
-# The package has a function of the same name.
+# Imported by name, since the function `mlx_vlm.generate` shadows the module.
 generation: Any = importlib.import_module("mlx_vlm.generate")
-# It takes seconds to load, and the tokenizer, the trace and the pass all need it.
+# The processor is cached, since it takes seconds to load, and the tokenizer check, the lazy trace
+# and the forward pass all need it.
 _last_processor: dict[tuple[str, str], Any] = {}
 
 
@@ -129,7 +130,9 @@ class Backend(Generator):
 
     def image_logits(self, model: Any, count: int) -> list[mx.array]:
         inputs = self.image_inputs(model.config, count) if self._takes_images() else []
-        return [_whole_prompt(model, self.new_cache(model), **given)[0, -1] for given in inputs]
+        return [
+            _whole_prompt_logits(model, self.new_cache(model), **given)[0, -1] for given in inputs
+        ]
 
     def try_images(self, model: Any, shapes: list[tuple[int, int]]) -> None:
         lone_only = getattr(prompt_utils, "SINGLE_IMAGE_ONLY_MODELS", ())
@@ -144,7 +147,7 @@ class Backend(Generator):
         return [self.prepared(config, [_image(seed, SQUARE)]) for seed in range(count)]
 
     def prepared(self, config: Any, images: list[Any]) -> dict[str, Any]:
-        """What the processor makes of a prompt that has these images."""
+        """Run the processor on a prompt with these images, and return the model's inputs."""
         try:
             processor, kind = self._processor(), self.job.config["model_type"]
             prompt = prompt_utils.apply_chat_template(
@@ -166,10 +169,12 @@ class Backend(Generator):
         return dict(inputs)
 
     def logits_with(self, model: Any, ids: list[int], media: dict[str, Any]) -> mx.array:
-        return _whole_prompt(model, self.new_cache(model), input_ids=mx.array([ids]), **media)
+        return _whole_prompt_logits(
+            model, self.new_cache(model), input_ids=mx.array([ids]), **media
+        )
 
 
-def _any_token(_: mx.array) -> mx.array:
+def _constant_sampler(_: mx.array) -> mx.array:
     # Some models read the last token's value, which must not depend on the weights.
     return mx.array([5])
 
@@ -182,11 +187,11 @@ def _generation(
     attention_mask: Any = None,
     **extra: Any,
 ) -> Callable[[], object]:
-    """A function that asks mlx-vlm's own generation for its first token."""
+    """Return a function that runs mlx-vlm's ``generate_step`` up to its first token."""
     if pixel_values is not None and hasattr(model, "resolve_generation_inputs"):
         given = input_ids, pixel_values, attention_mask, extra
         input_ids, attention_mask = model.resolve_generation_inputs(*given)
-    extra = {"sampler": _any_token, "prompt_cache": cache, "max_tokens": 2} | extra
+    extra = {"sampler": _constant_sampler, "prompt_cache": cache, "max_tokens": 2} | extra
     steps = generation.generate_step(input_ids, model, pixel_values, attention_mask, **extra)
     return lambda: next(steps)
 
@@ -197,15 +202,15 @@ def _first_steps(model: Any, cache: list[Any], input_ids: mx.array, **inputs: An
 
     def sampler(logprobs: mx.array) -> mx.array:
         sampled_from.append(logprobs)
-        return _any_token(logprobs)
+        return _constant_sampler(logprobs)
 
     run = _generation(model, cache, input_ids, **inputs, sampler=sampler)
     hooks.first_two_steps(run, "generate_step")
     return sampled_from[0]
 
 
-def _whole_prompt(model: Any, cache: list[Any], **inputs: Any) -> mx.array:
-    """The logits at every position of a prompt, which the generation takes in one step."""
+def _whole_prompt_logits(model: Any, cache: list[Any], **inputs: Any) -> mx.array:
+    """Return the logits at every position of a prompt, by running the prefill as one chunk."""
     if releases.vlm_diffuses(model):
         return _prefill(model, cache, **inputs)
     run = _generation(model, cache, **inputs, prefill_step_size=None)
@@ -220,7 +225,7 @@ def _prefill(
     attention_mask: Any = None,
     **extra: Any,
 ) -> mx.array:
-    """Run the first step of mlx-vlm's generation, without evaluating as its own code would."""
+    """Build the prefill as mlx-vlm's generation does, but without evaluating it."""
     features = model.get_input_embeddings(input_ids, pixel_values, mask=attention_mask, **extra)
     extra |= {key: value for key, value in features.to_dict().items() if value is not None}
     if "decoder_input_ids" in extra:

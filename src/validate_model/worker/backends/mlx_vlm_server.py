@@ -1,4 +1,4 @@
-"""The parts of mlx-vlm that its server is made of."""
+"""Call the batching and cache code that mlx-vlm's server uses."""
 
 import copy
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from . import Server, Step
 _COMPARED_TOKENS = 16
 
 
-def _embedded(model: Any, ids: list[int]) -> dict[str, Any]:
+def _input_embeddings(model: Any, ids: list[int]) -> dict[str, Any]:
     inputs = model.get_input_embeddings(mx.array([ids]), None).to_dict()
     return {name: value for name, value in inputs.items() if value is not None}
 
@@ -47,7 +47,7 @@ class Serving(Server):
         waiting = iter(arrivals)
         while (prompts := next(waiting, [])) or generator.has_work:
             if prompts:
-                given = [_embedded(model, ids) for ids in prompts]
+                given = [_input_embeddings(model, ids) for ids in prompts]
                 steps |= {uid: [] for uid in generator.insert(prompts, count, prompt_kwargs=given)}
             for response in generator.next()[1]:
                 steps[response.uid].append(Step(response.token, dict(response.top_logprobs)))
@@ -64,7 +64,7 @@ class Serving(Server):
         raise Obstacle("mlx-vlm drafts with heads that are trained for one model; none is tried")
 
     def stored(self, cache: list[Any], file: str) -> list[Any]:
-        return copy.deepcopy(cache)  # it keeps them in memory
+        return copy.deepcopy(cache)  # mlx-vlm keeps prompt caches in memory
 
     def trim(self, cache: list[Any], length: int, count: int) -> bool:
         if server_releases.vlm_can_trim(cache, length - count):

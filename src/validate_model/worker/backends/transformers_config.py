@@ -1,4 +1,4 @@
-"""Ask transformers what a config means. Its config classes need no torch."""
+"""Parse a config with transformers' config classes, which do not need torch."""
 
 import copy
 import functools
@@ -17,7 +17,7 @@ transformers.logging.set_verbosity_error()
 
 @calls.meaning.handler
 def read(config: dict[str, Any]) -> Meaning | None:
-    """Read a config as transformers does; None if it lacks the type, or refuses the config."""
+    """Parse a config with transformers; None if the model type is unknown or the config invalid."""
     try:
         whole = for_model(config)
         text = whole.get_text_config(decoder=True)
@@ -43,7 +43,7 @@ def for_model(config: dict[str, Any]) -> Any:
 
 
 def _has_text_keys_at_top_level(config: dict[str, Any], whole: Any, text: Any) -> bool:
-    """Whether the file has a text model's keys at its top, which the wrapper class ignored."""
+    """Whether the text model's keys are at the top level, where the wrapper class ignored them."""
     sections = [name for name, value in vars(whole).items() if value is text]
     if not sections or any(
         isinstance(config.get(name), dict) for name in (*sections, "llm_config")

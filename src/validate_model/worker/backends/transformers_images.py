@@ -1,4 +1,4 @@
-"""What transformers' own image processor makes of an image."""
+"""Run transformers' own image processor, as the reference for the runtime's."""
 
 from ..protocol import Job, Obstacle, calls, one_line
 from ..protocol.fingerprints import ArraySummary
@@ -7,7 +7,7 @@ from ..sample_images import comparison_images, summary_of
 
 @calls.reference_images.handler
 def reference_images(job: Job) -> dict[str, ArraySummary]:
-    """Sum up the pixels of a large image and of a small one."""
+    """Summarise the pixel values that the processor returns for a large and a small image."""
     from transformers import AutoImageProcessor
 
     try:

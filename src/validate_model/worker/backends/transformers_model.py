@@ -211,7 +211,7 @@ def _tensors_in(value: Any) -> list[Any]:
 def recording_calls(
     model: Any, deepest: int | None
 ) -> Iterator[tuple[list[ModuleCall], dict[str, Any]]]:
-    """Record each torch module's input and output, for the length of a block."""
+    """Record each torch module's input and output while the context is active."""
     calls: list[ModuleCall] = []
     arrays: dict[str, Any] = {}
     open_calls: list[int] = []
@@ -221,15 +221,15 @@ def recording_calls(
         if path and is_recorded(path, deepest)
     }
 
-    def keep(name: str, tensor: Any) -> None:
+    def save_activation(name: str, tensor: Any) -> None:
         if tensor.ndim == 4 and tensor.shape[-1] == tensor.shape[-2] > 1024:
             # Attention weights over an image's patches are too large to keep.
             return
         arrays[name] = tensor.to(torch.float32, copy=True).contiguous()
 
-    def enter(module: Any, args: Any, kwargs: Any) -> None:
+    def before_forward(module: Any, args: Any, kwargs: Any) -> None:
         for tensor in _tensors_in([args, kwargs.get("hidden_states"), kwargs])[:1]:
-            keep(f"{len(calls)}.in", tensor)
+            save_activation(f"{len(calls)}.in", tensor)
         parent = open_calls[-1] if open_calls else None
         open_calls.append(len(calls))
         calls.append(
@@ -238,18 +238,18 @@ def recording_calls(
             )
         )
 
-    def leave(module: Any, args: Any, output: Any) -> None:
+    def after_forward(module: Any, args: Any, output: Any) -> None:
         number = open_calls.pop()
         if deepest is None and is_norm(type(module).__name__) and len(args) == 1:
             faint = args[0] * SMALL_INPUT_RMS / (args[0].square().mean() + 1e-30).sqrt()
-            keep(f"{number}.faint", _tensors_in(module.forward(faint))[0])
+            save_activation(f"{number}.faint", _tensors_in(module.forward(faint))[0])
         for position, tensor in enumerate(_tensors_in(output)[:3]):
-            keep(f"{number}.out.{position}", tensor)
+            save_activation(f"{number}.out.{position}", tensor)
 
     with contextlib.ExitStack() as hooks:
         for module in paths:
-            hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-            hooks.enter_context(module.register_forward_hook(leave))
+            hooks.enter_context(module.register_forward_pre_hook(before_forward, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(after_forward))
         yield calls, arrays
 
 
@@ -261,7 +261,7 @@ def _image_as_patches(pixels: Any, side: int) -> dict[str, Any]:
 
 
 def _image_inputs(model: Any, ids: list[int], media: dict[str, Any]) -> dict[str, Any]:
-    """The arguments for ``forward``, from what mlx-vlm's processor made of an image."""
+    """Convert the output of mlx-vlm's processor to arguments for transformers' ``forward``."""
     takes = inspect.signature(model.forward).parameters
     # A single prompt has no padding, so it needs no attention mask.
     inputs = {k: value for k, value in media.items() if k in takes and k != "attention_mask"}

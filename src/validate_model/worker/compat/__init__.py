@@ -1,1 +1,1 @@
-"""Every patch of a library's internals, and every difference between its releases."""
+"""Patches of library internals, and code that handles differences between library releases."""

@@ -59,7 +59,7 @@ def without_parts(load: Callable[[], Any]) -> Any:
 
 @contextmanager
 def watching_products() -> Iterator[list[mx.array]]:
-    """Note each linear layer's output, for a model whose blocks are not named as layers."""
+    """Record each linear layer's output, for a model whose blocks are not named as layers."""
     outputs: list[mx.array] = []
 
     def note(call: Any, module: Any, x: mx.array) -> Any:
@@ -78,7 +78,7 @@ def _first_array(output: Any) -> mx.array:
 
 
 def _run_audio_encoder(tower: Any, features: mx.array) -> mx.array:
-    """Run a tower on transformers' features, in whichever order of axes it takes them."""
+    """Run an audio encoder on transformers' features, trying both orders of the last two axes."""
     errors = []
     for given in [features, features.swapaxes(1, 2)] if features.ndim == 3 else [features]:
         try:

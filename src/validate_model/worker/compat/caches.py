@@ -1,4 +1,4 @@
-"""Look inside the runtimes' KV caches: their cost, their windows and their arrays."""
+"""Inspect and edit the runtimes' KV caches: their memory use, sliding windows and arrays."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -21,16 +21,16 @@ def leaves(caches: Any) -> Iterator[Any]:
 
 
 def window_of(cache: Any) -> int | None:
-    """The most tokens that a cache keeps; None if it grows without bound."""
+    """The maximum number of tokens that a cache keeps; None if it is unbounded."""
     size = getattr(cache, "max_size", None) or getattr(cache, "chunk_size", None)
     return size if isinstance(size, int) else None
 
 
 def cost_of(cache: Any) -> CacheCost:
-    """The bytes that a used cache takes for each token, or in all if it has a fixed size."""
+    """Measure a filled cache: its bytes per token, or its total bytes if its size is fixed."""
     keys = getattr(cache, "keys", None)
     if isinstance(keys, mx.array) and keys.ndim == 4 and keys.shape[2]:
-        # Room is taken in steps, so divide by the room and not by the tokens in it.
+        # The cache is allocated in steps, so divide by its capacity, not by its token count.
         per_token = (keys.nbytes + cache.values.nbytes) // keys.shape[2]
         return CacheCost(per_token, 0, window_of(cache), keys.itemsize, type(cache).__name__)
     held = [value for _, value in tree_flatten(vars(cache)) if isinstance(value, mx.array)]
@@ -38,7 +38,7 @@ def cost_of(cache: Any) -> CacheCost:
 
 
 def watch_masks(caches: list[Any]) -> set[int]:
-    """Return the windows in use, as a set that fills while the model asks for masks."""
+    """Return the set of sliding window sizes, which is updated as the model creates masks."""
     windows = {size for cache in leaves(caches) if (size := window_of(cache))}
 
     def note(settings: dict[str, Any]) -> None:
@@ -61,7 +61,10 @@ def is_plain(cache: Any) -> bool:
 
 
 def fill_like(cache: Any, seen: Any, counts: list[int]) -> None:
-    """Give an empty plain cache so many tokens, shaped as those of one that was really used."""
+    """Fill an empty cache with zeros shaped like ``seen``, in chunks of ``counts`` tokens.
+
+    ``seen`` is a cache that the model has really used. Both must pass ``is_plain``.
+    """
     if not hasattr(cache, "keys"):
         vars(cache).update(copy.deepcopy(vars(seen)))
     elif seen.keys is not None:
@@ -77,7 +80,7 @@ def arrays_of(caches: Any) -> list[mx.array]:
 
 
 def replace_arrays(caches: Any, arrays: Sequence[mx.array]) -> None:
-    """Put other arrays in the place of those that ``arrays_of`` lists."""
+    """Replace the caches' arrays, in the order in which ``arrays_of`` lists them."""
     given = iter(arrays)
     for cache in leaves(caches):
         vars(cache).update(
@@ -88,7 +91,7 @@ def replace_arrays(caches: Any, arrays: Sequence[mx.array]) -> None:
 
 
 def caches_within(holder: Any, depth: int = 4) -> Iterator[Any]:
-    """Find the caches that a batch generator keeps, wherever its release keeps them."""
+    """Search a batch generator's attributes for KV caches, whose location varies by release."""
     if type(holder).__name__.endswith(("Cache", "CacheList")):
         yield from leaves([holder])
     elif depth and not isinstance(holder, dict):  # a model is a dict
@@ -98,7 +101,7 @@ def caches_within(holder: Any, depth: int = 4) -> Iterator[Any]:
 
 
 def forget_values(caches: Any) -> None:
-    """Put zeros in the place of all that caches wait to compute. Offsets and padding stay."""
+    """Replace the caches' lazy state with zeros to avoid computing it. Keep offsets and padding."""
 
     def zeroed(value: Any) -> Any:
         is_state = isinstance(value, mx.array) and value.ndim > 2

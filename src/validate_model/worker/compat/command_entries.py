@@ -1,4 +1,4 @@
-"""Enter a runtime's command as its script would, and change its arguments once they are parsed."""
+"""Run a runtime's command-line entry point, and edit its arguments after they are parsed."""
 
 import argparse
 import importlib
@@ -22,21 +22,21 @@ def module_of(invocation: Invocation) -> Any:
 
 
 def run_main(invocation: Invocation, change: Callable[[Any], None], output: io.StringIO) -> None:
-    """Run a command's ``main``. ``change`` gets its settings, before anything acts on them.
+    """Run a command's ``main``, calling ``change`` on the parsed settings before they are used.
 
-    Raises what the command does. If it exits with an error, that is ``SystemExit``.
+    The command's exceptions propagate. A non-zero exit raises ``SystemExit``.
     """
 
     def parse(parse_args: Any, parser: Any, *given: Any, **options: Any) -> Any:
         settings = parse_args(parser, *given, **options)
         defaults = {one.dest: one.default for one in _actions(parser, invocation.arguments)}
-        _vary(settings, invocation, defaults)
+        _apply_overrides(settings, invocation, defaults)
         change(settings)
         return settings
 
     def run(start: Any, settings: Any) -> None:
         flags = vars(module.build_parser().parse_known_args([])[0])
-        _vary(settings, invocation, flags | module.CONFIG_DEFAULTS)
+        _apply_overrides(settings, invocation, flags | module.CONFIG_DEFAULTS)
         change(settings)
         start(settings)
 
@@ -46,7 +46,7 @@ def run_main(invocation: Invocation, change: Callable[[Any], None], output: io.S
         stack.enter_context(redirect_stdout(output))
         stack.enter_context(redirect_stderr(output))
         module = module_of(invocation)
-        if _reads_yaml(module):  # its settings are whole only when `run` gets them
+        if _reads_yaml(module):  # the YAML file is merged in only just before `run`
             stack.enter_context(intercepting(module, "run", run))
         else:
             stack.enter_context(intercepting(argparse.ArgumentParser, "parse_args", parse))
@@ -57,8 +57,8 @@ def run_main(invocation: Invocation, change: Callable[[Any], None], output: io.S
                 raise
 
 
-def _vary(settings: Any, invocation: Invocation, defaults: dict[str, Any]) -> None:
-    """Make an experiment's changes to a command's settings."""
+def _apply_overrides(settings: Any, invocation: Invocation, defaults: dict[str, Any]) -> None:
+    """Reset the settings in ``invocation.without``, and set those in ``invocation.instead``."""
     for key in invocation.without:
         if key in defaults:
             setattr(settings, key, defaults[key])
@@ -68,7 +68,7 @@ def _vary(settings: Any, invocation: Invocation, defaults: dict[str, Any]) -> No
 
 
 def _actions(parser: Any, words: tuple[str, ...]) -> Iterator[Any]:
-    """Yield a parser's arguments, with those of the subcommand that the words start with."""
+    """Yield a parser's argparse actions, and those of the subcommand that ``words[0]`` names."""
     for action in parser._actions:
         yield action
         if isinstance(action, argparse._SubParsersAction) and words[0] in action.choices:
@@ -80,7 +80,7 @@ def _reads_yaml(module: Any) -> bool:
 
 
 def parse_arguments(invocation: Invocation) -> Parsed:
-    """Parse a command. Its model is None unless it names one, whatever the runtime's default."""
+    """Parse a command's arguments. ``model`` is None unless given, even if it has a default."""
     try:
         module, output = module_of(invocation), io.StringIO()
     except ImportError as error:
@@ -112,7 +112,7 @@ def parse_arguments(invocation: Invocation) -> Parsed:
     defaults = getattr(module, "CONFIG_DEFAULTS", {})
     unset = {key: value for key, value in defaults.items() if given.get(key) is None}
     settings = given | unset | {"model": given.get("model")}
-    if _reads_yaml(module):  # whatever its parser does not give by default came from the user
+    if _reads_yaml(module):  # any value other than the parser's default came from the user
         unflagged = vars(module.build_parser().parse_known_args([])[0])
         typed |= {k for k, v in given.items() if v is not None and v != unflagged.get(k)}
     untyped = tuple(map(str, settings.keys() - (typed - set(invocation.without))))
@@ -120,7 +120,7 @@ def parse_arguments(invocation: Invocation) -> Parsed:
 
 
 def _typed_keys(parser: Any, words: tuple[str, ...]) -> Iterator[str]:
-    """Yield the settings whose flags are among the words, whole or abbreviated."""
+    """Yield the name of each setting whose flag is in ``words``, in full or abbreviated."""
     flags = [word.partition("=")[0] for word in words if word.startswith("-")]
     known = {flag: one.dest for one in _actions(parser, words) for flag in one.option_strings}
     for flag in flags:
@@ -129,7 +129,7 @@ def _typed_keys(parser: Any, words: tuple[str, ...]) -> Iterator[str]:
 
 
 def _unread_keys(module: Any, settings: dict[Any, Any]) -> tuple[str, ...]:
-    """The keys of a YAML file that are no flag, no default, and no name in the data loader."""
+    """List the YAML keys that match no flag, no default and no key that the data loader reads."""
     if not _reads_yaml(module):
         return ()
     known = {*module.CONFIG_DEFAULTS, *vars(module.build_parser().parse_known_args([])[0])}

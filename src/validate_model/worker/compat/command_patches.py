@@ -1,4 +1,4 @@
-"""What lets a runtime's command run with no weights, and keeps it from writing or uploading."""
+"""Patches that let a runtime's command run without weights, and stop it writing or uploading."""
 
 import contextlib
 import importlib
@@ -20,7 +20,7 @@ from .patching import patched
 
 @contextmanager
 def keeping_saved_arrays() -> Iterator[dict[str, dict[str, mx.array]]]:
-    """Keep the arrays that a command saves, by their file, instead of computing them."""
+    """Stub MLX's save functions, and collect the lazy arrays by file name without evaluating."""
     saved: dict[str, dict[str, mx.array]] = {}
 
     def save(file: Any, arrays: dict[str, mx.array], *_: Any, **__: Any) -> None:
@@ -49,28 +49,29 @@ def loading_model(utils: Any, load: Callable[..., Any]) -> Any:
 
 
 def as_loaded(utils: Any, model: Any, folder: Path) -> Any:
-    """What ``load_model`` returns for this model: in mlx-lm, with its config."""
+    """Mimic ``load_model``'s return value: ``(model, config)`` in mlx-lm, else the model."""
     return (model, utils.load_config(folder)) if utils.__name__.startswith("mlx_lm") else model
 
 
 def loading_text(utils: Any, tokenizer: Any) -> Any:
-    """Give commands a tokenizer or processor that is loaded already; with None, a stand-in."""
+    """Patch the loader to return an already loaded tokenizer or processor, or a stub for None."""
     name = "load_tokenizer" if utils.__name__.startswith("mlx_lm") else "load_processor"
     given = SimpleNamespace(save_pretrained=lambda _: None) if tokenizer is None else tokenizer
     return patched(utils, name, lambda *_, **__: given)
 
 
 def resolve_model(utils: Any, name: str) -> None:
-    """Have the runtime find a model by its path or its id, and raise what it would."""
+    """Resolve a model's path or Hub id with the runtime's own code, whose errors propagate."""
     resolve = getattr(utils, "_download", None) or getattr(utils, "get_model_path", None)
-    # mlx-lm 0.26 to 0.27 looks the card up too, which the converter then does for itself.
+    # mlx-lm 0.26 to 0.27 also fetches the model card here. That refusal is ignored, since the
+    # converter looks the card up itself.
     if resolve and not Path(name).exists():
         with contextlib.suppress(Refused):
             resolve(name)
 
 
 def keep_to_the_model(settings: Any, invocation: Invocation, *, trusted: bool) -> None:
-    """Switch off what reaches beyond the model: uploads, trackers, calibration and processes."""
+    """Disable uploads, trackers, calibration and extra processes in a command's settings."""
     values = vars(settings)
     changes = {
         **dict.fromkeys(("upload_repo", "report_to", "wandb", *invocation.switched_off)),
@@ -82,7 +83,7 @@ def keep_to_the_model(settings: Any, invocation: Invocation, *, trusted: bool) -
 
 
 def unusable_trackers(settings: Any) -> tuple[str, ...]:
-    """The names in ``--report-to`` that mlx-lm does not know, or whose package is not there."""
+    """List the ``--report-to`` trackers that mlx-lm does not know, or that are not installed."""
     callbacks = importlib.import_module("mlx_lm.tuner.callbacks")
     names = (
         name.strip().lower() for name in str(getattr(settings, "report_to", "") or "").split(",")
@@ -92,7 +93,10 @@ def unusable_trackers(settings: Any) -> tuple[str, ...]:
 
 
 def lacking_upload_method(utils: Any) -> str | None:
-    """A method that ``upload_to_hub`` calls and huggingface_hub lacks, as 2.8 does of one."""
+    """Name an ``HfApi`` method that ``upload_to_hub`` calls but huggingface_hub lacks, if any.
+
+    One such method is missing from huggingface_hub 2.8.
+    """
     from huggingface_hub import HfApi
 
     called = re.findall(r"\bapi\.(\w+)\(", inspect.getsource(utils.upload_to_hub))

@@ -1,4 +1,4 @@
-"""Keep the libraries in a worker off the network, and from running a repo's code unasked."""
+"""Block network access in a worker, and stop libraries from running a repo's untrusted code."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _REPO_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*")
 class _Call:
     trusted: bool = False
     refusal: Obstacle | None = None
-    # While a command runs: the folder that stands for each Hub repo that it names.
+    # While a command runs: the local folder to use for each Hub repo that the command names.
     held: dict[str, str] | None = None
 
 
@@ -28,10 +28,10 @@ _current = _Call()
 
 @contextmanager
 def confined(*, trusted: bool) -> Iterator[None]:
-    """Run one call, and end it with an ``Obstacle`` if a library was refused anything in it.
+    """Wrap one worker call, and raise ``Obstacle`` if network access or repo code was blocked.
 
-    Runtimes catch a refusal and go on another way, after which the call's own answer would
-    describe something that the real runtime does not do.
+    Runtimes catch the exception and take a fallback path, so the call's result would describe
+    behaviour that the runtime does not normally have.
     """
     _current.trusted, _current.refusal = trusted, None
     try:
@@ -45,7 +45,7 @@ def confined(*, trusted: bool) -> Iterator[None]:
 def go_offline() -> None:
     """Send Hub downloads through the parent, and refuse every other connection.
 
-    This must come before the runtime is imported, since it binds these names as it is.
+    Call this before importing the runtime, which binds the download functions at import time.
     """
     import huggingface_hub
 
@@ -67,10 +67,10 @@ def _refuse_connection(host: Any, *_: Any, **__: Any) -> Any:
     raise OSError(reason)
 
 
-def _fetched(repo: Any, revision: Any, patterns: Any, left_out: Any = None) -> Path:
+def _fetch_through_parent(repo: Any, revision: Any, patterns: Any, left_out: Any = None) -> Path:
     from huggingface_hub.errors import HFValidationError
 
-    # Some processors try the Hub with a local path, and expect the library's complaint.
+    # Some processors pass a local path as a repo id, and expect huggingface_hub's exception.
     if not _REPO_ID.fullmatch(str(repo)):
         raise HFValidationError(f"Repo id must be in the form 'namespace/repo_name': '{repo}'")
     if _current.held is not None:
@@ -85,7 +85,7 @@ def _download_file(repo_id: Any, filename: str, **options: Any) -> str:
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     name = f"{options['subfolder']}/{filename}" if options.get("subfolder") else filename
-    path = _fetched(repo_id, options.get("revision"), name) / name
+    path = _fetch_through_parent(repo_id, options.get("revision"), name) / name
     if not path.is_file():
         raise LocalEntryNotFoundError(f"{repo_id} has no {name}")
     return str(path)
@@ -93,7 +93,7 @@ def _download_file(repo_id: Any, filename: str, **options: Any) -> str:
 
 def _download_repo(repo_id: Any, **options: Any) -> str:
     settings = map(options.get, ("revision", "allow_patterns", "ignore_patterns"))
-    return str(_fetched(repo_id, *settings))
+    return str(_fetch_through_parent(repo_id, *settings))
 
 
 def guard_repo_code() -> None:
@@ -109,7 +109,9 @@ def guard_repo_code() -> None:
     def locate_if_trusted(home: Any, module_file: str, *args: Any, **options: Any) -> Any:
         is_local = os.path.isdir(home)  # noqa: PTH112  (never raises)
         if _current.trusted:
-            folder = home if is_local else _fetched(home, options.get("revision"), "*.py")
+            folder = (
+                home if is_local else _fetch_through_parent(home, options.get("revision"), "*.py")
+            )
             return locate(str(folder), module_file, *args, **options)
         # The parent stages an empty file for each Python file of a repo that is not trusted.
         if is_local and not Path(home, module_file).exists():
@@ -124,14 +126,14 @@ def guard_repo_code() -> None:
 
 
 def raise_if_code_was_refused() -> None:
-    """Raise the refusal to run a repo's code, for a call that answers before it returns."""
+    """Raise ``Obstacle`` now if repo code was blocked, for a handler that never returns."""
     if _current.refusal and _current.refusal.code == "repo-code":
         raise _current.refusal
 
 
 @contextmanager
 def hub_holding(folders: dict[str, str]) -> Iterator[None]:
-    """Answer a download of one of these repos with its folder, and refuse any other."""
+    """Serve downloads of the repos in ``folders`` from those folders, and refuse any other repo."""
     _current.held = folders
     try:
         yield

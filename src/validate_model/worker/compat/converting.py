@@ -12,7 +12,7 @@ from .releases import supported_options
 
 
 def cast(model: Any, dtype: Any) -> None:
-    """Give each float parameter a dtype, unless the model's ``cast_predicate`` keeps it."""
+    """Cast each float parameter to ``dtype``, unless the model's ``cast_predicate`` excludes it."""
     may_cast = getattr(model, "cast_predicate", None) or (lambda _: True)
 
     def cast_one(path: str, array: mx.array) -> mx.array:
@@ -28,7 +28,7 @@ def lm_quantizer() -> Any:
 
 
 def vlm_quantizer() -> tuple[Any, Callable[[str], bool]]:
-    """mlx-vlm's ``quantize_model``, and its test for the towers that it leaves unquantized."""
+    """Return mlx-vlm's ``quantize_model``, and its predicate for the towers that it skips."""
     converter = importlib.import_module("mlx_vlm.convert")
     try:
         quantizer = importlib.import_module("mlx_vlm.quant_utils").quantize_model
@@ -40,7 +40,7 @@ def vlm_quantizer() -> tuple[Any, Callable[[str], bool]]:
 def quantize(
     quantizer: Any, model: Any, block: dict[str, Any], is_skipped: Any = lambda _: False
 ) -> None:
-    """Quantize as the converter would, with the block's own settings for the layers it names."""
+    """Quantize as the converter would, applying any per-layer settings in the config ``block``."""
     usual = getattr(model, "quant_predicate", None)
 
     def choose(path: str, module: Any, *more: Any) -> Any:

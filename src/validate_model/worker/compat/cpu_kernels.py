@@ -1,4 +1,4 @@
-"""Stand in for the MLX CPU kernels that are missing or very slow. Metal needs none of this."""
+"""Replacements for the MLX CPU kernels that are missing or very slow. Not needed on Metal."""
 
 import functools
 import os
@@ -13,14 +13,15 @@ from .patching import patched
 from .releases import after
 
 _CHUNK_VALUES = 2**23
-_MOST_CORES = 8
-_FEWEST_VALUES_TO_SHARE = 2**16
+_MAX_CORES = 8
+_MIN_PARALLEL_WEIGHT_SIZE = 2**16
 
 
 @functools.cache
 def _has_16_bit_addmm() -> bool:
     """Whether MLX has ``addmm`` for 16-bit floats on the CPU, as it does from 0.30."""
-    # Not lazy: as it raises, MLX frees the inputs while its thread may still be writing them.
+    # The input is not lazy, since on an error MLX frees inputs that its thread may still be
+    # writing.
     ones = mx.array([[1]], mx.bfloat16)
     try:
         return bool(mx.addmm(ones, ones, ones).item() == 2)
@@ -30,11 +31,11 @@ def _has_16_bit_addmm() -> bool:
 
 @functools.cache
 def _streams() -> list[Any]:
-    return [mx.new_stream(mx.cpu) for _ in range(min(os.cpu_count() or 1, _MOST_CORES))]
+    return [mx.new_stream(mx.cpu) for _ in range(min(os.cpu_count() or 1, _MAX_CORES))]
 
 
-def _product_on_every_core(x: mx.array, weight: mx.array, bias: mx.array | None = None) -> mx.array:
-    """Multiply by a weight with its rows shared among streams, each of which has one core."""
+def _parallel_matmul(x: mx.array, weight: mx.array, bias: mx.array | None = None) -> mx.array:
+    """Compute ``x @ weight.T + bias``, splitting the weight's rows over one CPU stream per core."""
     streams = _streams()
     step = -(-weight.shape[0] // len(streams))
     parts = []
@@ -46,28 +47,31 @@ def _product_on_every_core(x: mx.array, weight: mx.array, bias: mx.array | None 
     return mx.concatenate(parts, axis=-1)
 
 
-def _product_on_one_core(x: mx.array, weight: mx.array) -> mx.array:
+def _single_core_matmul(x: mx.array, weight: mx.array) -> mx.array:
     return x @ weight.T
 
 
-def _shared_out(native: Any) -> Any:
-    def product(module: Any, x: mx.array) -> Any:
+def _parallelize_linear(native: Any) -> Any:
+    """Wrap a linear layer's forward method to multiply large weights on several cores."""
+
+    def parallel_forward(module: Any, x: mx.array) -> Any:
         weight, bias = module["weight"], module.get("bias")
         fits = weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1])
-        if not fits or weight.size < _FEWEST_VALUES_TO_SHARE:
+        if not fits or weight.size < _MIN_PARALLEL_WEIGHT_SIZE:
             return native(module, x)
-        return _product_on_every_core(x, weight, bias)
+        return _parallel_matmul(x, weight, bias)
 
-    return product
+    return parallel_forward
 
 
 @contextmanager
 def cpu_kernels(*, on_every_core: bool = True) -> Iterator[None]:
-    """On a CPU, replace the kernels that are missing or slow, for the length of a block.
+    """On a CPU, patch the kernels that are missing or slow while the context is active.
 
-    Code that computes in threads of its own cannot use our streams, and so not ``on_every_core``.
+    Pass ``on_every_core=False`` for code that computes in its own threads, which cannot use this
+    module's streams.
     """
-    multiply = _product_on_every_core if on_every_core else _product_on_one_core
+    multiply = _parallel_matmul if on_every_core else _single_core_matmul
     gather_mm, quantized_matmul = mx.gather_mm, mx.quantized_matmul
 
     def gather_in_float32(a: mx.array, b: mx.array, *args: Any, **kwargs: Any) -> mx.array:
@@ -87,14 +91,14 @@ def cpu_kernels(*, on_every_core: bool = True) -> Iterator[None]:
         how |= dict(zip(("group_size", "bits", "mode"), packing, strict=False))
         # Traced but never computed, so that MLX still checks the arguments and picks the dtype.
         native = quantized_matmul(x, w, scales, biases, transpose=transpose, **how)
-        # For one token the native product is fast, but MLX 0.30 gets mxfp8 and nvfp4 wrong.
+        # For one token the native kernel is fast, but MLX 0.30 gets mxfp8 and nvfp4 wrong.
         if not transpose or w.ndim != 2 or (biases is not None and x.size == x.shape[-1]):
             return native
         parts: list[mx.array] = []
         step = max(_CHUNK_VALUES // x.shape[-1], 1)
         for start in range(0, w.shape[0], step):
             rows = slice(start, start + step)
-            # One chunk after another, or they would all be unpacked at once.
+            # Make each chunk depend on the previous one, or MLX would dequantize them all at once.
             packed = after(w[rows], parts[-1:] or [x])
             ranges = (
                 [scales[rows]]
@@ -111,7 +115,9 @@ def cpu_kernels(*, on_every_core: bool = True) -> Iterator[None]:
                 stack.enter_context(patched(mx, "addmm", lambda c, a, b: a @ b + c))
             if on_every_core:
                 for owner, name in ((nn.Linear, "__call__"), (nn.Embedding, "as_linear")):
-                    stack.enter_context(patched(owner, name, _shared_out(getattr(owner, name))))
+                    stack.enter_context(
+                        patched(owner, name, _parallelize_linear(getattr(owner, name)))
+                    )
             stack.enter_context(patched(mx, "gather_mm", gather_in_float32))
             stack.enter_context(patched(mx, "quantized_matmul", unpack_and_multiply))
         yield

@@ -10,7 +10,7 @@ _MOST_CACHED_BYTES = 2**28
 
 
 def prepare_device() -> None:
-    """Bound MLX's cache of freed buffers. Raises ``Obstacle`` where no array can be made.
+    """Limit MLX's buffer cache. Raises ``Obstacle`` if MLX cannot allocate an array.
 
     ``mx.metal.is_available()`` is true even where a sandbox or a VM denies the device. MLX then
     allocates nothing, on the CPU either.

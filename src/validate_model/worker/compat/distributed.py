@@ -1,4 +1,4 @@
-"""Let one process act as any one of several machines, with a lazy model."""
+"""Simulate any rank of a distributed run in a single process, with a lazy model."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,7 +19,7 @@ class _Group:
 
 @contextmanager
 def as_one_machine(share: RankShare | None) -> Iterator[None]:
-    """Replace MLX's communication with operations whose results have the same shapes."""
+    """Patch ``mx.distributed`` with local stubs whose results have the same shapes."""
     with ExitStack() as stack:
         if share:
             for name, stand_in in _stand_ins(share).items():
@@ -42,12 +42,15 @@ def _stand_ins(share: RankShare) -> dict[str, Any]:
 
 
 def can_be_split(model: Any, way: str) -> bool:
-    """As ``sharded_load`` decides, in mlx-lm 0.30 to 0.32."""
+    """Whether a model supports ``shard`` or ``pipeline``, by the test in ``sharded_load``.
+
+    This mirrors mlx-lm 0.30 to 0.32.
+    """
     return hasattr(model if way == "shard" else getattr(model, "model", None), way)
 
 
 def split(model: Any, share: RankShare) -> None:
-    """Keep only one machine's part of a model."""
+    """Split a model in place, keeping only one rank's part."""
     with as_one_machine(share):
         getattr(model if share.way == "shard" else model.model, share.way)(mx.distributed.init())
 
@@ -67,5 +70,5 @@ def load_split(utils: Any, folder: Path, new_model: Any, share: RankShare) -> An
 
 
 def layers_run(model: Any) -> list[int]:
-    """The numbers of the layers that one stage of a pipeline keeps."""
+    """The indices of the layers that this pipeline stage runs."""
     return [number for number, layer in enumerate(model.model.layers) if layer is not None]

@@ -1,4 +1,4 @@
-"""What is changed in huggingface_hub for a download."""
+"""Patches of huggingface_hub for downloads."""
 
 from typing import Any
 
@@ -8,5 +8,8 @@ from .patching import patched
 
 
 def reporting_downloads_often() -> Any:
-    """Report progress every 64 kB. huggingface_hub 2.8.0's 10 MiB makes a slow line look dead."""
+    """Report progress every 64 kB.
+
+    With huggingface_hub 2.8.0's 10 MiB chunks, a slow connection looks stalled.
+    """
     return patched(constants, "DOWNLOAD_CHUNK_SIZE", 2**16)

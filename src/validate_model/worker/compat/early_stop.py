@@ -5,13 +5,13 @@ from typing import Any, NoReturn
 
 
 class _Stopped(BaseException):
-    """No ``except Exception`` of the runtime's catches it."""
+    """A ``BaseException``, so that the runtime's ``except Exception`` does not catch it."""
 
 
 class EarlyStop:
-    """A block that ends as soon as this object is called, however deep the call is.
+    """A context manager whose block exits as soon as the instance is called, at any call depth.
 
-    Blocks may be nested, since each ends only on its own call.
+    Blocks may be nested, since each catches only its own instance's exception.
     """
 
     was_called = False

@@ -21,7 +21,7 @@ def export(
 ) -> Graph:
     """Trace ``function(*kept, *consumed)``. The ``consumed`` inputs are freed once used.
 
-    The last of the ``kept`` inputs are the weights that ``weight_names`` name.
+    The final entries of ``kept`` are the model's weights, in the order of ``weight_names``.
     """
     entries: list[dict[str, Any]] = []
     try:
@@ -34,7 +34,7 @@ def export(
     weights = inputs[len(kept) - len(weight_names) : len(kept)]
     owners = (name.rpartition(".")[0] for name in weight_names)
     builder.modules, builder.input_count = dict(zip(weights, owners, strict=True)), len(inputs)
-    nodes = [builder.node(*operation) for operation in _needed(entries, ends["outputs"])]
+    nodes = [builder.node(*operation) for operation in _needed_operations(entries, ends["outputs"])]
     return Graph(
         builder.arrays,
         nodes,
@@ -47,8 +47,10 @@ def export(
     )
 
 
-def _needed(entries: list[dict[str, Any]], outputs: list[Any]) -> list[tuple[Mark, Any, Any]]:
-    """The operations that the outputs need, without those that only lend a stand-in its shape."""
+def _needed_operations(
+    entries: list[dict[str, Any]], outputs: list[Any]
+) -> list[tuple[Mark, Any, Any]]:
+    """List the operations that the outputs need, except those that only give a stub its shape."""
     by_number, wanted, found = list(marks.numbers), {entry[0] for entry in outputs}, []
     for entry in reversed(entries):
         if entry["type"] != "primitive" or wanted.isdisjoint(one[0] for one in entry["outputs"]):
@@ -63,7 +65,7 @@ def _needed(entries: list[dict[str, Any]], outputs: list[Any]) -> list[tuple[Mar
 
 
 class _Builder:
-    """Numbers a graph's arrays, and follows which module each comes from."""
+    """Assigns an index to each array of a graph, and tracks which module produced it."""
 
     def __init__(self) -> None:
         self.arrays: list[Array] = []
@@ -72,7 +74,7 @@ class _Builder:
         self._numbers: dict[str, int] = {}
 
     def numbered(self, entries: Sequence[Any]) -> list[int]:
-        """The numbers of the exporter's arrays, each of which is added when it is first seen."""
+        """Return the indices of the exporter's arrays, registering any that are new."""
         for name, shape, dtype in entries:
             if name not in self._numbers:
                 self._numbers[name] = len(self.arrays)
@@ -80,7 +82,7 @@ class _Builder:
         return [self._numbers[entry[0]] for entry in entries]
 
     def node(self, mark: Mark, inputs: Sequence[Any], outputs: Sequence[Any]) -> Node:
-        """Make an operation's node. A weight, or else the latest input, gives its module."""
+        """Build an operation's node, attributed to the module of its weight or latest input."""
         read, made = self.numbered(inputs), self.numbered(outputs)
         known = [number for number in read if self.modules.get(number)]
         source = next((n for n in known if n < self.input_count), max(known, default=-1))
@@ -99,7 +101,7 @@ def _dtype_name(dtype: mx.Dtype) -> str:
 
 
 def pending_nodes(arrays: Sequence[mx.array]) -> tuple[int, int]:
-    """Count the operations that arrays still wait for, and the buffers that those hold on to."""
+    """Count the unevaluated operations behind these arrays, and the buffers they keep alive."""
     if not arrays:
         return 0, 0
     mx.export_to_dot(text := io.StringIO(), *arrays)

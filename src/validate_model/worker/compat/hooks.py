@@ -18,7 +18,7 @@ from .patching import patched
 
 @contextmanager
 def never_computing() -> Iterator[None]:
-    """Switch off ``mx.eval``, which some loaders and models call on all that is lazy."""
+    """Make ``mx.eval`` a no-op, since some loaders and models evaluate all their lazy arrays."""
     with patched(mx, "eval", lambda *_: None), patched(mx, "async_eval", lambda *_: None):
         yield
 
@@ -32,14 +32,14 @@ def loading_from(weights: dict[str, mx.array]) -> Iterator[None]:
 
 @contextmanager
 def intercepting(owner: Any, name: str, intercept: Callable[..., Any]) -> Iterator[None]:
-    """Route calls of a function through ``intercept``, which gets the original first."""
+    """Patch a function so that each call becomes ``intercept(original, *args, **kwargs)``."""
     original = getattr(owner, name, None)
     with patched(owner, name, lambda *args, **kwargs: intercept(original, *args, **kwargs)):
         yield
 
 
 def locals_of_intercepted_caller() -> dict[str, Any]:
-    """From inside an ``intercept``: the local variables of the function that made the call."""
+    """Return the locals of the patched function's caller. Call this from an ``intercept``."""
     return dict(sys._getframe(3).f_locals)
 
 
@@ -50,12 +50,12 @@ def is_importing() -> bool:
 
 
 def on_new_module(intercept: Callable[..., Any]) -> Any:
-    """Intercept each new module, since a loader that fails returns no model."""
+    """Intercept ``nn.Module.__init__``, to get hold of the model even if the loader then raises."""
     return intercepting(nn.Module, "__init__", intercept)
 
 
 def skip_sanitize(model: Any) -> None:
-    """Keep a model from converting its weights, for a load that has none to convert."""
+    """Make a model's ``sanitize`` a no-op, for a load that has no weights to convert."""
     model.sanitize = lambda weights: weights
 
 
@@ -65,17 +65,17 @@ def on_load_weights(intercept: Callable[..., Any]) -> Any:
 
 
 def on_quantize(intercept: Callable[..., Any]) -> Any:
-    """Intercept ``nn.quantize``, which stops at the first layer that it cannot pack."""
+    """Intercept ``nn.quantize``, which raises at the first layer that it cannot quantize."""
     return intercepting(nn, "quantize", intercept)
 
 
 def on_rope(intercept: Callable[..., Any]) -> Any:
-    """Intercept ``mx.fast.rope``, in which nearly every model's rotation ends."""
+    """Intercept ``mx.fast.rope``, which nearly every model's RoPE code ends up calling."""
     return intercepting(mx.fast, "rope", intercept)
 
 
 def calling_rope_module() -> Any:
-    """From inside an ``on_rope`` intercept: the outermost rope module that made the call."""
+    """Return the outermost RoPE module on the stack. Call this from an ``on_rope`` callback."""
     frame: FrameType | None = sys._getframe(3)
     module = None
     while frame is not None and isinstance(owner := frame.f_locals.get("self"), nn.Module):
@@ -86,12 +86,12 @@ def calling_rope_module() -> Any:
 
 
 def drawing_with(samplers: Any, draw: Callable[..., Any]) -> Any:
-    """Replace a sampler's final draw, so as to see the distribution that it draws from."""
+    """Patch ``categorical_sampling`` with ``draw``, to capture the distribution that is sampled."""
     return patched(samplers, "categorical_sampling", draw)
 
 
 def watch_mask(cache: Any, note: Callable[[dict[str, Any]], None]) -> None:
-    """Note the options of each mask that a cache makes, since a window may live there alone."""
+    """Pass each ``make_mask`` call's options to ``note``, as a window size may show only there."""
     make_mask = cache.make_mask
 
     def watched(*args: Any, **kwargs: Any) -> Any:
@@ -103,7 +103,7 @@ def watch_mask(cache: Any, note: Callable[[dict[str, Any]], None]) -> None:
 
 @contextmanager
 def vlm_loader(utils: Any, *, has_weights: bool, with_towers: bool = True) -> Iterator[list[str]]:
-    """List the towers that mlx-vlm 0.8.6's loader switches off for lack of weights."""
+    """Patch mlx-vlm 0.8.6's loader, and yield the towers that it disables for lack of weights."""
     disabled: list[str] = []
 
     def note_dropped(drop: Any, model: Any, *given: Any) -> None:
@@ -135,7 +135,10 @@ def without_model(utils: Any, config: dict[str, Any]) -> Any:
 
 @contextmanager
 def until_a_value_is_read(has_begun: Callable[[], bool]) -> Iterator[None]:
-    """End the block where a lazy value is first read, which would compute all behind it."""
+    """Exit the block at the first read of an array's value once ``has_begun()`` is true.
+
+    Reading the value would evaluate the whole lazy graph behind it.
+    """
 
     def on_read(read: Any, value: Any, *more: Any, **options: Any) -> Any:
         if isinstance(value, mx.array) and has_begun():
@@ -151,7 +154,7 @@ def until_a_value_is_read(has_begun: Callable[[], bool]) -> Iterator[None]:
 
 
 def first_evaluated(run: Callable[[], object], inside: str) -> list[Any]:
-    """Run code up to the first evaluation in the function ``inside``, and return its arrays."""
+    """Run code until the function named ``inside`` first evaluates arrays; return those arrays."""
 
     def on_eval(*arrays: Any) -> None:
         if sys._getframe(1).f_code.co_name == inside:
@@ -165,7 +168,10 @@ def first_evaluated(run: Callable[[], object], inside: str) -> list[Any]:
 
 
 def first_call_of(module: Any, run: Callable[[], object], without: str) -> Any:
-    """Run code until it has called a module, ``without`` one keyword, and return that output."""
+    """Run code until its first call of ``module``, and return that call's output.
+
+    The keyword argument named by ``without`` is removed from the call.
+    """
 
     def on_call(call: Any, called: Any, *args: Any, **kwargs: Any) -> Any:
         if called is module:
@@ -197,7 +203,7 @@ def first_two_steps(run: Callable[[], object], inside: str) -> None:
 
 @contextmanager
 def restoring_attributes(model: Any) -> Iterator[None]:
-    """Put back, at the end of the block, whatever a model's modules stored on themselves in it."""
+    """On exit, restore every attribute of the model's modules to its value on entry."""
     saved = [(module, dict(module), dict(vars(module))) for module in model.modules()]
     try:
         yield

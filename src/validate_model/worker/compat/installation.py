@@ -1,4 +1,4 @@
-"""What is installed in the worker's environment, and whether any of it has been lost."""
+"""Report the packages in the worker's environment, and detect installed files that are missing."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from ..protocol import EnvironmentInfo, calls
 
 _LIBRARIES = ("mlx", "transformers", "tokenizers")
 _RUNTIMES = ("mlx-lm", "mlx-vlm", "mlx-audio", "mlx-embeddings")
-# Slimmed images leave out tests, headers and bytecode, and work all the same.
+# Only code files are checked, since slim container images work without tests, headers or bytecode.
 _CODE = re.compile(r"(?!\.\.|.*/tests?/).*\.(py|so|dylib|metallib)")
 
 
@@ -45,7 +45,7 @@ def environment_info(distribution: str) -> EnvironmentInfo:
 
 @functools.cache
 def _recorded_code() -> dict[str, set[str]]:
-    """The names of the files that the installer put in each folder."""
+    """Map each folder to the code files that the packages' RECORD files list in it."""
     folders: dict[str, set[str]] = {}
     for name in (*_RUNTIMES, *_LIBRARIES, "jinja2"):
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -60,6 +60,7 @@ def _recorded_code() -> dict[str, set[str]]:
 
 @functools.cache
 def _lost_from(folder: str, modified: int) -> set[str]:
+    """Return a folder's missing files. ``modified``, its mtime, serves only as a cache key."""
     return _recorded_code()[folder] - set(os.listdir(folder))  # noqa: PTH208  (it is quicker)
 
 
@@ -77,7 +78,7 @@ def lost_file() -> str | None:
 
 
 def import_from(folder: str) -> None:
-    """Have one package imported from this folder, and its libraries from our own environment."""
+    """Import one package from ``folder``, while its dependencies come from this environment."""
     package = Path(folder)
 
     class Finder:

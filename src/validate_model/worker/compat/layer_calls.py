@@ -1,4 +1,4 @@
-"""Watch the layers of any model as they are called."""
+"""Record the output of each layer of any MLX model during a forward pass."""
 
 import re
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ class LayerLog:
         return None if self.current is None else int(self.current.rpartition(".")[2])
 
     def add(self, name: str, value: Any) -> None:
-        """Note the first array in a layer's output."""
+        """Record the first array in a layer's output."""
         while isinstance(value, tuple | list) and value:
             value = value[0]
         if isinstance(value, mx.array):
@@ -36,7 +36,7 @@ class LayerLog:
 
 @contextmanager
 def watching_layers(model: Any) -> Iterator[LayerLog]:
-    """Record each layer's lazy output, for the length of a block."""
+    """Record each layer's lazy output while the context is active."""
     log = LayerLog()
     names, classes = {}, set()
     for path, module in model.named_modules():

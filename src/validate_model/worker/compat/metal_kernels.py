@@ -1,4 +1,4 @@
-"""Watch the Metal kernels that models bring, and let them be traced where there is no Metal."""
+"""Record calls of models' custom Metal kernels, and let them be traced without Metal."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ _tracing: list[bool] = []
 
 
 def watch_metal_kernels() -> None:
-    """Wrap every kernel that is made from now on. Some are made as mlx-lm is imported."""
+    """Record the calls of every kernel created from now on. mlx-lm creates some at import time."""
     make = mx.fast.metal_kernel if mx.metal.is_available() else lambda *_, **__: _traced_kernel
     mx.fast.metal_kernel = lambda *args, **options: _recorded(make(*args, **options))
 
@@ -26,8 +26,8 @@ def _recorded(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _traced_kernel(*, output_shapes: Any, output_dtypes: Any, **_: Any) -> list[mx.array]:
-    """Stand in for a kernel, which is told its output shapes and so can be traced anywhere."""
-    # Model modules keep their kernels, so this one must refuse once real numbers are wanted.
+    """Stub a Metal kernel by returning zeros of the output shapes that the caller passes."""
+    # Model modules cache their kernels, so the stub must raise when it is called outside a trace.
     if not _tracing:
         raise RuntimeError("this architecture has a kernel for Metal alone: No Metal back-end")
     return list(map(mx.zeros, output_shapes, output_dtypes))
@@ -35,7 +35,7 @@ def _traced_kernel(*, output_shapes: Any, output_dtypes: Any, **_: Any) -> list[
 
 @contextmanager
 def tracing_metal_kernels() -> Iterator[None]:
-    """Let kernels be called without Metal, in a block that computes nothing."""
+    """Allow the kernel stubs to be called without Metal, in a block that evaluates nothing."""
     _tracing.append(True)
     try:
         yield

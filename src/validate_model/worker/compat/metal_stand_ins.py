@@ -1,7 +1,7 @@
 """Make a lazy graph look as it would on Metal, whose kernels allocate nothing but their outputs.
 
-On a CPU, MLX spells the ``mx.fast`` operations out as plain ones, and models avoid their own
-kernels. A Mac takes this same path, so that a prediction does not depend on where it is made.
+On a CPU, MLX decomposes the ``mx.fast`` operations into basic ones, and models skip their custom
+kernels. The stubs here are used on a Mac too, so that a prediction is the same on any machine.
 """
 
 import functools
@@ -25,7 +25,11 @@ _make_custom_function = mx.custom_function
 
 
 class Mark(NamedTuple):
-    """An operation that has no primitive here. Its node is ``mx.depends`` on a numbered array."""
+    """Describes a Metal operation that has no CPU primitive.
+
+    In the graph it is an ``mx.depends`` node, with an empty array whose shape encodes the mark's
+    number.
+    """
 
     name: str
     arguments: tuple[Any, ...] = ()
@@ -34,19 +38,19 @@ class Mark(NamedTuple):
 
 @dataclass
 class Marks:
-    """What the stand-ins have noted of the trace in hand."""
+    """The state that the stubs record during the current trace."""
 
     numbers: dict[Mark, int] = field(default_factory=dict)
     attention: dict[AttentionCall, None] = field(default_factory=dict)
     # Each module's path, by its id.
     paths: dict[int, str] = field(default_factory=dict)
-    # A gradient that Metal lacks can be made to raise, but only in a graph that is not exported.
+    # Make the stubs raise for a gradient that Metal lacks. Such a graph cannot be exported.
     refuses_gradients: bool = False
     is_in_custom_function: bool = False
 
 
 marks = Marks()
-# The second size of a mark's empty array counts from here, which no model's own array does.
+# A mark's empty array has the shape (0, FIRST_MARK + number), which no array of a model has.
 FIRST_MARK = 7_919_000
 _is_pretending: list[bool] = []
 
@@ -66,7 +70,7 @@ def pretend_to_be_metal() -> None:
 
 
 def is_pretending() -> bool:
-    """Whether models' own kernels are stand-ins here, so that nothing can be computed."""
+    """Whether custom Metal kernels are stubbed in this process, so that nothing can be computed."""
     return bool(_is_pretending)
 
 
@@ -91,7 +95,10 @@ class _CustomFunction:
 
 
 def marker_node(mark: Mark, outputs: Sequence[mx.array], inputs: Sequence[Any]) -> list[mx.array]:
-    """Make one node that reads ``inputs``. ``outputs`` lend it their shapes and their gradients."""
+    """Add a graph node for ``mark`` that depends on ``inputs``.
+
+    The node's results take their shapes and gradients from the placeholder ``outputs``.
+    """
     number = marks.numbers.setdefault(mark, len(marks.numbers))
     read = [value for value in inputs if isinstance(value, mx.array)]
     return list(mx.depends(list(outputs), [*read, _numbered_array(number)]))
@@ -109,7 +116,7 @@ def _calling_module() -> str:
     return str(path) if frame else ""
 
 
-def _blank(shapes: Sequence[Any], dtypes: Sequence[Any]) -> list[mx.array]:
+def _placeholder_arrays(shapes: Sequence[Any], dtypes: Sequence[Any]) -> list[mx.array]:
     return [mx.broadcast_to(mx.array(0, d), s) for s, d in zip(shapes, dtypes, strict=True)]
 
 
@@ -118,7 +125,7 @@ def _without_gradient(outputs: list[mx.array], inputs: Sequence[Any], error: str
     if not marks.refuses_gradients or marks.is_in_custom_function:
         return outputs
     shapes, dtypes = [array.shape for array in outputs], [array.dtype for array in outputs]
-    function = _make_custom_function(lambda *_: _blank(shapes, dtypes))
+    function = _make_custom_function(lambda *_: _placeholder_arrays(shapes, dtypes))
 
     def refuse(*_: Any) -> None:
         raise ValueError(error)
@@ -128,13 +135,13 @@ def _without_gradient(outputs: list[mx.array], inputs: Sequence[Any], error: str
 
 
 def custom_kernel(name: str = "", *_: Any, **__: Any) -> Callable[..., list[mx.array]]:
-    """Stand in for ``mx.fast.metal_kernel``, whose kernel is told its outputs' shapes."""
+    """Stub ``mx.fast.metal_kernel``, using the output shapes that each kernel call passes."""
 
     def call(*, inputs: Any, output_shapes: Any, output_dtypes: Any, **options: Any) -> Any:
         note_kernel(inputs, template := options.get("template") or ())
         sizes = tuple((key, value) for key, value in template if type(value) is int)
         mark = Mark("CustomKernel", (name, sizes), _calling_module())
-        outputs = marker_node(mark, _blank(output_shapes, output_dtypes), inputs)
+        outputs = marker_node(mark, _placeholder_arrays(output_shapes, output_dtypes), inputs)
         error = f"[Primitive::vjp] Not implemented for CustomKernel (`{name}`)."
         return _without_gradient(outputs, inputs, error)
 
@@ -142,7 +149,7 @@ def custom_kernel(name: str = "", *_: Any, **__: Any) -> Callable[..., list[mx.a
 
 
 def _norm(name: str, x: mx.array, weight: Any = None, *_: Any, **__: Any) -> mx.array:
-    """Stand in for a norm. Like a square's, its gradient needs its input."""
+    """Stub a norm with ``mx.square``, whose gradient also keeps the input in memory."""
     x = x if weight is None or weight.dtype == x.dtype else x.astype((x * weight).dtype)
     return marker_node(Mark(name), [mx.square(x)], [x, weight])[0]
 
@@ -163,15 +170,17 @@ def _cross_entropy(logits: mx.array, targets: mx.array, **_: Any) -> mx.array:
 
 def _gated_delta(q: Any, k: Any, v: Any, *more: Any, **options: Any) -> list[mx.array]:
     state = (v.shape[0], v.shape[2], v.shape[3], k.shape[3])
-    outputs = _blank([v.shape, state], [q.dtype, mx.float32])
+    outputs = _placeholder_arrays([v.shape, state], [q.dtype, mx.float32])
     return marker_node(Mark("GatedDeltaUpdate"), outputs, [q, k, v, *more, *options.values()])
 
 
 def _in_one_kernel(name: str, native: Any, *inputs: Any, **options: Any) -> Any:
-    """An operation that Metal does in one kernel, though the CPU may spell it out."""
+    """Record an operation as the one kernel that Metal runs, though the CPU may decompose it."""
     result = native(*inputs, **options)
     outputs = [result] if isinstance(result, mx.array) else result
-    blank = _blank([array.shape for array in outputs], [array.dtype for array in outputs])
+    blank = _placeholder_arrays(
+        [array.shape for array in outputs], [array.dtype for array in outputs]
+    )
     made = marker_node(Mark(name), blank, [*inputs, *options.values()])
     return made[0] if isinstance(result, mx.array) else made
 
@@ -182,11 +191,12 @@ def _from_fp8(x: mx.array, dtype: Any = mx.bfloat16, **_: Any) -> mx.array:
 
 
 def _sorted_experts(native: Any, a: mx.array, b: mx.array, *more: Any, **options: Any) -> Any:
-    """Stand in for a sorted ``gather_mm``, whose gradient cannot be exported, with one expert."""
+    """Stub a sorted ``gather_mm`` with one expert's matmul, as its gradient cannot be exported."""
     return a @ b[0] if options.get("sorted_indices") else native(a, b, *more, **options)
 
 
 def _attention(metal: Metal, training: bool, native: Any, *given: Any, **options: Any) -> Any:
+    """Stub attention as one node where Metal fuses it; otherwise call MLX's own implementation."""
     q, k, v = (*given, *(options.pop(name) for name in "qkv"[len(given) :]))
     mask, sinks = options.get("mask"), options.get("sinks")
     kind: Any = "none" if mask is None else "causal" if isinstance(mask, str) else "array"
@@ -198,10 +208,12 @@ def _attention(metal: Metal, training: bool, native: Any, *given: Any, **options
         return native(q, k, v, **options)
     mark = Mark("ScaledDotProductAttention", (*call, scratch), _calling_module())
     if not training:
-        # The kernel writes its output with the heads inside, ready to be merged.
-        blank = _blank([(batch, queries, heads, v.shape[3])], [q.dtype])
+        # The kernel's output layout is (batch, queries, heads, width), so merging heads needs no
+        # copy.
+        blank = _placeholder_arrays([(batch, queries, heads, v.shape[3])], [q.dtype])
         return marker_node(mark, blank, [q, k, v, mask])[0].swapaxes(1, 2)
-    # A gradient has to reach all three and keep them, and that of a slice allocates the tiles.
+    # The placeholder depends on q, k and v, so that the backward pass reaches and keeps all three.
+    # The slice's gradient allocates the score tiles, as the fused gradient does.
     shared = (mx.square(k).sum() + mx.square(v).sum()).astype(q.dtype)
     lent = mx.square(q) + mx.broadcast_to(shared, gradient_tiles(call))[:1, :1, 0, :1, :1]
     output = marker_node(mark, [lent], [q, k, v])
@@ -211,7 +223,7 @@ def _attention(metal: Metal, training: bool, native: Any, *given: Any, **options
     return output[0]
 
 
-# A test holds these to all that `mx.fast` has.
+# A test checks this table against the functions in `mx.fast`.
 STAND_INS: dict[str, Callable[..., Any]] = {
     "rms_norm": functools.partial(_norm, "RMSNorm"),
     "layer_norm": functools.partial(_norm, "LayerNorm"),
@@ -225,7 +237,7 @@ STAND_INS: dict[str, Callable[..., Any]] = {
 def metal_operations(
     metal: Metal | None, model: Any = None, *, training: bool = False, exports: bool = True
 ) -> Iterator[None]:
-    """Replace the fused operations with stand-ins. With no ``metal``, only what cannot export."""
+    """Patch the fused operations with stubs; if ``metal`` is None, only the unexportable ones."""
     marks.attention, marks.refuses_gradients = {}, not exports
     marks.paths = {} if model is None else {id(m): path for path, m in model.named_modules()}
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""Read a runtime's model code as text, and the frames of its tracebacks."""
+"""Inspect the source of a runtime's model code, and the frames of its tracebacks."""
 
 import functools
 import inspect
@@ -32,7 +32,7 @@ _CONVERTING_FUNCTION_NAME = re.compile(r"sanitize|quantiz|_transform_")
 
 
 class Traceback:
-    """What an exception's frames tell of where in a runtime it was raised."""
+    """Locates an exception in a runtime's code, from its traceback frames."""
 
     def __init__(self, error: BaseException) -> None:
         self._frames = list(traceback.walk_tb(error.__traceback__))
@@ -50,7 +50,7 @@ class Traceback:
         return next(filter(None, found), None)
 
     def model_lines(self) -> list[str]:
-        """The lines of model code on the way to the error, innermost first."""
+        """The source lines of model code in the traceback, innermost first."""
         lines: list[str] = []
         for frame, line in reversed(self._frames):
             text = linecache.getline(frame.f_code.co_filename, line)
@@ -61,7 +61,7 @@ class Traceback:
         return lines
 
     def names_read(self) -> tuple[str, ...]:
-        """The attributes and the keys that a runtime's functions on the way to the error read."""
+        """The attribute, key and argument names used by runtime functions in the traceback."""
         codes = (frame.f_code for frame, _ in reversed(self._frames))
         names = (
             name
@@ -72,29 +72,29 @@ class Traceback:
         return tuple(dict.fromkeys(n for n in names if isinstance(n, str) and n.isidentifier()))
 
     def place(self) -> str | None:
-        """The innermost file and line of a runtime on the way to the error."""
+        """The ``file:line`` of the innermost traceback frame that is in a runtime."""
         return place_among((frame.f_code.co_filename, line) for frame, line in self._frames)
 
     def values(self) -> tuple[str, ...]:
-        """The variables that this line names, each with its shape or its plain value."""
+        """Describe each variable on the innermost runtime line, by its shape or scalar value."""
         for frame, line in reversed(self._frames):
             if _RUNTIME_FILE.search(file := frame.f_code.co_filename):
                 names = re.findall(r"[A-Za-z_][\w.]*", linecache.getline(file, line))
-                shown = (_shown(name, frame.f_locals) for name in dict.fromkeys(names))
+                shown = (_describe_variable(name, frame.f_locals) for name in dict.fromkeys(names))
                 return tuple(filter(None, shown))[:_MOST_VALUES]
         return ()
 
 
 def place_among(frames: Iterable[tuple[str, int]]) -> str | None:
-    """Name the last of these files and lines that is a runtime's, from its package on."""
+    """Return the last frame that is in a runtime, as a package-relative ``file:line``."""
     found = [(_RUNTIME_FILE.search(file), line) for file, line in frames]
     return next(
         (f"{file['own'] or file['repos']}:{line}" for file, line in reversed(found) if file), None
     )
 
 
-def _shown(name: str, variables: dict[str, Any]) -> str | None:
-    """Show a variable, or the longest start of a dotted name that is a plain value or an array."""
+def _describe_variable(name: str, variables: dict[str, Any]) -> str | None:
+    """Describe a variable or dotted name if it resolves to a scalar, a string or an array."""
     first, *attributes = name.split(".")
     if first not in variables:
         return None

@@ -31,9 +31,9 @@ def _arrays_in(value: Any) -> list[mx.array]:
 
 @contextmanager
 def recording_calls(model: Any, *, deepest: int | None = None) -> Iterator[CallLog]:
-    """Record each module's input and output, for the length of a block.
+    """Record each module's input and output while the context is active.
 
-    ``deepest`` is how many levels inside a layer are kept.
+    ``deepest`` is the maximum depth of submodule to record within a layer; None records all.
     """
     log, open_calls = CallLog(), list[tuple[int, int]]()
     modules = {

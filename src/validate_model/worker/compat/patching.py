@@ -1,4 +1,4 @@
-"""Replace an attribute for the length of a block."""
+"""Temporarily patch an attribute."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from ..protocol import Obstacle
 
 @contextmanager
 def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    """Replace an attribute for a block, without the import of asyncio that ``mock`` costs."""
+    """Like ``mock.patch.object``, but without the cost of ``mock`` importing asyncio."""
     inherited = name not in vars(owner)
     if not hasattr(owner, name):
         raise Obstacle(

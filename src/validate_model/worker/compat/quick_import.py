@@ -13,13 +13,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-# transformers and mlx-lm import these, and the whole Hub client with them, but get local paths.
+# transformers and mlx-lm import these names, which loads the whole Hub client. The worker gives
+# them only local paths, so that import is deferred.
 _HUB_NAMES = ("HfApi", "CommitOperationAdd", "ModelCard", "ModelCardData")
 
 
 @contextlib.contextmanager
 def importing_quickly(*, without_torch: bool = False) -> Iterator[None]:
-    """In this block, imports of transformers leave out the Hub client, and maybe torch."""
+    """Import transformers without loading the Hub client, and optionally without torch."""
     import huggingface_hub
 
     vars(huggingface_hub).update({name: _Deferred(name, (), {}) for name in _HUB_NAMES})
@@ -44,7 +45,7 @@ class _Deferred(type):
 
 
 def _import_transformers() -> None:
-    """Import transformers with a cached list of exports, sparing 3,400 files read twice."""
+    """Import transformers with a cached list of exports, to avoid reading 3,400 files twice."""
     spec = importlib.util.find_spec("transformers")
     if spec is None or spec.loader is None or "transformers" in sys.modules:
         return
@@ -53,7 +54,7 @@ def _import_transformers() -> None:
     try:
         package.__version__ = importlib.import_module("importlib.metadata").version("transformers")  # type: ignore[attr-defined]
         helpers: Any = importlib.import_module("transformers.utils.import_utils")
-        helpers.create_import_structure_from_path = _remembered(
+        helpers.create_import_structure_from_path = _cache_exports_on_disk(
             helpers.create_import_structure_from_path
         )
         spec.loader.exec_module(package)
@@ -62,10 +63,10 @@ def _import_transformers() -> None:
             del sys.modules[name]
 
 
-def _remembered(list_exports: Any) -> Any:
+def _cache_exports_on_disk(list_exports: Any) -> Any:
     @functools.cache
     def listing(folder: Path) -> bytes:
-        # Installing any release writes these anew.
+        # Installing any release rewrites these files, so their mtimes invalidate the cache.
         stamps = [
             path.stat().st_mtime_ns
             for path in (folder.parent / "__init__.py", folder / "__init__.py")
@@ -85,8 +86,8 @@ def _remembered(list_exports: Any) -> Any:
             Path(unfinished.name).replace(entry)
         return data
 
-    def remembered(path: Any) -> Any:
+    def cached_list_exports(path: Any) -> Any:
         folder = Path(path).parent if Path(path).is_file() else Path(path)
         return marshal.loads(listing(folder)) if folder.name == "models" else list_exports(path)
 
-    return remembered
+    return cached_list_exports

@@ -52,7 +52,7 @@ class Recorder:
         self.repeated: set[tuple[Any, ...]] | None = set()
 
     def begin_pass(self) -> None:
-        """End the loading, after which every operation is recorded in full."""
+        """Mark the end of loading, after which every operation is recorded in full."""
         self.digest.update(repr(sorted(map(repr, self.repeated or ()))).encode())
         for name, *numbers in self.repeated or ():
             self.constants.update(numbers if name in _OPERATIONS_WITH_CONSTANTS else ())
@@ -111,7 +111,7 @@ def note_kernel(inputs: Any, template: Any) -> None:
 
 
 def _as_constant(value: Any) -> Any:
-    """The number in an array that was made from one, such as an epsilon; else the value itself."""
+    """Return the value of an evaluated one-element array, such as an epsilon; else ``value``."""
     if type(value) is not mx.array or value.size != 1:
         return value
     # An array with pending operations is left alone, since reading it would compute them.
@@ -152,7 +152,7 @@ def _forget_cached_results() -> None:
 
 @contextmanager
 def recording() -> Iterator[Recorder]:
-    """Record every MLX operation that is called, for the length of a block."""
+    """Record every MLX operation that is called while the context is active."""
     execute = SourceFileLoader.exec_module
 
     def import_unrecorded(loader: Any, module: Any) -> None:

@@ -1,4 +1,4 @@
-"""How the releases of mlx, mlx-lm and mlx-vlm differ. Each is asked, never told by its number."""
+"""Handle differences between mlx, mlx-lm and mlx-vlm releases by feature detection, not version."""
 
 import copy
 import importlib
@@ -24,7 +24,8 @@ def supported_options(function: Callable[..., Any], **options: Any) -> dict[str,
 def loader_behaviour(utils: Any) -> LoaderBehaviour:
     """Find how this release treats a repo's files.
 
-    mlx-lm 0.30 reads ``generation_config.json``, and runs ``model_file``; 0.32 asks first.
+    mlx-lm 0.30 reads ``generation_config.json``, and runs ``model_file``; 0.32 runs that file only
+    with ``trust_remote_code``.
     """
     source = inspect.getsource(utils)
     asks = "trust_remote_code" in inspect.getsource(utils.load_model)
@@ -53,12 +54,12 @@ def quantization_of(module: Any) -> dict[str, Any]:
 
 
 def device_name() -> str | None:
-    """Name the device, which MLX can for a CPU from 0.30.4."""
+    """Return the device's name. MLX provides it for a CPU from 0.30.4."""
     return mx.device_info().get("device_name") if hasattr(mx, "device_info") else None
 
 
 def after(array: mx.array, earlier: list[mx.array]) -> mx.array:
-    """Make an array wait for ``earlier`` ones, which MLX can from 0.29."""
+    """Make ``array`` evaluate after the ``earlier`` arrays. Does nothing before MLX 0.29."""
     return mx.depends(array, earlier) if hasattr(mx, "depends") else array
 
 
@@ -116,5 +117,5 @@ def default_of(function: Callable[..., Any], parameter: str) -> Any:
 
 
 def device_info() -> dict[str, Any]:
-    """Describe the GPU; before 0.30.4, MLX has that under ``metal``."""
+    """Return the GPU's properties. Before MLX 0.30.4, ``device_info`` is in ``mx.metal``."""
     return dict(mx.device_info() if hasattr(mx, "device_info") else mx.metal.device_info())

@@ -1,4 +1,4 @@
-"""Keep a command on loopback, in one process, and with a home of its own."""
+"""Restrict a command to the loopback interface, a single process and a temporary home folder."""
 
 import functools
 import multiprocessing.util
@@ -28,15 +28,15 @@ _LOOKING_UP = ("socket.gethostbyname", "socket.gethostbyaddr", "socket.getnamein
 _FOLDER_VARIABLES = (
     *("HOME", "TMPDIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"),
 )
-# With these, MLX's own code would join other machines.
+# With these variables set, MLX's native code would connect to other machines.
 _CLUSTER_VARIABLES = ("MLX_HOSTFILE", "MLX_RANK", "MLX_JACCL_COORDINATOR", "MLX_IBV_DEVICES")
-# As the standard library has it, before `confinement.go_offline` replaces it with a refusal.
+# The original `connect`, without the patch by which `confinement.go_offline` blocks it.
 _connect = socket.SocketType.connect
 
 
 @dataclass
 class Sandbox:
-    """The loopback ports on which the command listens, in the place of those that it named."""
+    """The loopback ports that the command really listens on, instead of the ports it asked for."""
 
     ports: list[int] = field(default_factory=list)
 
@@ -46,8 +46,8 @@ _active: list[Sandbox] = []
 
 @contextmanager
 def sandboxed(invocation: Invocation, scratch: str) -> Iterator[Sandbox]:
-    """Run a block in a command's working folder, from which it can change only ``scratch``."""
-    _watch_events()
+    """Run a block in the command's working folder, with writes allowed only in ``scratch``."""
+    _install_audit_hook()
     home = _home_in(Path(scratch), invocation.arguments)
     variables = {name: v for name, v in os.environ.items() if name not in _CLUSTER_VARIABLES}
     variables |= dict.fromkeys(_FOLDER_VARIABLES, str(home)) | invocation.variables
@@ -66,7 +66,7 @@ def sandboxed(invocation: Invocation, scratch: str) -> Iterator[Sandbox]:
             stack.enter_context(patched(owner, name, replacement))
         stack.enter_context(intercepting(socket.socket, "bind", _bind_to_loopback))
         stack.enter_context(intercepting(socket.socket, "listen", _listen))
-        # uvloop binds and connects in C, out of our sight. Without it, uvicorn uses asyncio.
+        # uvloop binds and connects in C, bypassing these patches. Without it, uvicorn uses asyncio.
         sys.modules.setdefault("uvloop", None)  # type: ignore[arg-type]
         _active.append(sandbox := Sandbox())
         stack.callback(_active.pop)
@@ -95,14 +95,14 @@ def _in_folder(folder: str) -> Iterator[None]:
 
 
 def _resolve_to_loopback(host: Any, port: Any, *_: Any, **options: Any) -> list[Any]:
-    """Answer for this machine's own names and for plain addresses, without asking any server."""
+    """Replace ``getaddrinfo``: resolve only local host names and IP addresses, without DNS."""
     name = os.fsdecode(host or "localhost")
     is_own = name.removesuffix(".local") in ("localhost", socket.gethostname().partition(".")[0])
     if not (is_own or _is_address(name)):
         raise Refused(f"look up the host {name}")
     if not 0 <= int(port or 0) < 2**16:
         raise OverflowError(f"the port must be 0 to 65535, and is {port}")
-    # A connection to another address is then refused under its own name.
+    # Other addresses are kept, so that the error for a blocked connection names the address.
     address = name if ":" not in name and not is_own else LOOPBACK
     return [(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP, "", (address, int(port or 0)))]
 
@@ -134,8 +134,8 @@ def _refuse_process(program: Any, *_: Any) -> None:
 
 
 @functools.cache
-def _watch_events() -> None:
-    """Add the audit hook, only once it is needed, since it cannot be removed."""
+def _install_audit_hook() -> None:
+    """Install the audit hook on first use only, since a hook cannot be removed."""
     sys.addaudithook(_check_event)
 
 

@@ -1,7 +1,8 @@
-"""Make a twin write a given text, whatever code calls it and samples from it.
+"""Force a twin (a tiny random-weight copy of a model) to generate a given text, with any sampler.
 
-The twin's own graph is still built in each call, so it raises what it would. Its logits are then
-replaced, and unless ``computes`` is set its cache is emptied of work, so nothing is computed.
+Each call still builds the twin's graph, so the usual exceptions are raised. The logits are then
+replaced, and unless ``computes`` is set the KV cache's lazy state is zeroed, so nothing is
+computed.
 """
 
 import copy
@@ -17,29 +18,29 @@ from ..protocol.commands import Effects
 from ..protocol.graphs import ImagePrompt, InputArray
 from . import caches
 
-# A longer input is a piece of a prompt, and never a draft's proposal.
+# An input with more tokens than this is a prompt chunk, never a draft model's proposal.
 _MOST_DRAFTED = 16
-# A logit so far below the chosen one is not drawn at any temperature, and float16 can hold it.
+# The logit of every other token: never sampled at any temperature, and within float16's range.
 _UNLIKELY = -1000.0
 _MOST_READ_VALUES = 2**22
 _MOST_COMPUTED_TOKENS = 64
-# A program that is still asking by then has no stop token.
+# A program that generates this many tokens past the script's end has no stop token.
 _MOST_STEPS_PAST_THE_END = 600
 
 
 class Script(NamedTuple):
-    """The tokens to write after a prompt that ends like ``prompt``. The last one repeats."""
+    """The ``ids`` to generate after a prompt that ends with ``prompt``. The last id repeats."""
 
     prompt: list[int]
     ids: list[int]
 
 
 class Endless(BaseException):
-    """The program goes on generating after its script's end."""
+    """Raised when the program keeps generating long after the end of its script."""
 
 
 class ScriptedReplies:
-    """The scripts of the request in hand, and a record of what the model was given."""
+    """Holds the scripts for the current request, and records the model's inputs."""
 
     def __init__(self) -> None:
         self.effects = Effects()
@@ -51,15 +52,15 @@ class ScriptedReplies:
         """Start a request. Of several ``scripts``, the one whose prompt fits best is followed."""
         self._scripts, self._computes = scripts, computes
         self.script = scripts[0]
-        # The prompt's tokens that the model was given, and how many steps of the script it took.
+        # The prompt tokens that the model received, and the furthest script position reached.
         self.read: list[int] = []
         self.reached = 0
         self.first_prompt_tokens = 0
-        # For each sequence that is being generated, the place of the token that it was last given.
+        # For each sequence being generated, the script position of the token last returned for it.
         self._places: list[int] = []
 
     def attach(self, model: Any, width: int, *, is_draft: bool = False) -> None:
-        """Script a model's logits, which are ``width`` wide, from now on."""
+        """Patch a model to return scripted logits over a vocabulary of ``width`` tokens."""
         kind = type(model)
 
         def call(called: Any, *inputs: Any, **options: Any) -> Any:
@@ -69,7 +70,11 @@ class ScriptedReplies:
                 return output
             given = [*inputs, *options.values()]
             with self._lock:
-                chosen = self._drafted(logits) if is_draft else self._chosen(called, given, logits)
+                chosen = (
+                    self._draft_tokens(logits)
+                    if is_draft
+                    else self._scripted_tokens(called, given, logits)
+                )
                 self._drop_work(given, is_draft=is_draft)
             scripted = _logits_for(chosen, logits, width)
             if logits is output:
@@ -82,13 +87,13 @@ class ScriptedReplies:
         members = {"__call__": call, "__module__": kind.__module__, "fused_greedy_decode": None}
         object.__setattr__(model, "__class__", type(kind.__name__, (kind,), members))
 
-    def _drafted(self, logits: mx.array) -> list[list[int]]:
+    def _draft_tokens(self, logits: mx.array) -> list[list[int]]:
         """Propose a token that no script has, so that the cache has to be rewound."""
         self.effects = replace(self.effects, draft_called=True)
         unused = next(token for token in range(32, 2**16) if token not in self.script.ids)
         return [[unused]] * logits.shape[0]
 
-    def _chosen(self, model: Any, given: list[Any], logits: mx.array) -> list[list[int]]:
+    def _scripted_tokens(self, model: Any, given: list[Any], logits: mx.array) -> list[list[int]]:
         rows = _token_rows(given)
         if not all(rows):
             raise RuntimeError("the model is given no tokens at all, so the run would never end")
@@ -98,7 +103,7 @@ class ScriptedReplies:
         return [(row + row[-1:] * longest)[:longest][-logits.shape[1] :] for row in chosen]
 
     def _next_tokens(self, row: list[int]) -> list[int]:
-        """The token after each of one sequence's inputs; for a prompt, only after its last."""
+        """Return the scripted token after each token of ``row``; for a prompt, after its last."""
         place = next((p for p in reversed(self._places) if self._token_at(p) == row[0]), None)
         if place is None or len(row) > _MOST_DRAFTED:
             return [self._after_prompt(row)]
@@ -112,10 +117,13 @@ class ScriptedReplies:
         return [self._token_at(place + 1 + n) for n in range(len(row))]
 
     def _after_prompt(self, row: list[int]) -> int:
+        """Record a prompt chunk, select the best-matching script, and return its first token."""
         self.read += row
         largest = max(self.effects.largest_step, len(row))
         self.effects = replace(self.effects, largest_step=largest)
-        self.script = max(self._scripts, key=lambda one: _shared_ending(one.prompt, self.read))
+        self.script = max(
+            self._scripts, key=lambda one: _common_suffix_length(one.prompt, self.read)
+        )
         self._places.append(0)
         return self.script.ids[0]
 
@@ -123,6 +131,7 @@ class ScriptedReplies:
         return self.script.ids[min(place, len(self.script.ids) - 1)]
 
     def _drop_work(self, given: list[Any], *, is_draft: bool) -> None:
+        """Record the KV cache's properties, and zero its lazy state unless it must be computed."""
         held = [one for value in given if isinstance(value, list) for one in value]
         held = [leaf for leaf in caches.leaves(held) if "Cache" in type(leaf).__name__]
         if not is_draft:
@@ -140,7 +149,7 @@ def _is_quantized(cache: Any) -> bool:
 
 
 def _token_rows(given: list[Any]) -> list[list[int]]:
-    """The token ids among a call's arguments. Embeddings alone count as so many unknown tokens."""
+    """Extract the token ids from a call's arguments. With only embeddings, each id is -1."""
     arrays = [value for value in given if isinstance(value, mx.array)]
     ids = next((a for a in arrays if a.ndim == 2 and mx.issubdtype(a.dtype, mx.integer)), None)
     if ids is not None:
@@ -150,13 +159,13 @@ def _token_rows(given: list[Any]) -> list[list[int]]:
     return [[-1] * embedded.shape[1]] * embedded.shape[0]
 
 
-def _shared_ending(one: list[int], other: list[int]) -> int:
+def _common_suffix_length(one: list[int], other: list[int]) -> int:
     pairs = enumerate(zip(reversed(one), reversed(other), strict=False))
     return next((count for count, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
 def _logits_for(chosen: list[list[int]], like: mx.array, width: int) -> mx.array:
-    """Logits that make each choice certain. One choice for a row stands at all its positions."""
+    """Build logits that force the chosen tokens. A row's single token is used at every position."""
     width = max(width, 1 + max(map(max, chosen)))
     is_chosen = mx.array(chosen)[..., None] == mx.arange(width)
     logits = mx.where(is_chosen, 0.0, _UNLIKELY).astype(like.dtype)
@@ -164,7 +173,7 @@ def _logits_for(chosen: list[list[int]], like: mx.array, width: int) -> mx.array
 
 
 def note_image_prompts(model: Any, note: Callable[[ImagePrompt], None]) -> None:
-    """Have a vision model tell the shapes of each prompt that it is given with pixels."""
+    """Patch a vision model to call ``note`` with the input shapes of each prompt with images."""
     embed = model.get_input_embeddings
 
     def noting(input_ids: Any = None, pixel_values: Any = None, **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Leave out work that loaders repeat, which at real sizes is most of their time."""
+"""Skip the work that loaders repeat, which is most of the load time for a full-size model."""
 
 import copy
 import gc

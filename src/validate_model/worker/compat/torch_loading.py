@@ -67,7 +67,7 @@ def _stored_tensors_by_part(
 
 
 class _LayerLoader:
-    """Fills and empties the parameters of a model, one layer or lone module at a time."""
+    """Loads and frees a model's parameters, one layer or standalone module at a time."""
 
     def __init__(self, model: Any, files: list[str], prepare: Callable[[str, Any], Any]) -> None:
         conversions = get_model_conversion_mapping(model)

@@ -1,4 +1,4 @@
-"""Shorten a run of mlx-lm's trainer, and take one of its steps lazily."""
+"""Patches that shorten a run of mlx-lm's trainer, and functions that trace one training step."""
 
 import functools
 import importlib
@@ -18,7 +18,7 @@ from .metal_stand_ins import Mark, marker_node
 from .patching import patched
 
 _HUB_LOADERS = ("load_hf_dataset", "load_custom_hf_dataset")
-# With two rows, enough tokens for the experts to be sorted, which is another path.
+# Two rows of this many tokens are enough to reach the code path that sorts MoE experts.
 FEW_ROWS, FEW_TOKENS = 2, 33
 _STEPS = 2
 
@@ -28,12 +28,12 @@ def _module(name: str) -> Any:
 
 
 def dataset_of(row: Any, tokenizer: Any, settings: dict[str, Any]) -> Any:
-    """The dataset that the trainer makes of a file whose first row is this one."""
+    """Build the dataset that the trainer would create for a file that starts with ``row``."""
     return _module("tuner.datasets").create_dataset([row], tokenizer, SimpleNamespace(**settings))
 
 
 class Rows:
-    """A dataset of rows that are all alike."""
+    """A stub dataset of ``count`` identical rows, each ``tokens`` long."""
 
     def __init__(self, count: int, tokens: int) -> None:
         self._count, self._tokens = count, tokens
@@ -51,7 +51,7 @@ class Rows:
 
 @contextmanager
 def leaving_hub_rows_unread() -> Iterator[None]:
-    """Give the trainer made-up rows in the place of a dataset that it would download."""
+    """Patch the trainer's Hub dataset loaders to return stub rows instead of downloading."""
 
     def load(*arguments: Any) -> list[Rows]:
         sizes = (given.batch_size for given in arguments if hasattr(given, "batch_size"))
@@ -66,7 +66,7 @@ def leaving_hub_rows_unread() -> Iterator[None]:
 
 @contextmanager
 def _undoing_checkpoints() -> Iterator[None]:
-    """``grad_checkpoint`` changes a layer's class for good, which the next target would meet."""
+    """Undo ``grad_checkpoint``'s patch of the layer class on exit, to protect later models."""
     with ExitStack() as stack:
 
         def checkpoint(apply: Any, layer: Any) -> None:
@@ -81,7 +81,7 @@ def _undoing_checkpoints() -> Iterator[None]:
 def few_steps(vocabulary: int) -> Iterator[None]:
     """End training and each evaluation after a few small batches, for a twin's ``vocabulary``.
 
-    The loops start with the settings as they are given, and then simply run out of batches.
+    The training loops get the user's settings, and end early because the batches run out.
     """
     batches = _module("tuner.trainer").iterate_batches
 
@@ -90,7 +90,7 @@ def few_steps(vocabulary: int) -> Iterator[None]:
         drawn = itertools.islice(batches(*arguments, **options), _STEPS if is_training else 1)
         for number, (ids, lengths) in enumerate(drawn, 1):
             if is_training and number == _STEPS:
-                _make_the_last(settings, number)
+                _make_final_step(settings, number)
             # The mask is widened, or a row whose answer is cut off here would give a NaN.
             kept = mx.minimum(lengths[:FEW_ROWS], FEW_TOKENS) * mx.array([0, 1])
             yield ids[:FEW_ROWS, :FEW_TOKENS] % vocabulary, kept
@@ -113,7 +113,7 @@ def few_steps(vocabulary: int) -> Iterator[None]:
 
 
 def training_every_layer_at_most() -> Any:
-    """Cut ``--num-layers`` down to a twin's. It is used as given on the full-size model."""
+    """Cap ``--num-layers`` at the twin's layer count. The full-size check uses the given value."""
 
     def train_model(start: Any, settings: Any, model: Any, *more: Any, **options: Any) -> Any:
         if isinstance(settings.num_layers, int):
@@ -123,15 +123,15 @@ def training_every_layer_at_most() -> Any:
     return intercepting(_module("lora"), "train_model", train_model)
 
 
-def _make_the_last(settings: Any, step: int) -> None:
-    """Have a step validate, report and save a checkpoint, as the real run would later."""
+def _make_final_step(settings: Any, step: int) -> None:
+    """Make ``step`` the last, so that it validates, reports and saves as the real run would."""
     if 0 < settings.steps_per_save <= settings.iters:
         settings.steps_per_save = step
     settings.iters = step
 
 
 def compile_step(model: Any, optimizer: Any, batch: Any, *, checkpointed: bool) -> None:
-    """Trace a step as ``train`` compiles it, which a model that reads its own values fails."""
+    """Trace a step under ``mx.compile``, as ``train`` does. Fails if the model reads a value."""
     trainer = _module("tuner.trainer")
 
     def step(ids: mx.array, lengths: mx.array) -> mx.array:
@@ -148,7 +148,7 @@ def compile_step(model: Any, optimizer: Any, batch: Any, *, checkpointed: bool) 
             mx.compile(step, inputs=state, outputs=state)(*batch)
     finally:
         mx.disable_compile()
-        mx.random.seed(0)  # its state may have been left inside a trace
+        mx.random.seed(0)  # the random state may still refer to an array of the trace
 
 
 def optimizer_for(model: Any, settings: dict[str, Any]) -> Any:
@@ -160,13 +160,13 @@ def optimizer_for(model: Any, settings: dict[str, Any]) -> Any:
 
 
 def batch_of(size: int, tokens: int, longest: int) -> Any:
-    """The trainer's batch for rows of so many tokens, padded and cut as it does."""
+    """Build the trainer's padded and truncated batch for ``size`` rows of ``tokens`` tokens."""
     rows = _module("tuner.datasets").CacheDataset(Rows(size, tokens))
     return next(_module("tuner.trainer").iterate_batches(rows, size, longest))
 
 
 def take_step(model: Any, optimizer: Any, batch: Any, *, checkpointed: bool) -> mx.array:
-    """Update a model lazily by one batch, as ``train`` does within itself, and return the loss."""
+    """Build one lazy training step, as ``train``'s inner function does, and return the loss."""
     trainer = _module("tuner.trainer")
     with _undoing_checkpoints(), patched(mx, "checkpoint", _checkpoint):
         if checkpointed:
@@ -177,15 +177,16 @@ def take_step(model: Any, optimizer: Any, batch: Any, *, checkpointed: bool) -> 
 
 
 def _checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
-    """``mx.checkpoint``, which cannot be exported, spelt out.
+    """Reimplement ``mx.checkpoint``, which cannot be exported.
 
-    The values come from a pass that keeps nothing, and the gradients from a second pass.
+    The outputs come from a forward pass that keeps no activations, and the gradients from a second
+    forward pass.
     """
 
     def on_arrays(change: Callable[[mx.array], mx.array], tree: Any) -> Any:
         return tree_map(lambda v: change(v) if isinstance(v, mx.array) else v, tree)
 
-    def twice(*arguments: Any, **options: Any) -> Any:
+    def run_twice(*arguments: Any, **options: Any) -> Any:
         first = on_arrays(mx.stop_gradient, function(*arguments, **options))
         values = [value for _, value in tree_flatten([first]) if isinstance(value, mx.array)]
         later = on_arrays(lambda array: mx.depends(array, values), (arguments, options))
@@ -193,4 +194,4 @@ def _checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
         second = function(*later[0], **later[1])
         return on_arrays(lambda array: marker_node(Mark("Alias"), [array], [next(own)])[0], second)
 
-    return twice
+    return run_twice

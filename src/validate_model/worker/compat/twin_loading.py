@@ -1,4 +1,7 @@
-"""Give a command a twin wherever it loads a model, and let real tokens and adapters fit it."""
+"""Patch a command's loaders to load a twin (a tiny random-weight copy) instead of the model.
+
+Real token ids and adapters are adjusted to fit the twin.
+"""
 
 import importlib
 import os
@@ -19,7 +22,7 @@ from .hooks import intercepting
 from .patching import patched
 
 _ADAPTER_PARAMETERS = ("lora_a", "lora_b", "m", "A", "B")
-# Attention over more pairs than this, as for a large image, is traced and not computed.
+# Attention over more query-key pairs than this, as for a large image, is only traced.
 _MOST_COMPUTED_PAIRS = 2**18
 
 
@@ -49,7 +52,9 @@ def loading_twins(twins: list[PreparedTwin]) -> Iterator[None]:
         if (twin := next((one for one in twins if one.stands_for(model_path)), None)) is None:
             if Path(model_path, "config.json").exists():
                 raise Refused(f"load another model, {model_path}")
-            return load_model(model_path, *arguments, **options)  # it is no model, and so raises
+            return load_model(
+                model_path, *arguments, **options
+            )  # not a model folder, so this raises
         with ExitStack() as stack:
             is_loading.append(True)
             stack.callback(is_loading.clear)
@@ -61,7 +66,7 @@ def loading_twins(twins: list[PreparedTwin]) -> Iterator[None]:
 
     with ExitStack() as stack:
         for utils in _imported("mlx_lm.utils", "mlx_vlm.utils"):
-            stack.enter_context(_everywhere(utils, "load_model", load))
+            stack.enter_context(_intercepting_in_package(utils, "load_model", load))
         stack.enter_context(_fitting_adapters(loaded, is_loading))
         stack.enter_context(folding_token_ids())
         stack.enter_context(intercepting(mx.fast, "scaled_dot_product_attention", _attention))
@@ -73,7 +78,9 @@ def _imported(*names: str) -> list[Any]:
 
 
 @contextmanager
-def _everywhere(module: Any, name: str, intercept: Callable[..., Any]) -> Iterator[None]:
+def _intercepting_in_package(
+    module: Any, name: str, intercept: Callable[..., Any]
+) -> Iterator[None]:
     """Intercept a function, also in the modules of its package that have imported it by name."""
     package, original = module.__name__.partition(".")[0], getattr(module, name, None)
     modules = [one for key, one in list(sys.modules.items()) if key.partition(".")[0] == package]
@@ -86,7 +93,7 @@ def _everywhere(module: Any, name: str, intercept: Callable[..., Any]) -> Iterat
 
 @contextmanager
 def _taking_weights_as_they_are(weights: dict[str, mx.array]) -> Iterator[None]:
-    """Supply weights that are a built model's own, and so must not be converted again."""
+    """Make the loader use ``weights`` without ``sanitize``, as they come from a built model."""
     outermost: list[Any] = []
 
     def init(original_init: Any, module: Any) -> None:
@@ -105,7 +112,7 @@ def _taking_weights_as_they_are(weights: dict[str, mx.array]) -> Iterator[None]:
 
 @contextmanager
 def _fitting_adapters(loaded: list[Any], is_loading: list[bool]) -> Iterator[None]:
-    """Shrink any adapter to the twin. Its own tensors are checked on the full-size model."""
+    """Make any adapter fit the twin. The adapter's real tensors are checked at full size."""
 
     def wrap_layers(wrap: Any, model: Any, num_layers: Any, *more: Any, **options: Any) -> Any:
         if isinstance(num_layers, int) and hasattr(model, "layers"):
@@ -124,14 +131,16 @@ def _fitting_adapters(loaded: list[Any], is_loading: list[bool]) -> Iterator[Non
     with ExitStack() as stack:
         if "mlx_lm" in sys.modules:
             tuner = importlib.import_module("mlx_lm.tuner.utils")
-            stack.enter_context(_everywhere(tuner, "linear_to_lora_layers", wrap_layers))
+            stack.enter_context(
+                _intercepting_in_package(tuner, "linear_to_lora_layers", wrap_layers)
+            )
         stack.enter_context(intercepting(mx, "load", read))
         yield
 
 
 @contextmanager
 def folding_token_ids() -> Iterator[None]:
-    """Fold real token ids into a twin's few embeddings, since MLX does not check an index."""
+    """Take token ids modulo the twin's vocabulary size, since MLX does not bounds-check indices."""
 
     def embed(call: Any, table: Any, ids: Any) -> Any:
         return call(table, ids % table["weight"].shape[0])
@@ -144,6 +153,7 @@ def folding_token_ids() -> Iterator[None]:
 
 
 def _attention(native: Any, *arguments: Any, **options: Any) -> Any:
+    """Run attention, but return zeros where it is too large to compute quickly."""
     output, given = native(*arguments, **options), [*arguments, *options.values()]
     pairs = given[0].shape[-2] * given[1].shape[-2]
     return output if pairs <= _MOST_COMPUTED_PAIRS else mx.zeros_like(output)
@@ -151,25 +161,28 @@ def _attention(native: Any, *arguments: Any, **options: Any) -> Any:
 
 @contextmanager
 def loading_whole_on_each_rank() -> Iterator[None]:
-    """Load the whole twin where a command would split it. Splits are tried at full size."""
+    """Patch ``sharded_load`` to load the whole twin. Sharding is checked at full size instead."""
 
     def load(_: Any, repo: Any, *__: Any, return_config: bool = False, **options: Any) -> Any:
         kept = {k: v for k, v in options.items() if k in ("tokenizer_config", "trust_remote_code")}
         return utils.load(repo, return_config=return_config, **kept)
 
     utils = importlib.import_module("mlx_lm.utils")
-    # The server shares each request by summing it over the ranks, of which only one has it.
-    with _everywhere(utils, "sharded_load", load), patched(mx.distributed, "all_sum", _own_part):
+    # The server broadcasts each request with `all_sum`, to which only one rank contributes.
+    with (
+        _intercepting_in_package(utils, "sharded_load", load),
+        patched(mx.distributed, "all_sum", _identity_all_sum),
+    ):
         yield
 
 
-def _own_part(x: Any, **_: Any) -> mx.array:
+def _identity_all_sum(x: Any, **_: Any) -> mx.array:
     return mx.array(x)
 
 
 @contextmanager
 def keeping_prompt_caches(module: Any, stored: list[list[Any]]) -> Iterator[None]:
-    """Keep each prompt cache that a command reads from a file, to be refitted to the twin."""
+    """Collect in ``stored`` each prompt cache that a command loads, to be rebuilt for the twin."""
 
     def read(load: Any, *arguments: Any, **options: Any) -> Any:
         stored.append((result := load(*arguments, **options))[0])

@@ -16,11 +16,11 @@ from .patching import patched
 
 
 class _Changed(NamedTuple):
-    """Where an audit event has a path that it changes, and the folder that this counts from."""
+    """The indices of the modified path and of its ``dir_fd`` among an audit event's arguments."""
 
     path: int
     folder_descriptor: int | None = None
-    # Whether the change goes through a link to its target.
+    # Whether the operation follows a symlink and modifies its target.
     follows_link: bool = False
 
 
@@ -51,7 +51,7 @@ _writable: list[Path] = []
 
 @contextmanager
 def writing_only_in(folder: str | None) -> Iterator[None]:
-    """Refuse each change to a file anywhere else. If that ends the block, raise ``Obstacle``."""
+    """Block file changes outside ``folder``. An uncaught ``Refused`` becomes an ``Obstacle``."""
     from transformers.utils import HF_MODULES_CACHE
 
     def save_if_allowed(save: Any, file: Any, *arguments: Any, **options: Any) -> Any:
@@ -59,7 +59,7 @@ def writing_only_in(folder: str | None) -> Iterator[None]:
             _require_writable(Path(os.path.realpath(file)))
         return save(file, *arguments, **options)
 
-    _watch_events()
+    _install_audit_hook()
     # transformers imports a trusted repo's code from a copy that it makes in its own cache.
     allowed = (os.devnull, HF_MODULES_CACHE, folder)
     with ExitStack() as stack:
@@ -75,8 +75,8 @@ def writing_only_in(folder: str | None) -> Iterator[None]:
 
 
 @functools.cache
-def _watch_events() -> None:
-    """Add the audit hook, only once it is needed, since it cannot be removed."""
+def _install_audit_hook() -> None:
+    """Install the audit hook on first use only, since a hook cannot be removed."""
     sys.addaudithook(_check_event)
 
 

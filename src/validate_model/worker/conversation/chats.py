@@ -1,4 +1,4 @@
-"""The chats that are held with a server, one for each topic. Each is as an agent would send it."""
+"""The test chats sent to a server, one set per topic, written as a coding agent would send them."""
 
 import base64
 import io
@@ -14,8 +14,8 @@ from .turns import calling, results_of
 _RULE = "Answer like a pirate"
 
 
-def _pasted(name: str) -> str:
-    """A file's text. In an agent's loop, such results soon outweigh the rest of the prompt."""
+def _fake_file_text(name: str) -> str:
+    """Make up a file's contents. In an agent loop, such tool results soon dominate the prompt."""
     return "\n".join(f"{name} line {n}: total = total + item[{n}] * 2" for n in range(12))
 
 
@@ -26,8 +26,8 @@ def _user(content: Any) -> Message:
 _FORECAST = ToolCall("get_forecast", {"city": "New York", "days": 3})
 _CODE = "if a < b:\n    print(\"x, {y}\", 'Zoë 東京')"
 _EDIT = ToolCall("edit-file", {"span": {"lines": [1, 2]}, "text": _CODE})
-# Each turn of the loop, and whether it is streamed. The first is plain, so that a server which
-# reads no call at all is not blamed for an awkward one.
+# The agent loop's turns: a description, the tool calls, and whether to stream. The first call is
+# simple, so that a server which parses no tool calls is not reported for an edge case.
 _LOOP: list[tuple[str, tuple[ToolCall, ...], bool]] = [
     ("a call", (_FORECAST,), False),
     ("a call with a hyphen in its name, and code and an object for arguments", (_EDIT,), False),
@@ -44,16 +44,17 @@ def greet(speaker: Speaker) -> None:
 
 
 def _roles(speaker: Speaker, *, sees_images: bool) -> Chat:
+    """Test multi-part content, images, a system message and follow-up turns."""
     parts = [{"type": "text", "text": "Is it "}, {"type": "text", "text": "raining"}]
     must_read = {"the user's text": "raining"}
     speaker.say(Chat("system"), "content in parts", [_user(parts)], must_read=must_read)
     if sees_images:
-        image = {"type": "image_url", "image_url": {"url": _image_address()}}
+        image = {"type": "image_url", "image_url": {"url": _image_data_url()}}
         shown = Chat("system")
         if reply := speaker.say(shown, "an image", [_user([image, *parts])]):
             speaker.say(shown, "an image in an earlier turn", [reply, _user("And its colour")])
     chat, about = Chat("system"), "a system message"
-    new = [{"role": "system", "content": _RULE}, _user(_pasted("notes"))]
+    new = [{"role": "system", "content": _RULE}, _user(_fake_file_text("notes"))]
     must_read = {"the system message": _RULE, "the user's message": "notes line 11"}
     for question in ("And tomorrow", "And next week", None):
         reply = speaker.say(chat, about, new, must_read=must_read)
@@ -64,7 +65,7 @@ def _roles(speaker: Speaker, *, sees_images: bool) -> Chat:
     return chat
 
 
-def _image_address() -> str:
+def _image_data_url() -> str:
     from PIL import Image
 
     Image.new("RGB", (112, 112), "teal").save(data := io.BytesIO(), "PNG")
@@ -72,9 +73,9 @@ def _image_address() -> str:
 
 
 def agent_loop(speaker: Speaker, template_settings: dict[str, Any] | None = None) -> Chat:
-    """Go through three calls and their results, an answer, and the user's next message."""
+    """Run an agent loop: three tool calls with results, an answer, and another user message."""
     chat = Chat("tools", settings={"tools": TOOLS})
-    # Another opening keeps a second loop from finding the first in the server's cache.
+    # A different first message stops a second loop from hitting the server's prompt cache.
     new = [_user("Plan my trip again" if template_settings else "Plan my trip")]
     if template_settings:
         chat.settings["chat_template_kwargs"] = template_settings
@@ -83,9 +84,9 @@ def agent_loop(speaker: Speaker, template_settings: dict[str, Any] | None = None
         reply = speaker.say(chat, about, new, calls=calls, must_read=must_read, stream=stream)
         if reply is None or speaker.exchanges[-1].dropped:
             return chat
-        # After a call that is lost, the loop goes on as it should have, to measure the rest.
+        # If the server lost the tool call, continue with the expected one, to test the later turns.
         reply = reply if reply.get("tool_calls") else calling(calls, as_text=True)
-        new = [reply, *results_of(reply, _pasted(f"file{number}"))]
+        new = [reply, *results_of(reply, _fake_file_text(f"file{number}"))]
         must_read = {"a tool's answer": f"file{number} line 11"}
     if reply := speaker.say(chat, "a tool's answer", new, must_read=must_read):
         speaker.say(chat, "the user's turn after three calls", [reply, _user("Now the way back")])
@@ -108,7 +109,7 @@ def _thinking(speaker: Speaker) -> None:
         return
 
     def switched(on: bool) -> dict[str, Any]:
-        # mlx-lm and the apps take the switch among the template's settings, and mlx-vlm by itself.
+        # mlx-lm and the apps read this in `chat_template_kwargs`, and mlx-vlm at the top level.
         return {"chat_template_kwargs": {traits.switch or "enable_thinking": on}} | {
             "enable_thinking": on
         }
@@ -121,12 +122,16 @@ def _thinking(speaker: Speaker) -> None:
 
 
 def _batch(speaker: Speaker) -> None:
-    texts = ["Is it cold", "Will it be windy on the coast this evening", _pasted("log")[:150]]
+    texts = [
+        "Is it cold",
+        "Will it be windy on the coast this evening",
+        _fake_file_text("log")[:150],
+    ]
     speaker.say_at_once("batch", "three requests at once", texts)
 
 
 def _prompt_cache(speaker: Speaker) -> None:
-    opening = _pasted("list")[:150]
+    opening = _fake_file_text("list")[:150]
     for about, ending in (
         ("a new prompt", " and so on"),
         ("the same prompt again", " and so on"),
@@ -136,13 +141,13 @@ def _prompt_cache(speaker: Speaker) -> None:
 
 
 def send_rare(speaker: Speaker, request: RareRequest) -> None:
-    """Send a plain request with one thing changed."""
+    """Send a basic chat request with the one variation that ``request`` describes."""
     chat = Chat("rare", settings=request.fields, route=request.route)
     speaker.say(chat, request.about, [*request.history, _user("Is it cold")], calls=request.calls)
 
 
 def chats_by_topic(*, sees_images: bool) -> dict[Topic, Callable[[Speaker], Chat | None]]:
-    """The function that holds each topic's chats. One that has several turns returns its chat."""
+    """Map each topic to the function that sends its chats. Multi-turn ones return their chat."""
     return {
         "system": lambda speaker: _roles(speaker, sees_images=sees_images),
         "thinking": _thinking,

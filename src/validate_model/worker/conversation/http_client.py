@@ -29,14 +29,14 @@ def post_chat(
     except (OSError, ValueError, http.client.HTTPException):
         return Reply(None, "the connection is dropped"), {}
     if response.status != http.HTTPStatus.OK:
-        return Reply(response.status, _complaint(text)), {}
+        return Reply(response.status, _error_message(text)), {}
     try:
-        return _read(_events(text) if body.get("stream") else [json.loads(text)])
+        return _parse_reply(_events(text) if body.get("stream") else [json.loads(text)])
     except (json.JSONDecodeError, KeyError):
         return Reply(response.status, f"the reply is malformed: {one_line(text, 100)!r}"), {}
 
 
-def _complaint(text: str) -> str:
+def _error_message(text: str) -> str:
     """The message within an error's body, however the server nests it."""
     found: Any = text
     with contextlib.suppress(ValueError):
@@ -51,17 +51,17 @@ def _events(stream: str) -> list[Any]:
     return [json.loads(event) for event in data if event != "[DONE]"]
 
 
-def _read(events: list[Any]) -> tuple[Reply, Message]:
-    """Join a stream's events, or read the one of a whole reply."""
+def _parse_reply(events: list[Any]) -> tuple[Reply, Message]:
+    """Assemble a reply from streamed events, or from the single body of a non-streamed response."""
     reply, message = Reply(http.HTTPStatus.OK), Message(role="assistant")
     for event in events:
         if event.get("error"):
-            return replace(reply, error=_complaint(json.dumps(event))), {}
+            return replace(reply, error=_error_message(json.dumps(event))), {}
         if usage := event.get("usage"):
             counts = {key: usage.get(key) for key in ("prompt_tokens", "completion_tokens")}
             reply = replace(reply, **counts)
         for choice in event.get("choices") or ():
-            message = choice.get("message") or _extended(message, choice.get("delta") or {})
+            message = choice.get("message") or _merge_delta(message, choice.get("delta") or {})
             reply = replace(reply, finish_reason=choice.get("finish_reason") or reply.finish_reason)
     if reply.finish_reason in (None, "error"):
         return replace(reply, error="the reply breaks off"), {}
@@ -73,8 +73,8 @@ def _read(events: list[Any]) -> tuple[Reply, Message]:
     ), message
 
 
-def _extended(message: Message, delta: Message) -> Message:
-    """Add a streamed piece to a message, as the ``openai`` client does."""
+def _merge_delta(message: Message, delta: Message) -> Message:
+    """Merge a streamed delta into a message, as the ``openai`` client does."""
     for key in ("content", *_REASONING_KEYS):
         if delta.get(key):
             message[key] = (message.get(key) or "") + delta[key]

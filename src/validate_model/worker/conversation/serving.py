@@ -1,4 +1,4 @@
-"""Start a server on a twin, hold the conversation, and end the worker with its answer."""
+"""Start a server on a tiny copy of the model, send it test chats, report, and exit the worker."""
 
 import contextlib
 import os
@@ -23,14 +23,14 @@ from .speaker import Chat, ServerEnded, Speaker
 def converse(
     job: Job, run: WholeRun, model_name: str | None, topics: list[Topic], rare: list[RareRequest]
 ) -> NoReturn:
-    """Run the server in the main thread, as it really is, and its client in another."""
+    """Run the server in the main thread, as in normal use, and the client in another thread."""
     has_died, has_ended, failures = threading.Event(), threading.Event(), list[Failure]()
 
-    def note_death(ending: Any) -> None:
+    def on_thread_exception(ending: Any) -> None:
         traceback.print_exception(ending.exc_value)
         has_died.set()
 
-    def speak() -> None:
+    def run_client() -> None:
         try:
             while not running.sandbox.ports and not has_ended.wait(0.005):
                 pass
@@ -48,14 +48,14 @@ def converse(
             running.show_output_if_debugging()
             os._exit(0)
 
-    threading.excepthook = note_death
+    threading.excepthook = on_thread_exception
     with on_twin(run) as running:
-        threading.Thread(target=speak, daemon=True).start()
+        threading.Thread(target=run_client, daemon=True).start()
         ended = running.run_to_its_end()
         failures.append(ended or running.last_logged() or Failure("command", "", "it ends at once"))
         has_died.set()
         has_ended.set()
-        while True:  # the client has the last word
+        while True:  # the client thread sends the result and exits the process
             time.sleep(1)
 
 
@@ -72,11 +72,11 @@ def _conversation(
                 held[topic] = by_topic[topic](speaker)
             for request in rare:
                 chats.send_rare(speaker, request)
-            reread = _worst(held.get("tools")) or _worst(held.get("system"))
+            reread = _largest_reread(held.get("tools")) or _largest_reread(held.get("system"))
             keeping = speaker.writer.traits.keeps_reasoning_with
             if keeping and reread and reread.share > MUCH_REREAD:
                 count = len(speaker.exchanges)
-                with_reasoning_kept = _worst(chats.agent_loop(speaker, keeping))
+                with_reasoning_kept = _largest_reread(chats.agent_loop(speaker, keeping))
                 del speaker.exchanges[count:]
     has_failed = any(exchange.reply.error for exchange in speaker.exchanges)
     return Conversation(
@@ -89,5 +89,5 @@ def _conversation(
     )
 
 
-def _worst(chat: Chat | None) -> Reread | None:
+def _largest_reread(chat: Chat | None) -> Reread | None:
     return max(chat.rereads if chat else (), key=lambda reread: reread.share, default=None)

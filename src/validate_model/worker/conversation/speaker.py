@@ -1,4 +1,4 @@
-"""Make requests of a server whose model is scripted, and record each exchange."""
+"""Send requests to a server whose model has scripted output, and record each exchange."""
 
 import json
 import math
@@ -31,24 +31,24 @@ class ServerEnded(Exception):
 
 @dataclass
 class Chat:
-    """One chat: its messages so far, and the settings that each of its requests has."""
+    """One chat: its messages so far, and the settings sent with each of its requests."""
 
     topic: Topic
     messages: list[Message] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     route: str = CHAT_ROUTE
-    # The last prompt with its reply, in tokens, and what each later turn read again.
+    # The token count of the last prompt and reply, and how much each later turn prefilled again.
     known_tokens: int | None = None
     rereads: list[Reread] = field(default_factory=list)
 
 
 class Speaker:
-    """A client of one running server. ``has_died`` is set when any thread of the server does."""
+    """A client of one running server. ``has_died`` is set when any server thread dies."""
 
     def __init__(self, running: RunningCommand, model_name: str, has_died: threading.Event) -> None:
         self._running, self._model_name, self._has_died = running, model_name, has_died
         self._threads = ThreadPoolExecutor(4)
-        # All that the model has been given of any prompt, since a server may have stored some.
+        # All prompt text that the model has received so far, since the server may cache a prefix.
         self._read = ""
         self.writer = TurnWriter(running.text)
         self.exchanges: list[Exchange] = []
@@ -65,12 +65,12 @@ class Speaker:
     ) -> Message | None:
         """Add messages to a chat, ask for the next turn, and return it unless the request fails.
 
-        ``must_read`` names parts of the request, each with a text by which it is known.
+        ``must_read`` maps a name for each part of the request to text that must reach the model.
         """
         channel.progress(f"asking the server: {about}")
         chat.messages += new
         turns = self._begin(chat, calls)
-        reply, message = self._awaited(self._posted(chat, turns, settings))
+        reply, message = self._wait_for_reply(self._submit_request(chat, turns, settings))
         if reply.error and self._is_too_long(chat, reply):
             return None
         replies = self._running.replies
@@ -85,33 +85,37 @@ class Speaker:
         """Send several chats of one message each, all at the same moment."""
         chats = [Chat(topic, [{"role": "user", "content": text}]) for text in texts]
         turns = self._begin(chats[0], ())
-        # One script for all, since the prompts' ends are not told apart within a batch.
+        # All requests share one script, since prompts cannot be told apart within a batch.
         turn = next((turn for turn in turns if turn.text == self.exchanges[-1].written), turns[0])
         self._running.replies.begin([turn.script])
-        replies = [self._awaited(one)[0] for one in [self._posted(c, turns, {}) for c in chats]]
+        replies = [
+            self._wait_for_reply(one)[0]
+            for one in [self._submit_request(c, turns, {}) for c in chats]
+        ]
         # A server may turn a second request away by design, and a client then tries again.
         answered = [reply for reply in replies if reply.status not in _BUSY] or replies
         worst = min(answered, key=lambda reply: (not reply.error, len(reply.content)))
         self._record(chats[0], about, worst, turn, (), ())
 
     def _is_too_long(self, chat: Chat, reply: Reply) -> bool:
-        """Whether a request was rightly refused, since the real model has too few positions."""
+        """Whether a request was rightly rejected for exceeding the real model's context length."""
         tokens = len(self.writer.encode(json.dumps([chat.messages, chat.settings])))
         is_near = tokens > (self._running.run.twin.positions or math.inf) / 2
         return is_near and bool(_TOO_LONG.search(str(reply.error)))
 
     def _begin(self, chat: Chat, calls: tuple[ToolCall, ...]) -> list[Turn]:
+        """Script the model's next turn, and return the variants that it may generate."""
         tools, thinks = chat.settings.get("tools"), chat.topic == "thinking"
         turns = self.writer.turns(chat.messages, calls, tools, thinks=thinks)
         # The first request is computed for real, which shows faults in the values.
         self._running.replies.begin([turn.script for turn in turns], computes=not self.exchanges)
         return turns
 
-    def _posted(
+    def _submit_request(
         self, chat: Chat, turns: list[Turn], settings: dict[str, Any]
     ) -> Future[tuple[Reply, Message]]:
         body = {"model": self._model_name, "messages": chat.messages} | chat.settings | settings
-        # A greeting leaves the length to the server's own setting, so that this is used as given.
+        # A greeting normally omits `max_tokens`, so that the server's own setting is tested.
         if chat.topic != "greeting" or not self._running.text.stop_ids:
             body.setdefault("max_tokens", max(len(turn.script.ids) for turn in turns))
         if body.get("stream"):
@@ -129,7 +133,7 @@ class Speaker:
                 return reply, message
             time.sleep(0.05)
 
-    def _awaited(self, posted: Future[tuple[Reply, Message]]) -> tuple[Reply, Message]:
+    def _wait_for_reply(self, posted: Future[tuple[Reply, Message]]) -> tuple[Reply, Message]:
         """Wait for a reply. mlx-lm 0.31 never sends one once its generating thread has died."""
         while not posted.done() and not self._has_died.wait(_POLL_SECONDS):
             pass
@@ -174,7 +178,7 @@ class Speaker:
 
 
 def _note_reread(chat: Chat, reply: Reply, read: int) -> None:
-    """Count what the model was given of this prompt beyond the part that is new in it."""
+    """Record how many tokens of earlier turns the server prefilled again for this prompt."""
     known, total = chat.known_tokens, reply.prompt_tokens
     chat.known_tokens = total and total + (reply.completion_tokens or 0)
     if known and total:

@@ -27,17 +27,17 @@ _COMPARED_TOKENS = 24
 
 
 class Turn(NamedTuple):
-    """An assistant's turn as a model writes it after one form of the prompt."""
+    """The assistant turn that a model would generate after one variant of the prompt."""
 
     script: Script
     text: str
-    # The places in the script where the answer or the last call is whole, and where the turn is.
+    # Script positions: the end of the answer or of the last tool's name, and the end of the turn.
     said_at: int
     ends_at: int
 
 
 def calling(calls: tuple[ToolCall, ...], *, as_text: bool = False) -> Message:
-    """The assistant's message that makes these calls. A client has the arguments ``as_text``."""
+    """Build an assistant message with tool calls; ``as_text`` JSON-encodes the arguments."""
     listed = [
         {
             "id": f"a1b2c3d4{number}",  # Mistral's templates take only ids of nine characters
@@ -50,7 +50,7 @@ def calling(calls: tuple[ToolCall, ...], *, as_text: bool = False) -> Message:
 
 
 def results_of(message: Message, text: str) -> list[Message]:
-    """A tool's message for each call in an assistant's."""
+    """Build a tool result message for each tool call in an assistant message."""
     return [
         {
             "role": "tool",
@@ -63,7 +63,7 @@ def results_of(message: Message, text: str) -> list[Message]:
 
 
 class TurnWriter:
-    """Writes turns as a model would that was trained on this chat template."""
+    """Produces the assistant turns that a model trained on this chat template would generate."""
 
     def __init__(self, text: LoadedTokenizer) -> None:
         self._text, self._tokenizer = text, text.tokenizer
@@ -74,7 +74,7 @@ class TurnWriter:
         return list(self._tokenizer.encode(text, add_special_tokens=False))
 
     def decode(self, ids: list[int]) -> str:
-        """The text of some tokens, marks included."""
+        """Decode token ids, including special tokens."""
         return str(self._tokenizer.decode([i for i in ids if 0 <= i < len(self._tokenizer)]))
 
     def _render(self, messages: list[Message], *, prompt: bool = False, **more: Any) -> str | None:
@@ -84,7 +84,7 @@ class TurnWriter:
         try:
             copied = json.loads(json.dumps(messages))
             return str(render(copied, tokenize=False, add_generation_prompt=prompt, **more))
-        except Exception:  # the server then shows what it raises
+        except Exception:  # the request to the server will report this error
             return None
 
     def _traits(self) -> TemplateTraits:
@@ -103,7 +103,7 @@ class TurnWriter:
         )
 
     def _keeping_reasoning(self, chat: list[Message]) -> Iterator[dict[str, bool]]:
-        """Yield each setting of the template with which an earlier turn keeps its reasoning."""
+        """Yield each template setting that keeps the reasoning of earlier turns in the prompt."""
         if REASONING in (self._render(chat) or REASONING):
             return
         names = re.findall(r"\b\w+_(?:think|reason)\w*", str(self._tokenizer.chat_template))
@@ -115,52 +115,58 @@ class TurnWriter:
     def turns(
         self, history: list[Message], calls: tuple[ToolCall, ...], tools: Any, *, thinks: bool
     ) -> list[Turn]:
-        """The next turn, for each position of the thinking switch that a server may choose.
+        """Return the next assistant turn for each value of the thinking switch: unset, on and off.
 
-        It has reasoning wherever the template writes that or opens it, and always if it ``thinks``.
+        A turn includes reasoning if the template renders or opens it, or if ``thinks`` is set.
         """
         switch = self.traits.switch
         positions = [{}, {switch: True}, {switch: False}] if switch else [{}]
         written = (
-            self._written(history, calls, {"tools": tools, **position}, thinks=thinks)
-            or self._written([_ASKED], calls, {"tools": tools, **position}, thinks=thinks)
+            self._render_turn(history, calls, {"tools": tools, **position}, thinks=thinks)
+            or self._render_turn([_ASKED], calls, {"tools": tools, **position}, thinks=thinks)
             or ("", ANSWER + self._end_mark())
             for position in positions
         )
         return [self._scripted(prompt, text, calls) for prompt, text in dict.fromkeys(written)]
 
-    def _written(
+    def _render_turn(
         self, history: list[Message], calls: Any, options: dict[str, Any], *, thinks: bool
     ) -> tuple[str, str] | None:
-        """The end of the prompt, and the text that follows it up to the end of the turn."""
+        """Return the end of the prompt, and the text that follows it up to the end of the turn."""
         history, last = list(map(_for_the_template, history)), _text_of(history[-1]).strip()[-30:]
         if (prompt := self._render(history, prompt=True, **options)) is None:
             return None
         opening = prompt.rpartition(last)[2]
 
-        def whole(reasoning: Message) -> str | None:
+        def render_with_reply(reasoning: Message) -> str | None:
             for as_text in (False, True):
                 turn = calling(calls, as_text=as_text) if calls else None
                 chat = [*history, (turn or {"role": "assistant", "content": ANSWER}) | reasoning]
                 if (text := self._render(chat, **options)) is None:
                     continue
                 # Some calls end with the token that opens the tool's answer.
-                if turn and not self._ends(_after(opening, text.rpartition(last)[2])):
+                if turn and not self._has_stop_token(
+                    _text_after_prompt(opening, text.rpartition(last)[2])
+                ):
                     answered = self._render([*chat, *results_of(turn, _RESULT)], **options) or ""
                     text = answered.partition(_RESULT)[0] if _RESULT in answered else text
                 return text.rpartition(last)[2]
             return None
 
-        if (reasoned := whole(_REASONING) or "").startswith(opening) and REASONING in reasoned:
+        if (reasoned := render_with_reply(_REASONING) or "").startswith(
+            opening
+        ) and REASONING in reasoned:
             text = reasoned[len(opening) :]
-        elif (plain := whole({})) is not None:
-            text = self._with_reasoning(opening, _after(opening, plain), thinks=thinks)
+        elif (plain := render_with_reply({})) is not None:
+            text = self._with_reasoning(opening, _text_after_prompt(opening, plain), thinks=thinks)
         else:
             return None
-        return prompt[-200:], text if calls or self._ends(text) else text + self._end_mark()
+        return prompt[-200:], text if calls or self._has_stop_token(
+            text
+        ) else text + self._end_mark()
 
     def _with_reasoning(self, opening: str, turn: str, *, thinks: bool) -> str:
-        """Put reasoning before a turn, between marks, where the template itself writes none."""
+        """Prepend reasoning in thinking tags to a turn, for a template that renders none itself."""
         if not (opens := self.traits.thinking_mark):
             return turn
         closes = self._closing_mark(opens)
@@ -181,13 +187,14 @@ class TurnWriter:
             return re.sub("(?i)start|begin", lambda m: "END" if m[0].isupper() else "end", opens)
         return f"{opens[0]}/{opens[1:]}"
 
-    def _ends(self, text: str) -> bool:
+    def _has_stop_token(self, text: str) -> bool:
         return not set(self._text.stop_ids).isdisjoint(self.encode(text))
 
     def _end_mark(self) -> str:
         return str(self._tokenizer.eos_token or "")
 
     def _scripted(self, prompt: str, text: str, calls: tuple[ToolCall, ...]) -> Turn:
+        """Build a turn's script, followed by filler that reveals a server which fails to stop."""
         ids = self.encode(text)
         last_said = calls[-1].name if calls else ANSWER
         said_at = len(self.encode("".join(text.rpartition(last_said)[:2])))
@@ -197,7 +204,10 @@ class TurnWriter:
         return Turn(Script(ending, script), text, said_at, len(ids))
 
     def ending_token(self, turn: Turn, calls: tuple[ToolCall, ...]) -> int | None:
-        """The token that ends a calling turn: the first that closes no part of the call."""
+        """Find the token that ends a tool-call turn.
+
+        That is the first added token after the call that does not just close a part of the call.
+        """
         added = self._tokenizer.added_tokens_decoder
         before, _, after = turn.text.rpartition(calls[-1].name)
         letters = {i: re.sub(r"\W", "", token.content) for i, token in added.items()}
@@ -215,7 +225,7 @@ def _text_of(message: Message) -> str:
 
 
 def _for_the_template(message: Message) -> Message:
-    """A client's message as servers hand it to a template: with text, and arguments as objects."""
+    """Normalise a message as servers do for a template: string content, and parsed arguments."""
     plain = json.loads(json.dumps(message)) | {"content": _text_of(message)}
     for call in plain.get("tool_calls") or ():
         with contextlib.suppress(ValueError, TypeError):
@@ -223,7 +233,7 @@ def _for_the_template(message: Message) -> Message:
     return {key: value for key, value in plain.items() if value is not None}
 
 
-def _after(opening: str, whole: str) -> str:
-    """Return what follows the generation prompt in a finished chat, from the start of a mark."""
+def _text_after_prompt(opening: str, whole: str) -> str:
+    """Return what follows the generation prompt in a rendered chat, without splitting a tag."""
     shared = os.path.commonprefix([opening, whole])  # noqa: RUF071
     return whole[len(re.sub(r"[<\[][^<>\[\]\s]*$", "", shared)) :]

@@ -1,1 +1,1 @@
-"""Each probe tries one thing on a backend, and returns what it saw."""
+"""Probes: each runs one test on a backend, and returns its observations."""

@@ -1,4 +1,4 @@
-"""Try an adapter's headers on a base model's, through mlx-lm's own adapter loader."""
+"""Check an adapter against its base model, and measure how much of it a fused model retains."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ def examine(job: Job, folder: str | None, tensors: dict[str, Tensor]) -> Adapter
         parameters: dict[str, Shape] = {}
 
         def note_and_install(install: Any, module: Any, given: Any, strict: bool = True) -> Any:
-            # A load that is not strict takes any shape, so the model's own are noted first.
+            # A non-strict load accepts any shape, so record the model's expected shapes first.
             parameters.update(_shapes(model))
             return install(module, given, strict)
 
@@ -56,10 +56,10 @@ def _shapes(model: Any) -> dict[str, Shape]:
 def retained(
     source: Job, source_files: list[str], fused: Job, fused_files: list[str]
 ) -> float | None:
-    """Measure the share of an adapter's change that the fused weights hold.
+    """Measure the fraction of an adapter's weight delta that the fused weights retain.
 
-    Measured on weights, where it shows whatever the adapter was trained for: rounding noise
-    projects to about 0, and a faithful fuse to 1.
+    The fused delta is projected onto the adapter's, which works whatever the adapter was trained
+    for: rounding noise gives about 0, and a faithful fuse gives 1.
     """
     adapted = dict(load_real(backend_for(source), source_files).named_modules())
     merged = dict(load_real(backend_for(fused), fused_files).named_modules())
@@ -71,9 +71,11 @@ def retained(
         module = adapted.pop(path)
         read_ahead(module.parameters())
         module.set_dtype(mx.float32)
-        before = _plain_weight(module["linear"] if "linear" in module else module["embedding"])
+        before = _dequantized_weight(
+            module["linear"] if "linear" in module else module["embedding"]
+        )
         change = module.fuse(dequantize=True).weight - before
-        if (after := _plain_weight(merged.pop(path))).shape == before.shape:
+        if (after := _dequantized_weight(merged.pop(path))).shape == before.shape:
             kept += ((after - before) * change).sum().item()
             meant += (change * change).sum().item()
     return kept / meant if meant else None
@@ -81,7 +83,7 @@ def retained(
 
 @calls.merge_retained.handler
 def retained_of_merge(jobs: list[Job], files: list[list[str]]) -> float | None:
-    """Measure the share of the change from a base to its merge that a fused model holds."""
+    """Measure the fraction of the delta from a base to its merge that a fused model retains."""
     models = [
         dict(load_real(backend_for(job), paths).named_modules())
         for job, paths in zip(jobs, files, strict=True)
@@ -90,14 +92,14 @@ def retained_of_merge(jobs: list[Job], files: list[list[str]]) -> float | None:
     for path in [path for path, module in models[0].items() if "weight" in module]:
         if sampled == _SAMPLED_MODULES or not all(path in model for model in models):
             continue
-        before, expected, after = (_plain_weight(model.pop(path)) for model in models)
+        before, expected, after = (_dequantized_weight(model.pop(path)) for model in models)
         if before.shape == expected.shape == after.shape and (change := expected - before).any():
             kept += ((after - before) * change).sum().item()
             meant, sampled = meant + (change * change).sum().item(), sampled + 1
     return kept / meant if meant else None
 
 
-def _plain_weight(module: Any) -> mx.array:
+def _dequantized_weight(module: Any) -> mx.array:
     read_ahead(module.parameters())
     module.set_dtype(mx.float32)
     if "scales" not in module:

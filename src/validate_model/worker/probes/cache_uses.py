@@ -1,4 +1,4 @@
-"""Batches, a quantized cache, a draft and a stored prefix, through the runtime's own code."""
+"""Test batching, KV cache quantization, speculative decoding and prompt caching in a runtime."""
 
 import functools
 import itertools
@@ -32,7 +32,7 @@ from .loading import load
 from .tokenizer import loaded_text
 from .twin import random_twin
 
-# In log-probability. Rounding leaves about 1e-5.
+# The largest accepted difference in log-probability. Rounding error is about 1e-5.
 _TOLERANCE = 2e-3
 _GROUP_SIZES = (128, 64, 32)
 _SHORT, _STEPS, _DRAFTED, _REPLY_TOKENS = 5, 2, 6, 8
@@ -46,6 +46,7 @@ _WORKED = CacheTrial()
 
 
 def _guarded(probe: Callable[[], CacheTrial], doing: str) -> CacheTrial:
+    """Run a probe, and turn an unsupported feature or a model's exception into a ``CacheTrial``."""
     try:
         return probe()
     except NotOffered as lack:
@@ -57,7 +58,7 @@ def _guarded(probe: Callable[[], CacheTrial], doing: str) -> CacheTrial:
 
 @calls.quantized_cache.handler
 def quantized(job: Job, group_size: int, bits: int) -> CacheTrial:
-    """Quantize the cache of the lazy model at its real size, whose graph checks every shape."""
+    """Quantize the full-size lazy model's KV cache. Building the graph checks every shape."""
     backend = generator_for(job)
     server = backend.server()
 
@@ -100,20 +101,23 @@ class _Draft(nn.Module):  # type: ignore[misc]
 
 
 class _Trial:
-    """The uses of a twin's cache, each compared with generating alone. ``ids`` pass its window."""
+    """Tests a twin's serving features against plain generation of a single sequence.
+
+    ``ids`` is a prompt longer than the twin's sliding window.
+    """
 
     def __init__(self, backend: Generator, model: Any, ids: list[int]) -> None:
         self.backend, self.server, self.model, self.ids = backend, backend.server(), model, ids
 
-    def _after(self, cache: list[Any], ids: list[int]) -> mx.array:
+    def _next_logprobs(self, cache: list[Any], ids: list[int]) -> mx.array:
         logits = self.backend.logits(self.model, ids, cache)[0, -1].astype(mx.float32)
         return logits - mx.logsumexp(logits)
 
     def _first_wrong(self, prompt: list[int], steps: list[Step]) -> tuple[int, float] | None:
-        """Find the position and size of the first difference from generating alone."""
+        """Find the position and size of the first difference from plain, unbatched generation."""
         cache, ids = self.backend.new_cache(self.model), prompt
         for position, step in enumerate(steps, len(prompt)):
-            alone, ids = self._after(cache, ids).tolist(), [step.token]
+            alone, ids = self._next_logprobs(cache, ids).tolist(), [step.token]
             gaps = [
                 abs(alone[i] - value) for i, value in step.logprobs.items() if alone[i] != value
             ]
@@ -121,11 +125,11 @@ class _Trial:
                 return position, max(gaps)
         return None
 
-    def _together(
+    def _compare_batch(
         self, case: str, arrivals: list[list[list[int]]], step_size: int | None = None
     ) -> CacheTrial:
         def compared() -> CacheTrial:
-            # Requests that arrive apart must last long enough to meet.
+            # Requests that arrive at different steps must run long enough to overlap.
             count = _REPLY_TOKENS if arrivals[1:] else _STEPS
             results = self.server.batch(self.model, arrivals, count, step_size=step_size)
             for prompt, steps in zip(itertools.chain(*arrivals), results, strict=True):
@@ -138,13 +142,15 @@ class _Trial:
     def batch(self) -> CacheTrial:
         long, short, middling = self.ids, self.ids[1 : _SHORT + 1], self.ids[2 : 2 * _SHORT]
         # A mask that is broadcast over the wrong axis may fit two prompts, or three.
-        two = self._together("a batch of 2 prompts of unequal length", [[long, short]])
-        three = self._together("a batch of 3 prompts of unequal length", [[long, short, middling]])
+        two = self._compare_batch("a batch of 2 prompts of unequal length", [[long, short]])
+        three = self._compare_batch(
+            "a batch of 3 prompts of unequal length", [[long, short, middling]]
+        )
         if two.wrong and three.error:
             return replace(three, wrong=two.wrong)
         if two == three == _WORKED:
             joined = "a batch that another request joins while its prompts are read in steps"
-            return self._together(joined, [[long, middling], [short]], _SHORT - 1)
+            return self._compare_batch(joined, [[long, middling], [short]], _SHORT - 1)
         return three if two == _WORKED else two
 
     def draft(self) -> CacheTrial:
@@ -155,7 +161,7 @@ class _Trial:
         return _WORKED
 
     def long_reply(self) -> CacheTrial:
-        """Count, by kind of cache, the buffers that each token leaves waiting in a lazy graph."""
+        """Count, per cache class, the buffers that each generated token adds to the lazy graph."""
         seen: list[list[tuple[str, int]]] = []
 
         def count(generator: Any) -> None:
@@ -167,14 +173,14 @@ class _Trial:
 
         try:
             self.server.batch(self.model, [[self.ids[:_SHORT]]], _REPLY_TOKENS, count)
-        except NotOffered:  # the server then generates alone
+        except NotOffered:  # the server then generates without batching
             cache, ids = self.backend.new_cache(self.model), self.ids[:_SHORT]
             for _ in range(_REPLY_TOKENS):
-                ids = [self._after(cache, ids).argmax().item()]
+                ids = [self._next_logprobs(cache, ids).argmax().item()]
                 count(cache)
         if len(seen) < _REPLY_TOKENS // 2:
             raise Obstacle("the server's caches were not found")
-        # The first tokens still settle what the prompt left.
+        # Skip the first tokens, which still evaluate work left over from the prefill.
         early, late, tokens = seen[2], seen[-1], len(seen) - 3
         pairs = zip(early, late, strict=True)
         rates = ((kind, round((after - before) / tokens)) for (kind, before), (_, after) in pairs)
@@ -184,7 +190,7 @@ class _Trial:
         file, tail = str(Path(self.backend.folder, "prefix.cache.safetensors")), self.ids[-3:]
         for prefix in (self.ids[:_SHORT], self.ids[:-3]):
             cache = self.backend.new_cache(self.model)
-            self._after(cache, prefix)
+            self._next_logprobs(cache, prefix)
             cache = self.server.stored(cache, file)
             mx.eval([entry.state for entry in cache])
             Path(file).unlink(missing_ok=True)
@@ -198,14 +204,14 @@ class _Trial:
         return _WORKED
 
     def _differs(self, cache: list[Any], held: list[int], more: list[int]) -> bool:
-        logprobs = dict(enumerate(self._after(cache, more).tolist()))
+        logprobs = dict(enumerate(self._next_logprobs(cache, more).tolist()))
         return self._first_wrong(held + more, [Step(0, logprobs)]) is not None
 
 
 @calls.twin_use.handler
 @cpu_kernels()
 def on_twin(job: Job, name: UseName, ids: list[int]) -> CacheTrial:
-    """Try one use of the cache on a twin with random weights."""
+    """Test one serving feature, such as batching, on a tiny copy with random weights."""
     backend, (method, doing) = generator_for(job), _TRIALS[name]
     twin = random_twin(backend)
     try:

@@ -43,8 +43,8 @@ def parse(invocation: Invocation, scratch: str) -> Parsed:
     return replace(found, settings=json.loads(plain))
 
 
-def _unread(tensors: dict[str, Tensor]) -> dict[str, mx.array]:
-    """Stand-ins that each have a buffer, as read tensors do; MLX would merge equal ones."""
+def _placeholder_weights(tensors: dict[str, Tensor]) -> dict[str, mx.array]:
+    """Make lazy placeholders with distinct values, since MLX would merge equal ones' buffers."""
     return {
         name: mx.full(tensor.shape, mx.array(number).astype(getattr(mx, MLX_DTYPES[tensor.dtype])))
         for number, (name, tensor) in enumerate(tensors.items())
@@ -52,17 +52,17 @@ def _unread(tensors: dict[str, Tensor]) -> dict[str, mx.array]:
 
 
 def _without_values(load: Any, *arguments: Any, **options: Any) -> dict[str, mx.array]:
-    """Stand in for a file that is really there, an adapter's, since a read cannot be exported."""
-    return _unread(_tensors_of(load(*arguments, **options)))
+    """Replace ``mx.load`` of a real file (an adapter) with placeholders, which can be exported."""
+    return _placeholder_weights(_tensors_of(load(*arguments, **options)))
 
 
 @contextmanager
 def standing_in(job: Job, build: Build, invocation: Invocation) -> Iterator[Any]:
-    """Make the command load the job's stand-in weights, or without any, the lazy ``build``."""
+    """Patch the command to load placeholder weights, or a lazy ``build`` if the job has none."""
     utils = command_patches.utilities_of(command_entries.module_of(invocation))
     built = None if job.tensors else built_model(job, build)[1]
     if built is not None and build.foreign:
-        job = replace(job, config=_as_the_loader_leaves(job.config, built))
+        job = replace(job, config=_with_mlx_quantization(job.config, built))
     backend_for(job)  # writes the job's own config, over the one that a build leaves
     # For a local folder, mlx-lm 0.26 would look the card's `base_model` up on the Hub.
     Path(job.folder, "README.md").unlink(missing_ok=True)
@@ -70,15 +70,15 @@ def standing_in(job: Job, build: Build, invocation: Invocation) -> Iterator[Any]
     def load(load_model: Any, *arguments: Any, **options: Any) -> Any:
         if job.tensors is None:
             return command_patches.as_loaded(utils, built, Path(job.folder))
-        with hooks.loading_from(_unread(job.tensors)):
+        with hooks.loading_from(_placeholder_weights(job.tensors)):
             return load_model(*arguments, **options)
 
     with command_patches.loading_model(utils, load), tracing_metal_kernels(), without_collecting():
         yield utils
 
 
-def _as_the_loader_leaves(config: dict[str, Any], model: Any) -> dict[str, Any]:
-    """The config with MLX's own quantization block, if any, in the place of another library's."""
+def _with_mlx_quantization(config: dict[str, Any], model: Any) -> dict[str, Any]:
+    """Replace another library's ``quantization_config`` with MLX's own block, if any."""
     plain = {key: value for key, value in config.items() if key != "quantization_config"}
     packed = next((m for m in model.modules() if "scales" in m and hasattr(m, "bits")), None)
     return plain if packed is None else plain | {"quantization": releases.quantization_of(packed)}
@@ -88,7 +88,7 @@ def _as_the_loader_leaves(config: dict[str, Any], model: Any) -> dict[str, Any]:
 def write_model(
     job: Job, build: Build, invocation: Invocation, scratch: str, metal: Metal | None
 ) -> WriteOutcome:
-    """Run ``convert`` or ``fuse`` lazily into ``scratch``; with a ``metal``, keep its graphs."""
+    """Run ``convert`` or ``fuse`` lazily into ``scratch``; export graphs if ``metal`` is set."""
     output, lacking = io.StringIO(), []
 
     def redirect(settings: Any) -> None:
@@ -139,7 +139,10 @@ def _tensors_of(arrays: dict[str, mx.array]) -> dict[str, Tensor]:
 
 
 def _heaviest_graphs(files: list[dict[str, mx.array]]) -> tuple[Graph, ...]:
-    """Each file is computed and written alone, so the peak lies in one with large tensors."""
+    """Export the graphs of the largest weight files.
+
+    Each file is computed and written separately, so peak memory occurs in one with large tensors.
+    """
 
     def weight(arrays: dict[str, mx.array]) -> int:
         return bytes_of(arrays) + 4 * max(map(bytes_of, arrays.values()))

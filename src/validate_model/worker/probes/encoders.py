@@ -29,7 +29,7 @@ def _normalise_vector(vector: mx.array) -> mx.array:
 
 
 def _detect_pooling(backend: Encoder, model: Any, ids: list[int]) -> tuple[str | None, bool]:
-    """Find how a model pools its states, and whether it normalises the vector."""
+    """Detect a model's pooling mode, and whether it normalises the embedding."""
     with recording_calls(model, deepest=0) as log:
         output = backend.call(model, mx.array([ids]), mx.ones((1, len(ids)), mx.int32))
     vector, states = backend.result(output)[0], getattr(output, "last_hidden_state", None)
@@ -141,7 +141,7 @@ def _padding_error(backend: Encoder, model: Any, ids: list[int], pads_left: bool
 def _run_padded_and_alone(
     backend: Encoder, model: Any, ids: list[int], pads_left: bool
 ) -> tuple[mx.array, mx.array]:
-    """The result for a short text: in a batch with all of ``ids``, and by itself."""
+    """Return a short text's output when padded in a batch with ``ids``, and when run alone."""
     text = slice(-_SHORT_TEXT_TOKENS, None) if pads_left else slice(_SHORT_TEXT_TOKENS)
     padding = getattr(model.config, "pad_token_id", None) or 0
     # A config class's default pad id may lie past the tiny copy's vocabulary, where MLX would read

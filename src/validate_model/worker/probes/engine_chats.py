@@ -55,7 +55,7 @@ def contexts(tokens: dict[str, str]) -> dict[Any, dict[str, Any]]:
 
 
 def in_jinja2(template: str, context: dict[str, Any]) -> str | None:
-    """The prompt that transformers writes, or None if the template fails or refuses the chat."""
+    """Render a chat with transformers' Jinja2; None if the template raises."""
     others = {key: value for key, value in context.items() if key != "messages"}
     try:
         prompts, _ = render_jinja_template([context["messages"]], chat_template=template, **others)

@@ -1,4 +1,4 @@
-"""Turn an exception from the runtime into evidence."""
+"""Convert a runtime's exceptions and logged tracebacks to ``Failure`` records."""
 
 import io
 import re
@@ -12,7 +12,7 @@ from ..backends import NotForTask, ProcessorFailed
 from ..compat.model_source import Traceback, place_among
 from ..protocol import Failure, Obstacle, Phase, Refused, one_line
 
-_THIS_MACHINE = re.compile(
+_MACHINE_ERROR = re.compile(
     r"bad_alloc|Unable to allocate|Attempting to allocate|Insufficient Memory|out of memory"
     r"|Too many open files|No space left|not (yet )?(implemented|supported) on (the )?CPU"
     r"|::eval_cpu\]|Only supports the GPU|No Metal back-end|Resource limit"
@@ -64,7 +64,7 @@ def describe(error: BaseException, phase: Phase, model: Any = None) -> Failure:
 
 
 def failure_of(run: Callable[[], object], output: io.StringIO, model: Any = None) -> Failure | None:
-    """Run a command's code, and describe what stops it. ``output`` is what it has printed."""
+    """Call ``run``, and return its failure, if any. ``output`` holds what it has printed."""
     try:
         run()
     except SystemExit as ending:
@@ -96,14 +96,15 @@ def _exit_message(printed: str, ending: SystemExit) -> Failure:
 
 
 def raise_if_machine_is_at_fault(message: str) -> None:
-    """Raise ``Obstacle`` for an error's text that tells of this machine, or of our sandbox."""
+    """Raise ``Obstacle`` if an error message points to this machine or to the sandbox."""
     if Refused.WORDS in message:
         raise Obstacle(message[message.index(Refused.WORDS) :])
-    if _THIS_MACHINE.search(message):
+    if _MACHINE_ERROR.search(message):
         raise Obstacle(f"this machine cannot run the model: {message}", "machine")
 
 
 def _with_what_it_names(failure: Failure) -> Failure:
+    """Add the config keys, the tensor name and the other facts parsed from a failure's message."""
     kind, text = failure.kind, failure.message
     is_own_bug = bool(_WRONG_CALL.search(text))
     lacks_keys = kind == "TypeError" and not is_own_bug
@@ -140,14 +141,14 @@ def raise_if_not_model_fault(error: BaseException) -> None:
 
 
 def _lacks_kernel(error: BaseException) -> bool:
-    """Whether MLX lacks an operation on this device. A gradient that it lacks, it lacks on all."""
+    """Whether MLX lacks an operation on this device. A missing gradient is not device-specific."""
     text = str(error)
     is_mlxs = type(error) is RuntimeError and "vjp" not in text.lower()
     return is_mlxs and bool(re.search(r"\bNYI\b", text))
 
 
 def _raise_if_we_called_wrongly(error: BaseException) -> None:
-    """Raise ``Obstacle`` if an error comes of our using something that this release lacks."""
+    """Raise ``Obstacle`` if the worker's own code used an API that this release lacks."""
     *_, (frame, _line) = (None, 0), *traceback.walk_tb(error.__traceback__)
     if frame is None or not frame.f_globals["__name__"].startswith(__name__.rsplit(".", 2)[0]):
         return

@@ -1,4 +1,4 @@
-"""Sample a twin's outputs and a processor's, in a way that every release repeats exactly."""
+"""Sample a twin's and a processor's outputs reproducibly, so that releases can be compared."""
 
 import hashlib
 import zlib
@@ -26,7 +26,7 @@ _NOISE = np.random.default_rng(0).standard_normal(2**16 + 1, np.float32)
 
 
 def _weight(name: str, array: mx.array) -> mx.array:
-    """Random values that depend on the parameter's name alone, and on no generator of MLX's."""
+    """Make random weights that depend only on the parameter's name, not on MLX's generator."""
     noise = np.resize(np.roll(_NOISE, zlib.crc32(name.encode()) % _NOISE.size), array.shape)
     return random_weight(name, mx.array(noise), 1.0 if "norm" in name else 0.0)
 
@@ -41,7 +41,7 @@ def _sample(array: mx.array) -> list[float]:
 
 @calls.twin_fingerprint.handler
 def twin_fingerprint(job: Job, ids: list[int]) -> TwinFingerprint:
-    """Run a twin on a prompt, one cached step and any image, and sample what each module gives."""
+    """Run a twin on a prompt, one decode step and any image, and sample each module's output."""
     backend = backend_for(job)
     with never_computing():
         loaded = load(backend, None)
@@ -73,7 +73,7 @@ def twin_fingerprint(job: Job, ids: list[int]) -> TwinFingerprint:
 
 @calls.processed_images.handler
 def processed_images(job: Job) -> dict[str, ArraySummary]:
-    """Sum up the pixels that the runtime's processor makes of a large image and of a small one."""
+    """Summarise the pixel values from the runtime's processor for a large and a small image."""
     backend: Any = backend_for(job)
     try:
         made = {name: backend.prepared(job.config, [i]) for name, i in comparison_images().items()}

@@ -24,7 +24,7 @@ from .loading import dtype_name, is_float, load, stand_ins
 from .rope import watching_rope
 
 _IDS = [1, 2, 3, 4]
-# The oblong one is large enough to be cut into tiles by the processors that do so.
+# This non-square image size is large enough that tiling processors split the image.
 _OBLONG = (672, 336)
 _IMAGES: dict[Any, list[tuple[int, int]]] = {
     None: [SQUARE],
@@ -37,7 +37,7 @@ _IMAGES: dict[Any, list[tuple[int, int]]] = {
 def attempt(job: Job) -> LazyLoad:
     with without_collecting():
         result = _attempt(job)
-    # A lone config comes with no processor, without which a speech model gets no further.
+    # A config on its own has no processor files, so a speech model's processor error is expected.
     excused = result.failure and result.failure.phase == "processor" and job.tensors is None
     return replace(result, failure=None) if excused else result
 
@@ -101,7 +101,7 @@ def _describe_model(result: LazyLoad, model: Any, stored: dict[str, mx.array]) -
         packed=by_mode,
         quantized=quantized,
         weight_count=sum(count for name, count in counts.items() if name not in ranges),
-        unpacked=_unpacked(modules),
+        unpacked=_count_unquantized(modules),
         float_types={name: dtype_name(array) for name, array in arrays.items() if is_float(array)},
         parameters=sum(counts.values()),
         weight_bytes=sum(array.nbytes for array in arrays.values()),
@@ -119,7 +119,7 @@ def _describe_model(result: LazyLoad, model: Any, stored: dict[str, mx.array]) -
     )
 
 
-def _unpacked(modules: list[tuple[str, Any]]) -> dict[int, int]:
+def _count_unquantized(modules: list[tuple[str, Any]]) -> dict[int, int]:
     """Count the weights that could be quantized and are not, by their layers' input width.
 
     Towers for images and audio are left out, since converters pass over them on purpose.
@@ -163,7 +163,7 @@ def _trace(result: LazyLoad, backend: BaseBackend, model: Any, recorder: Recorde
 
 @calls.drops_no_fp8_scales.handler
 def drops_no_scales(job: Job) -> bool:
-    """Whether FP8 scales, under either usual name, are left over beside every projection."""
+    """Whether the loader rejects every projection's FP8 scales as unexpected, under both names."""
     with never_computing(), tracing_metal_kernels():
         model = load(backend_for(job), None).model
         plain = {name: mx.zeros(a.shape, a.dtype) for name, a in tree_flatten(model.parameters())}

@@ -18,9 +18,10 @@ from ..protocol import MLX_DTYPES, Failure, Mismatch, Obstacle, Tensor, one_line
 from ..protocol.towers import is_of_a_tower
 from .failures import describe
 
-# What a lenient loader passes over is harmless, unless it is a layer's and no mere counter.
+# Tensors that a lenient loader ignores matter only if they are in a layer, and are not a batch
+# counter or `inv_freq`.
 _OF_A_LAYER = re.compile(r"\.\d+\.(?!.*(num_batches_tracked|inv_freq)$)")
-# A table of positions that the model computes is right without being stored.
+# Position tables that the model computes itself, and so may be missing from the checkpoint.
 _COMPUTED = re.compile(r"\.(pos_enc|pe|inv_freq)$")
 _OTHER_TOWERS = ("Vision", "Audio", "Perceiver", "Projector", "Encoder")
 
@@ -34,7 +35,7 @@ class Loaded:
     mismatches: list[Mismatch] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     settings_read: frozenset[str] = frozenset()
-    # What the loader asked `nn.quantize` for, if it called that.
+    # The arguments that the loader passed to `nn.quantize`, if it called it.
     quantization: dict[str, Any] | None = None
 
 
@@ -47,7 +48,7 @@ def stand_ins(tensors: dict[str, Tensor]) -> dict[str, mx.array]:
 
 
 class _Watcher:
-    """Stands between a loader and MLX, to keep what the loader would drop or stop at."""
+    """Intercepts a loader's MLX calls, to record mismatches that it would ignore or raise on."""
 
     def __init__(self, backend: BaseBackend, *, has_weights: bool) -> None:
         self._backend, self._has_weights = backend, has_weights
@@ -93,7 +94,7 @@ class _Watcher:
     def quantize_what_fits(
         self, quantize: Any, model: Any, class_predicate: Any = None, **settings: Any
     ) -> None:
-        """Quantize as asked, but note and pass over each layer that cannot be packed."""
+        """Quantize as asked, but record and skip each layer that cannot be quantized."""
         self.loaded.quantization = settings
         try:
             quantize(model, class_predicate=class_predicate, **settings)
@@ -126,7 +127,7 @@ def load(backend: BaseBackend, weights: dict[str, mx.array] | None) -> Loaded:
 
 
 def _with_module_folders(files: list[str], *, prefixed: bool) -> dict[str, mx.array]:
-    """Open weight files lazily. An encoder's loader names a module's tensors after its folder."""
+    """Open weight files lazily. ``prefixed`` prepends each subfolder's name, as encoders expect."""
     top = min((Path(file).parent for file in files), key=lambda folder: len(folder.parts))
     weights: dict[str, mx.array] = {}
     for file in files:
@@ -159,6 +160,8 @@ def _plain_fields(instance: Any) -> dict[str, Any]:
 
 
 def _tolerant(predicate: Any, settings: dict[str, Any], unpackable: dict[str, str]) -> Any:
+    """Wrap a quantization predicate to skip failing layers, recording them in ``unpackable``."""
+
     def decide(path: str, module: Any) -> Any:
         try:
             if choice := predicate(path, module):
@@ -194,7 +197,10 @@ def _mismatches(model: Any, given: dict[str, Any], unpackable: dict[str, str]) -
 
 
 def _biases_that_no_norm_has(model: Any, given: dict[str, Any]) -> set[str]:
-    """Where no norm's bias is stored, the model was trained without, and they rightly stay zero."""
+    """Return the LayerNorm bias names if the checkpoint has none of them.
+
+    Such a model was trained without these biases, so they rightly stay zero.
+    """
     norms = (path for path, module in model.named_modules() if type(module).__name__ == "LayerNorm")
     biases = {f"{path}.bias" for path in norms}
     return set() if biases & given.keys() else biases

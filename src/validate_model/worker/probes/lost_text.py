@@ -42,7 +42,7 @@ class RowInspector:
     def __init__(self, render: Callable[..., Any] | None, *, masks_prompt: bool) -> None:
         self._template, self._masks_prompt = render, masks_prompt
         self._usual_role = functools.cache(self._find_usual_role)
-        # Whether the template reads a field, by the field and the role of its turn.
+        # Caches whether the template renders a field, keyed by the field and the message's role.
         self._is_read: dict[tuple[str, Any], bool] = {}
 
     def check_text(self, text: str) -> None:
@@ -119,7 +119,7 @@ class RowInspector:
         raise RowError("empty-turn", f"its text is under `{one_line(key, 40)}`")
 
     def _find_usual_role(self, role: str) -> str | None:
-        """The usual role that the template renders just as it does this one, if any."""
+        """Return the standard role that the template renders identically to ``role``, if any."""
         for place, usual in enumerate(("user", "assistant")):
             renamed = [
                 turn | {"role": role} if n == place else turn

@@ -1,4 +1,4 @@
-"""Trace a step of a prefill at its real size, for the parent to replay."""
+"""Export the graph of a full-size prefill step, from which the parent simulates memory use."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -74,6 +74,8 @@ def built_model(job: Job, build: Build) -> tuple[Generator, Any]:
 
 
 def _as_stored(model: Any, build: Build) -> None:
+    """Quantize and cast a model's layers to match the checkpoint that ``build`` describes."""
+
     def settings_for(path: str, module: Any) -> Any:
         settings = hasattr(module, "to_quantized") and build.quantized.get(path)
         return settings and releases.supported_options(module.to_quantized, **settings)
@@ -90,6 +92,8 @@ def _as_stored(model: Any, build: Build) -> None:
 
 
 def _as_stated(model: Any, block: dict[str, Any], loaders: dict[str, Any]) -> None:
+    """Quantize the layers that another library's ``quantization_config`` covers."""
+
     def settings_for(path: str, module: Any) -> Any:
         if not hasattr(module, "to_quantized") or isinstance(module, nn.Embedding):
             return False
@@ -100,7 +104,7 @@ def _as_stated(model: Any, block: dict[str, Any], loaders: dict[str, Any]) -> No
     nn.quantize(model, class_predicate=settings_for)
 
 
-def _built(job: Job, build: Build) -> _Built:
+def _cached_build(job: Job, build: Build) -> _Built:
     if (key := encode([job, build])) not in _last:
         _last.clear()
         _last[key] = _Built(*built_model(job, build))
@@ -108,13 +112,13 @@ def _built(job: Job, build: Build) -> _Built:
 
 
 def kept_model(job: Job, build: Build) -> tuple[Generator, Any]:
-    """The same as ``built_model``, but kept for the next call, and so not to be changed."""
-    built = _built(job, build)
+    """Like ``built_model``, but cached between calls, so the caller must not modify the model."""
+    built = _cached_build(job, build)
     return built.backend, built.model
 
 
 def loops_over_tokens(logits: Callable[[int], mx.array]) -> bool:
-    """Whether the graph for so many tokens grows with their number."""
+    """Whether the graph of ``logits(count)`` grows with the token count, as with a Python loop."""
     few, more = (pending_nodes([logits(count)])[0] for count in (_FEW_TOKENS, 2 * _FEW_TOKENS))
     return more > 1.2 * few
 
@@ -132,7 +136,7 @@ def weight_bytes(job: Job, build: Build) -> int:
 
 @contextmanager
 def tracing(metal: Metal | None, model: Any = None, *, training: bool = False) -> Iterator[None]:
-    """Trace with stand-ins, and turn any failure into an ``Obstacle``."""
+    """Trace with the Metal stubs and no evaluation, and turn any exception into an ``Obstacle``."""
     try:
         with never_computing(), metal_operations(metal, model, training=training):
             yield
@@ -145,7 +149,7 @@ def tracing(metal: Metal | None, model: Any = None, *, training: bool = False) -
 @calls.sizes.handler
 def sizes(job: Job, build: Build, metal: Metal | None) -> Sizes:
     """Build a model lazily, and describe it."""
-    built, loops = _built(job, build), False
+    built, loops = _cached_build(job, build), False
     backend, model = built.backend, built.model
     with tracing(metal), as_one_machine(build.share), hooks.restoring_attributes(model):
         if not all(hasattr(leaf, "keys") for leaf in caches.leaves(_template(built))):
@@ -158,6 +162,7 @@ def sizes(job: Job, build: Build, metal: Metal | None) -> Sizes:
 
 
 def _template(built: _Built) -> list[Any]:
+    """Return the KV cache after a few tokens, as a template for each layer's cache shapes."""
     if built.template is None:
         cache = built.backend.new_cache(built.model)
         built.backend.logits(built.model, [1] * _FEW_TOKENS, cache)
@@ -166,7 +171,7 @@ def _template(built: _Built) -> list[Any]:
 
 
 def _cache_holding(built: _Built, prefill: Prefill) -> list[Any]:
-    """Make the cache as it is after the earlier steps, without tracing each of them."""
+    """Build a KV cache that holds ``prefill.held`` tokens, without tracing every earlier step."""
     backend, held = built.backend, prefill.held
     cache = backend.new_cache(built.model)
     if not held:
@@ -188,12 +193,12 @@ def _cache_holding(built: _Built, prefill: Prefill) -> list[Any]:
 
 @calls.prefill_graph.handler
 def prefill_graph(job: Job, build: Build, metal: Metal | None, prefill: Prefill) -> Graph:
-    """Trace one step of the runtime's own prefill, with Metal's kernels given a ``metal``."""
-    built = _built(job, build)
+    """Trace one step of the runtime's own prefill, with Metal's kernels if ``metal`` is set."""
+    built = _cached_build(job, build)
     model, parameters = built.model, tree_flatten(built.model.parameters())
     names, weights = [name for name, _ in parameters], [array for _, array in parameters]
     with tracing(metal, model), as_one_machine(build.share):
-        # A model may keep arrays from one call to the next, which belong to no other trace.
+        # A model may cache arrays between calls, which must not leak into another trace.
         with hooks.restoring_attributes(model):
             cache = _cache_holding(built, prefill)
         if prefill.rows > 1:
@@ -224,8 +229,8 @@ def prefill_graph(job: Job, build: Build, metal: Metal | None, prefill: Prefill)
 
 @calls.image_graph.handler
 def image_graph(job: Job, build: Build, metal: Metal | None, prompt: ImagePrompt) -> Graph:
-    """Trace the towers on a prompt's images, at the sizes that the processor gave them."""
-    built = _built(job, build)
+    """Trace the vision encoder on a prompt's images, at the sizes that the processor produced."""
+    built = _cached_build(job, build)
     model, parameters = built.model, tree_flatten(built.model.parameters())
     names, weights = [name for name, _ in parameters], [array for _, array in parameters]
     # Models read the small arrays, such as a grid's sizes, so only the pixels are inputs.

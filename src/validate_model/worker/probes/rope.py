@@ -38,7 +38,7 @@ class RopeLog:
 
 @contextmanager
 def watching_rope(layers: LayerLog) -> Iterator[RopeLog]:
-    """Record each layer's calls of ``mx.fast.rope``, for the length of a block."""
+    """Record each layer's calls of ``mx.fast.rope`` while the context is active."""
     log = RopeLog()
 
     def watched(rope: Any, x: mx.array, dims: int, **settings: Any) -> mx.array:

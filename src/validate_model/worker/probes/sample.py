@@ -1,4 +1,4 @@
-"""Write a tiny model that is known to be healthy, for an environment to prove itself on."""
+"""Write a tiny known-good model, used to test that an environment works."""
 
 import json
 from pathlib import Path
@@ -31,7 +31,7 @@ def _vocabulary_of_bytes() -> Any:
 
 
 def add_byte_tokenizer(folder: Path) -> None:
-    """Give a folder a tokenizer and a chat template, as a lone config needs to be run."""
+    """Add a byte-level tokenizer and a chat template to a folder, so a bare config can be run."""
     _vocabulary_of_bytes().save(str(folder / "tokenizer.json"))
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -50,7 +50,7 @@ def write(job: Job) -> LoaderBehaviour:
         raise Obstacle(str(loaded.failure))
     parameters = tree_flatten(loaded.model.parameters())
     weights = dict(parameters) | random_weights(parameters, 0)
-    for mismatch in load(backend, weights).mismatches:  # some loaders turn each convolution
+    for mismatch in load(backend, weights).mismatches:  # some loaders transpose conv weights
         weights[mismatch.name] = weights[mismatch.name].swapaxes(-1, -2)
     mx.save_safetensors(str(backend.folder / "model.safetensors"), weights, {"format": "mlx"})
     return backend.loader_behaviour()

@@ -1,4 +1,4 @@
-"""Synthesize the first audio of a sentence, on the real weights."""
+"""Run text-to-speech on the real weights, stopping after the first audio chunk."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Split a lazy model among machines with mlx-lm's own code, and trace it as each of them."""
+"""Split a lazy model across ranks with mlx-lm's own code, and trace each rank's part."""
 
 import importlib
 import io
@@ -25,7 +25,7 @@ _INDEX = "model.safetensors.index.json"
 
 
 def _head_widths(backend: Generator, model: Any) -> set[int]:
-    """Trace a prompt and a token, and return the widths of the heads that attend."""
+    """Trace a prefill and a decode step, and return the attention head dimensions seen."""
     widths = set()
 
     def attend(native: Any, queries: mx.array, *more: Any, **options: Any) -> Any:
@@ -42,7 +42,7 @@ def _head_widths(backend: Generator, model: Any) -> set[int]:
 
 @calls.split.handler
 def split(job: Job, build: Build, share: RankShare, index: str | None) -> SplitTrial:
-    """Split a model as mlx-lm does, given its index file, and trace it as each machine."""
+    """Split a model as mlx-lm does, given its safetensors index, and trace each rank's part."""
     backend, whole = kept_model(job, build)
     if not distributed.can_be_split(whole, share.way):
         return SplitTrial(offered=False)
@@ -50,7 +50,7 @@ def split(job: Job, build: Build, share: RankShare, index: str | None) -> SplitT
     sizes, layers, widths = dict[int, int](), Counter[int](), set[int]()
 
     def as_each_machine() -> None:
-        # The shards are all alike, but each stage has layers of its own.
+        # Tensor-parallel ranks are all alike, but each pipeline stage has different layers.
         for rank in range(share.ranks) if share.way == "pipeline" else [share.ranks - 1]:
             own = share._replace(rank=rank)
             with distributed.as_one_machine(own):
@@ -59,7 +59,7 @@ def split(job: Job, build: Build, share: RankShare, index: str | None) -> SplitT
             sizes[rank] = bytes_of(model.parameters())
             layers.update(distributed.layers_run(model) if share.way == "pipeline" else ())
 
-    if index is not None:  # an empty one stands for that which the converter would write
+    if index is not None:  # an empty string means the index that the converter would write
         homes = {name: "model.safetensors" for name, _ in tree_flatten(whole.parameters())}
         file.write_text(index or json.dumps({"weight_map": homes}))
     try:

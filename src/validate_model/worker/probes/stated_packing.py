@@ -54,7 +54,7 @@ def _mlx_settings_for_group(weights: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _transformers_names_for(path: str) -> list[str]:
-    """The names that transformers may have for a module of MLX's, which stacks the experts."""
+    """List transformers' possible names for an MLX module path, in which experts are stacked."""
     name = re.sub(r"switch_(mlp|glu)", "experts.0", path)
     if tail := re.search(r"layers\.\d+.*|lm_head$", name):
         return [name, *(prefix + tail[0] for prefix in ("", *_TRANSFORMERS_PATH_PREFIXES))]

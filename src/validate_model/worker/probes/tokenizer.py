@@ -62,11 +62,15 @@ def examine(job: Job) -> TokenizerFacts:
     except BaseException as error:  # a panic in the tokenizers library is no Exception
         return TokenizerFacts(describe(error, "tokenizer"))
     _loaded[job.folder] = text
-    return _beside_file(facts, backend.folder / "tokenizer.json") if facts.round_trips else facts
+    return (
+        _add_tokenizer_json_facts(facts, backend.folder / "tokenizer.json")
+        if facts.round_trips
+        else facts
+    )
 
 
 def loaded_text(job: Job) -> LoadedTokenizer:
-    """The job's tokenizer, which is loaded unless it was the last one."""
+    """Return the job's tokenizer, reusing the most recently loaded one if it is this job's."""
     if job.folder not in _loaded:
         text = backend_for(job).load_text()
         _loaded.clear()
@@ -107,7 +111,7 @@ def _facts(text: LoadedTokenizer) -> TokenizerFacts:
 
 
 def _round_trips(text: LoadedTokenizer) -> Iterator[RoundTrip]:
-    """Yield each sample text as it comes back, if text is generated through this tokenizer."""
+    """Encode and decode each sample text, if the runtime has a streaming detokenizer."""
     if text.new_detokenizer:
         for sample in _SAMPLES.items():
             yield _round_trip(text.tokenizer, text.new_detokenizer(), *sample)
@@ -123,7 +127,7 @@ def _round_trip(tokenizer: Any, stream: Any, topic: str, text: str) -> RoundTrip
 
 
 def _streamed(stream: Any, ids: list[int]) -> str:
-    """What a client gets: the pieces, which need not add up to the stream's own whole text."""
+    """Join the streamed segments as a client does, which may differ from the detokenizer's text."""
     stream.reset()
     pieces = []
     for token in ids:
@@ -134,7 +138,7 @@ def _streamed(stream: Any, ids: list[int]) -> str:
 
 
 def _half_character_error(text: LoadedTokenizer) -> str | None:
-    """Stream the first bytes of a rare character and then a word, and name what that raises."""
+    """Stream an incomplete UTF-8 character and then a word; name any ``UnicodeError`` raised."""
     encode = functools.partial(text.tokenizer.encode, add_special_tokens=False)
     try:
         if text.new_detokenizer:
@@ -149,8 +153,8 @@ def _half_character_error(text: LoadedTokenizer) -> str | None:
     return None
 
 
-def _beside_file(facts: TokenizerFacts, path: Path) -> TokenizerFacts:
-    """Add what ``tokenizer.json`` does by itself, which a declared class may have replaced."""
+def _add_tokenizer_json_facts(facts: TokenizerFacts, path: Path) -> TokenizerFacts:
+    """Add how ``tokenizer.json`` behaves on its own, since the tokenizer class may override it."""
     bos, trip = facts.special_ids["bos"], facts.round_trips[0]
     intact = trip.decoded.strip() == trip.text
     if not path.exists() or (intact and (bos is None or facts.sentence_ids[:1] == (bos,))):

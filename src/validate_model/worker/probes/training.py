@@ -39,7 +39,7 @@ def setup(
         changed = {"adapter_path": scratch, "resume_adapter_file": resumed}
         with never_computing():
             optimizer = trainer.optimizer_for(model.train(), settings | changed)
-        seen = _described(model, settings, resumed)
+        seen = _summarise_setup(model, settings, resumed)
         optimizer.init(model.trainable_parameters())
         batch = trainer.batch_of(trainer.FEW_ROWS, trainer.FEW_TOKENS, trainer.FEW_TOKENS)
         with metal_operations(metal, model, training=True, exports=False):
@@ -51,7 +51,7 @@ def setup(
     return replace(seen, failure=failure)
 
 
-def _described(model: Any, settings: dict[str, Any], resumed: str | None) -> TrainingSetup:
+def _summarise_setup(model: Any, settings: dict[str, Any], resumed: str | None) -> TrainingSetup:
     trained = dict(tree_flatten(model.trainable_parameters()))
     lora = settings["lora_parameters"] if settings["fine_tune_type"] != "full" else {}
     keys = map(str, lora.get("keys") or ())
@@ -112,4 +112,4 @@ def training_graph(
                 list(frozen),
             )
         finally:
-            mx.random.seed(0)  # dropout leaves its state inside the trace
+            mx.random.seed(0)  # dropout leaves a traced array as the random state

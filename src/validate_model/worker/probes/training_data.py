@@ -16,13 +16,13 @@ from .tokenizer import loaded_text
 
 _LINES_NAMED = 3
 _ROWS_PER_MESSAGE = 1000
-# Enough of an answer to tell whether its opening is there.
+# The number of an answer's first characters to search for in the unmasked tokens.
 _OPENING = 12
 _SHOWN_CHARACTERS = 400
 
 
 class _Recording:
-    """A tokenizer that keeps what it was last given, since a dataset keeps only the tokens."""
+    """Wraps a tokenizer to record its inputs, since a dataset keeps only the token ids."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer, self.eos_token_id = tokenizer, tokenizer.eos_token_id
@@ -42,7 +42,7 @@ class _Recording:
 
 
 class _Reader:
-    """Takes a file's rows in turn. The first that parses settles the kind of them all."""
+    """Checks a file's rows in order. The first valid row sets the dataset format for the rest."""
 
     def __init__(self, job: Job, settings: dict[str, Any], *, tokenize: bool) -> None:
         self._text = text = loaded_text(job) if tokenize else None
@@ -55,7 +55,7 @@ class _Reader:
         self.first_row: RowText | None = None
 
     def take(self, line: str) -> None:
-        """Raise ``RowError`` for a row that the trainer fails on, or does not learn whole."""
+        """Raise ``RowError`` if the trainer would fail on this row, or train on only part of it."""
         row = _parsed(line)
         if self._dataset is None:
             self._dataset = self._dataset_of(row)
@@ -109,6 +109,7 @@ class _Reader:
             return None
 
     def _cause(self, row: Any, error: Exception) -> RowError:
+        """Explain an exception that the dataset raised while it tokenized a row."""
         own, first = self._kind_of(row), _kind(self._dataset)
         if own != first:
             return RowError("mixed", f"{own or 'of no known kind'}, and the first is {first}")
@@ -134,7 +135,7 @@ def _processed(dataset: Any, row: Any) -> EncodedRow:
 
 
 def _masked_answer(tokenizer: _Recording, ids: list[int], offset: int) -> str | None:
-    """The text that the mask wrongly covers, where that has some of the answer."""
+    """Return the wrongly masked text, if the prompt mask covers part of the answer."""
     (messages, _, _), (_, _, prompt) = tokenizer.chats[-2:]
     if prompt == ids[:offset]:
         return None

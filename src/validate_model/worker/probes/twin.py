@@ -1,4 +1,7 @@
-"""Run a twin: against itself, or for a trace to lay beside the reference's."""
+"""Run a twin, a tiny random-weight copy of a model, to check its KV cache or record a trace.
+
+A trace is later compared with the reference's, from transformers.
+"""
 
 import functools
 import gc
@@ -24,7 +27,7 @@ from .loading import is_float, load, load_real
 
 _STEPS = 3
 MOST_PARAMETERS = 200_000_000
-# Of the relative distance in float32. Rounding leaves about 1e-6.
+# The largest accepted relative error in float32. Rounding error is about 1e-6.
 _TOLERANCE = 1e-3
 
 
@@ -45,7 +48,7 @@ def random_twin(backend: BaseBackend) -> Callable[[int], Any]:
 
 @calls.twin_cache_mismatch.handler
 def cache_mismatch(job: Job, ids: list[int]) -> CacheMismatch | None:
-    """Compare a twin's whole pass with a shorter one that is followed by cached steps."""
+    """Compare a twin's full forward pass with a shorter prefill followed by cached decode steps."""
     backend = backend_for(job)
     twin = random_twin(backend)
     try:
@@ -65,7 +68,7 @@ def random_weights(parameters: list[tuple[str, mx.array]], seed: int) -> dict[st
     noise = mx.random.normal((2**16 + 1,), key=mx.random.key(seed))
 
     def varied(number: int, name: str, array: mx.array) -> mx.array:
-        if array.size == 1:  # a gate of zero shuts out what only an image should switch on
+        if array.size == 1:  # keep scalars: a zero gate disables image-only layers
             return array
         # Drawing millions of numbers would take longer than the passes, so a few are reused.
         shifted = mx.roll(noise, number * 7919)
@@ -75,7 +78,7 @@ def random_weights(parameters: list[tuple[str, mx.array]], seed: int) -> dict[st
     return {name: varied(n, name, a) for n, (name, a) in enumerate(parameters) if is_float(a)}
 
 
-def _distance(one: mx.array, other: mx.array) -> float:
+def _relative_error(one: mx.array, other: mx.array) -> float:
     # Some models mask unused tokens with minus infinity.
     one, other = (mx.where(mx.isinf(a), 0, a.astype(mx.float32)) for a in (one, other))
     return float((((one - other) ** 2).sum() / ((other**2).sum() + 1e-30)).item() ** 0.5)
@@ -95,7 +98,7 @@ def _first_mismatch(backend: BaseBackend, model: Any, ids: list[int]) -> CacheMi
         raise Obstacle("the tiny test copy's logits are not finite")
     for number, (logits, _) in enumerate(parts):
         span = range(start, start := start + len(logits))
-        if not (error := _distance(logits, whole[span.start : span.stop])) < _TOLERANCE:
+        if not (error := _relative_error(logits, whole[span.start : span.stop])) < _TOLERANCE:
             logs = [log for _, log in passes(record=True)]
             module = _first_to_differ(logs[0], logs[number + 1], span, len(ids))
             return CacheMismatch("cache" if number else "future", module, span.start, error)
@@ -103,6 +106,7 @@ def _first_mismatch(backend: BaseBackend, model: Any, ids: list[int]) -> CacheMi
 
 
 def _first_to_differ(whole: CallLog, part: CallLog, span: range, length: int) -> str:
+    """Find the first, innermost module whose inputs agree in both passes but outputs differ."""
     numbers = {call.path: number for number, call in reversed(list(enumerate(whole.calls)))}
 
     def agrees(number: int, slot: str) -> bool | None:
@@ -117,7 +121,7 @@ def _first_to_differ(whole: CallLog, part: CallLog, span: range, length: int) ->
                 for p in pairs
             )
         ]
-        return _distance(ours, cut) < _TOLERANCE / 10 if cut.shape == ours.shape else None
+        return _relative_error(ours, cut) < _TOLERANCE / 10 if cut.shape == ours.shape else None
 
     found = None
     for number, call in enumerate(part.calls):
@@ -173,7 +177,7 @@ def trace(
 
 @calls.prepare_image.handler
 def prepare_image(job: Job, output: str) -> list[int]:
-    """Saves what the repo's processor makes of an image, and returns the prompt's ids."""
+    """Save the repo's processor's output for a test image, and return the prompt's token ids."""
     inputs = backend_for(job).image_inputs(job.config, 1)[0]
     ids: list[int] = inputs.pop("input_ids")[0].tolist()
     arrays = {name: mx.array(value) for name, value in inputs.items() if hasattr(value, "shape")}

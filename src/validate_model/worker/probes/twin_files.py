@@ -20,16 +20,16 @@ from ..protocol.towers import is_of_a_tower
 from .loading import load
 from .twin import MOST_PARAMETERS, random_weights
 
-# These would describe the real weights to the loader.
+# These files are not linked into the twin's folder, since they describe the real weights.
 _NOT_LINKED = ("config.json", "hf_quant_config.json")
-# The smallest that affine quantization has, which divides the most of a twin's widths.
+# The smallest affine group size, which divides the most layer widths in a twin.
 _AFFINE_GROUP_SIZE = 32
 
 
 def write_twin(twin: Twin, folder: Path, *, trains: bool) -> tuple[Path, dict[str, mx.array]]:
     """Write a twin's config beside the real small files, and return its folder and its weights.
 
-    Raises ``Obstacle`` unless it runs, so that no fault of the twin is blamed on the command.
+    Raises ``Obstacle`` if the twin does not run, so that its faults are not blamed on the command.
     """
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
@@ -54,12 +54,12 @@ def write_twin(twin: Twin, folder: Path, *, trains: bool) -> tuple[Path, dict[st
         _trace(backend, model)
     except Exception as error:
         raise Obstacle(f"the tiny test copy does not run ({one_line(error)})") from None
-    mx.eval(weights)  # a server's thread cannot compute what this one has left lazy
+    mx.eval(weights)  # a server's thread cannot evaluate another thread's lazy arrays
     return folder, weights
 
 
 def _quantize(model: Any, real: dict[str, Any], config: Path) -> None:
-    """Quantize the layers that a group divides, in the real model's mode and bits."""
+    """Quantize each layer whose width the group size divides, with the real mode and bits."""
     is_affine = real.get("mode", "affine") == "affine"
     block = {"group_size": _AFFINE_GROUP_SIZE, "bits": real["bits"]} if is_affine else real
 

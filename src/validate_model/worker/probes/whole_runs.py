@@ -1,7 +1,7 @@
-"""Run a command's own code from its start to its end, on a twin.
+"""Run a runtime's command end to end on a twin, a tiny random-weight copy of the model.
 
-Only four things differ from the real run: the weights, where it writes, how long it runs and
-where it listens.
+Only four things differ from the real run: the weights, where it writes, how long it runs and where
+it listens.
 """
 
 import functools
@@ -31,15 +31,15 @@ from .sample import add_byte_tokenizer
 from .tokenizer import loaded_text
 from .twin_files import write_twin
 
-# A cache that the real run would quantize is quantized from here on, so a short run gets there.
+# If the real run would quantize its KV cache, start at this token, so that a short run does too.
 _EARLY_QUANTIZED_START = 4
-# Every twin has at least so many embeddings.
+# The minimum vocabulary size of a twin.
 _FEWEST_EMBEDDINGS = 32
 
 
 @dataclass
 class RunningCommand:
-    """A command that is ready to run on its twin, with all that can be seen of it as it does."""
+    """A command that is ready to run on its twin, with its output and other observations."""
 
     run: WholeRun
     text: LoadedTokenizer
@@ -52,7 +52,7 @@ class RunningCommand:
     _log_read: int = 0
 
     def run_to_its_end(self, change: Callable[[Any], None] = lambda _: None) -> Failure | None:
-        """Run the command, and describe what stops it. ``change`` may edit its settings."""
+        """Run the command, and return its failure, if any. ``change`` may edit its settings."""
 
         def on_parsed(settings: Any) -> None:
             change(settings)
@@ -76,7 +76,7 @@ class RunningCommand:
         return found and replace(found, message=self.in_users_words(found.message))
 
     def explained(self, complaint: str) -> str:
-        """Add to a server's complaint what it has logged since the one before."""
+        """Extend a server's error message with any exception logged since the previous error."""
         log, self._log_read = self.output.getvalue()[self._log_read :], self.output.tell()
         raise_if_machine_is_at_fault(complaint)
         if (logged := logged_failure(log)) and logged.message not in complaint:
@@ -89,13 +89,14 @@ class RunningCommand:
             os.write(2, self.output.getvalue().encode(errors="replace"))
 
     def in_users_words(self, message: str) -> str:
-        """Put the model's name in the place of our temporary folders."""
+        """Replace the temporary folder paths in a message with the model's name."""
         twin = self.run.twin
         for folder in (str(Path(self.run.scratch, "twin")), twin.job.folder):
             message = message.replace(folder, twin.called or twin.job.name)
         return message
 
     def _confine(self, settings: Any) -> None:
+        """Edit the settings to use the twin, write only in scratch, and upload nothing."""
         run, values = self.run, vars(settings)
         trusted = run.twin.job.trust_remote_code
         command_patches.keep_to_the_model(settings, run.invocation, trusted=trusted)
@@ -103,7 +104,9 @@ class RunningCommand:
             if values.get(key) not in (None, "", "-"):
                 values[key] = str(Path(run.scratch, "home", Path(values[key]).name))
         if run.twin.called is None:
-            values.update(dict.fromkeys(values.keys() & run.invocation.model_keys, _own_name(run)))
+            values.update(
+                dict.fromkeys(values.keys() & run.invocation.model_keys, _named_model_link(run))
+            )
         if run.draft and run.draft.called is None:
             values["draft_model"] = run.draft.job.folder
         if run.reaches_quantized_cache and isinstance(values.get("quantized_kv_start"), int):
@@ -111,8 +114,8 @@ class RunningCommand:
         self.settings = values
 
 
-def _own_name(run: WholeRun) -> str:
-    """A path to our copy of the model's small files that has its name, which some servers read."""
+def _named_model_link(run: WholeRun) -> str:
+    """Link to the staged model folder under the model's own name, which some servers read."""
     (named := Path(run.scratch, "named")).mkdir(exist_ok=True)
     link = named / (Path(run.twin.job.name).name.lstrip(".") or "model")
     if not link.exists():
@@ -137,7 +140,7 @@ def on_twin(run: WholeRun, *, trains: bool = False) -> Iterator[RunningCommand]:
 
     def on_load(twin: Twin, model: Any) -> None:
         if twin is run.twin:
-            for cache in prompt_caches:  # a stored one has the real model's shapes
+            for cache in prompt_caches:  # a cache from a file has the real model's shapes
                 cache[:] = generator_for(job).new_cache(model)
         if twin is run.twin and hasattr(model, "get_input_embeddings"):
             note_image_prompts(model, running.image_prompts.append)

@@ -1,4 +1,4 @@
-"""What the worker is asked, and what it saw: plain data, with no verdict and no advice in it.
+"""The worker's request and result messages: plain data, without verdicts or advice.
 
 ``calls`` declares the calls that carry these messages.
 """
@@ -13,7 +13,8 @@ Phase = Literal[
 ]  # fmt: skip
 
 
-# What mx.load of MLX 0.32.5 makes of each dtype. Any other makes it refuse the whole file.
+# The MLX dtype that mx.load of MLX 0.32.5 gives each safetensors dtype. Any other dtype makes it
+# reject the whole file.
 MLX_DTYPES = {
     "BOOL": "bool_",
     "BF16": "bfloat16",
@@ -28,9 +29,9 @@ MLX_DTYPES = {
 
 
 class Obstacle(Exception):
-    """Something other than the model stands in the way. The message says what to do.
+    """A check cannot run, for a reason other than the model. The message says what to do.
 
-    ``code`` is the word for it in the report's ``stages[].code``.
+    ``code`` identifies the reason in the report's ``stages[].code``.
     """
 
     def __init__(self, message: str, code: str = "other") -> None:
@@ -39,9 +40,9 @@ class Obstacle(Exception):
 
 
 class Refused(PermissionError):
-    """A command went to do something that a dry run never lets it, such as reach another host."""
+    """A command tried something that a dry run forbids, such as connecting to another host."""
 
-    # By these words it is known in a server's reply or log, where only its text is left.
+    # This phrase identifies the exception in a server's reply or log, where only its text remains.
     WORDS = "the command was stopped as it went to"
 
     def __init__(self, action: str) -> None:
@@ -64,15 +65,16 @@ def one_line(error: BaseException | str, limit: int | None = 200) -> str:
 
 @dataclass(frozen=True)
 class EnvironmentInfo:
-    """What a worker says of its environment as it starts.
+    """The description of its environment that a worker sends at start-up.
 
-    ``stamp`` changes with the runtime's files, which a checkout edits under one version.
+    ``stamp`` changes when the runtime's files do, since a checkout can change without a new
+    version.
     """
 
     python: str
     versions: dict[str, str]
     stamp: str
-    # The runtime's package.
+    # The folder of the runtime's package.
     folder: str = ""
 
 
@@ -98,7 +100,7 @@ class Tensor(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """One load of a model. Without ``tensors`` it is built from the config alone."""
+    """A model to load, and how. Without ``tensors``, the model is built from the config alone."""
 
     folder: str
     backend: str
@@ -107,15 +109,16 @@ class Job:
     trust_remote_code: bool = False
     adapter: str | None = None
     with_images: bool = False
-    # Its name in the table of tasks.
+    # The task's name in `data/tasks/tasks.toml`.
     task: str = "generate"
-    # What the model is called, from which some loaders take settings.
+    # The model's name, from which some loaders infer settings.
     name: str = ""
-    # It has random weights and no other file, so an audio model is run without its processor.
+    # The model is a twin: a tiny copy with random weights and no other files. An audio twin is run
+    # without its processor.
     is_twin: bool = False
-    # A twin that is given only text, so that its towers need not fit their weights.
+    # The twin gets only text, so weight mismatches in its vision and audio towers are ignored.
     without_towers: bool = False
-    # Its folder has the repo's processor, though no tensors are given.
+    # The folder has the repo's processor files, though no tensors are given.
     has_processor: bool = False
 
     @property
@@ -126,7 +129,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Failure:
-    """An exception from the runtime. ``words`` are the names in the lines that raised it."""
+    """An exception from the runtime. ``words`` are the identifiers in its message and source."""
 
     phase: Phase
     kind: str
@@ -134,7 +137,8 @@ class Failure:
     module: str | None = None
     words: tuple[str, ...] = ()
     in_config_class: bool = False
-    # What the runtime's text says: config keys or a tensor that it lacks, a value that it refuses.
+    # Parsed from the message: missing config keys, a missing tensor, or a key with a rejected
+    # value.
     required_keys: tuple[str, ...] = ()
     lost_tensor: str | None = None
     named_key: str | None = None
@@ -143,10 +147,10 @@ class Failure:
     lacks_task: bool = False
     # One of the runtime's functions calls another wrongly, which no repo can fix.
     is_own_bug: bool = False
-    # The runtime's file and line that raised it, and the values that this line names.
+    # The runtime's `file:line` that raised the exception, and the variables on that line.
     place: str | None = None
     values: tuple[str, ...] = ()
-    # The attributes and keys that the functions on the way to it read, the innermost first.
+    # The attributes and keys that the functions in the traceback read, innermost first.
     names_read: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -160,7 +164,7 @@ class Failure:
 
 
 class Mismatch(NamedTuple):
-    """A tensor that does not fit its parameter, or that lacks one.
+    """A missing or unexpected tensor, or one that does not fit its parameter.
 
     ``packed_as`` is the integer type that a quantized layer needs.
     """
@@ -175,7 +179,7 @@ class Mismatch(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """Radians per position for each pair, and the factor on the rotated values."""
+    """A RoPE rotation: radians per position for each dimension pair, and the output's scale."""
 
     frequencies: tuple[float, ...]
     amplitude: float | None = 1.0
@@ -196,7 +200,7 @@ class RopeUse(NamedTuple):
 
 @dataclass(frozen=True)
 class TracedBehaviour:
-    """What the built model does. Equal fingerprints mean the same operations and constants."""
+    """What a traced model does. Equal fingerprints mean the same operations and constants."""
 
     fingerprint: str
     constants: frozenset[float]
@@ -208,7 +212,7 @@ class TracedBehaviour:
 
 
 class CacheCost(NamedTuple):
-    """The bytes of one layer's cache: for each token, and whatever the length."""
+    """The memory use of one layer's cache: bytes per token, and a fixed number of bytes."""
 
     per_token: int
     fixed: int
@@ -219,12 +223,12 @@ class CacheCost(NamedTuple):
 
 @dataclass(frozen=True)
 class LazyLoad:
-    """A lazy load and trace. ``settings`` are the values in the runtime's own config classes."""
+    """The result of a lazy load and trace. ``settings`` come from the runtime's config objects."""
 
     failure: Failure | None = None
     mismatches: tuple[Mismatch, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
-    # Those that the model's source text reads, on any path.
+    # The settings that the model's source code reads, on any code path.
     settings_read: frozenset[str] = frozenset()
     quantized: dict[str, dict[str, Any]] = field(default_factory=dict)
     float_types: dict[str, str] = field(default_factory=dict)
@@ -237,20 +241,20 @@ class LazyLoad:
     behaviour: TracedBehaviour | None = None
     disabled_modules: tuple[str, ...] = ()
     image_prompt: tuple[int, ...] = ()
-    # The images with which ``failure`` arose, if a square one works.
+    # The test images that caused ``failure``, if a single square image works.
     failing_images: Literal["oblong", "pair"] | None = None
     # The runtime builds the model, but has no way to run it on a user's input.
     has_no_front_end: bool = False
     # Stored tensors with no parameter of their name, and parameters that `sanitize` computed.
     unused: tuple[str, ...] = ()
     converted: tuple[str, ...] = ()
-    # Settings that `sanitize` folds into the weights, after which no pass shows them.
+    # Settings that `sanitize` folds into the weights, so that no forward pass shows them.
     folded: frozenset[str] = frozenset()
-    # The weights that there are, without the scales and biases of quantization.
+    # The number of weights, excluding quantization scales and biases.
     weight_count: int = 0
-    # The weights in layers that could be quantized and are not, by those layers' input width.
+    # The number of weights in quantizable layers left unquantized, by the layer's input width.
     unpacked: dict[int, int] = field(default_factory=dict)
-    # The weights that are quantized, by their mode and then their bits.
+    # The number of quantized weights, by mode and then by bits.
     packed: dict[str, dict[int, int]] = field(default_factory=dict)
 
     @property
@@ -260,17 +264,17 @@ class LazyLoad:
 
 @dataclass(frozen=True)
 class Meaning:
-    """transformers' reading of a text config. ``used`` are the keys that its model code reads."""
+    """A text config as transformers parses it. ``used`` are the keys that its model code reads."""
 
     values: dict[str, Any]
     defaults: dict[str, Any]
     used: frozenset[str]
-    # Pieces of the published tensors' names, each with what transformers' own modules have.
+    # The (old, new) substrings that transformers replaces in tensor names on loading.
     renamings: tuple[tuple[str, str], ...] = ()
 
 
 class Refusal(NamedTuple):
-    """Why transformers does not read a config."""
+    """Why transformers rejects a config."""
 
     reason: str
     key: str | None = None
@@ -308,7 +312,7 @@ class ChatFacts:
 
 @dataclass(frozen=True)
 class TokenizerFacts:
-    """What the tokenizer is, and what it did with some texts.
+    """A tokenizer's properties, and its results on the sample texts.
 
     ``added`` maps an id to its text and whether it is special.
     """
@@ -332,7 +336,7 @@ class TokenizerFacts:
 
 
 class SamplingFault(NamedTuple):
-    """What a generation setting did to the runtime's sampler."""
+    """A generation setting that breaks the runtime's sampler, and how."""
 
     setting: str
     seen: Literal["raised", "all-masked", "inverted"]
@@ -349,9 +353,9 @@ class LayerOutput(NamedTuple):
 
 @dataclass(frozen=True)
 class ForwardFacts:
-    """What a pass on the real weights gave.
+    """The result of a forward pass on the real weights.
 
-    ``image_effect`` is how far two images move the logits apart.
+    ``image_effect`` is the largest difference between the logits for two different images.
     """
 
     device: str
@@ -367,7 +371,7 @@ class ForwardFacts:
 
 @dataclass(frozen=True)
 class FirstAudio:
-    """The first audio that a model made of a sentence."""
+    """The result of text-to-speech on a short sentence, up to the first audio chunk."""
 
     failure: Failure | None = None
     finite: bool = True
@@ -377,7 +381,7 @@ class FirstAudio:
 
 @dataclass(frozen=True)
 class AdapterFacts:
-    """What happened when an adapter was put on its base.
+    """The result of applying an adapter to its base model.
 
     ``modules`` has the base's output and input widths; ``parameters`` include the LoRA ones.
     """
@@ -390,7 +394,7 @@ class AdapterFacts:
 
 
 class ModuleCall(NamedTuple):
-    """One call of a module. The trace's file has its ``NUMBER.in`` and ``NUMBER.out.N``."""
+    """One call of a module. The trace file holds its arrays, ``NUMBER.in`` and ``NUMBER.out.N``."""
 
     path: str
     kind: str
@@ -400,14 +404,14 @@ class ModuleCall(NamedTuple):
 
 @dataclass(frozen=True)
 class Trace:
-    """A pass, module by module in the order of entry. Its file also holds ``logits``."""
+    """The module calls of a forward pass, in order of entry. The trace file also has ``logits``."""
 
     calls: tuple[ModuleCall, ...] = ()
     failure: Failure | None = None
 
 
 class RandomWeights(NamedTuple):
-    """A twin's random weights. Those whose names end in one of ``zeroed`` are zeros."""
+    """The seed of a twin's random weights. Weights whose names end in ``zeroed`` are zeros."""
 
     seed: int
     zeroed: tuple[str, ...] = ()
@@ -422,7 +426,7 @@ class Rounding(NamedTuple):
 
 
 class CacheMismatch(NamedTuple):
-    """Where a model disagrees with itself: in a cached step, or by seeing a later token."""
+    """Where cached decoding differs from a full pass, or where a token sees later tokens."""
 
     kind: Literal["cache", "future"]
     module: str
@@ -437,16 +441,16 @@ UseName = Literal[
 
 
 class WrongNumbers(NamedTuple):
-    """How far log-probabilities are from those of generating alone, and in which ``case``."""
+    """The gap between a ``case``'s log-probabilities and those of plain, unbatched generation."""
 
     case: str
     gap: float = 0.0
-    # It shows only once the sliding window is full.
+    # The difference appears only once the sliding window is full.
     past_window: bool = False
 
 
 class CacheGrowth(NamedTuple):
-    """The buffers that one kind of cache leaves waiting in a lazy graph, with each token."""
+    """The buffers per generated token that one cache class leaves in the unevaluated graph."""
 
     kind: str
     buffers: int
@@ -454,25 +458,25 @@ class CacheGrowth(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheTrial:
-    """What happened when a use of the KV cache was tried. With nothing set, it worked."""
+    """The result of testing a serving feature that uses the KV cache. All defaults mean success."""
 
     obstacle: str | None = None
     not_offered: str | None = None
-    # What was being done, and what it raised.
+    # The action that failed, and its exception.
     doing: str = ""
     error: str | None = None
     wrong: WrongNumbers | None = None
-    # For a stored prefix: the cache cannot be cut back, at all or once its window is full.
+    # For a prompt cache: the cache cannot be trimmed, either ever or once its window is full.
     not_trimmed: Literal["ever", "past-window"] | None = None
     growth: tuple[CacheGrowth, ...] = ()
-    # For a quantized cache: which caches were, and after an error, a group size that works.
+    # For KV quantization: which caches were quantized, and after an error, a group size that works.
     quantized: tuple[bool, ...] = ()
     working_group: int | None = None
     has_window: bool = False
 
 
 class VocabularyDifference(NamedTuple):
-    """How a draft's vocabulary differs from the model's. Each pair has the model's first."""
+    """How a draft model's vocabulary differs from the model's. Each pair is (model, draft)."""
 
     sizes: tuple[int, ...]
     differing: int = 0
@@ -482,24 +486,24 @@ class VocabularyDifference(NamedTuple):
 
 @dataclass(frozen=True)
 class EncoderFacts:
-    """What a twin does with a padded batch. ``pooling`` is None where it is no usual kind."""
+    """How an encoder's twin pools and handles padding. ``pooling`` is None if not recognised."""
 
     failure: Failure | None = None
     pooling: str | None = None
-    # The same, for a caller who does not hand the model its pooling settings.
+    # The pooling mode when the caller does not give the model its pooling config.
     bare_pooling: str | None = None
     normalised: bool = False
     padding_error: float = 0.0
-    # A token's state depends on those after it.
+    # Attention is bidirectional: a token's hidden state depends on later tokens.
     looks_ahead: bool = False
-    # A short text's result stops being finite, in the repo's own dtype, once it is padded so far.
+    # The padded length at which a short text's output becomes NaN or infinite, in the repo's dtype.
     non_finite_at: int | None = None
-    # What one text raises after a batch, in a model that keeps something of its last call.
+    # The failure of a single text run after a batch, in a model that keeps state between calls.
     after_batch: Failure | None = None
 
 
 class EngineDifference(NamedTuple):
-    """A chat that another template engine fails on, or else writes otherwise than Jinja2."""
+    """A chat that another template engine fails on, or renders differently from Jinja2."""
 
     chat: Literal["message", "turns", "system", "tools"]
     error: str | None

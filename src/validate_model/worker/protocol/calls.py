@@ -1,4 +1,7 @@
-"""Every call that a worker answers."""
+"""Declares every remote call that a worker handles.
+
+A "twin" is a tiny copy of a model with random weights.
+"""
 
 # mypy: disable-error-code="empty-body"
 
@@ -53,12 +56,12 @@ Config = dict[str, Any]
 
 @procedure("backends.transformers_config")
 def meaning(config: Config, /) -> Meaning | None:
-    """Read a config as transformers does; None if it lacks the type, or refuses the config."""
+    """Parse a config with transformers; None if the model type is unknown or the config invalid."""
 
 
 @procedure("backends.transformers_config")
 def refusal(config: Config, /) -> Refusal:
-    """Say why transformers does not read a config."""
+    """Say why transformers rejects a config."""
 
 
 @procedure("backends.transformers_config")
@@ -78,7 +81,7 @@ def without_module(config: Config, names: list[str], /) -> list[str]:
 
 @procedure("backends.transformers_config")
 def types_of(architecture: str, /) -> list[str]:
-    """List the model types whose text generator is this class of transformers'."""
+    """List the model types whose causal LM class in transformers is ``architecture``."""
 
 
 @procedure("probes.minijinja_engine", "template")
@@ -113,7 +116,7 @@ def reference_pass(
     output: str,
     /,
 ) -> Trace:
-    """Trace real weights in transformers: in float32, or with another copy's ``rounding``."""
+    """Trace real weights in transformers, in float32 or rounded as ``rounding`` says."""
 
 
 @procedure("backends.transformers_sentences", "weights")
@@ -128,7 +131,7 @@ def lost_file() -> str | None:
 
 @procedure("probes.sample")
 def write_sample(job: Job, /) -> LoaderBehaviour:
-    """Complete a tiny healthy model in the job's folder, and say how this release reads repos."""
+    """Write a tiny known-good model in the job's folder, and return the loader's behaviour."""
 
 
 @procedure("probes.lazy_load", with_tensors=True)
@@ -138,7 +141,7 @@ def lazy_load(job: Job, /) -> LazyLoad:
 
 @procedure("probes.lazy_load")
 def drops_no_fp8_scales(job: Job, /) -> bool:
-    """Whether the loader leaves FP8 scales over, and so cannot read such weights."""
+    """Whether the loader rejects FP8 scales as unexpected, and so cannot read FP8 weights."""
 
 
 @procedure("probes.lazy_load")
@@ -163,7 +166,7 @@ def chat(job: Job, /) -> ChatFacts:
 
 @procedure("probes.sampling")
 def sampling(job: Job, ids: list[int], vocabulary: int, /) -> tuple[SamplingFault, ...]:
-    """Take made-up logits through the runtime's sampler, with the repo's settings."""
+    """Run the runtime's sampler on synthetic logits, with the repo's generation settings."""
 
 
 @procedure("probes.cache_uses")
@@ -173,7 +176,7 @@ def quantized_cache(job: Job, group_size: int, bits: int, /) -> CacheTrial:
 
 @procedure("probes.cache_uses", "twin")
 def twin_use(job: Job, name: UseName, ids: list[int], /) -> CacheTrial:
-    """Try batches, a draft, a long reply or a stored prefix on a twin with random weights."""
+    """Test batching, speculative decoding, a long reply or prompt caching on a twin."""
 
 
 @procedure("probes.cache_uses")
@@ -185,17 +188,17 @@ def vocabularies(job: Job, draft: Job, /) -> VocabularyDifference | None:
 def encoder_twin(
     job: Job, ids: list[int], pads_left: bool, dtype: str, padded_to: int, is_packed: bool, /
 ) -> EncoderFacts:
-    """Find how an encoder's twin pools, and what padding does to it, also in a 16-bit ``dtype``."""
+    """Detect a twin encoder's pooling and the effect of padding, also in a 16-bit ``dtype``."""
 
 
 @procedure("probes.encoders")
 def failure_after_a_batch(job: Job, ids: list[int], pads_left: bool, /) -> Failure | None:
-    """Trace a batch and then one text, which a model that keeps state from a call fails."""
+    """Trace a batch and then one text, to catch a model that keeps state between calls."""
 
 
 @procedure("probes.encoders")
 def longest_input(job: Job, beyond: int, /) -> int:
-    """Count the tokens that the runtime keeps of a text which has more than ``beyond``."""
+    """Count the tokens left after the runtime truncates a text of more than ``beyond`` tokens."""
 
 
 @procedure("probes.encoders", "weights", with_tensors=True)
@@ -205,7 +208,7 @@ def embed(job: Job, files: list[str], /) -> dict[str, list[float]]:
 
 @procedure("probes.twin")
 def twin_cache_mismatch(job: Job, ids: list[int], /) -> CacheMismatch | None:
-    """Compare a twin's cached steps with its whole pass."""
+    """Compare a twin's cached decode steps with its full forward pass."""
 
 
 @procedure("probes.twin", "weights", with_tensors=True)
@@ -223,22 +226,22 @@ def trace(
 
 @procedure("probes.fingerprints", "twin")
 def twin_fingerprint(job: Job, ids: list[int], /) -> TwinFingerprint:
-    """Sample what each module of a twin gives, with weights that every release draws alike."""
+    """Sample each module's output in a twin, with weights that are the same on every release."""
 
 
 @procedure("probes.fingerprints")
 def processed_images(job: Job, /) -> dict[str, ArraySummary]:
-    """Sum up the pixels that the runtime's processor makes of a large image and of a small one."""
+    """Summarise the pixel values from the runtime's processor for a large and a small image."""
 
 
 @procedure("backends.transformers_images")
 def reference_images(job: Job, /) -> dict[str, ArraySummary]:
-    """Sum up the pixels that transformers' processor makes of the same images."""
+    """Summarise the pixel values from transformers' processor for a large and a small image."""
 
 
 @procedure("probes.twin")
 def prepare_image(job: Job, output: str, /) -> list[int]:
-    """Save what the repo's processor makes of an image, and return the prompt's ids."""
+    """Save the repo's processor's output for a test image, and return the prompt's token ids."""
 
 
 @procedure("probes.forward")
@@ -253,7 +256,7 @@ def forward(job: Job, files: list[str], ids: list[int], logprobs: str | None, /)
 
 @procedure("probes.speech", "weights", with_tensors=True)
 def first_audio(job: Job, files: list[str], /) -> FirstAudio:
-    """Synthesize the start of a sentence with the real weights."""
+    """Run text-to-speech on the real weights, stopping after the first audio chunk."""
 
 
 @procedure("probes.adapters", with_tensors=True)
@@ -265,12 +268,12 @@ def adapter(job: Job, folder: str | None, tensors: dict[str, Tensor], /) -> Adap
 def adapter_retained(
     source: Job, source_files: list[str], fused: Job, fused_files: list[str], /
 ) -> float | None:
-    """Measure the share of an adapter's change to the weights that a fused model holds."""
+    """Measure the fraction of an adapter's weight delta that a fused model retains."""
 
 
 @procedure("probes.adapters", "weights", with_tensors=True)
 def merge_retained(jobs: list[Job], files: list[list[str]], /) -> float | None:
-    """Measure the same share, given a base, the merge that is expected, and a fused model."""
+    """Like ``adapter_retained``, but given a base, the expected merge and a fused model."""
 
 
 @procedure("probes.prefill_graphs")
@@ -290,12 +293,12 @@ def sizes(job: Job, build: Build, metal: Metal | None, /) -> Sizes:
 
 @procedure("probes.prefill_graphs", "twin")
 def prefill_graph(job: Job, build: Build, metal: Metal | None, prefill: Prefill, /) -> Graph:
-    """Trace one step of the runtime's own prefill, with Metal's kernels given a ``metal``."""
+    """Trace one step of the runtime's own prefill, with Metal's kernels if ``metal`` is set."""
 
 
 @procedure("probes.prefill_graphs", "twin")
 def image_graph(job: Job, build: Build, metal: Metal | None, prompt: ImagePrompt, /) -> Graph:
-    """Trace the towers on a prompt's images, at the sizes that the processor gave them."""
+    """Trace the vision encoder on a prompt's images, at the sizes that the processor produced."""
 
 
 @procedure("probes.commands")
@@ -307,7 +310,7 @@ def parse_command(invocation: Invocation, scratch: str, /) -> Parsed:
 def write_model(
     job: Job, build: Build, invocation: Invocation, scratch: str, metal: Metal | None, /
 ) -> WriteOutcome:
-    """Run ``convert`` or ``fuse`` lazily into ``scratch``; with a ``metal``, keep its graphs."""
+    """Run ``convert`` or ``fuse`` lazily into ``scratch``; export graphs if ``metal`` is set."""
 
 
 @procedure("probes.whole_runs", "twin")
@@ -324,7 +327,7 @@ def train(job: Job, run: WholeRun, /) -> Training:
 def converse(
     job: Job, run: WholeRun, model_name: str | None, topics: list[Topic], rare: list[RareRequest], /
 ) -> Conversation:
-    """Start a server on a twin, speak about ``topics``, and send the ``rare``. The worker ends."""
+    """Serve a twin, send the chats for ``topics`` and the ``rare`` requests, then exit."""
 
 
 @procedure("probes.training", "twin")
@@ -358,4 +361,4 @@ def encode_rows(job: Job, rows: list[Any], settings: Config, /) -> list[EncodedR
 
 @procedure("probes.splitting", "twin")
 def split(job: Job, build: Build, share: RankShare, index: str | None, /) -> SplitTrial:
-    """Split a model as mlx-lm does, given its index file, and trace it as each machine."""
+    """Split a model as mlx-lm does, given its safetensors index, and trace each rank's part."""

@@ -1,4 +1,4 @@
-"""Messages as JSON. The receiver's type annotations say how to read one."""
+"""Encode and decode messages as JSON. Decoding follows the receiver's type annotations."""
 
 import dataclasses
 import functools
@@ -23,7 +23,10 @@ def _plain(value: Any) -> Any:
 
 
 def _columns(tensors: dict[str, Tensor]) -> list[Any]:
-    """Pack tensors as names and kinds, since 100,000 of them have only a few kinds."""
+    """Pack tensors as names plus indices into their few distinct (dtype, shape) pairs.
+
+    A model may have 100,000 tensors.
+    """
     kinds: dict[Any, int] = {}
     numbers = [kinds.setdefault(tensor[:2], len(kinds)) for tensor in tensors.values()]
     return [list(tensors), numbers, list(kinds)]
@@ -43,7 +46,7 @@ def _unchanged(value: Any) -> Any:
 def decoder(hint: Any) -> Callable[[Any], Any]:
     """Make the function that rebuilds a value of a type from its JSON."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (typing.Union, types.UnionType):  # only ever with None
+    if origin in (typing.Union, types.UnionType):  # the only unions are `X | None`
         present = decoder(arguments[0])
         return lambda value: None if value is None else present(value)
     if origin is dict:

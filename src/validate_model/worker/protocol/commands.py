@@ -1,4 +1,4 @@
-"""A command of a runtime that the worker is asked to dry-run, and what it saw in doing so."""
+"""Messages for dry-running a runtime's command: the request, and the results."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from . import Failure, Job, Tensor
 from .graphs import Graph, ImagePrompt
 
-# The trainer's sets of data, each in a JSONL file of that name.
+# The trainer's dataset splits, each in a JSONL file of that name.
 SPLITS = ("train", "valid", "test")
 
 
@@ -24,7 +24,7 @@ class Invocation:
     switched_off: tuple[str, ...] = ()
     variables: dict[str, str] = field(default_factory=dict)
     typed: str = ""
-    # For an experiment: settings that are put back to their defaults, and some that are replaced.
+    # Overrides for a rerun: settings to reset to their defaults, and settings to replace.
     without: tuple[str, ...] = ()
     instead: dict[str, Any] = field(default_factory=dict)
 
@@ -35,14 +35,14 @@ class Twin:
 
     # The real model's small files and config.
     job: Job
-    # The path or the id by which the command names it. With None, it is given our own folder.
+    # The path or Hub id by which the command names the model. If None, the job's folder is used.
     called: str | None
     config: dict[str, Any]
-    # The real model's dtype, width of logits, and usual quantization.
+    # The real model's dtype, vocabulary size and default quantization.
     dtype: str
     vocabulary: int
     quantization: dict[str, Any] | None = None
-    # The most tokens that the real model takes, if its config sets a bound.
+    # The real model's maximum context length, if its config sets one.
     positions: int | None = None
 
 
@@ -61,20 +61,20 @@ class WholeRun:
 
 @dataclass(frozen=True)
 class Effects:
-    """What the twin saw of the flags that it was run with."""
+    """The observed effects of a command's flags on the twin."""
 
     adapter_applied: bool = False
     draft_called: bool = False
     cache_quantized: bool = False
-    # Some cache of keys and values had no bound on its tokens.
+    # At least one KV cache had no maximum size.
     cache_grows: bool = False
-    # The longest piece of a prompt that the model was given at once.
+    # The largest prefill chunk, in tokens.
     largest_step: int = 0
 
 
 @dataclass(frozen=True)
 class Parsed:
-    """What the command's own parser made of it, with its defaults and any YAML file."""
+    """A command's parsed settings, including its defaults and any YAML file."""
 
     settings: dict[str, Any] = field(default_factory=dict)
     refusal: str | None = None
@@ -86,13 +86,13 @@ class Parsed:
 
 @dataclass(frozen=True)
 class WriteOutcome:
-    """What a command that writes a model did. ``failure`` is what it raised."""
+    """The result of a command that writes a model. ``failure`` is the exception that it raised."""
 
     failure: Failure | None = None
     # The tensors of each weight file. The other files are in the scratch folder.
     files: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     printed_bits: float | None = None
-    # What is computed for the heaviest weight files.
+    # The graphs that compute the largest weight files.
     graphs: tuple[Graph, ...] = ()
     # A method of huggingface_hub that the upload would call, and that is not there.
     lacking_upload: str | None = None
@@ -100,7 +100,7 @@ class WriteOutcome:
 
 @dataclass(frozen=True)
 class Generation:
-    """What a whole run of ``generate`` or ``chat`` did."""
+    """The result of running ``generate`` or ``chat`` end to end."""
 
     failure: Failure | None = None
     prompt_tokens: int = 0
@@ -110,7 +110,7 @@ class Generation:
 
 @dataclass(frozen=True)
 class TrainingSetup:
-    """What the trainer makes of the model at its full size, and of one lazy step."""
+    """The result of preparing the full-size model for training, and tracing one step."""
 
     failure: Failure | None = None
     trainable_parameters: int = 0
@@ -124,7 +124,7 @@ class TrainingSetup:
 
 @dataclass(frozen=True)
 class Training:
-    """What a whole run of ``lora`` did."""
+    """The result of running ``lora`` end to end."""
 
     failure: Failure | None = None
     unusable_trackers: tuple[str, ...] = ()
@@ -142,11 +142,11 @@ class Step(NamedTuple):
 RowProblem = Literal[
     # The whole file is in another form.
     "not-utf8", "lfs-pointer", "parquet", "json-array", "spread-json", "csv",
-    # The trainer stops at the row.
+    # The trainer raises an exception on the row.
     "byte-order-mark", "blank", "not-json", "unknown-kind", "other-keys", "alpaca", "sharegpt",
     "mixed", "no-template", "masked-text", "not-a-string", "turn-without-text", "nested-messages",
     "no-end-token", "raised",
-    # The trainer takes the row, and does not learn what it says.
+    # The trainer accepts the row, but does not train on its content as intended.
     "cut", "answer-cut-off", "answer-masked", "no-text", "sharegpt-turns", "empty-turn",
     "empty-answer", "no-answer", "python-repr", "text-dropped", "field-dropped", "key-unread",
     "unknown-role", "foreign-marks", "marks-in-content",
@@ -164,7 +164,7 @@ class RowFault:
 
 
 class RowText(NamedTuple):
-    """A row as the trainer sees it: the part that the mask covers, and the part that is learnt."""
+    """A row's decoded text: the part masked from the loss, and the part that is trained on."""
 
     masked: str
     learnt: str
@@ -183,7 +183,7 @@ class DataFile:
 
 
 class EncodedRow(NamedTuple):
-    """A row's tokens, of which the first ``masked`` are not learnt."""
+    """A row's token ids. The first ``masked`` of them are excluded from the loss."""
 
     ids: list[int]
     masked: int
@@ -191,13 +191,13 @@ class EncodedRow(NamedTuple):
 
 @dataclass(frozen=True)
 class SplitTrial:
-    """A model that was split among machines in one way, and traced as each of them."""
+    """The result of splitting a model by ``shard`` or ``pipeline``, and tracing each rank."""
 
     offered: bool = True
     error: str | None = None
     # Layers that no stage of a pipeline runs, or that several do.
     miscounted_layers: tuple[int, ...] = ()
-    # The widths of the attention heads, before and after, where the split changes them.
+    # The attention head dimension before and after the split, if the split changes it.
     head_widths: tuple[int, ...] = ()
     # The machine that holds the most weights.
     heaviest_rank: int = 0

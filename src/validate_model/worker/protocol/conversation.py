@@ -1,4 +1,4 @@
-"""The conversation that is held with a server, and what came of each request in it."""
+"""Messages for testing a server with scripted chats, and the result of each request."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -8,9 +8,9 @@ from .commands import Effects
 
 Topic = Literal["greeting", "system", "tools", "thinking", "batch", "prompt-cache", "rare"]
 CHAT_ROUTE = "/v1/chat/completions"
-# What the model's scripted turns say. After a turn's end, it goes on with `RAMBLING`.
+# The texts of the scripted turns. If it is not stopped after a turn, the model emits `RAMBLING`.
 ANSWER, REASONING, RAMBLING = "It is mild", "Let me weigh this", " lorem ipsum dolor sit amet"
-# A server that reads more than this share of a prompt again is worth a warning, and a cure.
+# A server that prefills more than this fraction of a prompt again gets a warning, with a fix.
 MUCH_REREAD = 0.5
 
 
@@ -23,7 +23,7 @@ def _tool(name: str, **types: Any) -> dict[str, Any]:
 
 
 _LINES = {"type": "array", "items": {"type": "integer"}, "description": "lines"}
-# The tools that each request about them offers.
+# The tool definitions sent with each tool-calling request.
 TOOLS = [
     _tool("get_forecast", city="string", days="integer"),
     _tool("edit-file", text="string", span={"type": "object", "properties": {"lines": _LINES}}),
@@ -32,7 +32,7 @@ TOOLS = [
 
 
 class ToolCall(NamedTuple):
-    """A call of a tool. ``arguments`` is their text, if that is not JSON."""
+    """A tool call. ``arguments`` is the parsed JSON, or the raw text if it is not valid JSON."""
 
     name: str
     arguments: Any
@@ -66,35 +66,36 @@ class Exchange:
     has_reasoning: bool = False
     # The parts of the request, such as "the system message", that never reached the model.
     dropped: tuple[str, ...] = ()
-    # The model got as far as its answer, or its last call; and it was not stopped after its turn.
+    # `was_written`: the model generated up to its answer or last tool call. `ran_on`: the server
+    # kept generating past the end of the turn.
     was_written: bool = True
     ran_on: bool = False
-    # The token that ends the turn, with its text, where no stop id does.
+    # The token that should have ended the turn, and its text, if no stop id did.
     end_token: int | None = None
     end_text: str = ""
 
 
 class Reread(NamedTuple):
-    """The tokens of earlier turns that the model was given again, in a prompt of so many."""
+    """How many ``tokens`` of earlier turns were prefilled again, out of ``prompt_tokens``."""
 
     tokens: int
     prompt_tokens: int
 
     @property
     def share(self) -> float:
-        """The part of the prompt that was read again, from 0 to 1."""
+        """The fraction of the prompt that was prefilled again, from 0 to 1."""
         return self.tokens / self.prompt_tokens
 
 
 @dataclass(frozen=True)
 class TemplateTraits:
-    """What the chat template itself offers."""
+    """The chat template's support for thinking."""
 
     exists: bool = False
-    # The variable that switches thinking on and off, and the mark that opens it.
+    # The template variable that toggles thinking, and the tag that opens a thinking block.
     switch: str | None = None
     thinking_mark: str | None = None
-    # A setting with which it keeps the reasoning of earlier turns.
+    # A template setting that keeps the reasoning of earlier turns in the prompt.
     keeps_reasoning_with: dict[str, bool] | None = None
 
 
@@ -105,7 +106,7 @@ class Conversation:
     failure: Failure | None = None
     exchanges: tuple[Exchange, ...] = ()
     template: TemplateTraits = TemplateTraits()
-    # In the worst turn of an agent's loop; and the same with `keeps_reasoning_with`.
+    # The worst repeated prefill in a multi-turn chat, without and with `keeps_reasoning_with`.
     reread: Reread | None = None
     reread_with_reasoning_kept: Reread | None = None
     effects: Effects = Effects()  # noqa: RUF009  (it is frozen)

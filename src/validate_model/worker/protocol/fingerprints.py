@@ -1,4 +1,4 @@
-"""Small samples of what a model or a processor gives, by which two libraries are compared."""
+"""Small samples of a model's or a processor's output, used to compare two libraries."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class TwinFingerprint:
-    """A sample of each module's output, in the order in which they end, and last the logits."""
+    """A sample of each module's output, in the order that the modules return, then the logits."""
 
-    # Twins have the same weights only if their parameters have the same names and shapes.
+    # A hash of the parameters' names and shapes. Twins have the same weights only if it is equal.
     parameters: str
     outputs: dict[str, list[float]]
 
 
 class ArraySummary(NamedTuple):
-    """One of the arrays that a processor makes. None of these depends on the order of its axes."""
+    """Statistics of a processor's output array, which do not depend on the order of its axes."""
 
     size: int
     mean: float

@@ -1,4 +1,4 @@
-"""What the worker is asked to trace for Metal, and the graph that it returns."""
+"""Messages for tracing a model as it runs on Metal, and the resulting graph."""
 
 import math
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ class Build:
     """The dtypes and the quantization with which a model is built from its config."""
 
     dtype: str
-    # As a checkpoint has them: by parameter, and by layer.
+    # A checkpoint's dtypes by parameter name, and its quantization settings by layer path.
     float_types: dict[str, str] = field(default_factory=dict)
     quantized: dict[str, dict[str, Any]] = field(default_factory=dict)
     # Or else a `quantization` block, which is applied as the runtime's converter would.
@@ -37,14 +37,14 @@ class Build:
 
 @dataclass(frozen=True)
 class Sizes:
-    """What a built model holds, and how its runtime would feed it."""
+    """A built model's size, and how its runtime would prefill and batch it."""
 
     weight_bytes: int
     parameters: int
     step: int
     # The model loops over the tokens in Python, so the graph of a real step would be huge.
     loops: bool
-    # Its caches can be merged, without which a server takes one request at a time.
+    # The model's KV caches have `merge`, without which a server handles one request at a time.
     batches: bool = True
 
 
@@ -55,11 +55,11 @@ class Prefill:
     held: int
     left: int
     step: int
-    # The group size, the bits and the first token of a quantized cache.
+    # For a quantized KV cache: (group size, bits, the token at which quantization starts).
     quantization: tuple[int, ...] = ()
-    # The prompts that a server reads together.
+    # The batch size: the number of prompts that a server prefills together.
     rows: int = 1
-    # A step of decoding well into the reply, after what only the first one does to the cache.
+    # True for a steady-state decode step, after the first step's one-off changes to the cache.
     is_steady: bool = False
 
 
@@ -77,21 +77,21 @@ class Array(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        """What it takes when it is stored whole."""
+        """The array's size in bytes when fully materialised."""
         return math.prod(self.shape) * self.item_bytes
 
 
 class Node(NamedTuple):
-    """One operation as Metal runs it. Arrays go by their places in the graph's ``arrays``."""
+    """One operation as Metal runs it. ``inputs`` and ``outputs`` index the graph's ``arrays``."""
 
     # MLX's name for the primitive, such as QuantizedMatmul, RMSNorm or CustomKernel.
     name: str
     inputs: list[int]
     outputs: list[int]
-    # The primitive's own. Fused attention has an `AttentionCall`'s fields and its scratch bytes,
-    # and a model's own kernel its name and its template values.
+    # The primitive's arguments. For fused attention: an `AttentionCall`'s fields and the scratch
+    # bytes. For a custom kernel: its name and template values.
     arguments: list[Any]
-    # The module that made it, or else the one whose weight was last read on the way to it.
+    # The module that created the node, or else the module of the last weight read upstream of it.
     module: str
 
 
@@ -114,7 +114,7 @@ class Graph:
 
 
 class InputArray(NamedTuple):
-    """An array that a processor made. Only one of integers comes with its ``values``."""
+    """An array from a processor. ``values`` is set only for a small integer or boolean array."""
 
     shape: list[int]
     dtype: str
@@ -123,7 +123,7 @@ class InputArray(NamedTuple):
 
 @dataclass(frozen=True)
 class ImagePrompt:
-    """What a command's processor made of its prompt and its images, by each argument's name."""
+    """The model inputs that a processor produced for a prompt with images, by argument name."""
 
     arrays: dict[str, InputArray]
     others: dict[str, Any]

@@ -1,4 +1,4 @@
-"""A call of the worker, declared once so that mypy checks both the caller and the handler."""
+"""Declare a remote call once, so that mypy checks both the caller and the worker's handler."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Generic, Literal, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
-# The kind of work, from which the parent takes a call's deadline and its bound on memory.
+# The kind of work, from which the parent chooses a call's timeout and memory limit.
 Work = Literal["trial", "template", "twin", "weights", "download"]
 
 

@@ -1,6 +1,7 @@
-"""Requests that an agent's conversation does not hold, each a plain one with one thing changed.
+"""Uncommon server requests, each a basic chat request with one variation.
 
-They are sent to bring back an error that a user has met, so the one that does names its cause.
+They are sent to reproduce an error that a user reported. The request that reproduces the error
+identifies its cause.
 """
 
 import json
@@ -12,7 +13,7 @@ from .conversation import CHAT_ROUTE, TOOLS, ToolCall
 
 @dataclass(frozen=True)
 class RareRequest:
-    """What a request has that a plain one lacks: ``fields`` of its body, or the model's calls."""
+    """How a request differs from a basic one, such as body ``fields`` or the model's tool calls."""
 
     about: str
     fields: dict[str, Any] = field(default_factory=dict)
@@ -41,7 +42,7 @@ _FIELDS: list[dict[str, Any]] = [
     {"response_format": {"type": "json_object"}},
     {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": _SCHEMA}}},
 ]
-# What models write where a tool's schema asks for something else.
+# Tool calls that violate the tool's schema, as real models sometimes generate.
 _LOOSE_CALLS = {
     "an integer argument as a float": ToolCall("get_forecast", {"city": "Hull", "days": 3.0}),
     "an integer argument in words": ToolCall("get_forecast", {"city": "Hull", "days": "three"}),

@@ -1,4 +1,4 @@
-"""How Metal computes attention, by the release of MLX and the chip.
+"""Predict whether Metal runs attention as a fused kernel, given the MLX release and the chip.
 
 From ``use_fallback`` in mlx/backend/metal/scaled_dot_product_attention.cpp up to 0.32.1, and after
 that from the kernels in the macOS wheels and the pull requests that added them.
@@ -34,7 +34,7 @@ class AttentionCall(NamedTuple):
 
 
 def scratch_if_fused(metal: Metal, call: AttentionCall) -> int | None:
-    """The bytes that a kernel takes besides its output; None if MLX spells attention out."""
+    """Return the fused kernel's scratch memory in bytes; None if MLX uses unfused attention."""
     if call.mask == "causal" and call.queries > call.keys:
         return None
     if call.is_training:

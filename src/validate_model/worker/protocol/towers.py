@@ -13,10 +13,10 @@ _AUDIO = re.compile(r"audio|speech_|sound_|(^|\.)apm(\.|$)")
 
 
 def is_of_a_vision_tower(name: str) -> bool:
-    """Whether a name is of the tower for images, or of the projector behind it."""
+    """Whether a name belongs to the vision encoder or its projector."""
     return bool(_VISION.search(name)) and not _AUDIO.search(name)
 
 
 def is_of_a_tower(name: str) -> bool:
-    """Whether a name is of any tower, and so not of the language model."""
+    """Whether a name belongs to a vision or audio tower, and not to the language model."""
     return bool(_VISION.search(name) or _AUDIO.search(name))
