@@ -68,8 +68,10 @@ def _really_stops(words, python, run):
         return None if "never ends" in str(error) and "--max-tokens=-" in words[-1] else error
     model = "default_model" if words[0] == "mlx_lm.server" else str(words[2])
     with RealServer(words, python, scripted=False, model=model) as server:
-        asked = [{"role": "user", "content": "Tell me about the sea"}]
-        reply = server.ask(asked, timeout=8)
+        # A server quantizes its cache only from token 5,000 on.
+        length, seconds = (1100, 90) if "--kv-bits" in words[-1] else (1, 8)
+        asked = [{"role": "user", "content": "Tell me about the sea. " * length}]
+        reply = server.ask(asked, timeout=seconds)
         return None if reply and reply.choices else server.log.read_text()[-200:] or "no reply"
 
 

@@ -141,7 +141,7 @@ def experts_are_in_another_layout(cause: Cause, runtime: Runtime) -> Iterator[Cl
         names = list(cause.candidate.recipes)
         message = (
             f"the experts are stored transposed: {runtime.name} reads {tensors_named(names)} with "
-            "the last two axes the other workaround"
+            "the last two axes the other way round"
         )
         yield cause_claim(cause, message, "Swap the last two axes of those tensors.", names[0])
     elif cause.candidate.kind == "rearranged":

@@ -24,7 +24,7 @@ class FrozenModel(BaseModel):
 
 
 class Finding(FrozenModel):
-    """One cause. ``runtime`` is null when it holds for every runtime.
+    """A fault, named by its cause. ``runtime`` is null where every runtime has the fault.
 
     ``folder`` is the one that ``file`` counts from, where that is not the target. ``blame``
     is what has to change, if that is settled; ``works_in`` is a release that was seen to work.
@@ -45,7 +45,7 @@ class Finding(FrozenModel):
 
 
 class Stage(FrozenModel):
-    """One step. ``missed`` marks a skipped step that was asked for, which rules out a pass.
+    """One step of the check. ``missed``: it was asked for and skipped, which rules out a pass.
 
     ``blocked`` says that a finding kept it from running, and not this machine or the network.
     ``code`` is a stable word for why it was missed.
@@ -73,7 +73,7 @@ class RuntimeVerdict(FrozenModel):
 
 
 class Use(FrozenModel):
-    """One way of serving the model. ``absent``: it lacks that, or the setting has no effect."""
+    """A serving feature, such as tools. ``absent``: the model lacks it, or it has no effect."""
 
     name: UseName
     runtime: str
@@ -112,7 +112,7 @@ class PeakAt(FrozenModel):
 
 
 class FitRow(FrozenModel):
-    """The longest context on each size of Mac, at some bits; null for the repo as it is."""
+    """The longest context on each size of Mac, for weights of ``bits`` (null: as stored)."""
 
     bits: int | None
     weight_bytes: int

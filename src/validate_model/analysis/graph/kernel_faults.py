@@ -46,14 +46,6 @@ class MetFault:
     at_these_lengths: bool
 
 
-@dataclass(frozen=True)
-class NeedsMlx:
-    """The first mlx ``version`` with no known fault for this model, and the last fault fixed."""
-
-    version: str
-    about: str
-
-
 class _Hit(NamedTuple):
     about: str
     module: str

@@ -45,6 +45,7 @@ class ScriptedReplies:
     def __init__(self) -> None:
         self.effects = Effects()
         self.ends_endless_runs = False
+        self.has_model = False
         self._lock = threading.Lock()
         self.begin([Script([], [0])])
 
@@ -61,7 +62,7 @@ class ScriptedReplies:
 
     def attach(self, model: Any, width: int, *, is_draft: bool = False) -> None:
         """Patch a model to return scripted logits over a vocabulary of ``width`` tokens."""
-        kind = type(model)
+        kind, self.has_model = type(model), True
 
         def call(called: Any, *inputs: Any, **options: Any) -> Any:
             output = kind.__call__(called, *inputs, **options)

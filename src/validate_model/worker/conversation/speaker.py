@@ -23,6 +23,9 @@ _POLL_SECONDS, _LAST_WORDS_SECONDS = 0.002, 0.5
 _TOO_LONG = re.compile(r"context|too long|max\w* (model )?len", re.IGNORECASE)
 _BUSY = (429, 503)
 _LOADING_SECONDS = 60
+# A server that has loaded its model, and works this long on the first request without calling the
+# model, is in an endless loop. CPU time is counted, so that a busy machine makes no difference.
+_SPINNING_CPU_SECONDS = 15
 
 
 class ServerEnded(Exception):
@@ -135,8 +138,13 @@ class Speaker:
 
     def _wait_for_reply(self, posted: Future[tuple[Reply, Message]]) -> tuple[Reply, Message]:
         """Wait for a reply. mlx-lm 0.31 never sends one once its generating thread has died."""
+        replies, loaded_at = self._running.replies, time.process_time()
         while not posted.done() and not self._has_died.wait(_POLL_SECONDS):
-            pass
+            if not replies.has_model:
+                loaded_at = time.process_time()
+            is_uncalled = not (self.exchanges or replies.read)
+            if is_uncalled and time.process_time() > loaded_at + _SPINNING_CPU_SECONDS:
+                self._has_died.set()
         waited = time.monotonic() + _LAST_WORDS_SECONDS
         while not posted.done() and time.monotonic() < waited:
             time.sleep(_POLL_SECONDS)

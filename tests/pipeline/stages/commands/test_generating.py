@@ -3,6 +3,7 @@
 import pytest
 
 from fixtures.findings import notable, rules
+from fixtures.real_servers import RealServer
 from fixtures.repos import build, build_adapter
 from fixtures.tokenizers import CHAT_TEMPLATE, write_tokenizer
 from fixtures.vision import build_vision
@@ -102,3 +103,12 @@ def test_a_server_on_several_machines_takes_no_draft(tiny):
     assert dry_run(words, ranks=2).verdict == "pass"
     assert rules(dry_run([*words, "--draft-model", tiny], ranks=2)) == ["command-fails"]
     assert rules(dry_run([*words, "--pipeline"], ranks=2)) == ["use-fails"]
+
+
+@pytest.mark.slow
+def test_a_server_that_never_answers_is_failed(tiny):
+    words = ["mlx_lm.server", "--model", tiny.path, "--prompt-concurrency", "0"]
+    with RealServer(words, scripted=False) as server:
+        assert server.ask([{"role": "user", "content": "Hi"}], timeout=3) is None
+    (finding,) = notable(dry_run(words))
+    assert (finding.severity, "`--prompt-concurrency 0`" in finding.message) == ("error", True)
