@@ -15,7 +15,7 @@ from fixtures.explained import assert_explained
 from fixtures.real_runs import real_error
 from fixtures.real_servers import RealServer
 from fixtures.tokenizers import CHAT_TEMPLATE, write_tokenizer
-from validate_model import UsageError
+from validate_model import UsageError, validate
 from validate_model.api.explain import explain
 from validate_model.cli.explaining import print_explanation
 from validate_model.rules import RULES
@@ -187,3 +187,9 @@ def test_a_warning_of_another_crash_is_not_taken_for_the_error(tiny, cli):
     serve = ["--dry-run", "mlx_lm.server", "--model", tiny]
     assert cli("--explain", "TemplateError: no system", *serve).returncode == 1
     assert cli("--explain", "ZeroDivisionError: division by zero", *serve).returncode == 2
+
+
+def test_another_fault_is_not_passed_off_as_the_error(tiny):
+    error = "RuntimeError: [metal::malloc] Resource limit (499000) exceeded."
+    result = validate(tiny.set(num_key_value_heads=4), explain=error)
+    assert (result.verdict, "not-reproduced" in [s.code for s in result.stages]) == ("fail", True)

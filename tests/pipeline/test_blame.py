@@ -165,3 +165,31 @@ for prompts in ([[7] * 40], [[8] * 12, [9] * 9]):
     assert b"cannot be broadcast" in really.stderr
     finding = only_finding(validate(tiny, runtimes="mlx-lm@0.31.2", need="batch", depth="headers"))
     assert (finding.blame, "joins" in finding.message) == ("release", True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("generate --temp 0.7 --min-p 2 --xtc-threshold 0.9 --xtc-probability 0.5", "--min-p 2"),
+        ("convert -q --q-bits 7 --mlx-path out", "--q-bits 7"),
+    ],
+)
+def test_the_wrong_value_is_blamed_and_not_the_flag_that_lets_it_act(tiny, flags, cause):
+    job, *words = flags.split()
+    finding = only_finding(dry_run([f"mlx_lm.{job}", "--model", tiny, *words]))
+    assert (finding.blame, f"brought on by `{cause}" in finding.message) == ("command", True)
+
+
+@pytest.mark.slow
+def test_a_null_key_is_named_though_the_model_fails_without_it_too(tmp_path):
+    repo = build_vision(tmp_path / "model", "qwen2_vl").set(vision_config=None)
+    finding = only_finding(validate(repo, runtimes="mlx-vlm"))
+    assert (finding.blame, finding.subject) == ("repo", "vision_config")
+
+
+@pytest.mark.releases
+def test_a_lone_config_is_traced_as_it_is_quantized(tmp_path):
+    repo = build(tmp_path / "model", "qwen3_moe").quantize(group_size=32)
+    whole, lone = (validate(target, mlx="0.32.2") for target in (repo, repo / "config.json"))
+    assert [(r.verdict, r.findings[0].blame) for r in (whole, lone)] == [("fail", "release")] * 2

@@ -41,6 +41,8 @@ def test_a_folder_of_models_stands_for_them_all(tmp_path, cli):
     models = [build(tmp_path / "models" / name) for name in ("one/a", "two/b")]
     assert models_in(str(tmp_path)) == [str(model.path) for model in models]
     assert "2 targets: 2 pass" in cli(tmp_path, "--depth", "config", "-j", "1").stdout
+    assert [r.verdict for r in validate_many([tmp_path], depth="config")] == ["pass", "pass"]
+    assert "validate_many" in validate(tmp_path).obstacles[0]
     (tmp_path / "model_index.json").write_text("{}")
     assert models_in(str(tmp_path)) == [str(tmp_path)]
 

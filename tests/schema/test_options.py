@@ -12,7 +12,7 @@ from validate_model.schema.options import DECLARED, Memory, Options, Serving, fl
 
 
 def test_the_python_keywords_are_the_declared_options():
-    keywords = inspect.signature(validate).parameters.keys() - {"target", "progress"}
+    keywords = inspect.signature(validate).parameters.keys() - {"target", "explain", "progress"}
     assert keywords == DECLARED.keys()
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from validate_model.analysis.repo.replaced_files import replaced_files
+from validate_model.api.checking import check
 from validate_model.api.option_values import make_options
-from validate_model.api.validation import Name, check
+from validate_model.api.validation import Name
 from validate_model.loaders.folder import list_files
 from validate_model.loaders.targets import HubRepo, locate, names_repo
 from validate_model.runtimes.registry import profiles

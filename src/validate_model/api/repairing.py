@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from validate_model.api.checking import check, for_a_copy_of
 from validate_model.api.option_values import make_options
-from validate_model.api.validation import Name, check, for_a_copy_of
+from validate_model.api.validation import Name
 from validate_model.loaders.opening import open_target
 from validate_model.loaders.targets import Target, locate
 from validate_model.pipeline import repair_planning

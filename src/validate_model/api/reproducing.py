@@ -5,9 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from validate_model.analysis.blame.same_error import shows_error
-from validate_model.api.dry_running import check_command
+from validate_model.api.checking import check, check_command
 from validate_model.api.pasted_errors import PastedError
-from validate_model.api.validation import check
 from validate_model.pipeline.stage import skip
 from validate_model.schema.commands import Command, command_named, declared_commands
 from validate_model.schema.options import Progress
@@ -111,7 +110,11 @@ def _judged(result: Result, pasted: PastedError) -> Result:
         for f in result.findings
     ]
     stages = list(result.stages)
-    if not any(finding.severity == "error" for finding in findings) and not result.obstacles:
+    errors = [finding for finding in findings if finding.severity == "error"]
+    if errors and rules | set(_uses_in(pasted)) and not any(map(matches_pasted_error, errors)):
+        reason = "it was not seen to recur; the model has another fault, which is to be fixed first"
+        stages.append(skip("explain", reason, code="not-reproduced"))
+    elif not errors and not result.obstacles:
         reason = "it did not recur here; give the whole command after --dry-run, and --python"
         stages.append(skip("explain", reason, code="not-reproduced"))
     verdict = verdict_of(findings, stages, strict=False)

@@ -9,8 +9,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+from validate_model.api.checking import check
 from validate_model.api.option_values import make_options
-from validate_model.api.validation import Name, check
+from validate_model.api.validation import Name
+from validate_model.loaders.model_folders import models_in
 from validate_model.loaders.targets import HubRepo, locate
 from validate_model.runtimes.pool import stop_all
 from validate_model.schema.errors import Cancelled, CannotCheck, UsageError, install_advice
@@ -40,7 +42,8 @@ def validate_many(
 ) -> list[Result]:
     """Check many targets.
 
-    One result per target, in the order given. ``options`` are those of ``validate``.
+    One result per target, in the order given; a folder of models stands for all of them.
+    ``options`` are those of ``validate``.
 
     With ``cache``, results for Hub repos are kept by commit, so that a sweep resumes.
     """
@@ -48,6 +51,8 @@ def validate_many(
         raise UsageError("validate_many takes a list of targets; use validate for one")
     names = [os.fspath(target) for target in targets]
     request = Request(make_options(**options))
+    if not request.options.pre_publish:
+        names = [model for name in names for model in models_in(name)]
     with cancellable(progress) as report_progress:
         return check_many(names, request, executor, jobs, cache, report_progress)
 

@@ -1,18 +1,15 @@
 """``validate()``: the one entry that every front end calls."""
 
 import os
-import traceback
 from collections.abc import Callable, Iterable
 
+from validate_model.api.checking import check
 from validate_model.api.option_values import make_options
-from validate_model.loaders.opening import model_name
-from validate_model.loaders.targets import HubRepo, locate
-from validate_model.pipeline.run import run_check
-from validate_model.schema.errors import CannotCheck, UsageError
-from validate_model.schema.options import Depth, Progress
-from validate_model.schema.progress import cancellable, ignore_progress
+from validate_model.loaders.model_folders import models_in
+from validate_model.schema.errors import CannotCheck
+from validate_model.schema.options import DECLARED, Depth
+from validate_model.schema.progress import cancellable
 from validate_model.schema.request import (
-    CopiedFrom,
     Request,
 )
 from validate_model.schema.results import Result, incomplete_result
@@ -50,6 +47,7 @@ def validate(
     ranks: int | None = None,
     data: Name | None = None,
     mlx: str | None = None,
+    explain: str | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Result:
     """Check a model folder, a lone config, a Hub id or a huggingface.co URL.
@@ -88,46 +86,18 @@ def validate(
         ranks: The number of Macs that it is split among.
         data: A trainer's JSONL file on whose rows to measure the loss.
         mlx: The release of mlx under the runtime, which is installed with it.
+        explain: A traceback, an error message or a symptom to reproduce on this model.
         progress: Called with a line of text as each step starts. If it raises, the check stops,
             its workers end, and the exception reaches the caller.
     """
-    given = {name: value for name, value in locals().items() if name not in ("target", "progress")}
-    request = Request(make_options(**given))
+    given = {name: value for name, value in locals().items() if name in DECLARED}
+    name, request = os.fspath(target), Request(make_options(**given))
+    if models_in(name) != [name] and not pre_publish:
+        reason = "it is a folder of models, and none itself; validate_many checks them all"
+        return incomplete_result(name, CannotCheck(reason))
     with cancellable(progress) as report_progress:
-        return check(os.fspath(target), request, report_progress)
+        if explain is None:
+            return check(name, request, report_progress)
+        from validate_model.api.reproducing import reproduce
 
-
-def check(
-    target: str,
-    request: Request,
-    progress: Progress = ignore_progress,
-    pinned: HubRepo | None = None,
-) -> Result:
-    """Check one target. Whatever stops the check makes its result ``incomplete``."""
-    return incomplete_on_error(target, lambda: run_check(target, request, progress, pinned))
-
-
-def incomplete_on_error(target: str, run: Callable[[], Result]) -> Result:
-    """Run a check, and turn whatever stops it into a result that is ``incomplete``."""
-    try:
-        return run()
-    except UsageError:
-        raise
-    except CannotCheck as obstacle:
-        return incomplete_result(target, obstacle)
-    except OSError as error:
-        reason = f"this machine refused an operation: {error}"
-        return incomplete_result(target, CannotCheck(reason, "machine"))
-    except Exception as error:
-        if os.environ.get("VALIDATE_MODEL_DEBUG"):
-            traceback.print_exc()
-        reason = (
-            f"a bug in validate-model, not in the model: {error!r}; VALIDATE_MODEL_DEBUG=1 shows "
-            "where"
-        )
-        return incomplete_result(target, CannotCheck(reason, "our-bug"))
-
-
-def for_a_copy_of(source: str, request: Request) -> Request:
-    """Return the request for checking a repaired copy under its source model's name."""
-    return request.plus(CopiedFrom(model_name(locate(source))))
+        return reproduce(explain, name, request, report_progress)

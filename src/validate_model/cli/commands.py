@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from validate_model.api import settings, sweep
+from validate_model.api.checking import for_a_copy_of
 from validate_model.api.option_values import make_options
-from validate_model.api.validation import for_a_copy_of
 from validate_model.cli.output_file import require_harmless
 from validate_model.loaders.model_folders import models_in
 from validate_model.loaders.targets import HubName
@@ -112,7 +112,7 @@ def dry_run_command(
     words: list[str], selection: Targets, given: dict[str, Any], actions: Actions, output: Output
 ) -> int:
     """Dry-run the command in ``words``, and return our exit code."""
-    from validate_model.api.dry_running import check_command
+    from validate_model.api.checking import check_command
 
     if any(astuple(replace(selection, cache=not selection.cache))) or any(astuple(actions)):
         raise UsageError(

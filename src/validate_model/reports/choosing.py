@@ -19,6 +19,8 @@ class Choice(NamedTuple):
     rows: list[list[str]]
     causes: list[str]
     caption: str
+    # `--fit` was asked for, whose tables only the full reports have.
+    needs_reports: bool
 
 
 def choice_among(results: Sequence[Result]) -> Choice | None:
@@ -33,7 +35,7 @@ def choice_among(results: Sequence[Result]) -> Choice | None:
     headings = [heading for heading in cells[0] if any(row[heading] for row in cells)]
     rows = [[row[heading] or "-" for heading in headings] for row in cells]
     causes = [f"{name}: {cause}" for name, result in named if (cause := _cause(result))]
-    return Choice(headings, rows, causes, _caption(results))
+    return Choice(headings, rows, causes, _caption(results), any(r.fit for r in results))
 
 
 def _short_names(results: Sequence[Result]) -> list[str]:
@@ -52,13 +54,14 @@ def _failing_uses(result: Result) -> list[str]:
 def _cells(result: Result) -> dict[str, str]:
     found = result.measurements
     longest, wait = found.longest_context, found.first_token_seconds
+    was_served = any(use.status == "works" for use in result.uses)
     return {
         "Verdict": result.verdict,
         "Size": size_in_words(found.weight_bytes) if found.weight_bytes else "",
         "Longest context": "" if longest is None else f"{longest:,}",
         "Tokens/s": round_figure(found.generation_tps) if found.generation_tps else "",
         "First token": f"{round_figure(wait)} s" if wait else "",
-        "Uses that fail": ", ".join(_failing_uses(result)) or ("none" if result.uses else ""),
+        "Uses that fail": ", ".join(_failing_uses(result)) or ("none" if was_served else ""),
     }
 
 

@@ -47,7 +47,8 @@ def render(results: Sequence[Result], *, verbose: bool = False) -> str:
     if len(results) == 1 and suits_a_card(results[0]) and not verbose:
         return "\n".join(_card(results[0]))
     choice = choice_among(results)
-    reports = _full_reports(results, verbose) if verbose or not choice else []
+    is_full = verbose or not choice or choice.needs_reports
+    reports = _full_reports(results, verbose) if is_full else []
     compared = _table(*comparison_table(results))
     return "\n".join([*reports, *compared, *(_choice_lines(choice) if choice else ())])
 

@@ -32,7 +32,7 @@ _COLOURS = {
 def render(results: Sequence[Result], *, verbose: bool = False, colour: bool = False) -> str:
     """Write the results for a terminal."""
     choice = choice_among(results)
-    if choice and not verbose:
+    if choice and not (verbose or choice.needs_reports):
         parts = (
             _choice_lines(choice, " -v gives the full reports."),
             _table(*comparison_table(results)),

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from validate_model.analysis.commands.outcomes import CommandChecked, CommandRaised, Generated
 from validate_model.analysis.commands.outputs import Destination, Written
+from validate_model.analysis.memory.peaks import ServedModel
 from validate_model.analysis.repo.adapter_layouts import AdapterTrial, NoAdapterWeights, PeftLayout
 from validate_model.analysis.repo.tokenizer_files import Tokenizer
 from validate_model.rules.rule import RULES, Claim, Rule
@@ -42,7 +43,14 @@ def command_raises(
         message, fix = f"{name} {raised.outcome}: {known.cause} ({error})", known.fix
     else:
         message, fix = f"{name} {raised.outcome} with {error}", None
-    yield Claim(message, fix, subject=name, failure=raised.failure, is_symptom=True)
+    yield Claim(
+        message,
+        fix,
+        subject=name,
+        failure=raised.failure,
+        is_symptom=True,
+        blame=known.blame if known else None,
+    )
 
 
 @COMMAND_FAILS.check
@@ -122,6 +130,19 @@ def flag_has_no_effect(generated: Generated) -> Iterator[Claim]:
             fix = "Fuse the adapter first, or upgrade." if is_wrong else "Do not count on it."
             message = f"`{flag}` is accepted, but ignored: {instead}"
             yield Claim(message, fix, subject=flag, effect="wrong-output" if is_wrong else None)
+
+
+@COMMAND_MISLEADS.check
+def server_does_not_batch(served: ServedModel, command: Command) -> Iterator[Claim]:
+    keys = (*command.declared.concurrency, "prompt_concurrency", "prompt_cache_bytes")
+    flags = [flag_of(key) for key in keys if command.typed(key) not in (None, 1)]
+    if flags and not served.crowd.batches and not command.declared.app:
+        message = (
+            "with this model and these flags, the server takes one request at a time, and so "
+            f"ignores {quote_names(flags)}"
+        )
+        fix = "Do not count on batching, which `--kv-bits` and a draft both end."
+        yield Claim(message, fix, subject=flags[0])
 
 
 @COMMAND_MISLEADS.check

@@ -147,7 +147,8 @@ def _new_in_the_output(written: WrittenModel, ignored: Collection[str]) -> Itera
             # A rule's usual fix assumes that the model exists, but this one is not written yet.
             fix = _BROKEN_OUTPUT_FIX if made.severity == "error" else made.claim.fix
             claim = replace(made.claim, message=message, fix=fix, file=None, edits=())
-            yield made._replace(claim=replace(claim, independent=True))
+            # The source lacks this fault, so the command brings it about.
+            yield made._replace(claim=replace(claim, independent=True, blame="command"))
 
 
 def _with_fixing_release(claim: Claim, rule: Rule, evidence: Evidence) -> Claim:

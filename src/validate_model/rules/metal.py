@@ -37,7 +37,7 @@ def kernel_is_faulty(met: MetFault, runtime: Runtime, options: Options) -> Itera
     )
     yield Claim(
         message[0].lower() + message[1:],
-        fault.advice or f"Upgrade to mlx {fault.mended_in}, which mends it.",
+        fault.advice or f"Upgrade to mlx {fault.mended_in}, which fixes it.",
         subject=fault.source.rpartition("github.com/")[2],
         severity=severity,
         effect="crash" if fault.crashes else None,

@@ -7,6 +7,7 @@ from pathlib import Path
 from validate_model.analysis.commands.training_data import AbsentData, TrainingData, TrainingFile
 from validate_model.rules.rule import Claim, Rule
 from validate_model.schema.phrasing import quote_names
+from validate_model.schema.results import Blame
 from validate_model.worker.protocol.commands import RowFault, RowProblem
 
 _KINDS = "`text`, or `messages`, or `prompt` and `completion`"
@@ -142,6 +143,12 @@ _IS_LEARNT_WRONGLY: dict[RowProblem, tuple[str, str]] = {
         "Pass `--max-seq-length {longest}`, or split those rows.",
     ),
 }
+# The problems for which something other than the rows has to change.
+_OTHERS_FAULTS: dict[str, Blame] = {
+    "no-end-token": "repo",
+    "no-template": "repo",
+    "masked-text": "command",
+}
 
 
 def _claims(data: TrainingData, texts: dict[RowProblem, tuple[str, str]]) -> Iterator[Claim]:
@@ -163,7 +170,7 @@ def _claims(data: TrainingData, texts: dict[RowProblem, tuple[str, str]]) -> Ite
         complaint, fix = (text.format_map(values).strip() for text in texts[problem])
         message = f"{', and '.join(_describe_location(*place) for place in places)}: {complaint}"
         claim = Claim(message, fix, file.name, problem, fault.first_lines[0], folder=".")
-        yield replace(claim, blame="repo") if problem in ("no-end-token", "no-template") else claim
+        yield replace(claim, blame=_OTHERS_FAULTS.get(problem))
 
 
 def _describe_location(file: TrainingFile, fault: RowFault) -> str:

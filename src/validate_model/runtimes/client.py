@@ -125,6 +125,7 @@ class Worker(Client):
     write_sample = Method(calls.write_sample)
     lazy_load = Method(calls.lazy_load)
     drops_no_fp8_scales = Method(calls.drops_no_fp8_scales)
+    quantized_failure = Method(calls.quantized_failure)
     refusal_to_quantize = Method(calls.refusal_to_quantize)
     tokenizer = Method(calls.tokenizer)
     encode = Method(calls.encode)

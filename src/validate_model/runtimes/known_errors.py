@@ -8,6 +8,7 @@ from typing import Any
 
 from validate_model.runtimes.profile import ProfileData
 from validate_model.runtimes.registry import DATA
+from validate_model.schema.results import Blame
 from validate_model.worker.protocol import UseName
 
 _OF_A_RUNTIME = re.compile(r"mlx|transformers|tokenizers")
@@ -27,6 +28,8 @@ class KnownError(ProfileData):
     use: UseName | None = None
     # The fix, for an error that is not the model's fault.
     fix: str | None = None
+    # Only for an error that no experiment can settle, such as one that a default brings on.
+    blame: Blame | None = None
     # The runtime and the option to put in the command that confirms the cause.
     runtime: str | None = None
     option: str = ""

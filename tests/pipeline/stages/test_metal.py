@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 
 from benchmarks.metal_faults import CASES, is_right, outcome_of
+from fixtures.commands import write_data
 from fixtures.findings import notable, rules
 from fixtures.real_sizes import EXPERTS, FOUR_BITS
 from fixtures.repos import build
@@ -90,6 +91,25 @@ def test_each_request_of_a_server_holds_a_cache(config):
     assert eight.measurements.cache_bytes == pytest.approx(8 * each, rel=0.05)
     assert (rules(one), rules(eight)) == ([], ["memory-limit"])
     assert 1 < one.measurements.requests_that_fit < 8
+
+
+@pytest.mark.slow
+def test_a_server_that_does_not_batch_does_not_bound_its_stored_prompts(config):
+    server = ["mlx_lm.server", "--model", config(), "--prompt-cache-size", "10", "--kv-bits", "8"]
+    free, bound = (
+        dry_run([*server, *flags], context_length=32_000, mac=64)
+        for flags in ([], ["--prompt-cache-bytes", "1MB"])
+    )
+    assert bound.measurements.peak_bytes == free.measurements.peak_bytes
+    assert (rules(bound), bound.measurements.requests_that_fit) == (["command-misleads"], 1)
+
+
+@pytest.mark.slow
+def test_short_rows_are_not_sized_at_the_longest_that_is_allowed(config, tmp_path):
+    data = write_data(tmp_path / "data", train=[{"text": "Hi there"}] * 4)
+    train = ["mlx_lm.lora", "--model", config(), "--train", "--num-layers", "2"]
+    short, unread = (dry_run([*train, *more]) for more in (["--data", data], []))
+    assert short.measurements.peak_bytes < unread.measurements.peak_bytes / 2
 
 
 def speeds(config, mac="M4 Max", **options):

@@ -26,6 +26,8 @@ class Variation(NamedTuple):
     cause: str
     advice: str
     file: str | None = CONFIG
+    # The key that is changed was null.
+    of_a_null: bool = False
 
 
 def _paths(config: dict[str, Any], within: KeyPath = ()) -> Iterator[KeyPath]:
@@ -81,7 +83,7 @@ def of_the_config(
         name, value = ".".join(map(str, path)), value_at(config, path)
         cause, usual = f"`{name}` being {show_value(value, 80)}", value_at(defaults, path)
         absent = _with_config(snapshot, without_key(config, path))
-        yield Variation(absent, name, cause, f"Remove `{name}`")
+        yield Variation(absent, name, cause, f"Remove `{name}`", of_a_null=value is None)
         if usual is not None and usual != value and not isinstance(usual, dict):
             changed = _with_config(snapshot, _with_value(config, path, usual))
             yield Variation(changed, name, cause, f"Set `{name}` to {show_value(usual, 80)}")

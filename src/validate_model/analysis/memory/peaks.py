@@ -143,6 +143,8 @@ class Crowd(NamedTuple):
     stored_prompts: int = 0
     # The maximum total KV cache size of the stored prompts and the active requests.
     most_cache_bytes: float = math.inf
+    # Without batching, a server holds one request at a time, whatever would fit.
+    batches: bool = True
 
 
 @dataclass(frozen=True)
@@ -175,7 +177,7 @@ class ServedModel:
         """How many requests of ``context`` tokens fit in ``size`` bytes, with stored prompts."""
         alone = replace(self, crowd=self.crowd._replace(requests=1, read_together=1))
         each, room = self._cache_of_one(context), size - alone.peak(context).total
-        return 0 if room < 0 else 1 + room // max(each, 1)
+        return 0 if room < 0 else 1 + (room // max(each, 1) if self.crowd.batches else 0)
 
     def _cache_of_one(self, context: int) -> int:
         """One request's final KV cache size in bytes, which is larger than at the prefill peak."""

@@ -126,8 +126,15 @@ class _Inquiry:
             if time.monotonic() > self._deadline:
                 break
             self.reruns.session.progress(f"looking for the cause: {experiment.subject}")
-            if self.reruns.is_cured(finding, experiment.run()):
-                return experiment, tried
+            again = experiment.run()
+            if self.reruns.is_cured(finding, again):
+                return replace(
+                    experiment, advice=f"{experiment.advice}: that was tried, and works"
+                ), tried
+            changed = experiment.subject if experiment.is_pointed_at else None
+            if failure and changed and self.reruns.fails_otherwise(failure, again, changed):
+                advice = f"Correct `{changed}`. Without it this error goes, and another comes"
+                return replace(experiment, advice=advice), tried
             tried[experiment.kind] += 1
         return None, tried
 
@@ -135,7 +142,7 @@ class _Inquiry:
         self, finding: Finding, failure: Failure | None, trigger: Experiment | None, ours: Runtime
     ) -> Finding:
         """Reword a finding to blame the tested release, and advise an upgrade."""
-        tested, message = self.reruns.first[Runtime], finding.message
+        tested, message = self.reruns.first[Runtime], finding.message.rstrip(".")
         if _ABOUT_TENSORS.match(finding.rule):
             message = self._describe_load_failure() or message
         message += f". It is brought on by {trigger.cause}" if trigger else ""
@@ -147,10 +154,14 @@ class _Inquiry:
         has_command = self.reruns.first.get(Command)
         same = "the same files and command work" if has_command else "the same files work"
         same = same if self._is_cured_by_release(finding) else "the same files load"
+        # Another error may stop them on both releases.
+        works = not any(f.severity == "error" for f in harmful_findings(self.shipped or Evidence()))
         name, version = (
             ("mlx", ours.mlx) if ours.version == tested.version else (ours.name, ours.version)
         )
         fix = f"Upgrade to {name} {version}, on which {same}; they are not at fault."
+        if not works and self._is_cured_by_release(finding):
+            fix = f"Upgrade to {name} {version}, which does not have this fault."
         if mended := re.search(r" \S+ \S+ (fixes this|has it)\.$", f" {finding.fix}"):
             fix += mended[0]
         if "`--fix`" in finding.fix or (trigger and trigger.blame == "command"):
@@ -160,7 +171,9 @@ class _Inquiry:
                 else finding.fix.removesuffix(mended[0] if mended else "")
             )
             fix += f" To stay on {tested.version}: {cure[0].lower()}{cure[1:]}"
-        return _updated(finding, message=message, fix=fix, blame="release", works_in=version)
+        return _updated(
+            finding, message=message, fix=fix, blame="release", works_in=version if works else None
+        )
 
     def _describe_load_failure(self) -> str | None:
         """Describe the first tensor that the tested loader mishandles, without guessing why."""
@@ -216,12 +229,12 @@ def _updated(finding: Finding, **changes: str | None) -> Finding:
 
 def _blamed_by_experiment(finding: Finding, cure: Experiment) -> Finding:
     """Reword a finding with the cause and the fix that an experiment confirmed."""
-    tried = f"{cure.advice}: that was tried, and works."
+    tried = f"{cure.advice}."
     has_own_advice = finding.fix != RULES[finding.rule].fix
     is_about_repo = cure.blame == "repo"
     return _updated(
         finding,
-        message=f"{finding.message}. It is brought on by {cure.cause}",
+        message=f"{finding.message.rstrip('.')}. It is brought on by {cure.cause}",
         fix=finding.fix if has_own_advice and not is_about_repo else tried,
         blame=cure.blame,
         subject=cure.subject if finding.rule == "runtime-failure" else finding.subject,
@@ -239,7 +252,10 @@ def _with_unknown_cause(
     finding: Finding, failure: Failure, tried: Counter[str], shipped: Evidence | None
 ) -> Finding:
     """Reword a finding whose cause was not found: say where it was raised and what was tried."""
-    said = [finding.message, *([_describe_raise_site(failure)] if failure.place else [])]
+    said = [
+        finding.message.rstrip("."),
+        *([_describe_raise_site(failure)] if failure.place else []),
+    ]
     if finding.fix != RULES[finding.rule].fix:  # the error's own text names a cause
         return _updated(finding, message=". ".join(said))
     count = tried.total() + bool(shipped)

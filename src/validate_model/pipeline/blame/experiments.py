@@ -16,7 +16,7 @@ from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import flag_of
 from validate_model.schema.results import Blame, Finding
 from validate_model.schema.snapshot import CONFIG
-from validate_model.worker.protocol import Failure
+from validate_model.worker.protocol import Failure, one_line
 from validate_model.worker.protocol.commands import SPLITS
 
 # Settings that are never dropped. Without one, the command does a different job or nothing, so its
@@ -48,6 +48,9 @@ class Experiment:
     advice: str
     run: Callable[[], Evidence | None]
     file: str | None = None
+    # The error itself points at what is changed, so the cause stands even where the change only
+    # uncovers a second fault.
+    is_pointed_at: bool = False
 
 
 def experiments_on(
@@ -94,18 +97,37 @@ def _flag_experiments(
     said = " ".join([finding.message, *(failure.values + failure.words if failure else ())])
     words = set(re.findall(r"[a-z]+|\d+", said.lower()))
 
-    def unlikeliness(key: str) -> tuple[bool, float, bool]:
-        """Sort key that puts the settings mentioned in the error first."""
+    def is_pointed_at(key: str) -> bool:
+        """Whether the error gives the setting's name, or its value and a part of its name."""
+        value, parts = command.settings[key], set(key.split("_"))
+        if isinstance(value, bool):  # a switch starts work in which another setting may fail
+            return False
+        return ("_" in key and key in finding.message) or bool(
+            str(value) in words and parts & words
+        )
+
+    def unlikeliness(key: str) -> tuple[bool, bool, bool, float, bool]:
+        """Sort key that puts the settings mentioned in the error or its advice first."""
         parts = [*key.split("_"), str(command.settings[key]).lower()]
-        is_switch = isinstance(command.settings[key], bool)
-        return key not in said, -sum(part in words for part in parts) / len(parts), is_switch
+        share = sum(part in words for part in parts) / len(parts)
+        is_switch, is_advised = isinstance(command.settings[key], bool), flag_of(key) in finding.fix
+        return not is_pointed_at(key), not is_advised, key not in said, -share, is_switch
+
+    def shown_value(key: str) -> str:
+        value = command.settings[key]
+        return one_line(" ".join(map(str, value)) if isinstance(value, list) else str(value), 80)
 
     for key in sorted(keys, key=unlikeliness):
         is_flag = not command.settings.get("config") or flag_of(key) in command.invocation.arguments
-        name, value = flag_of(key) if is_flag else key, command.settings[key]
-        shown = name if value is True else f"{name}{' ' if is_flag else ': '}{str(value)[:60]}"
+        name = flag_of(key) if is_flag else key
+        is_on = command.settings[key] is True
+        shown = name if is_on else f"{name}{' ' if is_flag else ': '}{shown_value(key)}".strip()
         run = partial(reruns.run, command=command.varied(without=(key,)), about=finding)
-        yield Experiment("command", "the flags", name, f"`{shown}`", f"Leave out `{name}`", run)
+        is_path = isinstance(value := command.settings[key], str | list) and "." in str(value)
+        advice = f"Correct `{name}`, or leave it out" if is_path else f"Leave out `{name}`"
+        yield Experiment(
+            "command", "the flags", name, f"`{shown}`", advice, run, None, is_pointed_at(key)
+        )
 
 
 def _repo_experiments(
@@ -128,7 +150,10 @@ def _repo_experiments(
         # With `folder=None`, the command gets our temporary copy, which has the changed files.
         changed = replace(target, snapshot=replace(one.snapshot, folder=None), depth=depth)
         run = partial(reruns.run, target=replace(changed, is_varied=True), about=finding)
-        yield Experiment("repo", kind, one.subject, one.cause, one.advice, run, one.file)
+        is_used_null = one.of_a_null and "NoneType" in failure.message
+        yield Experiment(
+            "repo", kind, one.subject, one.cause, one.advice, run, one.file, is_used_null
+        )
 
 
 def _data_experiments(reruns: Reruns, finding: Finding, command: Command) -> Iterator[Experiment]:

@@ -6,7 +6,7 @@ from validate_model.analysis.uses import TriedUse
 from validate_model.loaders.targets import Target
 from validate_model.pipeline.command_requests import parsed_command, request_for
 from validate_model.pipeline.session import Session
-from validate_model.rules.judging import judge
+from validate_model.rules.judging import failure_behind, judge
 from validate_model.runtimes.registry import Runtime, Selection
 from validate_model.schema.commands import Command
 from validate_model.schema.errors import CannotCheck, UsageError
@@ -15,6 +15,7 @@ from validate_model.schema.options import USES, Access, Judging, ReferenceCheck,
 from validate_model.schema.request import Request
 from validate_model.schema.results import Finding, Stage
 from validate_model.schema.workload import Workload
+from validate_model.worker.protocol import Failure
 
 # Stages that a rerun skips: they are slow, and none of their findings is experimented on.
 _LEFT_OUT = (
@@ -85,6 +86,15 @@ class Reruns:
             return None
         return found.about(runtime.label)
 
+    def fails_otherwise(self, failure: Failure, again: Evidence | None, changed: str) -> bool:
+        """Whether a rerun fails, with neither this exception nor one about the ``changed`` key."""
+        if again is None or any(s.missed and not s.blocked for s in again.all(Stage)):
+            return False
+        errors = [f for f in harmful_findings(again) if f.severity == "error"]
+        key = changed.rpartition(".")[2].lstrip("-").replace("-", "_")
+        later = [str(failure_behind(one, again) or "") for one in errors]
+        return bool(errors) and not any(text == str(failure) or key in text for text in later)
+
     def is_cured(self, finding: Finding, again: Evidence | None) -> bool:
         """Whether the rerun ``again`` clears a finding, with no new error or newly missed stage."""
         if again is None:
@@ -109,5 +119,8 @@ class Reruns:
 def _narrowed(request: Request, finding: Finding) -> Workload:
     """Limit the workload to the required uses, plus the use that the finding is about."""
     workload = request.get(Workload) or Workload.of(request.options)
-    use = (str(finding.subject),) if finding.subject in USES else ()
+    # These two are needed only where a flag asks for them, which an experiment may drop.
+    is_named_use = finding.subject in USES and finding.subject not in ("kv-quant", "draft")
+    is_needed = is_named_use or (finding.subject in USES and not request.get(Command))
+    use = (str(finding.subject),) if is_needed else ()
     return replace(workload, tries_every_use=False, need=(*workload.need, *use))

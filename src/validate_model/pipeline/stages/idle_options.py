@@ -52,11 +52,12 @@ def _idle_on_runtime(flag: str, scope: Scope, runtime: Runtime, run: Evidence) -
         and not _is_reported_missed(run, "loss", "against")
     ):
         is_run = runtime.profile.prediction is None
-        need = "--depth weights" if is_run else "a runtime that is run here"
-        yield skip("loss", f"{flag} needs {need}", label, code="depth" if is_run else "other")
+        need = run[Target].way_to("weights") if is_run else "needs a runtime that is run here"
+        yield skip("loss", f"{flag} {need}", label, code="depth" if is_run else "other")
     if scope == "built models" and "memory" not in stages:
-        need = "--depth headers" if run[Target].depth == "config" else "a model that loads here"
-        reason = f"{flag} needs {need}"
+        has_no_tensors = run[Target].depth == "config"
+        need = run[Target].way_to("headers") if has_no_tensors else "needs a model that loads here"
+        reason = f"{flag} {need}"
         if _was_sized(run):
             reason = f"{runtime.name} is not run here, so {ONLY_WEIGHTS_AND_CACHE}"
         yield skip("memory", reason, label, missed=run[Options].asks_if_it_fits)

@@ -189,8 +189,10 @@ def _crowd(evidence: Evidence, model: TracedModel) -> Crowd:
     is_batched = model.sizes.batches and not any(
         getattr(workload, name) for name in evidence[Runtime].execution.unbatched_with
     )
-    requests = (workload.requests, workload.read_together) if is_batched else (1, 1)
-    return Crowd(*requests, workload.stored_prompts, workload.most_cache_bytes or math.inf)
+    if not is_batched:  # mlx-lm 0.32 bounds the stored bytes only as it adds a request to a batch
+        return Crowd(stored_prompts=workload.stored_prompts, batches=False)
+    most_bytes = workload.most_cache_bytes or math.inf
+    return Crowd(workload.requests, workload.read_together, workload.stored_prompts, most_bytes)
 
 
 def _draft_from_its_config(session: Session, evidence: Evidence) -> LoadResult | None:
@@ -284,6 +286,8 @@ def _predicted(setup: ServedModel, evidence: Evidence, limit: MemoryLimit | None
         else None,
         peak_by_context=tuple(PeakAt(tokens=n, peak_bytes=found.total) for n, found in points),
     )
+    if (count := evidence[LoadResult].attempt.weight_count) and not setup.model.build.share:
+        facts.append(Measurements(bits_per_weight=round(setup.weights * 8 / count, 3)))
     return [*facts, predicted, measured]
 
 

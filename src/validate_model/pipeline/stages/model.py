@@ -41,6 +41,8 @@ from validate_model.pipeline.early_tokenizers import MANY_TENSORS, loading_early
 from validate_model.pipeline.session import Session
 from validate_model.pipeline.stage import stage
 from validate_model.pipeline.stages import audio
+from validate_model.pipeline.stages.memory import build_of
+from validate_model.runtimes.client import Worker
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.commands import Command
 from validate_model.schema.config_reading import ParsedConfig
@@ -158,6 +160,22 @@ def load(session: Session, evidence: Evidence) -> Iterator[object]:
         )
         if refusal := workers.worker.refusal_to_quantize(settings):
             yield RefusedQuantization(settings, refusal)
+            return
+    yield from _as_quantized(workers.worker, loaded, evidence[Runtime])
+
+
+def _as_quantized(worker: Worker, loaded: LoadResult, runtime: Runtime) -> Iterator[object]:
+    """Trace a lone config's model again, quantized, where the release is not the one we ship.
+
+    A loader quantizes only the layers whose scales it finds, and so none without tensors.
+    """
+    job = loaded.job
+    if job.tensors is not None or not job.generates or runtime.environment.kind == "ours":
+        return
+    build = build_of(loaded)
+    if (build.converted or build.foreign) and (failure := worker.quantized_failure(job, build)):
+        yield UnexplainedFailure(job, failure)
+        yield replace(loaded, attempt=replace(loaded.attempt, failure=failure), works=False)
 
 
 def _may_fail_only_on_cpu(attempt: LazyLoad) -> bool:

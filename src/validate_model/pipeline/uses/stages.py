@@ -126,11 +126,13 @@ def _reread_cures(
     session: Session, evidence: Evidence, command: Command, conversation: Conversation
 ) -> Iterator[RereadCure]:
     """Yield a tested change to the command that stops the server from prefilling prompts again."""
-    kept, flag = conversation.reread_with_reasoning_kept, command.declared.template_settings_flag
-    if kept and kept.share <= MUCH_REREAD:
-        settings = json.dumps(conversation.template.keeps_reasoning_with)
-        in_requests = f"Send `chat_template_kwargs: {settings}` with each request"
-        yield RereadCure(f"Pass `{flag} '{settings}'`" if flag else in_requests, kept)
+    if conversation.reread_cure:
+        (settings, reread), flag = conversation.reread_cure, command.declared.template_settings_flag
+        text = json.dumps(settings)
+        change = f"Send `chat_template_kwargs: {text}` with each request"
+        change = f"Pass `{flag} '{text}'`" if flag else change
+        cost = " (the model then does not think)" * (conversation.template.switch in settings)
+        yield RereadCure(change + cost, reread)
         return
     for word in command.declared.caching_cures:
         with contextlib.suppress(CannotCheck):

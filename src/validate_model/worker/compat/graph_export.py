@@ -2,6 +2,7 @@
 
 import functools
 import io
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -87,6 +88,10 @@ class _Builder:
         known = [number for number in read if self.modules.get(number)]
         source = next((n for n in known if n < self.input_count), max(known, default=-1))
         module = mark.module or self.modules.get(source, "")
+        if not mark.module and "Matmul" in mark.name and source >= self.input_count:
+            # A product with no weight, such as attention, belongs to its operands' common parent.
+            paths = (self.modules[number].split(".") for number in known)
+            module = ".".join(os.path.commonprefix(list(paths))) or module  # noqa: RUF071
         self.modules.update(dict.fromkeys(made, module))
         return Node(mark.name, read, made, list(map(_plain, mark.arguments)), module)
 

@@ -106,6 +106,9 @@ class ScriptedReplies:
     def _next_tokens(self, row: list[int]) -> list[int]:
         """Return the scripted token after each token of ``row``; for a prompt, after its last."""
         place = next((p for p in reversed(self._places) if self._token_at(p) == row[0]), None)
+        # The prompt's last token comes by itself, and may be the same as a script's first.
+        if place == 0 and self._fit(self.read + row) > self._fit(self.read):
+            place = None
         if place is None or len(row) > _MOST_DRAFTED:
             return [self._after_prompt(row)]
         self._places.remove(place)
@@ -116,6 +119,10 @@ class ScriptedReplies:
         if self.ends_endless_runs and place > len(self.script.ids) + _MOST_STEPS_PAST_THE_END:
             raise Endless
         return [self._token_at(place + 1 + n) for n in range(len(row))]
+
+    def _fit(self, tokens: list[int]) -> int:
+        """The most tokens with which these end like some script's prompt."""
+        return max(_common_suffix_length(script.prompt, tokens) for script in self._scripts)
 
     def _after_prompt(self, row: list[int]) -> int:
         """Record a prompt chunk, select the best-matching script, and return its first token."""

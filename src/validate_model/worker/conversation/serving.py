@@ -13,7 +13,7 @@ from ..compat.confinement import raise_if_code_was_refused
 from ..probes.whole_runs import RunningCommand, on_twin
 from ..protocol import Failure, Job, Obstacle, calls
 from ..protocol.commands import WholeRun
-from ..protocol.conversation import MUCH_REREAD, Conversation, Reread, Topic
+from ..protocol.conversation import MUCH_REREAD, Conversation, Reread, RereadWith, Topic
 from ..protocol.rare_requests import RareRequest
 from . import chats
 from .speaker import Chat, ServerEnded, Speaker
@@ -64,7 +64,7 @@ def _conversation(
 ) -> Conversation:
     held: dict[Topic, Chat | None] = {}
     by_topic = chats.chats_by_topic(sees_images=running.run.twin.job.with_images)
-    reread = with_reasoning_kept = None
+    reread = cure = None
     with contextlib.suppress(ServerEnded):
         chats.greet(speaker)
         if not all(exchange.reply.error for exchange in speaker.exchanges):
@@ -73,20 +73,28 @@ def _conversation(
             for request in rare:
                 chats.send_rare(speaker, request)
             reread = _largest_reread(held.get("tools")) or _largest_reread(held.get("system"))
-            keeping = speaker.writer.traits.keeps_reasoning_with
-            if keeping and reread and reread.share > MUCH_REREAD:
-                count = len(speaker.exchanges)
-                with_reasoning_kept = _largest_reread(chats.agent_loop(speaker, keeping))
-                del speaker.exchanges[count:]
+            cure = _reread_cure(speaker) if reread and reread.share > MUCH_REREAD else None
     has_failed = any(exchange.reply.error for exchange in speaker.exchanges)
     return Conversation(
         exchanges=tuple(speaker.exchanges),
         template=speaker.writer.traits,
         reread=reread,
-        reread_with_reasoning_kept=with_reasoning_kept,
+        reread_cure=cure,
         effects=running.replies.effects,
         logged=running.last_logged() if has_failed else None,
     )
+
+
+def _reread_cure(speaker: Speaker) -> RereadWith | None:
+    """Repeat the agent's loop with earlier reasoning kept, and then with thinking switched off."""
+    traits, count = speaker.writer.traits, len(speaker.exchanges)
+    without_thinking = {traits.switch: False} if traits.switch else None
+    for settings in filter(None, [traits.keeps_reasoning_with, without_thinking]):
+        reread = _largest_reread(chats.agent_loop(speaker, settings))
+        del speaker.exchanges[count:]
+        if reread and reread.share <= MUCH_REREAD:
+            return RereadWith(settings, reread)
+    return None
 
 
 def _largest_reread(chat: Chat | None) -> Reread | None:

@@ -17,7 +17,8 @@ from ..compat.metal_kernels import tracing_metal_kernels
 from ..compat.model_source import settings_read
 from ..compat.recorder import Recorder, recording
 from ..compat.shortcuts import without_collecting
-from ..protocol import Job, LazyLoad, TracedBehaviour, calls
+from ..protocol import Failure, Job, LazyLoad, Obstacle, TracedBehaviour, calls
+from ..protocol.graphs import Build
 from ..protocol.towers import is_of_a_tower
 from .failures import describe
 from .loading import dtype_name, is_float, load, stand_ins
@@ -178,6 +179,23 @@ def drops_no_scales(job: Job) -> bool:
             if not packed or extra < len(packed):
                 return False
     return True
+
+
+@calls.quantized_failure.handler
+def quantized_failure(job: Job, build: Build) -> Failure | None:
+    """What tracing a model raises once it is quantized; None too if it cannot be quantized."""
+    from .prefill_graphs import built_model
+
+    try:
+        backend, model = built_model(job, build)
+    except Obstacle:
+        return None
+    with never_computing(), tracing_metal_kernels():
+        try:
+            backend.first_steps(model, _IDS, backend.new_cache(model))
+        except Exception as error:
+            return describe(error, "trace", model)
+    return None
 
 
 @calls.refusal_to_quantize.handler

@@ -145,6 +145,11 @@ def drops_no_fp8_scales(job: Job, /) -> bool:
 
 
 @procedure("probes.lazy_load")
+def quantized_failure(job: Job, build: Build, /) -> Failure | None:
+    """Quantize a model that has no tensors as its config says, and trace its first steps."""
+
+
+@procedure("probes.lazy_load")
 def refusal_to_quantize(settings: dict[str, Any], /) -> str | None:
     """Say why MLX refuses these quantization settings, if it does."""
 

@@ -87,6 +87,13 @@ class Reread(NamedTuple):
         return self.tokens / self.prompt_tokens
 
 
+class RereadWith(NamedTuple):
+    """Settings of the chat template with which little was read again, and how much that was."""
+
+    settings: dict[str, bool]
+    reread: Reread
+
+
 @dataclass(frozen=True)
 class TemplateTraits:
     """The chat template's support for thinking."""
@@ -106,9 +113,9 @@ class Conversation:
     failure: Failure | None = None
     exchanges: tuple[Exchange, ...] = ()
     template: TemplateTraits = TemplateTraits()
-    # The worst repeated prefill in a multi-turn chat, without and with `keeps_reasoning_with`.
+    # The worst repeated prefill in a multi-turn chat.
     reread: Reread | None = None
-    reread_with_reasoning_kept: Reread | None = None
+    reread_cure: RereadWith | None = None
     effects: Effects = Effects()  # noqa: RUF009  (it is frozen)
     # The last exception that the server logged.
     logged: Failure | None = None

@@ -98,6 +98,19 @@ def test_reading_again_is_measured_and_its_cure_works(tmp_path):
     assert cured.measurements.reread_share < 0.1 < 0.5 < result.measurements.reread_share
 
 
+@pytest.mark.slow
+def test_where_reasoning_cannot_be_kept_the_cure_is_not_to_think(tmp_path):
+    repo = build(tmp_path / "model", "llama", mx.float32, vocab_size=300)
+    thinks = "enable_thinking != false"
+    template = STRIPS_THINKING.replace("(preserve_thinking or", f"{thinks} and (")
+    template = template.replace(
+        "<think>\n{% endif %}", f"{{{{ '<think>' if {thinks} }}}}{{% endif %}}"
+    )
+    write_tokenizer(repo.path, chat_template=template, extra_special=MARKS)
+    (finding,) = notable(dry_run(["mlx_lm.server", "--model", repo]))
+    assert (finding.rule, '{"enable_thinking": false}' in finding.fix) == ("prompt-reread", True)
+
+
 def test_a_server_that_keeps_no_cache_reads_all_again(tiny):
     result = dry_run(["mlx_lm.server", "--model", tiny, "--prompt-cache-size", "0"])
     assert (rules(result), result.measurements.reread_share > 0.9) == (["prompt-reread"], True)

@@ -42,6 +42,8 @@ from validate_model.worker.protocol.commands import SPLITS, DataFile, Step, Trai
 
 # mlx-lm pads a batch's sequence length to a multiple of this number, plus one.
 _PADDED_TO = 32
+# Room for what a chat template adds to a row, such as a default system message.
+_TEMPLATE_TOKENS = 64
 # From `make accuracy`; docs/benchmarks.md has the method.
 _NOTE = "the peak is a prediction; it is usually within 10% of a Mac's own figure"
 
@@ -83,12 +85,20 @@ def dry_run_command(session: Session, evidence: Evidence) -> Iterator[object]:
     if failure:
         yield CommandRaised(command, failure)
     elif command.settings["train"]:
-        longest = files["train"].longest if files and "train" in files else 0
+        longest = _longest_row(command, files["train"]) if files and "train" in files else 0
         yield from _sizes(session, evidence, setup, longest, scratch)
     else:
         reason = "the peak is predicted for training only"
         has_limit = bool(evidence[Options].mac or evidence[Options].max_memory)
         yield skip("memory", reason, evidence.runtime, missed=has_limit)
+
+
+def _longest_row(command: Command, read: DataFile) -> int:
+    """The tokens of the longest row. With no tokenizer to count them, its bytes are their bound."""
+    if read.longest:
+        return read.longest
+    with (command.path("data") / "train.jsonl").open("rb") as lines:
+        return max(map(len, lines), default=0) + _TEMPLATE_TOKENS
 
 
 def _sizes(
@@ -138,9 +148,7 @@ def _read_data(
     if has_tokenizer:
         yield Stage(name="data", status="ran", runtime=evidence.runtime)
     else:
-        reason = (
-            "with no tokenizer, its rows were not read whole, and are sized at --max-seq-length"
-        )
+        reason = "with no tokenizer, its rows were not read whole, and are sized at a token a byte"
         yield skip("data", reason, evidence.runtime, missed=False)
     return {file.split: file.read for file in files}
 
