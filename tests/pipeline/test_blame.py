@@ -193,3 +193,11 @@ def test_a_lone_config_is_traced_as_it_is_quantized(tmp_path):
     repo = build(tmp_path / "model", "qwen3_moe").quantize(group_size=32)
     whole, lone = (validate(target, mlx="0.32.2") for target in (repo, repo / "config.json"))
     assert [(r.verdict, r.findings[0].blame) for r in (whole, lone)] == [("fail", "release")] * 2
+
+
+@pytest.mark.slow
+def test_what_killed_a_servers_thread_is_named(tiny):
+    ported(tiny, "assert not hasattr((cache or [0])[0], 'left_padding'), 'no batches here'")
+    words = ["mlx_lm.server", "--model", tiny, "--trust-remote-code"]
+    findings = notable(dry_run(words, trust_remote_code=True))
+    assert ["no batches here" in f.message for f in findings if f.severity == "error"] == [True]

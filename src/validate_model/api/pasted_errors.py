@@ -70,7 +70,8 @@ class PastedError:
     @property
     def last_error(self) -> str:
         """The line of the last exception in the text, or the whole text if it has no exception."""
-        return next(reversed(_EXCEPTION.findall(self.text)), self.line)
+        causes = [line for line in _EXCEPTION.findall(self.text) if "thread died" not in line]
+        return next(reversed(causes), self.line)
 
     @property
     def issues(self) -> list[tuple[str, Issue]]:

@@ -7,7 +7,8 @@ computed.
 
 import copy
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -46,6 +47,8 @@ class ScriptedReplies:
         self.effects = Effects()
         self.ends_endless_runs = False
         self.has_model = False
+        # A server swallows what its model raises, so a fault of the scripting is kept here.
+        self.obstacle: Obstacle | None = None
         self._lock = threading.Lock()
         self.begin([Script([], [0])])
 
@@ -70,7 +73,7 @@ class ScriptedReplies:
             if not isinstance(logits, mx.array) or logits.ndim != 3:
                 return output
             given = [*inputs, *options.values()]
-            with self._lock:
+            with self._lock, self._keeping_own_errors():
                 chosen = (
                     self._draft_tokens(logits)
                     if is_draft
@@ -119,6 +122,17 @@ class ScriptedReplies:
         if self.ends_endless_runs and place > len(self.script.ids) + _MOST_STEPS_PAST_THE_END:
             raise Endless
         return [self._token_at(place + 1 + n) for n in range(len(row))]
+
+    @contextmanager
+    def _keeping_own_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Obstacle as obstacle:
+            self.obstacle = obstacle
+            raise
+        except (LookupError, AttributeError, NameError, TypeError) as error:
+            self.obstacle = Obstacle(f"a bug in validate-model, in a script: {error!r}", "our-bug")
+            raise self.obstacle from error
 
     def _fit(self, tokens: list[int]) -> int:
         """The most tokens with which these end like some script's prompt."""

@@ -160,6 +160,8 @@ class Speaker:
         dropped: tuple[str, ...],
     ) -> None:
         replies = self._running.replies
+        if replies.obstacle:
+            raise replies.obstacle
         if reply.error:
             reply = replace(reply, error=self._running.explained(reply.error))
         elif not replies.read and not replies.reached and not self.exchanges:

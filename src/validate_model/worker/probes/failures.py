@@ -77,7 +77,10 @@ def failure_of(run: Callable[[], object], output: io.StringIO, model: Any = None
 
 def logged_failure(log: str) -> Failure | None:
     """Describe the last traceback in a program's log, if it has one."""
-    *_, last = None, *_TRACEBACK.finditer(log)
+    found = list(_TRACEBACK.finditer(log))
+    # Once mlx-lm 0.32's generating thread has died, each request logs only that it has.
+    causes = [one for one in found if "thread died" not in (one["message"] or "")]
+    last = next(reversed(causes or found), None)
     if last is None:
         return None
     frames = re.findall(r'File "([^"]+)", line (\d+)', last["frames"])
