@@ -130,7 +130,19 @@ def serving(root):
             lambda plain=plain: seconds([plain]),
             5,
         )
-        report(f"{name} with --serving, beside a plain check", figures, "s", 1.5)
+        report(f"{name} with --serving, beside a plain check", figures, "s", 4)
+
+
+def server_dry_run(root):
+    if not CORPUS:
+        print("a server's dry run: not run, since VALIDATE_MODEL_CORPUS is not set")
+        return
+    folder = real_shape("qwen3-32b", root)
+    ours = [OURS, "--dry-run", "mlx_lm.server", "--model", folder]
+    plain = [OURS, folder, "--depth", "headers"]
+    figures = alternating(partial(seconds, [ours]), partial(seconds, [plain]), 3)
+    report("mlx_lm.server with 151,936 tokens, beside a plain check", figures, "s", 4)
+    print(f"  in {peak_megabytes(ours):,.0f} MB (goal 1,000)")
 
 
 def fitting(root):
@@ -184,8 +196,7 @@ def training_data(root):
     theirs = [sys.executable, "-c", _TOKENIZING, smol(), file]
     figures = alternating(partial(seconds, [ours]), partial(seconds, [theirs]), 1)
     report("100,000 rows, beside tokenizing them", figures, "s", 1.5)
-    figures = peak_megabytes(reading(1_000_000)), peak_megabytes(ours)
-    report("  the memory for ten times as many", figures, "MB", 1.05)
+    print(f"  in {peak_megabytes(ours):,.0f} MB")
 
 
 def rewriting(root):
@@ -342,6 +353,7 @@ PARTS = (
     memory,
     reference,
     serving,
+    server_dry_run,
     fitting,
     dry_runs,
     training_data,

@@ -48,7 +48,10 @@ def _short_names(results: Sequence[Result]) -> list[str]:
 
 
 def _failing_uses(result: Result) -> list[str]:
-    return list(dict.fromkeys(use.name for use in result.uses if use.status in _UNUSABLE))
+    failing = [use.name for use in result.uses if use.status in _UNUSABLE]
+    # Whoever chooses a model to serve most often wants it for an agent.
+    lacks_tools = any((use.name, use.status) == ("tools", "absent") for use in result.uses)
+    return list(dict.fromkeys([*failing, *["no tools"] * lacks_tools]))
 
 
 def _cells(result: Result) -> dict[str, str]:

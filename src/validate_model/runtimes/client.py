@@ -178,7 +178,5 @@ class Worker(Client):
         self, run: WholeRun, model_name: str | None, topics: list[Topic], rare: list[RareRequest]
     ) -> Conversation:
         """Send test chats to a server, then stop the worker to free its threads and port."""
-        try:
+        with self.process.replaced_afterwards():
             return self.ask(calls.converse, run.twin.job, run, model_name, topics, rare)
-        finally:
-            self.process.stop()

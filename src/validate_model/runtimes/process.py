@@ -88,6 +88,9 @@ class _ObstacleReported(Exception):
         self.obstacle = UnrunCode(message) if code == "repo-code" else CannotCheck(message, code)
 
 
+_Spawned = tuple["subprocess.Popen[bytes]", "Connection[Any, Any]"]
+
+
 class Process:
     """A worker's process. It starts at once, so that its imports overlap the parent's work."""
 
@@ -97,12 +100,12 @@ class Process:
         self.retired = False
         self._start()
 
-    def _start(self) -> None:
+    def _spawn(self) -> _Spawned:
         ours, theirs = socket.socketpair()
         python, distribution, backend, _, as_metal, package = self.environment
         mode = "as-metal" if as_metal else "plain"
         with theirs:
-            self._process = subprocess.Popen(
+            process = subprocess.Popen(
                 [python, _PROGRAM, str(os.getpid()), distribution, backend, mode, package],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
@@ -110,7 +113,22 @@ class Process:
                 env=self.environment.variables(),
                 start_new_session=True,
             )
-        self._connection = Connection(ours.detach())
+        return process, Connection(ours.detach())
+
+    @contextlib.contextmanager
+    def replaced_afterwards(self) -> Iterator[None]:
+        """End the worker after a block. Its successor imports the runtime in the meantime."""
+        successor = self._spawn()
+        try:
+            yield
+        finally:
+            self.stop()
+            self._start(successor)
+            if self.retired:
+                self.stop()
+
+    def _start(self, spawned: _Spawned | None = None) -> None:
+        self._process, self._connection = spawned or self._spawn()
         self._pid = self._process.pid
         self._environment_info: EnvironmentInfo | None = None
         self._ready = False

@@ -27,13 +27,13 @@ def keeping_saved_arrays() -> Iterator[dict[str, dict[str, mx.array]]]:
         Path(file).touch()
         saved[Path(file).name] = dict(arrays)
 
-    def save_gguf(file: Any, *_: Any, **__: Any) -> None:
-        if not Path(file).parent.is_dir():
-            raise RuntimeError(f"[save_gguf] there is no folder for {Path(file).name}")
+    def save_gguf(native: Any, file: Any, arrays: dict[str, mx.array], *more: Any) -> None:
+        # The real writer checks the path and the metadata, and refuses weights that were freed.
+        native(file, {name: array for name, array in arrays.items() if not array.size}, *more)
 
     with (
         patched(mx, "save_safetensors", save),
-        patched(mx, "save_gguf", save_gguf),
+        intercepting(mx, "save_gguf", save_gguf),
     ):
         yield saved
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -53,3 +54,12 @@ def quantize(
         quantizer(
             model, {}, block.get("group_size"), block.get("bits"), quant_predicate=choose, **mode
         )
+
+
+def is_kept_unquantized(model: Any, path: str, module: Any) -> bool:
+    """Whether a model's own rule exempts a layer, as where it reads that weight directly."""
+    if (usual := getattr(model, "quant_predicate", None)) is None:
+        return False
+    # Early releases also pass it the config.
+    config: tuple[Any, ...] = ({},) * (len(inspect.signature(usual).parameters) - 2)
+    return not usual(path, module, *config)

@@ -18,11 +18,13 @@ from ..protocol import Obstacle
 from ..protocol.commands import Effects
 from ..protocol.graphs import ImagePrompt, InputArray
 from . import caches
+from .hooks import intercepting
 
 # An input with more tokens than this is a prompt chunk, never a draft model's proposal.
 _MOST_DRAFTED = 16
 # The logit of every other token: never sampled at any temperature, and within float16's range.
 _UNLIKELY = -1000.0
+_LARGE_VOCABULARY = 2**15
 _MOST_READ_VALUES = 2**22
 _MOST_COMPUTED_TOKENS = 64
 # A program that generates this many tokens past the script's end has no stop token.
@@ -133,6 +135,21 @@ class ScriptedReplies:
         except (LookupError, AttributeError, NameError, TypeError) as error:
             self.obstacle = Obstacle(f"a bug in validate-model, in a script: {error!r}", "our-bug")
             raise self.obstacle from error
+
+    @contextmanager
+    def without_normalizing(self) -> Iterator[None]:
+        """Skip the log-sum-exp over a large vocabulary, which is 0 for scripted logits.
+
+        On a CPU it takes most of each token's time.
+        """
+
+        def logsumexp(native: Any, logits: mx.array, *more: Any, **options: Any) -> Any:
+            total = native(logits, *more, **options)
+            is_scripted = not self._computes and logits.size >= _LARGE_VOCABULARY
+            return mx.zeros_like(total) if is_scripted else total
+
+        with intercepting(mx, "logsumexp", logsumexp):
+            yield
 
     def _fit(self, tokens: list[int]) -> int:
         """The most tokens with which these end like some script's prompt."""

@@ -49,7 +49,7 @@ def converse(
             os._exit(0)
 
     threading.excepthook = on_thread_exception
-    with on_twin(run) as running:
+    with on_twin(run) as running, running.replies.without_normalizing():
         threading.Thread(target=run_client, daemon=True).start()
         ended = running.run_to_its_end()
         failures.append(ended or running.last_logged() or Failure("command", "", "it ends at once"))

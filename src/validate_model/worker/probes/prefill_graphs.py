@@ -10,7 +10,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_unflatten
 
 from ..backends import Generator, generator_for
-from ..compat import caches, distributed, hooks, releases
+from ..compat import caches, converting, distributed, hooks, releases
 from ..compat.distributed import as_one_machine
 from ..compat.graph_export import export, pending_nodes
 from ..compat.hooks import never_computing
@@ -96,6 +96,8 @@ def _as_stated(model: Any, block: dict[str, Any], loaders: dict[str, Any]) -> No
 
     def settings_for(path: str, module: Any) -> Any:
         if not hasattr(module, "to_quantized") or isinstance(module, nn.Embedding):
+            return False
+        if converting.is_kept_unquantized(model, path, module):
             return False
         settings = packing_of(path, block, loaders)
         fits = settings and module.weight.shape[-1] % settings["group_size"] == 0

@@ -5,11 +5,13 @@ import shutil
 import mlx.core as mx
 import pytest
 
+from fixtures.commands import RealCommands
 from fixtures.findings import notable, rules
 from fixtures.repos import Repo, build, build_adapter
 from fixtures.sparse import build_sparse
 from fixtures.vision import build_vision
 from validate_model import dry_run, validate
+from validate_model.runtimes.environments import built_python
 
 
 @pytest.fixture(autouse=True)
@@ -134,3 +136,15 @@ def test_a_gguf_file_needs_its_folder(really, tmp_path):
     ]
     words += ["--save-path", tmp_path / "fused", "--export-gguf", "--gguf-path", "no/model.gguf"]
     assert (dry_run(words).verdict, "error" in really(words)) == ("fail", True)
+
+
+@pytest.mark.releases
+def test_an_export_of_weights_that_were_freed_fails(tiny, tmp_path):
+    tiny.set(vocab_size=(size := len(tiny.read("tokenizer.json")["model"]["vocab"])))
+    for ending in ("embed_tokens.weight", "lm_head.weight"):
+        tiny.change(ending, lambda array: array[:size])
+    words = ["mlx_lm.fuse", "--model", tiny, "--adapter-path", build_adapter(tmp_path / "a", tiny)]
+    words += ["--save-path", tmp_path / "fused", "--export-gguf"]
+    verdicts = [dry_run(words, runtimes=name).verdict for name in ("mlx-lm@0.31.3", "mlx-lm")]
+    with RealCommands(built_python("mlx-lm", "0.31.3", print)) as really:
+        assert ("save_gguf" in really(words)["error"], verdicts) == (True, ["fail", "pass"])
