@@ -5,8 +5,9 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from validate_model.worker.protocol import Failure, Job, Mismatch, Tensor, TokenizerFacts
+from validate_model.worker.protocol import Failure, Job, Mismatch, Tensor
 from validate_model.worker.protocol.codec import decoder, encode
+from validate_model.worker.protocol.tokenizers import TokenizerFacts
 
 SHAPES = st.lists(st.integers(0, 2**31), max_size=3).map(tuple)
 TENSORS = st.builds(Tensor, st.sampled_from(["BF16", "U32"]), SHAPES, st.just(0), st.just(0))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from validate_model.schema.errors import MissCode
 from validate_model.schema.results import UseStatus
-from validate_model.worker.protocol import UseName
+from validate_model.worker.protocol.cache_trials import UseName
 from validate_model.worker.protocol.graphs import RankShare
 
 

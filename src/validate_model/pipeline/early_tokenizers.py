@@ -10,7 +10,8 @@ from validate_model.loaders.temporary_folders import temporary_folder
 from validate_model.runtimes.client import Worker
 from validate_model.runtimes.pool import borrow_worker
 from validate_model.runtimes.process import Environment
-from validate_model.worker.protocol import Job, TokenizerFacts
+from validate_model.worker.protocol import Job
+from validate_model.worker.protocol.tokenizers import TokenizerFacts
 
 MANY_TENSORS = 60_000  # with fewer, a second worker's imports cost more than it saves
 

@@ -12,7 +12,7 @@ from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
 from validate_model.schema.workload import Workload
-from validate_model.worker.protocol import TokenizerFacts
+from validate_model.worker.protocol.tokenizers import TokenizerFacts
 
 
 def is_adapter(evidence: Evidence) -> bool:

@@ -23,12 +23,8 @@ from validate_model.schema.snapshot import (
     Snapshot,
     template_file,
 )
-from validate_model.worker.protocol import (
-    ChatFacts,
-    EngineDifference,
-    SamplingFault,
-    TokenizerFacts,
-)
+from validate_model.worker.protocol import EngineDifference, SamplingFault
+from validate_model.worker.protocol.tokenizers import ChatFacts, TokenizerFacts
 
 _CHAT_MODEL_NAME = re.compile(r"(?<![a-z])(instruct|chat(?![-_ ]?templ)|it$|it(?=-))(?![a-z])")
 _ROLE_MARKER = re.compile(r"<\|(system|user|assistant|prompter|model|human|bot)\|>", re.IGNORECASE)

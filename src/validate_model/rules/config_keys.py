@@ -16,7 +16,7 @@ from validate_model.runtimes.registry import Runtime
 from validate_model.schema.phrasing import quote_names, settings_text
 from validate_model.schema.problems import REMOVE, dotted, show_value, value_at
 from validate_model.schema.snapshot import CONFIG
-from validate_model.worker.protocol import Refusal
+from validate_model.worker.protocol.tokenizers import Refusal
 
 CONFIG_KEY_MISSING = Rule(
     "config-key-missing",

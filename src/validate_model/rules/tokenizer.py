@@ -20,7 +20,7 @@ from validate_model.schema.phrasing import quote_names, settings_text
 from validate_model.schema.problems import KeyPath, show_value
 from validate_model.schema.results import Effect, Severity
 from validate_model.schema.snapshot import TOKENIZER, TOKENIZER_CONFIG
-from validate_model.worker.protocol import RoundTrip, TokenizerFacts
+from validate_model.worker.protocol.tokenizers import RoundTrip, TokenizerFacts
 
 # A text-only export often keeps image and audio tokens past the end of its embedding, where they do
 # no harm because no prompt uses them.

@@ -9,7 +9,7 @@ from typing import Any
 from validate_model.runtimes.profile import ProfileData
 from validate_model.runtimes.registry import DATA
 from validate_model.schema.results import Blame
-from validate_model.worker.protocol import UseName
+from validate_model.worker.protocol.cache_trials import UseName
 
 _OF_A_RUNTIME = re.compile(r"mlx|transformers|tokenizers")
 

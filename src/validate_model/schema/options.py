@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple, get_args
 
-from validate_model.worker.protocol import UseName
+from validate_model.worker.protocol.cache_trials import UseName
 
 Depth = Literal["config", "headers", "weights"]
 USES: tuple[UseName, ...] = get_args(UseName)

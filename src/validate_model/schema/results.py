@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 from validate_model.schema.errors import CannotCheck, ValidationFailed
 from validate_model.schema.options import Depth
 from validate_model.schema.secrets import safe_to_report
-from validate_model.worker.protocol import UseName
+from validate_model.worker.protocol.cache_trials import UseName
 
 Severity = Literal["error", "warning", "info"]
 Effect = Literal["crash", "wrong-output", "none"]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from validate_model.schema.options import USES, WAYS_TO_SPLIT, Options
-from validate_model.worker.protocol import UseName
+from validate_model.worker.protocol.cache_trials import UseName
 from validate_model.worker.protocol.graphs import ImagePrompt
 
 

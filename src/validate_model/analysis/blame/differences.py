@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from validate_model.worker.protocol import ChatFacts, TokenizerFacts
 from validate_model.worker.protocol.fingerprints import ArraySummary, TwinFingerprint
+from validate_model.worker.protocol.tokenizers import ChatFacts, TokenizerFacts
 
 # The maximum relative error between two float32 outputs that count as equal. Rounding gives about
 # 1e-6, and a different GELU approximation 2e-4.

@@ -6,7 +6,8 @@ The leak is measured on a tiny copy of the model, and scaled up to the real one.
 from collections import Counter
 
 from validate_model.analysis.uses import UseOutcome
-from validate_model.worker.protocol import CacheGrowth, LazyLoad
+from validate_model.worker.protocol import LazyLoad
+from validate_model.worker.protocol.cache_trials import CacheGrowth
 
 # Metal's default limit on the number of buffers in a process, as `mx.device_info()` reports it.
 _MAX_BUFFERS = 499_000

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from validate_model.analysis.prediction.predicted_config import DecodedConfig
 from validate_model.schema.evidence import Evidence
-from validate_model.worker.protocol import ForwardFacts, Tensor, TokenizerFacts
+from validate_model.worker.protocol import ForwardFacts, Tensor
+from validate_model.worker.protocol.tokenizers import TokenizerFacts
 
 
 @dataclass(frozen=True)

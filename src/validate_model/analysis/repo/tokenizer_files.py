@@ -22,7 +22,8 @@ from validate_model.schema.snapshot import (
     TOKENIZER_CONFIG,
     Snapshot,
 )
-from validate_model.worker.protocol import ChatFacts, Failure, Job, TokenizerFacts
+from validate_model.worker.protocol import Failure, Job
+from validate_model.worker.protocol.tokenizers import ChatFacts, TokenizerFacts
 
 _VOCABULARY_FILES = re.compile(
     r"tokenizer\.json|.*\.model|.*\.tiktoken|vocab.*|tekken\.json|.*\.jsonl"

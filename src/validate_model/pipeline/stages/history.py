@@ -15,7 +15,7 @@ from validate_model.runtimes.registry import Runtime
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.problems import value_at
 from validate_model.schema.snapshot import GENERATION_CONFIG
-from validate_model.worker.protocol import ChatFacts
+from validate_model.worker.protocol.tokenizers import ChatFacts
 
 
 def _was_loaded(evidence: Evidence) -> bool:

@@ -27,8 +27,9 @@ from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import Options
 from validate_model.schema.results import Measurements
 from validate_model.schema.snapshot import ADAPTER_CONFIG
-from validate_model.worker.protocol import Job, TokenizerFacts
+from validate_model.worker.protocol import Job
 from validate_model.worker.protocol.commands import EncodedRow
+from validate_model.worker.protocol.tokenizers import TokenizerFacts
 
 _MAX_SCORED_TOKENS = 8192
 # Rows are limited because each one takes a forward pass over all the weights.

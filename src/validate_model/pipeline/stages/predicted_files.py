@@ -47,7 +47,8 @@ from validate_model.schema.snapshot import (
     chat_template,
     matches_any,
 )
-from validate_model.worker.protocol import MLX_DTYPES, ChatFacts
+from validate_model.worker.protocol import MLX_DTYPES
+from validate_model.worker.protocol.tokenizers import ChatFacts
 
 
 def outcomes(

@@ -47,7 +47,8 @@ from validate_model.schema.evidence import Evidence
 from validate_model.schema.header import FLOAT_DTYPES
 from validate_model.schema.problems import dotted, show_value
 from validate_model.schema.results import Stage
-from validate_model.worker.protocol import EngineDifference, Refusal, Tensor
+from validate_model.worker.protocol import EngineDifference, Tensor
+from validate_model.worker.protocol.tokenizers import Refusal
 from validate_model.worker.protocol.towers import is_of_a_vision_tower
 
 

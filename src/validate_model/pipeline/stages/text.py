@@ -31,7 +31,8 @@ from validate_model.schema.config_reading import ParsedConfig
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.json_text import LFS_POINTER
 from validate_model.schema.snapshot import CHAT_TEMPLATE, INDEX, Snapshot, is_small_file
-from validate_model.worker.protocol import ChatFacts, Failure, Job, SamplingFault, TokenizerFacts
+from validate_model.worker.protocol import Failure, Job, SamplingFault
+from validate_model.worker.protocol.tokenizers import ChatFacts, TokenizerFacts
 
 
 def _has_logits_and_tokens(evidence: Evidence) -> bool:

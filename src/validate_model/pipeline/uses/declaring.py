@@ -10,7 +10,7 @@ from validate_model.pipeline.session import Session
 from validate_model.runtimes.registry import Runtime
 from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
-from validate_model.worker.protocol import UseName
+from validate_model.worker.protocol.cache_trials import UseName
 from validate_model.worker.protocol.conversation import Topic
 
 # A function that tests one use. It raises `CannotCheck` if the use cannot be tested.

@@ -26,7 +26,8 @@ from validate_model.schema.errors import CannotCheck
 from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import flag_of
 from validate_model.schema.workload import Workload
-from validate_model.worker.protocol import CacheTrial, Job, UseName
+from validate_model.worker.protocol import Job
+from validate_model.worker.protocol.cache_trials import CacheTrial, UseName
 from validate_model.worker.protocol.conversation import Topic
 
 _SAME_FAMILY = "Use a draft of the same family, which has the same tokenizer."

@@ -33,7 +33,7 @@ from validate_model.schema.evidence import Evidence
 from validate_model.schema.options import WAYS_TO_SPLIT, Options
 from validate_model.schema.results import Measurements, Stage
 from validate_model.schema.workload import Workload
-from validate_model.worker.protocol import UseName
+from validate_model.worker.protocol.cache_trials import UseName
 from validate_model.worker.protocol.conversation import MUCH_REREAD, Conversation, Topic
 from validate_model.worker.protocol.rare_requests import RareRequest
 

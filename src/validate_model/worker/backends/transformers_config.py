@@ -10,7 +10,8 @@ import transformers
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from ..compat.transformers_source import attributes_made, keys_read, renamings
-from ..protocol import Meaning, Refusal, calls, one_line
+from ..protocol import Meaning, calls, one_line
+from ..protocol.tokenizers import Refusal
 
 transformers.logging.set_verbosity_error()
 

@@ -16,16 +16,13 @@ from ..compat.cpu_kernels import cpu_kernels
 from ..compat.graph_export import pending_nodes
 from ..compat.hooks import never_computing
 from ..compat.metal_kernels import tracing_metal_kernels
-from ..protocol import (
+from ..protocol import Job, Obstacle, calls, one_line
+from ..protocol.cache_trials import (
     CacheGrowth,
     CacheTrial,
-    Job,
-    Obstacle,
     UseName,
     VocabularyDifference,
     WrongNumbers,
-    calls,
-    one_line,
 )
 from .failures import raise_if_not_model_fault, short_message
 from .loading import load

@@ -16,7 +16,8 @@ from ..compat.shortcuts import (
     parsing_each_tokenizer_once,
     without_collecting,
 )
-from ..protocol import ChatFacts, Job, Obstacle, RoundTrip, TokenizerFacts, calls, one_line
+from ..protocol import Job, Obstacle, calls, one_line
+from ..protocol.tokenizers import ChatFacts, RoundTrip, TokenizerFacts
 from .failures import describe
 
 SENTENCE = "The sun rises in the east and sets in the west, and the days are longer in summer."

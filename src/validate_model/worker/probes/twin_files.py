@@ -11,7 +11,7 @@ from mlx import nn
 from mlx.utils import tree_flatten
 
 from ..backends import SQUARE, Generator, generator_for
-from ..compat import releases
+from ..compat import converting, releases
 from ..compat.hooks import never_computing, restoring_attributes
 from ..compat.twin_loading import folding_token_ids
 from ..protocol import Obstacle, one_line
@@ -65,6 +65,7 @@ def _quantize(model: Any, real: dict[str, Any], config: Path) -> None:
 
     def fits(path: str, module: Any) -> bool:
         can_be = hasattr(module, "to_quantized") and not is_of_a_tower(path)
+        can_be = can_be and not converting.is_kept_unquantized(model, path, module)
         return can_be and module.weight.shape[-1] % block["group_size"] == 0
 
     nn.quantize(model, class_predicate=fits, **releases.supported_options(nn.quantize, **block))

@@ -273,68 +273,6 @@ class Meaning:
     renamings: tuple[tuple[str, str], ...] = ()
 
 
-class Refusal(NamedTuple):
-    """Why transformers rejects a config."""
-
-    reason: str
-    key: str | None = None
-
-
-class RoundTrip(NamedTuple):
-    """A text, and what comes back when it is encoded and then decoded or streamed."""
-
-    topic: str
-    text: str
-    decoded: str
-    streamed: str
-    has_unknown: bool
-
-
-@dataclass(frozen=True)
-class ChatFacts:
-    """What the chat template wrote for a short chat.
-
-    ``turn_end`` holds the ids that close an assistant's turn, or else open the next.
-    """
-
-    failure: Failure | None = None
-    later_failure: Failure | None = None
-    keeps_user_text: bool = True
-    keeps_later_turns: bool = True
-    closes_turn: bool = True
-    has_byte_order_mark: bool = False
-    text: str = ""
-    ids: tuple[int, ...] = ()
-    turn_end: tuple[int, ...] | None = None
-    turn_end_text: str = ""
-    split_markers: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class TokenizerFacts:
-    """A tokenizer's properties, and its results on the sample texts.
-
-    ``added`` maps an id to its text and whether it is special.
-    """
-
-    failure: Failure | None = None
-    class_name: str = ""
-    size: int = 0
-    highest_ordinary_id: int = 0
-    added: dict[int, tuple[str, bool]] = field(default_factory=dict)
-    special_ids: dict[str, int | None] = field(default_factory=dict)
-    stop_ids: frozenset[int] = frozenset()
-    round_trips: tuple[RoundTrip, ...] = ()
-    half_character_error: str | None = None
-    file_round_trips: bool | None = None
-    file_adds_bos: bool = False
-    sentence_ids: tuple[int, ...] = ()
-    passage_ids: tuple[int, ...] = ()
-    has_template: bool = False
-    pads_left: bool = False
-    keeps_case: bool = False
-
-
 class SamplingFault(NamedTuple):
     """A generation setting that breaks the runtime's sampler, and how."""
 
@@ -432,56 +370,6 @@ class CacheMismatch(NamedTuple):
     module: str
     position: int
     error: float
-
-
-UseName = Literal[
-    "system", "tools", "thinking", "batch", "kv-quant", "draft", "prompt-cache", "long-reply",
-    "shard", "pipeline",
-]  # fmt: skip
-
-
-class WrongNumbers(NamedTuple):
-    """The gap between a ``case``'s log-probabilities and those of plain, unbatched generation."""
-
-    case: str
-    gap: float = 0.0
-    # The difference appears only once the sliding window is full.
-    past_window: bool = False
-
-
-class CacheGrowth(NamedTuple):
-    """The buffers per generated token that one cache class leaves in the unevaluated graph."""
-
-    kind: str
-    buffers: int
-
-
-@dataclass(frozen=True)
-class CacheTrial:
-    """The result of testing a serving feature that uses the KV cache. All defaults mean success."""
-
-    obstacle: str | None = None
-    not_offered: str | None = None
-    # The action that failed, and its exception.
-    doing: str = ""
-    error: str | None = None
-    wrong: WrongNumbers | None = None
-    # For a prompt cache: the cache cannot be trimmed, either ever or once its window is full.
-    not_trimmed: Literal["ever", "past-window"] | None = None
-    growth: tuple[CacheGrowth, ...] = ()
-    # For KV quantization: which caches were quantized, and after an error, a group size that works.
-    quantized: tuple[bool, ...] = ()
-    working_group: int | None = None
-    has_window: bool = False
-
-
-class VocabularyDifference(NamedTuple):
-    """How a draft model's vocabulary differs from the model's. Each pair is (model, draft)."""
-
-    sizes: tuple[int, ...]
-    differing: int = 0
-    first_id: int = 0
-    first_tokens: tuple[str | None, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,6 @@ from typing import Any
 from . import (
     AdapterFacts,
     CacheMismatch,
-    CacheTrial,
-    ChatFacts,
     EncoderFacts,
     EngineDifference,
     Failure,
@@ -22,15 +20,12 @@ from . import (
     LoaderBehaviour,
     Meaning,
     RandomWeights,
-    Refusal,
     Rounding,
     SamplingFault,
     Tensor,
-    TokenizerFacts,
     Trace,
-    UseName,
-    VocabularyDifference,
 )
+from .cache_trials import CacheTrial, UseName, VocabularyDifference
 from .commands import (
     DataFile,
     EncodedRow,
@@ -50,6 +45,7 @@ from .graphs import Build, Graph, ImagePrompt, Prefill, RankShare, Sizes
 from .procedure import procedure
 from .rare_requests import RareRequest
 from .routing import Metal
+from .tokenizers import ChatFacts, Refusal, TokenizerFacts
 
 Config = dict[str, Any]
 
