@@ -201,3 +201,48 @@ def test_what_killed_a_servers_thread_is_named(tiny):
     words = ["mlx_lm.server", "--model", tiny, "--trust-remote-code"]
     findings = notable(dry_run(words, trust_remote_code=True))
     assert ["no batches here" in f.message for f in findings if f.severity == "error"] == [True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("server --chat-template-args [1]", "`--chat-template-args [1]`"),
+        ("server --chat-template chatml", "`--chat-template`"),
+        ("server --port 99999", "`--port`"),
+        ("lora", "Add `--train`"),
+        ("lora --train --num-layers 1 --learning-rate 0", "`--learning-rate`"),
+    ],
+)
+def test_a_healthy_repo_is_not_blamed_for_a_flag(tiny, flags, named):
+    job, *words = flags.split()
+    first = notable(dry_run([f"mlx_lm.{job}", "--model", tiny, *words]))[0]
+    assert (first.blame, named in first.message + first.fix) == ("command", True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("split", "verdict"), [("validation", "pass"), ("absent", "fail")])
+def test_a_local_dataset_is_loaded_by_the_trainer(tiny, tmp_path, split, verdict):
+    rows = [{"text": "Hi there"}] * 4
+    dataset = {"path": str(write_data(tmp_path / "data", train=rows, valid=rows))}
+    dataset |= {"train_split": "train", "valid_split": split, "text_feature": "text"}
+    settings = {"model": str(tiny.path), "train": True, "num_layers": 1, "hf_dataset": dataset}
+    (tmp_path / "c.yaml").write_text(json.dumps(settings))
+    assert dry_run(["mlx_lm.lora", "-c", tmp_path / "c.yaml"]).verdict == verdict
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("row", "fix"),
+    [
+        ({"text": ""}, "Remove those rows"),
+        ({"prompt": "Why?", "completion": {"a": 1}}, "json.dumps"),
+        ({"messages": '[{"role": "user", "content": "Hi"}]'}, "decoded"),
+    ],
+)
+def test_a_row_of_a_known_kind_is_told_the_least_change(tiny, tmp_path, row, fix):
+    data = write_data(tmp_path / "data", train=[row] * 4)
+    words = ["mlx_lm.lora", "--model", tiny, "--train", "--data", data, "--num-layers", "1"]
+    with RealCommands() as really:
+        assert "error" in really([*words, "--iters", "1", "--adapter-path", tmp_path / "out"])
+    assert fix in only_finding(dry_run(words)).fix

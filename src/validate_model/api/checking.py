@@ -51,7 +51,7 @@ def incomplete_on_error(target: str, run: Callable[[], Result]) -> Result:
         return incomplete_result(target, CannotCheck(reason, "our-bug"))
 
 
-def for_a_copy_of(source: str, request: Request) -> Request:
+def request_for_repaired_copy(source: str, request: Request) -> Request:
     """Return the request for checking a repaired copy under its source model's name."""
     return request.plus(CopiedFrom(model_name(locate(source))))
 

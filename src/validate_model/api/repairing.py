@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from validate_model.api.checking import check, for_a_copy_of
+from validate_model.api.checking import check, request_for_repaired_copy
 from validate_model.api.option_values import make_options
 from validate_model.api.validation import Name
 from validate_model.loaders.opening import open_target
@@ -59,7 +59,7 @@ def repair(
         except CannotCheck as obstacle:
             return incomplete_result(name, CannotCheck(f"not repaired: {obstacle}", obstacle.code))
         if place:
-            request = for_a_copy_of(name, request)
+            request = request_for_repaired_copy(name, request)
         result = check(place or name, request, report_progress)
     return result.model_copy(update={"repairs": proposal.done})
 

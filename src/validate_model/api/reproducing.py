@@ -10,7 +10,7 @@ from validate_model.api.pasted_errors import PastedError
 from validate_model.pipeline.stage import skip
 from validate_model.schema.commands import Command, command_named, declared_commands
 from validate_model.schema.options import Progress
-from validate_model.schema.request import Reproducing, Request
+from validate_model.schema.request import ErrorToReproduce, Request
 from validate_model.schema.results import Finding, Result, verdict_of
 
 # For each use, a regex for the traceback frames which show that it was active.
@@ -57,7 +57,9 @@ def _in_its_environment(pasted: PastedError, request: Request, *, has_command: b
     is_pinned = options.python or any("@" in spec for spec in options.runtimes)
     runtimes = options.runtimes or tuple(filter(None, [None if has_command else pasted.runtime]))
     python = options.python if is_pinned or is_ours else python
-    return request.with_options(runtimes=runtimes, python=python).plus(Reproducing(pasted.line))
+    return request.with_options(runtimes=runtimes, python=python).plus(
+        ErrorToReproduce(pasted.line)
+    )
 
 
 def _uses_in(pasted: PastedError) -> list[str]:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from validate_model.api import settings, sweep
-from validate_model.api.checking import for_a_copy_of
+from validate_model.api.checking import request_for_repaired_copy
 from validate_model.api.option_values import make_options
 from validate_model.cli.output_file import require_harmless
 from validate_model.loaders.model_folders import models_in
@@ -95,7 +95,7 @@ def run(selection: Targets, given: dict[str, Any], actions: Actions, output: Out
     if actions.into and actions.fix:
         if not complete:
             return 2  # there is no copy to report on
-        targets, request = [actions.into], for_a_copy_of(targets[0], request)
+        targets, request = [actions.into], request_for_repaired_copy(targets[0], request)
 
     with showing_progress() as progress:
         if actions.publish:

@@ -18,7 +18,7 @@ from validate_model.loaders.targets import HubRepo, Target
 from validate_model.pipeline.scans import Scans
 from validate_model.pipeline.session import Session
 from validate_model.pipeline.story import stages_for
-from validate_model.rules.commands import with_severity_for_command
+from validate_model.rules.commands import with_blame_for_command, with_severity_for_command
 from validate_model.rules.judging import judge
 from validate_model.runtimes.client import Worker
 from validate_model.runtimes.pool import likely_environment
@@ -134,6 +134,7 @@ def result_of(evidence: Evidence) -> Result:
     target, options = evidence[Target], evidence[Options]
     revised = dict(evidence.of_any_runtime(Revision))
     judged = (revised.get(finding, finding) for finding, _ in judge(evidence))
+    judged = (with_blame_for_command(finding, evidence) for finding in judged)
     kept = dict.fromkeys(with_severity_for_command(finding, evidence) for finding in judged)
     located = _with_line_numbers(_with_adapter_folder(kept, options), target.snapshot)
     findings = sorted(located, key=lambda f: _SEVERITIES.index(f.severity))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from validate_model.analysis.commands.outcomes import CommandChecked, CommandRaised, Generated
 from validate_model.analysis.commands.outputs import Destination, Written
+from validate_model.analysis.diagnosis.causes import LoadResult
 from validate_model.analysis.memory.peaks import ServedModel
 from validate_model.analysis.repo.adapter_layouts import AdapterTrial, NoAdapterWeights, PeftLayout
 from validate_model.analysis.repo.tokenizer_files import Tokenizer
@@ -128,8 +129,17 @@ def flag_has_no_effect(generated: Generated) -> Iterator[Claim]:
         if is_unseen and command.typed(key):
             flag, is_wrong = flag_of(key), key == "adapter_path"
             fix = "Fuse the adapter first, or upgrade." if is_wrong else "Do not count on it."
+            if is_wrong and not command.path(key).exists():
+                instead, fix = f"there is no such folder, so {instead}", "Correct the path."
             message = f"`{flag}` is accepted, but ignored: {instead}"
             yield Claim(message, fix, subject=flag, effect="wrong-output" if is_wrong else None)
+
+
+@COMMAND_MISLEADS.check
+def image_goes_to_a_text_model(generated: Generated, load: LoadResult) -> Iterator[Claim]:
+    if generated.command.typed("image") and not (load.stated.with_images or generated.pixel_values):
+        message = "`--image` is accepted, but ignored: the model has no vision tower"
+        yield Claim(message, "Use a vision model.", subject="--image")
 
 
 @COMMAND_MISLEADS.check
@@ -202,6 +212,18 @@ def destination_is_taken_or_full(place: Destination) -> Iterator[Claim]:
             message + (f" and the download {download}" if place.download_bytes else ""),
             subject="disk",
         )
+
+
+def with_blame_for_command(finding: Finding, evidence: Evidence) -> Finding:
+    """Blame ``--chat-template`` for a fault of the template, where it replaces the repo's own."""
+    command = evidence.get(Command)
+    if not (command and command.typed("chat_template") and finding.rule.startswith("template-")):
+        return finding
+    changes = {
+        "message": f"with the text of `--chat-template` for a template, {finding.message}",
+        "fix": "Give `--chat-template` a whole Jinja template and not a name, or leave it out.",
+    }
+    return finding.model_copy(update=changes | {"blame": "command", "file": None, "line": None})
 
 
 def with_severity_for_command(finding: Finding, evidence: Evidence) -> Finding:

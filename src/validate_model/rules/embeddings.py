@@ -70,7 +70,7 @@ def module_is_refused_or_left_out(
         ignored = load.works and load.job.tensors is not None and own <= set(load.attempt.unused)
         if refused or ignored:
             outcome = (
-                "refuses its tensors" if refused else "leaves it out, and so gives other vectors"
+                "refuses its tensors" if refused else "leaves it out, so the embeddings are wrong"
             )
             message = (
                 f"the model has a {module.kind} module (`{module.folder}`), but {runtime.name} "

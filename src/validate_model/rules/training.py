@@ -12,7 +12,8 @@ from validate_model.schema.phrasing import quote_names
 @COMMAND_MISLEADS.check
 def training_settings_do_nothing(trained: Trained) -> Iterator[Claim]:
     settings = trained.command.settings
-    if idle := trained.setup.idle_keys:
+    # With no key that fits, the command stops, which is a finding of its own.
+    if (idle := trained.setup.idle_keys) and not trained.setup.failure:
         message = f"`lora_parameters.keys` has {quote_names(idle)}, which no trained layer has"
         fix = "Give each key as its path within a layer, such as `self_attn.q_proj`."
         yield Claim(message, fix, subject="lora_parameters.keys")
@@ -29,6 +30,9 @@ def training_settings_do_nothing(trained: Trained) -> Iterator[Claim]:
         )
         fix = "Resume with the model, type, layers and keys that it was trained with."
         yield Claim(message, fix, subject="--resume-adapter-file", effect="wrong-output")
+    if settings["learning_rate"] == 0 and not settings.get("lr_schedule"):
+        message = "`--learning-rate` is 0, so the weights never change"
+        yield Claim(message, "Leave it out, which gives 1e-5.", subject="--learning-rate")
     if settings["iters"] < (steps := settings.get("grad_accumulation_steps", 1)):
         message = f"`--iters` is {settings['iters']}, but the weights first change at step {steps}"
         yield Claim(message, "Raise `--iters`.", subject="--iters")

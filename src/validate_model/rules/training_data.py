@@ -79,6 +79,19 @@ _STOPS_THE_TRAINER: dict[RowProblem, tuple[str, str]] = {
         "the chat template raises on a list of messages where text belongs, which is TRL's form",
         "Join the lists in `prompt` and `completion` into one, under `messages`.",
     ),
+    "empty-text": ("the text is empty, on which the trainer raises", "Remove those rows."),
+    "content-in-parts": (
+        "the chat template raises on `content` that is a list of parts",
+        "Join the parts' text into one string.",
+    ),
+    "content-no-text": (
+        "the chat template raises on {detail}, which stands where a string belongs",
+        "Write it as a string, as `json.dumps` does.",
+    ),
+    "chat-no-list": (
+        "the row's messages are {detail}, and no list of turns",
+        "Write them as a list; a string of JSON has to be decoded first.",
+    ),
     "raised": ("the trainer raises {detail}", f"Write each row in a form that it takes: {_KINDS}."),
 }
 _IS_LEARNT_WRONGLY: dict[RowProblem, tuple[str, str]] = {

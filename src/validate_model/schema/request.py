@@ -72,7 +72,7 @@ class AppliedAdapter:
 
 
 @dataclass(frozen=True)
-class Reproducing:
+class ErrorToReproduce:
     """Marks a check that tries to reproduce an error. ``text`` is what the user pasted."""
 
     text: str

@@ -64,7 +64,9 @@ def output_bytes(seen: WriteOutcome) -> int:
     )
 
 
-def written_snapshot(name: str, folder: Path, seen: WriteOutcome, *, with_code: bool) -> Snapshot:
+def predicted_output_snapshot(
+    name: str, folder: Path, seen: WriteOutcome, *, with_code: bool
+) -> Snapshot:
     """Build a snapshot from the small files in ``folder`` and the predicted weight headers."""
     snapshot = read_folder(name, folder, with_code=with_code, with_headers=False)
     headers = {file: Header(tensors, {"format": "mlx"}) for file, tensors in seen.files.items()}

@@ -95,7 +95,9 @@ def _first_hit(
                 yield fault.about.format_map(found), module
 
     others = [
-        hit for probe, kinds in probed if (hit := _at_other_lengths(fault, probe, kinds, chip))
+        hit
+        for probe, kinds in probed
+        if (hit := _find_fault_across_lengths(fault, probe, kinds, chip))
     ]
     lengths = " and ".join(dict.fromkeys(hit.lengths for hit in others))
     for step, operations in steps:
@@ -106,7 +108,7 @@ def _first_hit(
     return others[0]._replace(lengths=lengths, is_asked=False) if others else None
 
 
-def _at_other_lengths(
+def _find_fault_across_lengths(
     fault: KernelFault, probe: Probe, operations: dict[Operation, str], chip: Chip
 ) -> _Hit | None:
     """Test a fault at every step length and at several context lengths.

@@ -260,7 +260,12 @@ def _with_unknown_cause(
         return _updated(finding, message=". ".join(said))
     count = tried.total() + bool(shipped)
     kinds = [*(["the release"] if shipped else []), *tried]
-    changes = f" by changing {' or '.join(kinds)}, in {count} tries" if count else ""
+    changes = (
+        f" by changing {' or '.join(kinds)}, in {count} {'try' if count == 1 else 'tries'}"
+        if count
+        else ""
+    )
     said.append(f"No cause was settled{changes}")
-    fix = "Look at that line of the runtime, or report it there with this message."
+    look = "Look at that line of the runtime, or report it there" if failure.place else "Report it"
+    fix = f"{look} with this message."
     return _updated(finding, message=". ".join(said), fix=fix)

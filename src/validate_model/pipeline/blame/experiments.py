@@ -115,7 +115,9 @@ def _flag_experiments(
 
     def shown_value(key: str) -> str:
         value = command.settings[key]
-        return one_line(" ".join(map(str, value)) if isinstance(value, list) else str(value), 80)
+        items = value if isinstance(value, list) else [value]
+        is_text = all(isinstance(item, str) for item in items)
+        return one_line(" ".join(items) if is_text else json.dumps(value, default=str), 80)
 
     for key in sorted(keys, key=unlikeliness):
         is_flag = not command.settings.get("config") or flag_of(key) in command.invocation.arguments

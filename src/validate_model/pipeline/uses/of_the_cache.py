@@ -192,6 +192,8 @@ def prompt_cache(session: Session, evidence: Evidence) -> UseOutcome:
 @use("long-reply", "Limit the length of a reply with `max_tokens`.")
 def long_reply(session: Session, evidence: Evidence) -> UseOutcome:
     """The server does not run out of Metal's buffers before a reply is as long as it may be."""
+    if server_is_down := _failed_request(evidence):
+        return server_is_down
     if _flag_that_disables_batching(evidence):
         return UseOutcome("works", "the server does not batch, and so leaks nothing")
     trial = _on_twin(session, evidence, "long-reply")

@@ -9,7 +9,7 @@ from validate_model.pipeline.session import Session
 from validate_model.pipeline.stage import stage
 from validate_model.pipeline.uses.stages import converse
 from validate_model.schema.evidence import Evidence
-from validate_model.schema.request import Reproducing
+from validate_model.schema.request import ErrorToReproduce
 from validate_model.worker.protocol.conversation import Exchange
 from validate_model.worker.protocol.rare_requests import RARE_REQUESTS, RareRequest
 
@@ -18,12 +18,12 @@ from validate_model.worker.protocol.rare_requests import RARE_REQUESTS, RareRequ
 _MAX_SERVER_STARTS = 4
 
 
-def _first_with_error(error: Reproducing, exchanges: list[Exchange]) -> Exchange | None:
+def _first_with_error(error: ErrorToReproduce, exchanges: list[Exchange]) -> Exchange | None:
     return next((one for one in exchanges if shows_error(error.text, one.reply.error or "")), None)
 
 
 def _has_not_recurred(evidence: Evidence) -> bool:
-    error, held = evidence.get(Reproducing), evidence.get(HeldConversation)
+    error, held = evidence.get(ErrorToReproduce), evidence.get(HeldConversation)
     if not (error and held) or why_server_is_down(held.conversation):
         return False
     return not _first_with_error(error, list(held.conversation.exchanges))
@@ -32,7 +32,7 @@ def _has_not_recurred(evidence: Evidence) -> bool:
 @stage("serving", applies=_has_not_recurred, reported=False, yields=(RareFailure,))
 def send_rare_requests(session: Session, evidence: Evidence) -> Iterator[RareFailure]:
     """Send the rare requests, likeliest first, and yield the first that gives the pasted error."""
-    error, command = evidence[Reproducing], evidence[HeldConversation].command
+    error, command = evidence[ErrorToReproduce], evidence[HeldConversation].command
     pasted = words_of(error.text)
 
     def unlikeliness(request: RareRequest) -> int:

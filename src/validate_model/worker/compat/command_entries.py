@@ -29,7 +29,7 @@ def run_main(invocation: Invocation, change: Callable[[Any], None], output: io.S
 
     def parse(parse_args: Any, parser: Any, *given: Any, **options: Any) -> Any:
         settings = parse_args(parser, *given, **options)
-        defaults = {one.dest: one.default for one in _actions(parser, invocation.arguments)}
+        defaults = {one.dest: _default_of(one) for one in _actions(parser, invocation.arguments)}
         _apply_overrides(settings, invocation, defaults)
         change(settings)
         return settings
@@ -55,6 +55,13 @@ def run_main(invocation: Invocation, change: Callable[[Any], None], output: io.S
         except SystemExit as ending:
             if ending.code:
                 raise
+
+
+def _default_of(action: Any) -> Any:
+    """A flag's value when it is not given. argparse converts a default that is a string."""
+    is_text = isinstance(action.default, str) and action.default != argparse.SUPPRESS
+    is_converted = is_text and action.type
+    return action.type(action.default) if is_converted else action.default
 
 
 def _apply_overrides(settings: Any, invocation: Invocation, defaults: dict[str, Any]) -> None:

@@ -2,9 +2,12 @@
 
 import functools
 import importlib
+import importlib.util
 import itertools
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +20,6 @@ from .hooks import intercepting
 from .metal_stand_ins import Mark, marker_node
 from .patching import patched
 
-_HUB_LOADERS = ("load_hf_dataset", "load_custom_hf_dataset")
 # Two rows of this many tokens are enough to reach the code path that sorts MoE experts.
 FEW_ROWS, FEW_TOKENS = 2, 33
 _STEPS = 2
@@ -58,9 +60,43 @@ def leaving_hub_rows_unread() -> Iterator[None]:
         size = next((size for size in sizes if isinstance(size, int)), 1)
         return [Rows(max(size, 1), FEW_TOKENS) for _ in SPLITS]
 
-    with ExitStack() as stack:
-        for name in _HUB_LOADERS:
-            stack.enter_context(patched(_module("tuner.datasets"), name, load))
+    def load_named(native: Any, settings: Any, *more: Any) -> Any:
+        named = settings.hf_dataset
+        is_on_disk = all(map(_is_on_disk, named if isinstance(named, list) else [named]))
+        if not (is_on_disk and importlib.util.find_spec("datasets")):
+            return load(settings)
+        with _datasets_offline():
+            return native(settings, *more)
+
+    loaders = _module("tuner.datasets")
+    with (
+        patched(loaders, "load_hf_dataset", load),
+        intercepting(loaders, "load_custom_hf_dataset", load_named),
+    ):
+        yield
+
+
+def _is_on_disk(dataset: Any) -> bool:
+    """Whether an entry of ``hf_dataset`` names a local folder, or a reader of local files."""
+    if not isinstance(dataset, dict):
+        return False
+    path, config = str(dataset.get("path")), dataset.get("config")
+    files = config.get("data_files") if isinstance(config, dict) else None
+    return "://" not in str(files) and (Path(path).exists() or bool(files and "/" not in path))
+
+
+@contextmanager
+def _datasets_offline() -> Iterator[None]:
+    """Keep the ``datasets`` library off the network, with its cache in the temporary folder."""
+    datasets = importlib.import_module("datasets")
+
+    def load_dataset(native: Any, *arguments: Any, **options: Any) -> Any:
+        return native(*arguments, **options | {"cache_dir": tempfile.mkdtemp()})
+
+    with (
+        patched(datasets.config, "HF_HUB_OFFLINE", True),
+        intercepting(datasets, "load_dataset", load_dataset),
+    ):
         yield
 
 

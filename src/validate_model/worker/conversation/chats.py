@@ -109,7 +109,8 @@ def _thinking(speaker: Speaker) -> None:
         return
 
     def switched(on: bool) -> dict[str, Any]:
-        # mlx-lm and the apps read this in `chat_template_kwargs`, and mlx-vlm at the top level.
+        # The flag is sent twice: mlx-lm, rapid-mlx and vllm-mlx read it in `chat_template_kwargs`,
+        # and mlx-vlm at the top level of the request.
         return {"chat_template_kwargs": {traits.switch or "enable_thinking": on}} | {
             "enable_thinking": on
         }

@@ -101,6 +101,9 @@ def write_model(
         name = getattr(settings, source)
         with hub_holding({name: job.folder}):
             command_patches.resolve_model(utils, name)
+        if (gguf := Path(getattr(settings, "gguf_path", None) or "")).is_absolute():
+            # It goes beside the model, unless its folder is missing, which must still be an error.
+            settings.gguf_path = gguf.name if gguf.parent.is_dir() else f"absent/{gguf.name}"
         vars(settings).update({source: job.folder, target: str(Path(scratch, "model"))})
 
     with ExitStack() as stack:

@@ -83,18 +83,22 @@ def form_of_refused_chat(messages: Any) -> RowError | None:
     """Name what is odd about messages on which the chat template has raised, if anything."""
     if is_sharegpt(messages):
         return RowError("sharegpt", "turns")
-    if isinstance(messages, list):
-        for message in messages:
-            if not isinstance(message, dict) or message.get("tool_calls"):
-                continue
-            if "content" not in message:
-                return RowError("turn-without-text", f"no `content`, only {_quote_keys(message)}")
-            if isinstance(content := message["content"], list) and content:
-                is_trls = isinstance(content[0], dict) and "role" in content[0]
-                return RowError("nested-messages") if is_trls else None
-            if content is None:
-                return RowError("turn-without-text", "null for its text")
-    return None
+    if isinstance(messages, str | dict):
+        return RowError("chat-no-list", "a string" if isinstance(messages, str) else "an object")
+    turns = messages if isinstance(messages, list) else []
+    plain = (turn for turn in turns if isinstance(turn, dict) and not turn.get("tool_calls"))
+    return next(filter(None, map(_form_of_refused_turn, plain)), None)
+
+
+def _form_of_refused_turn(turn: dict[str, Any]) -> RowError | None:
+    if "content" not in turn:
+        return RowError("turn-without-text", f"no `content`, only {_quote_keys(turn)}")
+    if (content := turn["content"]) is None:
+        return RowError("turn-without-text", "null for its text")
+    if isinstance(content, list) and content and isinstance(content[0], dict):
+        return RowError("nested-messages" if "role" in content[0] else "content-in-parts")
+    is_text = isinstance(content, str)
+    return None if is_text else RowError("content-no-text", one_line(json.dumps(content), 60))
 
 
 def is_sharegpt(turns: Any) -> bool:

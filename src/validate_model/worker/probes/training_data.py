@@ -115,6 +115,8 @@ class _Reader:
             return RowError("mixed", f"{own or 'of no known kind'}, and the first is {first}")
         if own != "text" and self._text and self._text.render is None:
             return RowError("no-template")
+        if own == "text" and self._tokenizer and self._tokenizer.texts == [""]:
+            return RowError("empty-text")
         messages = self._tokenizer.last_messages if self._tokenizer and own != "text" else None
         raised = RowError("raised", f"{type(error).__name__}: {short_message(error, 200)}")
         return form_of_refused_chat(messages) or raised

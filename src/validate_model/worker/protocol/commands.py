@@ -145,7 +145,7 @@ RowProblem = Literal[
     # The trainer raises an exception on the row.
     "byte-order-mark", "blank", "not-json", "unknown-kind", "other-keys", "alpaca", "sharegpt",
     "mixed", "no-template", "masked-text", "not-a-string", "turn-without-text", "nested-messages",
-    "no-end-token", "raised",
+    "no-end-token", "empty-text", "content-in-parts", "content-no-text", "chat-no-list", "raised",
     # The trainer accepts the row, but does not train on its content as intended.
     "cut", "answer-cut-off", "answer-masked", "no-text", "sharegpt-turns", "empty-turn",
     "empty-answer", "no-answer", "python-repr", "text-dropped", "field-dropped", "key-unread",

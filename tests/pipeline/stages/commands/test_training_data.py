@@ -188,7 +188,7 @@ def test_a_dataset_is_looked_up_only_if_it_is_named_and_is_not_read(hub, lora, t
     short, unread = dry_run(lora(tiny)), dry_run(lora(tiny, "--data", "org/rows"))
     assert (unread.verdict, short.verdict) == ("pass", "pass")
     assert [path for _, path, _ in hub.requests] == ["/api/datasets/org/rows"]
-    assert any("not on disk" in (stage.reason or "") for stage in unread.stages)
+    assert any("were not read" in (stage.reason or "") for stage in unread.stages)
     assert unread.measurements.peak_bytes > 10 * short.measurements.peak_bytes
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert dry_run(lora(tiny, "--data", "org/rows")).verdict == "incomplete"

@@ -138,13 +138,22 @@ def test_a_gguf_file_needs_its_folder(really, tmp_path):
     assert (dry_run(words).verdict, "error" in really(words)) == ("fail", True)
 
 
-@pytest.mark.releases
-def test_an_export_of_weights_that_were_freed_fails(tiny, tmp_path):
+def _exporting(tiny, tmp_path):
     tiny.set(vocab_size=(size := len(tiny.read("tokenizer.json")["model"]["vocab"])))
     for ending in ("embed_tokens.weight", "lm_head.weight"):
         tiny.change(ending, lambda array: array[:size])
     words = ["mlx_lm.fuse", "--model", tiny, "--adapter-path", build_adapter(tmp_path / "a", tiny)]
-    words += ["--save-path", tmp_path / "fused", "--export-gguf"]
+    return [*words, "--save-path", tmp_path / "fused", "--export-gguf"]
+
+
+def test_an_export_to_a_path_of_its_own_is_not_written(tiny, tmp_path):
+    words = [*_exporting(tiny, tmp_path), "--gguf-path", tmp_path / "own.gguf"]
+    assert (dry_run(words).verdict, (tmp_path / "own.gguf").exists()) == ("pass", False)
+
+
+@pytest.mark.releases
+def test_an_export_of_weights_that_were_freed_fails(tiny, tmp_path):
+    words = _exporting(tiny, tmp_path)
     verdicts = [dry_run(words, runtimes=name).verdict for name in ("mlx-lm@0.31.3", "mlx-lm")]
     with RealCommands(built_python("mlx-lm", "0.31.3", print)) as really:
         assert ("save_gguf" in really(words)["error"], verdicts) == (True, ["fail", "pass"])

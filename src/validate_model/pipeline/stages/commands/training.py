@@ -168,7 +168,8 @@ def _look_up(command: Command, runtime: str | None) -> Iterator[object]:
     yield from absent
     if not absent:
         reason = (
-            "its rows are not on disk, so they were not read, and are sized at --max-seq-length"
+            "its rows are not in a `--data` folder, so they were not read one by one, and are "
+            "sized at --max-seq-length"
         )
         yield skip("data", reason, runtime, missed=False)
 

@@ -104,7 +104,7 @@ def _checked_output(
     """Check the model that the command wrote, and yield the evidence and the output's size."""
     source, runtime = evidence[Target], evidence[Runtime]
     trusted = session.access.trust_remote_code
-    snapshot = outputs.written_snapshot("the output", folder, seen, with_code=trusted)
+    snapshot = outputs.predicted_output_snapshot("the output", folder, seen, with_code=trusted)
     if evidence[LoadResult].stated.tensors is None:
         session = session.keeping_to(_WITHOUT_TEXT)
     target = Target(folder, snapshot, "headers", name, source_name=source.original_name)
