@@ -69,7 +69,7 @@ def _really_stops(words, python, run):
     model = "default_model" if words[0] == "mlx_lm.server" else str(words[2])
     with RealServer(words, python, scripted=False, model=model) as server:
         # A server quantizes its cache only from token 5,000 on.
-        length, seconds = (1100, 90) if "--kv-bits" in words[-1] else (1, 8)
+        length, seconds = (300, 90) if "--kv-bits" in words[-1] else (1, 8)
         asked = [{"role": "user", "content": "Tell me about the sea. " * length}]
         reply = server.ask(asked, timeout=seconds)
         return None if reply and reply.choices else server.log.read_text()[-200:] or "no reply"

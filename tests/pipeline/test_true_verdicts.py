@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import mlx.core as mx
 import psutil
 import pytest
 from hypothesis import example, given, settings
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from fixtures.edits import poke, setting, template
 from fixtures.findings import notable, rules
+from fixtures.real_runs import real_error
 from fixtures.repos import Repo, build, tiny_config
 from validate_model.api.repairing import repair
 from validate_model.api.validation import validate
@@ -148,3 +150,17 @@ def test_an_idle_process_uses_up_its_deadline_where_it_is_reported_as_running(mo
         deadline = Deadline(idle.pid, 10)
         polls = next(count for count in range(1000) if deadline.has_passed())
     assert polls * POLL_SECONDS < 13
+
+
+def test_only_values_that_reach_the_model_can_be_faulty(tmp_path):
+    repo = build(tmp_path / "model", tie_word_embeddings=True)
+    repo.add({"model.layers.0.self_attn.rotary_emb.inv_freq": mx.full((8,), mx.nan)})
+    assert (real_error(repo), rules(validate(repo))) == (None, [])
+    experts = build(tmp_path / "experts", "mixtral")
+    stacked = "model.layers.0.block_sparse_moe.switch_mlp.gate_proj.weight"
+    tensors = experts.tensors()
+    apart = {
+        f"model.layers.0.block_sparse_moe.experts.{n}.w1.weight": matrix * (mx.nan if n else 1)
+        for n, matrix in enumerate(tensors.pop(stacked))
+    }
+    assert rules(validate(experts.save(tensors | apart))) == ["weights-non-finite"]

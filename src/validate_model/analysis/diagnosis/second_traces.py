@@ -1,7 +1,7 @@
 """Find faults by repeating the lazy load with changed tensors, and comparing the two traces."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from validate_model.analysis.diagnosis.causes import LoadResult
@@ -44,6 +44,12 @@ def _load_without_tensors(worker: Worker, load: LoadResult, names: tuple[str, ..
     dropped = set(names)
     kept = {name: t for name, t in (load.job.tensors or {}).items() if name not in dropped}
     return worker.lazy_load(replace(load.job, tensors=kept))
+
+
+def loads_without(worker: Worker, load: LoadResult, names: Collection[str]) -> bool:
+    """Whether the same model loads without these tensors, so that none of them reaches it."""
+    after = _load_without_tensors(worker, load, tuple(names))
+    return after.clean and after.weight_bytes == load.attempt.weight_bytes
 
 
 def promotion(worker: Worker, load: LoadResult) -> Iterator[DtypePromotion]:

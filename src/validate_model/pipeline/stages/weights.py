@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from validate_model.analysis.diagnosis import second_traces
 from validate_model.analysis.diagnosis.causes import LoadResult
 from validate_model.analysis.diagnosis.loading import UnexplainedFailure
 from validate_model.analysis.diagnosis.settled_edits import UnusedTensors
@@ -134,7 +135,12 @@ def scan(session: Session, evidence: Evidence) -> Iterator[object]:
     }
     tokens = tokenizer.highest_ordinary_id + 1 if tokenizer else None
     rows = evidence[Tokenizer].rows if tokenizer else load.attempt.vocabulary
-    yield Scan(session.scans.faults(folder, headers), headers, rows, tokens)
+    faults = session.scans.faults(folder, headers)
+    # Values that the loader drops, such as those of a draft head, cannot harm the model.
+    suspects = {fault.name for fault in faults}.intersection(load.attempt.unused)
+    if suspects and second_traces.loads_without(session.workers(evidence).worker, load, suspects):
+        faults = tuple(fault for fault in faults if fault.name not in suspects)
+    yield Scan(faults, headers, rows, tokens)
     yield from _untied_head(load, folder, headers)
 
 
