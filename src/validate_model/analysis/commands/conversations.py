@@ -109,8 +109,16 @@ def judge_tools(held: HeldConversation) -> UseOutcome:
     if not conversation.template.exists:
         return NO_TEMPLATE
     exchanges = exchanges_about(conversation, "tools")
-    faults = (fault for one in exchanges for fault in _faults_of_tools(one, held))
-    return next(faults, None) or was_cut_short(conversation, "tools") or WORKS
+    faults = [
+        (one, fault) for one in exchanges if (fault := next(_faults_of_tools(one, held), None))
+    ]
+    if not faults:
+        return was_cut_short(conversation, "tools") or WORKS
+    (first, outcome), *later = faults
+    # Where a plain call works, each awkward one that fails may have a cause of its own.
+    if first is not exchanges[0] and (others := [one.about for one, _ in later if one.calls]):
+        return outcome._replace(reason=f"{outcome.reason}. It also fails on {'; '.join(others)}")
+    return outcome
 
 
 def _faults_of_tools(exchange: Exchange, held: HeldConversation) -> Iterator[UseOutcome]:
