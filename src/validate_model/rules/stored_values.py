@@ -36,7 +36,7 @@ def tensor_holds_nan_or_infinity(scan: Scan, computed: ForwardPass | None) -> It
     deliberate = re.compile(r"mask|attn\.bias$|_(min|max)$")
     bad = [
         f
-        for f in scan.faults
+        for f in scan.faults_in_the_model
         if f.kind == "nan" or (f.kind == "infinity" and not deliberate.search(f.name))
     ]
     if bad:
@@ -66,7 +66,7 @@ WEIGHTS_ZERO = Rule(
 def tensor_or_file_end_is_zeros(scan: Scan) -> Iterator[Claim]:
     if scan.of_adapter:
         return
-    faults, headers = scan.faults, scan.headers
+    faults, headers = scan.faults_in_the_model, scan.headers
     zeros = {(f.file, f.name): f for f in faults if f.kind in ("zero", "zero-tail")}
     siblings = Counter(pattern_of(name) for header in headers.values() for name in header.tensors)
     zero_siblings = Counter(pattern_of(f.name) for f in zeros.values() if f.kind == "zero")

@@ -42,6 +42,13 @@ class Scan:
     rows: int | None = None
     tokens: int | None = None
     of_adapter: bool = False
+    # Faulty tensors that the loader drops, such as a draft head's.
+    dropped: frozenset[str] = frozenset()
+
+    @property
+    def faults_in_the_model(self) -> list[TensorFault]:
+        """The faults of the tensors that reach the model."""
+        return [fault for fault in self.faults if fault.name not in self.dropped]
 
 
 @dataclass(frozen=True)

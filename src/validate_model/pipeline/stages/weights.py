@@ -136,11 +136,10 @@ def scan(session: Session, evidence: Evidence) -> Iterator[object]:
     tokens = tokenizer.highest_ordinary_id + 1 if tokenizer else None
     rows = evidence[Tokenizer].rows if tokenizer else load.attempt.vocabulary
     faults = session.scans.faults(folder, headers)
-    # Values that the loader drops, such as those of a draft head, cannot harm the model.
-    suspects = {fault.name for fault in faults}.intersection(load.attempt.unused)
-    if suspects and second_traces.loads_without(session.workers(evidence).worker, load, suspects):
-        faults = tuple(fault for fault in faults if fault.name not in suspects)
-    yield Scan(faults, headers, rows, tokens)
+    suspects = frozenset(fault.name for fault in faults).intersection(load.attempt.unused)
+    worker = session.workers(evidence).worker
+    are_dropped = suspects and second_traces.loads_without(worker, load, suspects)
+    yield Scan(faults, headers, rows, tokens, dropped=suspects if are_dropped else frozenset())
     yield from _untied_head(load, folder, headers)
 
 
