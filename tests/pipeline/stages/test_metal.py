@@ -10,6 +10,7 @@ from fixtures.real_sizes import EXPERTS, FOUR_BITS
 from fixtures.repos import build
 from validate_model import UsageError, dry_run, validate
 from validate_model.runtimes.chips import chip_named, named_in_registry
+from validate_model.runtimes.metal_faults import kernel_faults
 from validate_model.schema.macs import MacName, parse_mac
 
 MAMBA2 = {"model_type": "mamba2", "hidden_size": 256, "num_heads": 8, "head_dim": 64, "n_groups": 1}
@@ -68,6 +69,24 @@ def test_a_models_own_kernel_is_held_to_its_needs_with_no_option(size, expected,
 @pytest.mark.parametrize("case", [CASES[0], CASES[8]], ids=lambda case: case.source)
 def test_a_fault_is_an_error_only_where_it_is_met(case, index, tmp_path):
     assert is_right(outcome_of(case, tmp_path))
+
+
+@pytest.mark.slow
+def test_a_model_that_is_to_be_published_is_told_the_mlx_that_it_needs(config):
+    def needed(vocabulary):
+        folder = config(vocab_size=vocabulary).parent
+        return validate(folder, depth="config", pre_publish=True).measurements.oldest_mlx
+
+    mended = next(fault.mended_in for fault in kernel_faults() if fault.source.endswith("/3609"))
+    assert needed(2**19 + 64) == mended != needed(2**19)
+
+
+@pytest.mark.slow
+def test_lora_through_a_kernel_with_no_gradient_stops_on_a_mac(config):
+    ranks = {f"{name}_low_rank_dim": 32 for name in ("a", "v", "gate", "decay")}
+    model = config(model_type="rwkv7", hidden_size=256, head_dim=64, norm_eps=1e-5, **ranks)
+    result = dry_run(["mlx_lm.lora", "--train", "--num-layers", "2", "--model", model])
+    assert ["no gradient" in f.message for f in notable(result)] == [True]
 
 
 def test_lora_through_attention_sinks_stops_on_a_mac(corpus):
