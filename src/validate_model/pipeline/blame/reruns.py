@@ -119,8 +119,7 @@ class Reruns:
 def _narrowed(request: Request, finding: Finding) -> Workload:
     """Limit the workload to the required uses, plus the use that the finding is about."""
     workload = request.get(Workload) or Workload.of(request.options)
-    # These two are needed only where a flag asks for them, which an experiment may drop.
-    is_named_use = finding.subject in USES and finding.subject not in ("kv-quant", "draft")
-    is_needed = is_named_use or (finding.subject in USES and not request.get(Command))
-    use = (str(finding.subject),) if is_needed else ()
+    # A command needs these two only where a flag asks for them, which an experiment may drop.
+    is_by_flag = request.get(Command) and finding.subject in ("kv-quant", "draft")
+    use = (str(finding.subject),) if finding.subject in USES and not is_by_flag else ()
     return replace(workload, tries_every_use=False, need=(*workload.need, *use))

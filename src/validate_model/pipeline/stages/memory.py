@@ -286,8 +286,9 @@ def _predicted(setup: ServedModel, evidence: Evidence, limit: MemoryLimit | None
         else None,
         peak_by_context=tuple(PeakAt(tokens=n, peak_bytes=found.total) for n, found in points),
     )
-    if (count := evidence[LoadResult].attempt.weight_count) and not setup.model.build.share:
-        facts.append(Measurements(bits_per_weight=round(setup.weights * 8 / count, 3)))
+    as_held = replace(evidence[LoadResult].attempt, weight_bytes=setup.weights)
+    if as_held.weight_count and not setup.model.build.share:
+        facts.append(Measurements(bits_per_weight=bits_per_weight(as_held)))
     return [*facts, predicted, measured]
 
 
